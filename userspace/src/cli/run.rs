@@ -1,0 +1,183 @@
+//! The flags of `run`, which `doctor` shares.
+
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
+
+use clap::{Args, builder::BoolishValueParser};
+
+use super::logging::LogArgs;
+use crate::{
+    admin,
+    config::{self, Config, ConfigError, DiscoverConfig, Location, RouteConfig, Sources, Target},
+    daemon::Settings,
+    redirect,
+    route::{Origin, Policy, Scheme, TlsSettings, TrustFiles},
+};
+
+#[derive(Args)]
+pub struct RunArgs {
+    #[command(flatten)]
+    pub routes: RouteArgs,
+
+    /// How connections to a routed port get to towline
+    #[arg(long, env = "TOWLINE_REDIRECT", value_enum, default_value = "auto", help_heading = "Node")]
+    redirect: redirect::Choice,
+
+    /// A cgroup v2 directory to attach to; repeatable [default: all of the node]
+    #[arg(long, env = "TOWLINE_CGROUP", value_name = "PATH", value_delimiter = ',', help_heading = "Node")]
+    cgroup: Vec<PathBuf>,
+
+    /// Also speak TLS to the runtime, and keep a certificate for that in DIR/<host:port>/
+    #[arg(long, env = "TOWLINE_NODE_TRUST_DIR", value_name = "DIR", help_heading = "Node")]
+    node_trust_dir: Option<PathBuf>,
+
+    /// Where the key for --node-trust-dir is kept
+    #[arg(long, env = "TOWLINE_STATE_DIR", value_name = "DIR", default_value = "/var/lib/towline", help_heading = "Node")]
+    state_dir: PathBuf,
+
+    /// How long pulls in flight get to finish after SIGTERM
+    #[arg(long, env = "TOWLINE_DRAIN_TIMEOUT", value_name = "D", default_value = "2m", value_parser = config::parse_duration, help_heading = "Node")]
+    drain_timeout: Duration,
+
+    #[command(flatten)]
+    pub admin: AdminArgs,
+
+    /// A second address, which serves /metrics alone
+    #[arg(long, env = "TOWLINE_METRICS_LISTEN", value_name = "ADDR", value_parser = parse_listen, help_heading = "Observing")]
+    metrics_listen: Option<SocketAddr>,
+
+    #[command(flatten)]
+    pub log: LogArgs,
+
+    /// Log each redirect from the kernel; older kernels want `CAP_PERFMON` for this
+    #[arg(long, env = "TOWLINE_EBPF_LOG", value_parser = BoolishValueParser::new(), help_heading = "Observing")]
+    ebpf_log: bool,
+}
+
+#[derive(Args)]
+pub struct AdminArgs {
+    /// The address of /healthz, /readyz, /status and /metrics
+    #[arg(long, env = "TOWLINE_ADMIN_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:9731", value_parser = parse_listen, help_heading = "Observing")]
+    admin_listen: SocketAddr,
+
+    /// A Unix socket with the same content, which belongs to one instance alone
+    #[arg(long, env = "TOWLINE_ADMIN_SOCKET", value_name = "PATH", help_heading = "Observing")]
+    admin_socket: Option<PathBuf>,
+}
+
+impl AdminArgs {
+    pub fn address(&self) -> admin::Address {
+        self.admin_socket.clone().map_or(admin::Address::Tcp(self.admin_listen), admin::Address::Unix)
+    }
+}
+
+#[derive(Args)]
+pub struct RouteArgs {
+    /// A YAML file of routes, reloaded when it changes
+    #[arg(long, env = "TOWLINE_CONFIG", value_name = "FILE", help_heading = "Routes")]
+    pub config: Option<PathBuf>,
+
+    /// Lead 127.0.0.1:PORT to the registry at URL; repeatable
+    #[arg(long, env = "TOWLINE_ROUTE", value_name = "PORT=URL", value_delimiter = ',', hide_env_values = true, help_heading = "Routes")]
+    route: Vec<String>,
+
+    /// Route every TCP NodePort of this namespace's Services; repeatable
+    #[arg(long, env = "TOWLINE_DISCOVER", value_name = "NAMESPACE", value_delimiter = ',', value_parser = config::parse_name, help_heading = "Routes")]
+    discover: Vec<String>,
+
+    /// The CAs to trust for the --route routes, in place of the system's
+    #[arg(long, env = "TOWLINE_CA_FILE", value_name = "FILE", help_heading = "Routes")]
+    ca_file: Option<PathBuf>,
+
+    /// A client certificate for the --route routes, which makes them pull-only
+    #[arg(long, env = "TOWLINE_CERT_FILE", value_name = "FILE", requires = "key_file", help_heading = "Routes")]
+    cert_file: Option<PathBuf>,
+
+    /// The client certificate's key
+    #[arg(long, env = "TOWLINE_KEY_FILE", value_name = "FILE", requires = "cert_file", help_heading = "Routes")]
+    key_file: Option<PathBuf>,
+
+    /// The name to verify for the --route routes, in place of the URL's host
+    #[arg(long, env = "TOWLINE_SERVER_NAME", value_name = "NAME", value_parser = config::parse_server_name, help_heading = "Routes")]
+    server_name: Option<String>,
+
+    /// How long a request may wait for its registry before a 503 [default: 20s]
+    #[arg(long, env = "TOWLINE_HOLD_TIMEOUT", value_name = "D", value_parser = config::parse_timeout, help_heading = "Routes")]
+    hold_timeout: Option<Duration>,
+
+    /// How long a blob may stand still before it is resumed [default: 15s]
+    #[arg(long, env = "TOWLINE_STALL_TIMEOUT", value_name = "D", value_parser = config::parse_timeout, help_heading = "Routes")]
+    stall_timeout: Option<Duration>,
+}
+
+impl RouteArgs {
+    pub fn is_empty(&self) -> bool {
+        self.config.is_none() && self.route.is_empty() && self.discover.is_empty()
+    }
+
+    pub fn sources(&self, node_trust: bool) -> Result<Sources, ConfigError> {
+        let mut defaults = Policy::default();
+        defaults.hold_timeout = self.hold_timeout.unwrap_or(defaults.hold_timeout);
+        defaults.stall_timeout = self.stall_timeout.unwrap_or(defaults.stall_timeout);
+        let identity = self.cert_file.clone().zip(self.key_file.clone());
+        let tls = TlsSettings {
+            files: TrustFiles { ca: self.ca_file.clone(), identity },
+            server_name: self.server_name.clone(),
+        };
+
+        let mut flags = Config::default();
+        for (index, text) in self.route.iter().enumerate() {
+            // Not quoted, as the URL might hold a password.
+            let (port, url) = text.split_once('=').unwrap_or(("", ""));
+            let port = config::parse_port(port).map_err(|problem| {
+                ConfigError::new(format!("--route number {}", index + 1), format!("expected PORT=URL, and {problem}"))
+            })?;
+            let place = format!("--route {port}");
+            let origin: Origin = url.parse().map_err(|problem| ConfigError::new(&place, problem))?;
+            let tls = (origin.scheme == Scheme::Https).then(|| tls.clone());
+            let registry = Target { location: Location::Url(origin), tls };
+            flags.routes.push(RouteConfig { place, port, registry, realm: None, policy: defaults.clone() });
+        }
+        if tls != TlsSettings::default() && flags.tls_settings().next().is_none() {
+            let problem = "they apply to https:// --route routes, and there is none; other routes take `tls` in the config file";
+            return Err(ConfigError::new("--ca-file, --cert-file and --server-name", problem));
+        }
+        flags.discover.extend(self.discover.iter().map(|namespace| DiscoverConfig {
+            place: format!("--discover {namespace}"),
+            namespace: namespace.clone(),
+            tls: None,
+            policy: defaults.clone(),
+        }));
+        Ok(Sources { flags, file: self.config.clone(), defaults, node_trust })
+    }
+}
+
+impl RunArgs {
+    pub fn settings(&self) -> Result<Settings, ConfigError> {
+        Ok(Settings {
+            sources: self.routes.sources(self.node_trust_dir.is_some())?,
+            redirect: self.redirect,
+            cgroups: self.cgroup.clone(),
+            ebpf_log: self.ebpf_log,
+            node_trust_dir: self.node_trust_dir.clone(),
+            state_dir: self.state_dir.clone(),
+            admin_listen: self.admin.admin_listen,
+            admin_socket: self.admin.admin_socket.clone(),
+            metrics_listen: self.metrics_listen,
+            drain_timeout: self.drain_timeout,
+        })
+    }
+}
+
+/// Also reads `:9731` and `localhost:9731`, and an IPv6 address without brackets, as the downward
+/// API gives it.
+fn parse_listen(text: &str) -> Result<SocketAddr, &'static str> {
+    let parsed = text.trim().rsplit_once(':').and_then(|(host, port)| {
+        let host = match host.trim_matches(['[', ']']) {
+            "" => "0.0.0.0",
+            "localhost" => "127.0.0.1",
+            other => other,
+        };
+        Some(SocketAddr::new(host.parse().ok()?, port.parse().ok()?))
+    });
+    parsed.ok_or("expected an IP address and a port, as in 127.0.0.1:9731")
+}

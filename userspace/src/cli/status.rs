@@ -1,0 +1,66 @@
+//! `towline status`.
+
+use super::{
+    Output,
+    paint::{self, Colour, print},
+};
+use crate::{
+    admin,
+    route::Mode,
+    status::{Health, RouteStatus, Status},
+    text::one_line,
+};
+
+pub fn show(address: &admin::Address, output: Output) -> anyhow::Result<bool> {
+    let status = address.status()?;
+    match output {
+        Output::Json => paint::print_json(&status),
+        Output::Text => describe(&status),
+    }
+    Ok(true)
+}
+
+fn describe(status: &Status) {
+    let state = if status.ready { Colour::Green.paint("ready") } else { Colour::Red.paint("not ready") };
+    print(format_args!("towline {}, {state}, redirect {}", one_line(&status.version), one_line(&status.redirect)));
+    if !status.cgroups.is_empty() {
+        print(format_args!("attached to {}", one_line(&status.cgroups.join(", "))));
+    }
+    for reason in &status.waiting_for {
+        print(format_args!("{} {}", Colour::Red.paint("waiting for"), one_line(reason)));
+    }
+    for warning in &status.warnings {
+        print(format_args!("{} {}", Colour::Yellow.paint("warning:"), one_line(warning)));
+    }
+    if status.routes.is_empty() {
+        return print("\nno routes");
+    }
+    let heading = ["PORT", "MODE", "UPSTREAM", "HEALTH", "IN FLIGHT", "SENT", "ENDPOINTS", "SOURCE"];
+    print(format_args!("\n{}", paint::table(heading, status.routes.iter().map(row))));
+    for route in &status.routes {
+        if let Some(error) = &route.last_error {
+            print(one_line(&format!("last error of {}, {}: {}", route.port, error.time, error.message)));
+        }
+    }
+}
+
+fn row(route: &RouteStatus) -> [(Colour, String); 8] {
+    let plain = |text: String| (Colour::Plain, text);
+    let endpoints = route.endpoints.iter().map(|endpoint| {
+        format!("{}{}", endpoint.address, if endpoint.failing { " (failing)" } else { "" })
+    });
+    [
+        plain(route.port.to_string()),
+        plain(if route.mode == Mode::Direct { "direct" } else { "proxy" }.into()),
+        plain(route.upstream.clone()),
+        match route.health {
+            Health::Healthy => (Colour::Green, "healthy".into()),
+            Health::Failing => (Colour::Red, "failing".into()),
+            Health::Unused => plain("unused".into()),
+        },
+        plain(route.in_flight.to_string()),
+        plain(paint::bytes(route.bytes)),
+        plain(endpoints.reduce(|all, next| format!("{all}, {next}")).unwrap_or_else(|| "none".into())),
+        plain(route.source.clone()),
+    ]
+}

@@ -1,0 +1,232 @@
+//! The YAML file's shape, and its translation into a [`Config`].
+//!
+//! Numbers and switches are read as text first, so that quoting them makes no difference.
+
+use std::{fmt::Display, path::Path};
+
+use serde::{Deserialize, Deserializer};
+use serde_saphyr::Spanned;
+
+use super::{
+    Config, ConfigError, DiscoverConfig, Location, RouteConfig, ServiceRef, Target, parse_name,
+    parse_port, parse_server_name, parse_timeout,
+};
+use crate::route::{Mode, Origin, Policy, Scheme, TlsSettings, TrustFiles};
+
+const MAX_PARALLEL_RANGES: u16 = 16;
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Document {
+    routes: Option<Vec<Spanned<Entry>>>,
+    discover: Option<Vec<Spanned<Entry>>>,
+}
+
+/// An item of either list. They share most keys, and serde cannot both flatten and refuse typos.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Entry {
+    port: Option<String>,
+    upstream: Option<String>,
+    service: Option<Service>,
+    realm: Option<Realm>,
+    namespace: Option<String>,
+    #[serde(default, deserialize_with = "given_even_if_empty")]
+    tls: Option<Tls>,
+    mode: Option<Mode>,
+    allow_push: Option<String>,
+    follow_redirects: Option<String>,
+    allow_http_redirects: Option<String>,
+    proxy: Option<String>,
+    parallel_ranges: Option<String>,
+    hold_timeout: Option<String>,
+    stall_timeout: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Realm {
+    upstream: Option<String>,
+    service: Option<Service>,
+    #[serde(default, deserialize_with = "given_even_if_empty")]
+    tls: Option<Tls>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Service {
+    namespace: String,
+    name: String,
+    port: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Tls {
+    ca_file: Option<String>,
+    cert_file: Option<String>,
+    key_file: Option<String>,
+    server_name: Option<String>,
+}
+
+/// A bare `tls:` asks for TLS. Reading it as absent would be a silent downgrade.
+fn given_even_if_empty<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Tls>, D::Error> {
+    Ok(Some(Option::deserialize(input)?.unwrap_or_default()))
+}
+
+pub fn parse(path: &Path, text: &str, defaults: &Policy) -> Result<Config, ConfigError> {
+    // A snippet could show a proxy's password.
+    let options = serde_saphyr::options! { with_snippet: false };
+    let document: Option<Document> = serde_saphyr::from_str_with_options(text, options)
+        .map_err(|error| {
+            let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+            ConfigError::new(path.display(), message)
+        })?;
+    let Document { routes, discover } = document.unwrap_or_default();
+
+    let reader = |list: &str, index: usize, entry: &Spanned<Entry>| Reader {
+        place: format!("{} line {}, {list}[{index}]", path.display(), entry.referenced.line()),
+        folder: path.parent().unwrap_or(Path::new("")),
+        defaults,
+    };
+    let routes = routes.iter().flatten().enumerate();
+    let discover = discover.iter().flatten().enumerate();
+    Ok(Config {
+        routes: routes.map(|(i, e)| reader("routes", i, e).route(&e.value)).collect::<Result<_, _>>()?,
+        discover: discover
+            .map(|(i, e)| reader("discover", i, e).discover(&e.value))
+            .collect::<Result<_, _>>()?,
+    })
+}
+
+/// Translates one entry.
+#[derive(Clone)]
+struct Reader<'a> {
+    place: String,
+    /// What relative paths start from.
+    folder: &'a Path,
+    defaults: &'a Policy,
+}
+
+impl Reader<'_> {
+    fn error(&self, problem: impl Display) -> ConfigError {
+        ConfigError::new(&self.place, problem)
+    }
+
+    fn within(&self, key: &str) -> Self {
+        Self { place: format!("{}.{key}", self.place), ..self.clone() }
+    }
+
+    fn value<T, E: Display>(
+        &self,
+        key: &str,
+        text: Option<&String>,
+        parse: impl Fn(&str) -> Result<T, E>,
+    ) -> Result<Option<T>, ConfigError> {
+        text.map(|text| parse(text).map_err(|problem| self.within(key).error(problem))).transpose()
+    }
+
+    fn route(self, entry: &Entry) -> Result<RouteConfig, ConfigError> {
+        if entry.namespace.is_some() {
+            return Err(self.error("`namespace` belongs under `service`, or in a `discover` entry"));
+        }
+        let port = self.value("port", entry.port.as_ref(), parse_port)?;
+        let realm = entry.realm.as_ref().map(|Realm { upstream, service, tls }| {
+            self.within("realm").target(upstream.as_ref(), service.as_ref(), tls.as_ref())
+        });
+        Ok(RouteConfig {
+            port: port.ok_or_else(|| self.error("`port` is missing"))?,
+            registry: self.target(entry.upstream.as_ref(), entry.service.as_ref(), entry.tls.as_ref())?,
+            realm: realm.transpose()?,
+            policy: self.policy(entry)?,
+            place: self.place,
+        })
+    }
+
+    fn discover(self, entry: &Entry) -> Result<DiscoverConfig, ConfigError> {
+        let route_only = [
+            ("port", entry.port.is_some()),
+            ("upstream", entry.upstream.is_some()),
+            ("service", entry.service.is_some()),
+            ("realm", entry.realm.is_some()),
+        ];
+        if let Some((key, _)) = route_only.iter().find(|(_, given)| *given) {
+            return Err(self.error(format!("`{key}` belongs in a `routes` entry")));
+        }
+        let namespace = self.value("namespace", entry.namespace.as_ref(), parse_name)?;
+        Ok(DiscoverConfig {
+            namespace: namespace.ok_or_else(|| self.error("`namespace` is missing"))?,
+            tls: entry.tls.as_ref().map(|tls| self.within("tls").tls(tls)).transpose()?,
+            policy: self.policy(entry)?,
+            place: self.place,
+        })
+    }
+
+    fn target(
+        &self,
+        upstream: Option<&String>,
+        service: Option<&Service>,
+        tls: Option<&Tls>,
+    ) -> Result<Target, ConfigError> {
+        let location = match (self.value("upstream", upstream, str::parse::<Origin>)?, service) {
+            (Some(origin), None) if origin.scheme == Scheme::Http && tls.is_some() => {
+                return Err(self.error("`tls` is set but the upstream is http://; make it https://"));
+            }
+            (Some(origin), None) => Location::Url(origin),
+            (None, Some(Service { namespace, name, port })) => {
+                let checked = |text| parse_name(text).map_err(|e| self.within("service").error(e));
+                let port = port.as_ref().map(|port| port.trim().to_owned());
+                Location::Service(ServiceRef { namespace: checked(namespace)?, name: checked(name)?, port })
+            }
+            _ => return Err(self.error("give exactly one of `upstream` and `service`")),
+        };
+        Ok(Target { location, tls: tls.map(|tls| self.within("tls").tls(tls)).transpose()? })
+    }
+
+    fn tls(&self, tls: &Tls) -> Result<TlsSettings, ConfigError> {
+        let path = |file: &Option<String>| file.as_ref().map(|file| self.folder.join(file.trim()));
+        if tls.cert_file.is_some() != tls.key_file.is_some() {
+            return Err(self.error("give both `certFile` and `keyFile`, or neither"));
+        }
+        let identity = path(&tls.cert_file).zip(path(&tls.key_file));
+        Ok(TlsSettings {
+            files: TrustFiles { ca: path(&tls.ca_file), identity },
+            server_name: self.value("serverName", tls.server_name.as_ref(), parse_server_name)?,
+        })
+    }
+
+    fn policy(&self, entry: &Entry) -> Result<Policy, ConfigError> {
+        let mut policy = self.defaults.clone();
+        macro_rules! read {
+            ($($key:literal: $field:ident by $parse:expr;)*) => {$(
+                if let Some(value) = self.value($key, entry.$field.as_ref(), $parse)? {
+                    policy.$field = value;
+                }
+            )*};
+        }
+        read! {
+            "allowPush": allow_push by parse_switch;
+            "followRedirects": follow_redirects by parse_switch;
+            "allowHttpRedirects": allow_http_redirects by parse_switch;
+            "proxy": proxy by str::parse;
+            "parallelRanges": parallel_ranges by parse_parallel_ranges;
+            "holdTimeout": hold_timeout by parse_timeout;
+            "stallTimeout": stall_timeout by parse_timeout;
+        }
+        policy.mode = entry.mode.unwrap_or(policy.mode);
+        Ok(policy)
+    }
+}
+
+fn parse_switch(text: &str) -> Result<bool, &'static str> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "true" | "yes" | "on" => Ok(true),
+        "false" | "no" | "off" => Ok(false),
+        _ => Err("it must be true or false"),
+    }
+}
+
+fn parse_parallel_ranges(text: &str) -> Result<u16, String> {
+    let count = text.trim().parse().ok().filter(|count| (1..=MAX_PARALLEL_RANGES).contains(count));
+    count.ok_or_else(|| format!("it must be a number from 1 to {MAX_PARALLEL_RANGES}"))
+}

@@ -1,0 +1,183 @@
+//! One route in service.
+
+use std::{
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use crate::{
+    forward::{self, Forwarder, Listener, Workers},
+    redirect::Redirect,
+    route::{Addresses, Mode, Route, Scheme},
+    status::{EndpointStatus, Health, RouteStatus},
+};
+
+/// How often a route is checked again, where it depends on something that may change.
+const RECHECK: Duration = Duration::from_secs(5);
+
+pub struct Live {
+    pub route: Route,
+    pub forwarder: Arc<Forwarder>,
+    pub listeners: Vec<Listener>,
+    /// Why connections to the port do not reach us. `None` means that they do.
+    pub problem: Option<String>,
+    /// When the next check is due, if one is.
+    due: Option<Instant>,
+    /// Identifies the latest check, so that an overtaken one is ignored.
+    checks: u64,
+    /// Whether a connection has reached the present listeners.
+    verified: bool,
+}
+
+/// What was found out about a route, away from the table's lock.
+pub struct Finding {
+    pub port: u16,
+    check: u64,
+    forwarder: Arc<Forwarder>,
+    reachable: bool,
+    direct: Vec<SocketAddr>,
+}
+
+impl Live {
+    pub fn new(route: Route, forwarder: Arc<Forwarder>) -> Self {
+        let (problem, due) = (Some("it is starting".into()), Some(Instant::now()));
+        Self { route, forwarder, listeners: Vec::new(), problem, due, checks: 0, verified: false }
+    }
+
+    pub fn check_soon(&mut self) {
+        self.due = Some(Instant::now());
+    }
+
+    /// If it is time, opens the listeners and returns the check that lets them go live.
+    pub fn check(
+        &mut self,
+        redirect: &mut Redirect,
+        workers: &Arc<Workers>,
+        is_routed: &dyn Fn(u16) -> bool,
+    ) -> Option<impl Future<Output = Finding> + use<>> {
+        let (port, binds) = (self.route.port, redirect.ebpf().is_none());
+        let taken = !binds && self.listeners.iter().any(|listener| is_routed(listener.address.port()));
+        if !taken {
+            self.due.filter(|due| *due <= Instant::now())?;
+        }
+        self.due = None;
+        if self.listeners.is_empty() || taken {
+            let serve = |socket| Ok(Listener::serve(socket, self.forwarder.clone(), workers.clone())?);
+            let opened = redirect.listen(port, is_routed).and_then(|all| all.into_iter().map(serve).collect());
+            match opened {
+                Ok(listeners) => (self.listeners, self.verified) = (listeners, false),
+                Err(error) => {
+                    self.fail(format!("{error:#}"));
+                    return None;
+                }
+            }
+            // A new private listener takes over from an old one without a gap.
+            if taken && let Some(ebpf) = redirect.ebpf() {
+                let _ = ebpf.maps.set(port, &self.addresses(), &[]);
+            }
+        }
+
+        self.checks += 1;
+        let test = self.listeners.first().map(|first| first.address).filter(|_| binds || !self.verified);
+        let (check, forwarder) = (self.checks, self.forwarder.clone());
+        Some(async move {
+            let reachable = match test {
+                Some(address) => forward::self_test(address).await,
+                None => true,
+            };
+            let plan = forwarder.current();
+            let mut direct = Vec::new();
+            if plan.policy.mode == Mode::Direct && plan.registry.backend.origin.scheme == Scheme::Http {
+                let found = tokio::time::timeout(Duration::from_secs(2), plan.registry.addresses()).await;
+                direct = found.ok().and_then(Result::ok).flatten().unwrap_or_default();
+            }
+            Finding { port, check, forwarder, reachable, direct }
+        })
+    }
+
+    /// Lets the kernel send connections here, if the check went well.
+    pub fn conclude(&mut self, finding: &Finding, redirect: &mut Redirect) {
+        if finding.check != self.checks || !Arc::ptr_eq(&finding.forwarder, &self.forwarder) {
+            return;
+        }
+        let port = self.route.port;
+        let outcome = match (redirect.ebpf(), finding.reachable) {
+            (Some(ebpf), true) => ebpf.maps.set(port, &self.addresses(), &finding.direct).map_err(|e| format!("{e:#}")),
+            (None, true) => Ok(()),
+            (Some(_), false) => {
+                self.listeners.clear();
+                Err("its private listener receives nothing; a firewall rule diverts loopback ports".into())
+            }
+            (None, false) => Err(format!(
+                "127.0.0.1:{port} is bound but receives nothing, because a NAT rule diverts it, as \
+                 kube-proxy's iptables mode and OVN do; only --redirect ebpf works there"
+            )),
+        };
+        if let Err(problem) = outcome {
+            return self.fail(problem);
+        }
+        self.verified = true;
+        if self.problem.take().is_some() {
+            tracing::info!("route {port}: 127.0.0.1:{port} leads to {}", self.route.registry.origin);
+        }
+        let follows_dns = self.route.policy.mode == Mode::Direct && self.route.registry.addresses == Addresses::Resolve;
+        if follows_dns || redirect.ebpf().is_none() {
+            self.due.get_or_insert(Instant::now() + RECHECK);
+        }
+    }
+
+    fn fail(&mut self, problem: String) {
+        if self.problem.as_ref() != Some(&problem) {
+            tracing::warn!("route {}: {problem}", self.route.port);
+        }
+        self.problem = Some(problem);
+        self.due = Some(Instant::now() + if self.listeners.is_empty() { RECHECK / 5 } else { RECHECK });
+    }
+
+    fn addresses(&self) -> Vec<SocketAddr> {
+        self.listeners.iter().map(|listener| listener.address).collect()
+    }
+
+    /// The route's state. Taking it also brings the metrics up to date that nothing else sets.
+    pub fn status(&self, redirect: &mut Redirect, node_expiry: Option<i64>) -> RouteStatus {
+        let (Route { port, source, registry, policy, .. }, metrics) = (&self.route, &self.forwarder.metrics);
+        let plan = self.forwarder.current();
+        let counts = redirect.ebpf().map(|ebpf| ebpf.maps.counts(*port));
+        if let Some(counts) = counts {
+            metrics.set_redirects("proxy", counts.proxied);
+            if policy.mode == Mode::Direct {
+                metrics.set_redirects("direct", counts.direct);
+            }
+        }
+        let clients = plan.registry.trust.current();
+        metrics.set_expiry("ca", clients.ca_expiry);
+        metrics.set_expiry("client", clients.identity.as_ref().map(|identity| identity.not_after));
+        metrics.set_expiry("node", node_expiry);
+
+        let (mut health, last_error) = self.forwarder.record.summary();
+        let known = &plan.registry.endpoints;
+        let addresses = match &registry.addresses {
+            Addresses::Resolve => registry.origin.ip().map_or_else(|| known.resolved(), |ip| vec![(ip, registry.origin.port).into()]),
+            Addresses::Endpoints(endpoints) => endpoints.clone(),
+            Addresses::Missing(_) => {
+                health = Health::Failing;
+                Vec::new()
+            }
+        };
+        metrics.set_endpoints((registry.addresses != Addresses::Resolve).then_some(addresses.len()));
+        let endpoint = |address: SocketAddr| EndpointStatus { address: address.to_string(), failing: known.is_failing(address) };
+        RouteStatus {
+            port: *port,
+            source: source.clone(),
+            mode: policy.mode,
+            upstream: registry.origin.to_string(),
+            endpoints: addresses.into_iter().map(endpoint).collect(),
+            health: if self.problem.is_some() { Health::Failing } else { health },
+            in_flight: metrics.in_flight.get(),
+            bytes: metrics.response_bytes.get(),
+            redirects: counts.map_or(0, |counts| counts.proxied + counts.direct),
+            last_error,
+        }
+    }
+}

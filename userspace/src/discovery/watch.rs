@@ -1,0 +1,167 @@
+//! Follows one namespace's Services and EndpointSlices. These are all of the daemon's API calls.
+
+use std::{
+    collections::BTreeMap,
+    fmt::Debug,
+    hash::{BuildHasher, RandomState},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use futures_util::TryStreamExt;
+use k8s_openapi::{
+    NamespaceResourceScope,
+    api::{core::v1::Service, discovery::v1::EndpointSlice},
+};
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    runtime::watcher::{self, Event},
+};
+use serde::de::DeserializeOwned;
+use tokio::{sync::Notify, task::JoinSet, time::Instant};
+
+use super::cluster::{Listing, Namespace};
+use crate::text;
+
+/// How long one watch request lasts. A silently lost connection is noticed soon after.
+const WATCH_SECONDS: u32 = 60;
+
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+
+/// Watches until dropped.
+pub struct Watch {
+    shared: Arc<Shared>,
+    _tasks: JoinSet<()>,
+}
+
+struct Shared {
+    name: String,
+    state: Mutex<Namespace>,
+    changed: Arc<Notify>,
+}
+
+impl Watch {
+    pub fn start(name: String, changed: Arc<Notify>) -> Self {
+        let shared = Arc::new(Shared { name, state: Mutex::default(), changed });
+        let mut tasks = JoinSet::new();
+        tasks.spawn(follow::<Service, _>(shared.clone(), |state| &mut state.services));
+        tasks.spawn(follow::<EndpointSlice, _>(shared.clone(), |state| &mut state.slices));
+        Self { shared, _tasks: tasks }
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, Namespace> {
+        self.shared.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+type Pick<T> = fn(&mut Namespace) -> &mut Listing<T>;
+
+impl Shared {
+    fn update<T>(&self, pick: Pick<T>, change: impl FnOnce(&mut Listing<T>)) {
+        change(pick(&mut self.state.lock().unwrap_or_else(PoisonError::into_inner)));
+        self.changed.notify_one();
+    }
+}
+
+trait Watchable:
+    Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + DeserializeOwned + Send + 'static
+{
+}
+impl Watchable for Service {}
+impl Watchable for EndpointSlice {}
+
+enum Ending {
+    /// The API server no longer has our position, which is routine.
+    Expired,
+    Forbidden,
+    Failed(String),
+}
+
+/// kube's own backoff starts over with every list, so it never slows down while lists fail.
+async fn follow<K: Watchable, T: From<K>>(shared: Arc<Shared>, pick: Pick<T>) {
+    let (plural, namespace) = (K::plural(&()), &shared.name);
+    let mut pause = FIRST_PAUSE;
+    loop {
+        let mut synced_at = None;
+        let ending = session::<K, T>(&shared, pick, &mut synced_at).await;
+        if synced_at.is_some_and(|at: Instant| at.elapsed() > Duration::from_secs(5)) {
+            pause = FIRST_PAUSE;
+        }
+        shared.update(pick, |listing| match ending {
+            Ending::Expired => {}
+            Ending::Forbidden => {
+                listing.forbidden = true;
+                listing.problem = Some(format!(
+                    "403 Forbidden: towline's service account needs a Role in the namespace \
+                     {namespace} with {{apiGroups: [\"{}\"], resources: [{plural}], verbs: [list, watch]}}",
+                    K::group(&())
+                ));
+            }
+            Ending::Failed(why) => {
+                listing.problem = Some(format!("cannot watch {plural} in {namespace}, keeping the last known: {why}"));
+            }
+        });
+        // Jitter keeps the nodes of a cluster from returning all at once.
+        let jitter = u32::try_from(RandomState::new().hash_one(()) % 500).unwrap_or(0);
+        tokio::time::sleep(pause * (500 + jitter) / 1000).await;
+        pause = (pause * 2).min(LONGEST_PAUSE);
+    }
+}
+
+/// Lists and watches until something fails. A new client each time takes up a rotated CA or token.
+async fn session<K: Watchable, T: From<K>>(shared: &Shared, pick: Pick<T>, synced_at: &mut Option<Instant>) -> Ending {
+    let client = match client().await {
+        Ok(client) => client,
+        Err(why) => return Ending::Failed(why),
+    };
+    let settings = watcher::Config::default().any_semantic().timeout(WATCH_SECONDS);
+    let mut events = std::pin::pin!(watcher::watcher(Api::<K>::namespaced(client, &shared.name), settings));
+    // A list replaces what we have only once it is whole.
+    let mut listed = BTreeMap::new();
+    loop {
+        match events.try_next().await {
+            Ok(Some(Event::Init)) => listed.clear(),
+            Ok(Some(Event::InitApply(object))) => _ = listed.insert(object.name_any(), object.into()),
+            Ok(Some(Event::InitDone)) => {
+                *synced_at = Some(Instant::now());
+                let items = std::mem::take(&mut listed);
+                shared.update(pick, |listing| *listing = Listing { items, synced: true, ..Listing::default() });
+            }
+            Ok(Some(Event::Apply(object))) => {
+                shared.update(pick, |listing| _ = listing.items.insert(object.name_any(), object.into()));
+            }
+            Ok(Some(Event::Delete(object))) => {
+                shared.update(pick, |listing| _ = listing.items.remove(&object.name_any()));
+            }
+            Ok(None) => return Ending::Expired,
+            Err(error) => return ending(&error),
+        }
+    }
+}
+
+async fn client() -> Result<Client, String> {
+    let mut config = kube::Config::infer().await.map_err(|_| {
+        "found neither a pod's service account nor a usable kubeconfig; set KUBECONFIG".to_owned()
+    })?;
+    config.connect_timeout = Some(Duration::from_secs(10));
+    config.read_timeout = Some(Duration::from_secs((WATCH_SECONDS + 10).into()));
+    config.default_retry = false;
+    Client::try_from(config).map_err(|error| text::explain(&error))
+}
+
+fn ending(error: &watcher::Error) -> Ending {
+    use watcher::Error as E;
+    let (E::WatchError(status)
+    | E::InitialListFailed(kube::Error::Api(status))
+    | E::WatchStartFailed(kube::Error::Api(status))
+    | E::WatchFailed(kube::Error::Api(status))) = error
+    else {
+        return Ending::Failed(text::explain(error));
+    };
+    match status.code {
+        410 => Ending::Expired,
+        403 => Ending::Forbidden,
+        code => Ending::Failed(format!("the API server answered {code}: {}", text::one_line(&status.message))),
+    }
+}

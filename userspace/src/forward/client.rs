@@ -1,0 +1,124 @@
+//! A client's socket, shared between hyper and the body that it is being sent.
+
+use std::{
+    io::{self, IoSlice},
+    pin::Pin,
+    sync::{
+        Arc, Mutex, PoisonError,
+        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+    },
+    task::{Context, Poll, ready},
+    time::{Duration, Instant},
+};
+
+use tokio::{
+    io::{AsyncRead, AsyncWrite, Interest, ReadBuf},
+    net::TcpStream,
+};
+
+use crate::sys;
+
+pub struct Client {
+    pub tcp: TcpStream,
+    requests: AtomicU32,
+    /// Whether hyper still has bytes that the socket would not take.
+    blocked: AtomicBool,
+    last_request: Mutex<Instant>,
+}
+
+impl Client {
+    pub fn new(tcp: TcpStream) -> Arc<Self> {
+        let last_request = Mutex::new(Instant::now());
+        Arc::new(Self { tcp, requests: 0.into(), blocked: false.into(), last_request })
+    }
+
+    /// Waits until the socket has room for a large write.
+    ///
+    /// Reading from upstream only then is what keeps a slow client cheap: its backlog stays in the
+    /// kernel's buffers, and no buffer of ours waits with it.
+    pub async fn room(&self) {
+        let check = || if sys::is_writable(&self.tcp) { Ok(()) } else { Err(io::ErrorKind::WouldBlock.into()) };
+        // A broken socket shows in the write that follows.
+        let _ = self.tcp.async_io(Interest::WRITABLE, check).await;
+    }
+
+    pub fn begin_request(&self) {
+        self.requests.fetch_add(1, Relaxed);
+    }
+
+    pub fn end_request(&self) {
+        self.requests.fetch_sub(1, Relaxed);
+        *self.last_request.lock().unwrap_or_else(PoisonError::into_inner) = Instant::now();
+    }
+
+    /// Whether it has had no request in hand for this long, so that closing it loses nothing.
+    pub fn is_idle_for(&self, time: Duration) -> bool {
+        let since = *self.last_request.lock().unwrap_or_else(PoisonError::into_inner);
+        self.requests.load(Relaxed) == 0 && !self.blocked.load(Relaxed) && since.elapsed() >= time
+    }
+
+    /// Ends with a FIN. Closing a socket with unread input sends a reset instead, which can destroy
+    /// a response in transit, and after which containerd does not resume.
+    pub async fn close(&self) {
+        let _ = rustix::net::shutdown(&self.tcp, rustix::net::Shutdown::Write);
+        let discard = async {
+            while self.tcp.readable().await.is_ok() {
+                match self.tcp.try_read(&mut [0; 16 << 10]) {
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                    Ok(0) | Err(_) => break,
+                    Ok(_) => tokio::task::coop::consume_budget().await,
+                }
+            }
+        };
+        let _ = tokio::time::timeout(Duration::from_secs(1), discard).await;
+    }
+}
+
+/// The socket as hyper and rustls want it.
+pub struct Io(pub Arc<Client>);
+
+impl AsyncRead for Io {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        loop {
+            ready!(self.0.tcp.poll_read_ready(cx))?;
+            // `try_read_buf` leaves hyper's spare capacity untouched, and so unmapped.
+            match self.0.tcp.try_read_buf(buf) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                done => return Poll::Ready(done.map(drop)),
+            }
+        }
+    }
+}
+
+impl AsyncWrite for Io {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(buf)])
+    }
+
+    fn poll_write_vectored(self: Pin<&mut Self>, cx: &mut Context<'_>, bufs: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+        self.0.blocked.store(true, Relaxed);
+        loop {
+            ready!(self.0.tcp.poll_write_ready(cx))?;
+            match self.0.tcp.try_write_vectored(bufs) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                done => {
+                    self.0.blocked.store(false, Relaxed);
+                    return Poll::Ready(done);
+                }
+            }
+        }
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    /// [`Client::close`] does that.
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+}

@@ -1,0 +1,34 @@
+//! towline makes `127.0.0.1:<nodePort>` reach an in-cluster registry on every Kubernetes node.
+//!
+//! It is a program, and its interface is the command line. `docs/architecture.md` is the guide to
+//! the source. Each module here imports only from the groups below its own.
+
+mod cli;
+
+mod admin;
+mod daemon;
+
+mod discovery;
+
+mod redirect;
+
+mod forward;
+
+mod upstream;
+
+mod node_trust;
+mod trust;
+
+mod config;
+mod metrics;
+mod route;
+mod status;
+mod sys;
+mod text;
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// Runs the `towline` command with this process's arguments.
+pub fn main() -> std::process::ExitCode {
+    cli::main()
+}

@@ -1,0 +1,129 @@
+//! Finds the node's cgroup v2 hierarchy, and the places in it to attach to.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, bail};
+
+const CGROUP2_MAGIC: u32 = 0x6367_7270;
+
+const MOUNT_REMEDY: &str = "mount the node's /sys/fs/cgroup into the pod, read-only";
+
+/// Where the programs go.
+pub enum Placement {
+    /// The administrator's choice.
+    Given(Vec<PathBuf>),
+    /// Each child of this root. A child's programs run before the root's, and the root stays free
+    /// for a CNI: Cilium rewrites loopback NodePorts there, and some releases refuse company.
+    TopLevel(PathBuf),
+    Root(PathBuf),
+}
+
+impl Placement {
+    pub fn find(given: &[PathBuf]) -> anyhow::Result<Self> {
+        if !given.is_empty() {
+            return given.iter().map(|path| check(path)).collect::<Result<_, _>>().map(Self::Given);
+        }
+        let mounts = fs::read_to_string("/proc/self/mountinfo").context("cannot list mounts")?;
+        let Some(root) = mounts_by_height(&mounts).into_iter().find(|path| is_cgroup2(path)) else {
+            bail!("no cgroup2 file system is mounted; {MOUNT_REMEDY}, or on a host with cgroup v1 alone use --redirect bind");
+        };
+        refuse_pods_own(&root)?;
+        let managed = ["system.slice", "podruntime"].iter().any(|name| root.join(name).is_dir());
+        Ok(if managed { Self::TopLevel(root) } else { Self::Root(root) })
+    }
+
+    /// The cgroups to be attached to now. Top-level ones come and go.
+    pub fn cgroups(&self) -> Vec<PathBuf> {
+        match self {
+            Self::Given(paths) => paths.clone(),
+            Self::TopLevel(root) => children(root),
+            Self::Root(root) => vec![root.clone()],
+        }
+    }
+
+    /// Whether this process's own connections must be seen by the programs.
+    pub fn covers_us(&self) -> bool {
+        match self {
+            Self::Given(_) => false,
+            Self::TopLevel(root) => !holds(root, std::process::id()),
+            Self::Root(_) => true,
+        }
+    }
+}
+
+/// Checks a cgroup that the administrator named. On a hybrid host, `/sys/fs/cgroup` means its v2 part.
+pub fn check(path: &Path) -> anyhow::Result<PathBuf> {
+    let found = [path.to_owned(), path.join("unified")].into_iter().find(|path| is_cgroup2(path));
+    let found = found.with_context(|| format!("{} is not a cgroup v2 directory", path.display()))?;
+    refuse_pods_own(&found)?;
+    Ok(found)
+}
+
+/// A pod's own `/sys/fs/cgroup` holds only itself. Attached there, towline would pass its self-test
+/// and redirect no pull.
+fn refuse_pods_own(path: &Path) -> anyhow::Result<()> {
+    // The real root is the one cgroup without this file.
+    let nested = path.join("cgroup.events").exists();
+    let in_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
+    if in_pod && nested && holds(path, std::process::id()) && children(path).is_empty() {
+        bail!("{} is this pod's own cgroup, not the node's; {MOUNT_REMEDY}", path.display());
+    }
+    Ok(())
+}
+
+fn is_cgroup2(path: &Path) -> bool {
+    path.is_dir() && rustix::fs::statfs(path).is_ok_and(|fs| u32::try_from(fs.f_type) == Ok(CGROUP2_MAGIC))
+}
+
+/// Whether the process is a member of this very cgroup.
+pub fn holds(cgroup: &Path, pid: u32) -> bool {
+    let members = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
+    members.lines().any(|member| member.parse() == Ok(pid))
+}
+
+pub fn children(cgroup: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(cgroup).into_iter().flatten().flatten();
+    let mut found: Vec<_> =
+        entries.filter(|e| e.file_type().is_ok_and(|t| t.is_dir())).map(|e| e.path()).collect();
+    found.sort();
+    found
+}
+
+/// The cgroup2 mounts, those nearest to the hierarchy's root first. A mount's root is shown
+/// relative to our cgroup namespace, so the node's appears in a pod as `/../..`.
+fn mounts_by_height(mountinfo: &str) -> Vec<PathBuf> {
+    let mut mounts: Vec<(i32, PathBuf)> = mountinfo
+        .lines()
+        .filter(|line| line.split_once(" - ").is_some_and(|(_, rest)| rest.starts_with("cgroup2 ")))
+        .filter_map(|line| {
+            let mut fields = line.split(' ').skip(3);
+            let (root, point) = (fields.next()?, fields.next()?);
+            let steps = root.split('/').filter(|step| !step.is_empty());
+            let depth = steps.map(|step| if step == ".." { -1 } else { 1 }).sum();
+            Some((depth, point.replace("\\040", " ").into()))
+        })
+        .collect();
+    mounts.sort_by_key(|(depth, _)| *depth);
+    mounts.into_iter().map(|(_, point)| point).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_nodes_hierarchy_is_preferred_to_the_pods() {
+        for (pods, nodes) in [("/", "/../../.."), ("/kubepods/pod1/c", "/")] {
+            let mountinfo = format!(
+                "1 0 0:1 / /host/cgroup/cpu ro - cgroup cgroup rw,cpu\n\
+                 2 0 0:2 {pods} /sys/fs/cgroup ro - cgroup2 cgroup rw\n\
+                 3 0 0:2 {nodes} /host/cgroup/unified ro master:4 - cgroup2 cgroup2 rw\n"
+            );
+            let expected = ["/host/cgroup/unified", "/sys/fs/cgroup"].map(PathBuf::from);
+            assert_eq!(mounts_by_height(&mountinfo), expected);
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Makes loopback ports reach given addresses: by eBPF, or by binding the port itself.
+
+pub mod cgroup;
+pub mod ebpf;
+mod maps;
+
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
+    path::PathBuf,
+};
+
+use anyhow::Context;
+use ebpf::Ebpf;
+use socket2::{Domain, Socket, Type};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Choice {
+    /// eBPF where it loads, and otherwise bind
+    Auto,
+    /// Rewrite connections in the kernel; works on every dataplane
+    Ebpf,
+    /// Listen on the port itself; needs no capability, but cannot work under OVN
+    Bind,
+}
+
+pub enum Redirect {
+    Ebpf(Box<Ebpf>),
+    Bind {
+        /// Why eBPF is not used, if it was wanted.
+        fallback: Option<String>,
+    },
+}
+
+impl Redirect {
+    pub fn start(choice: Choice, cgroups: &[PathBuf], log: bool) -> anyhow::Result<Self> {
+        if choice == Choice::Bind {
+            return Ok(Self::Bind { fallback: None });
+        }
+        match Ebpf::start(cgroups, log) {
+            Ok(ebpf) => Ok(Self::Ebpf(Box::new(ebpf))),
+            Err(error) if choice == Choice::Auto => {
+                let fallback = format!(
+                    "falling back to bind, which works under IPVS and nftables but not under OVN \
+                     (OpenShift), because eBPF is unavailable: {error:#}"
+                );
+                Ok(Self::Bind { fallback: Some(fallback) })
+            }
+            Err(error) => Err(error.context("cannot start the eBPF redirect")),
+        }
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Ebpf(_) => "ebpf",
+            Self::Bind { .. } => "bind",
+        }
+    }
+
+    pub fn ebpf(&mut self) -> Option<&mut Ebpf> {
+        match self {
+            Self::Ebpf(ebpf) => Some(ebpf),
+            Self::Bind { .. } => None,
+        }
+    }
+
+    /// The sockets at which connections to `port` will arrive: IPv4, then IPv6 if the node has it.
+    pub fn listen(&self, port: u16, is_routed: impl Fn(u16) -> bool) -> anyhow::Result<Vec<TcpListener>> {
+        let open = |ip: IpAddr| match self {
+            Self::Ebpf(_) => private(ip, &is_routed),
+            Self::Bind { .. } => bind((ip, port).into()),
+        };
+        let v4 = open(Ipv4Addr::LOCALHOST.into()).with_context(|| match self {
+            Self::Ebpf(_) => "cannot open a private listener on 127.0.0.1".to_owned(),
+            Self::Bind { .. } => format!(
+                "cannot bind 127.0.0.1:{port}; where something holds the port, as OVN does, only \
+                 --redirect ebpf works"
+            ),
+        })?;
+        Ok(std::iter::once(v4).chain(open(Ipv6Addr::LOCALHOST.into())).collect())
+    }
+}
+
+/// A listener on a port that the kernel picks. It must not be a routed one, or the program of an
+/// overlapping instance would redirect our connections a second time.
+fn private(ip: IpAddr, is_routed: impl Fn(u16) -> bool) -> io::Result<TcpListener> {
+    // Held, so that the kernel does not offer them again.
+    let mut refused = Vec::new();
+    loop {
+        let listener = bind((ip, 0).into())?;
+        if !is_routed(listener.local_addr()?.port()) {
+            return Ok(listener);
+        }
+        refused.push(listener);
+    }
+}
+
+fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    if address.port() != 0 {
+        // A successor binds while we still serve.
+        socket.set_reuse_port(true)?;
+        socket.set_reuse_address(true)?;
+    }
+    socket.bind(&address.into())?;
+    socket.listen(4096)?;
+    Ok(socket.into())
+}

@@ -1,0 +1,117 @@
+//! What a route is, as plain data: where a loopback port leads, and on which terms.
+
+pub mod guard;
+mod origin;
+mod proxy;
+
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
+
+pub use origin::{Origin, Scheme, Url};
+pub use proxy::{Proxy, ProxyChoice};
+use serde::{Deserialize, Serialize};
+
+/// A route, with everything that Kubernetes had to tell filled in.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Route {
+    pub port: u16,
+    /// Who asked for it, for people to read.
+    pub source: String,
+    pub registry: Backend,
+    /// The token service, if it is relayed.
+    pub realm: Option<Backend>,
+    pub policy: Policy,
+}
+
+/// A server behind a route.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Backend {
+    pub origin: Origin,
+    /// Further hosts and ports by which the server may refer to itself.
+    pub aliases: Vec<(String, u16)>,
+    pub tls: TlsSettings,
+    pub addresses: Addresses,
+}
+
+impl Backend {
+    pub fn at(origin: Origin, tls: TlsSettings) -> Self {
+        let aliases = tls.server_name.iter().map(|name| (name.clone(), origin.port)).collect();
+        Self { origin, aliases, tls, addresses: Addresses::Resolve }
+    }
+
+    /// Whether a URL with this origin means this server.
+    ///
+    /// A registry behind a TLS-terminating ingress often calls itself `http://`; that counts, and
+    /// the request stays on TLS. The reverse does not, as it would be a downgrade.
+    pub fn is_known_as(&self, other: &Origin) -> bool {
+        let own = &self.origin;
+        let both_default = own.has_default_port() && other.has_default_port();
+        let main = other.host == own.host && (other.port == own.port || both_default);
+        let alias = self.aliases.iter().any(|(host, port)| *host == other.host && *port == other.port);
+        (main || alias) && (own.scheme == Scheme::Https || other.scheme == Scheme::Http)
+    }
+}
+
+/// How a backend's addresses are found.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Addresses {
+    /// By resolving the origin's host.
+    Resolve,
+    /// A Service's ready endpoints; never empty.
+    Endpoints(Vec<SocketAddr>),
+    /// There are none at present, for this reason.
+    Missing(String),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct TlsSettings {
+    pub files: TrustFiles,
+    pub server_name: Option<String>,
+}
+
+/// The files that a route's trust is read from.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct TrustFiles {
+    /// Replaces the system roots.
+    pub ca: Option<PathBuf>,
+    /// A client certificate and its key.
+    pub identity: Option<(PathBuf, PathBuf)>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    #[default]
+    Proxy,
+    Direct,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Policy {
+    pub mode: Mode,
+    /// Lifts the pull-only rule of a route with a client certificate.
+    pub allow_push: bool,
+    pub follow_redirects: bool,
+    pub allow_http_redirects: bool,
+    pub proxy: ProxyChoice,
+    pub parallel_ranges: u16,
+    /// The one deadline for holding, connecting and following redirects.
+    pub hold_timeout: Duration,
+    /// How long a response body may stand still before it is resumed.
+    pub stall_timeout: Duration,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            mode: Mode::Proxy,
+            allow_push: false,
+            follow_redirects: true,
+            allow_http_redirects: false,
+            proxy: ProxyChoice::Default,
+            parallel_ranges: 1,
+            // Below the 30 s for which containerd waits for response headers.
+            hold_timeout: Duration::from_secs(20),
+            stall_timeout: Duration::from_secs(15),
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! The few system calls that the standard library lacks. All `unsafe` of the daemon is here.
+
+#![expect(unsafe_code, reason = "a few calls have no safe wrapper")]
+
+use std::{
+    io,
+    os::fd::{AsFd, AsRawFd, OwnedFd},
+};
+
+use rustix::{
+    event::{PollFd, PollFlags, Timespec},
+    process::{Resource, Rlimit},
+    thread::{CapabilitySet, CapabilitySets},
+};
+
+use tokio::io::{Interest, unix::AsyncFd};
+
+/// The most file descriptors that towline asks for, which bounds its connections.
+const MAX_OPEN_FILES: u64 = 65_536;
+
+/// Reports the socket as readable only once `bytes` have arrived (`SO_RCVLOWAT`).
+pub fn set_receive_low_water(socket: impl AsFd, bytes: u32) -> io::Result<()> {
+    let (fd, value) = (socket.as_fd().as_raw_fd(), (&raw const bytes).cast());
+    // SAFETY: `value` points at the four bytes that the last argument announces.
+    check(unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, 4) })
+}
+
+/// The cookie of the socket's network namespace. Needs Linux 5.14.
+pub fn netns_cookie(socket: impl AsFd) -> io::Result<u64> {
+    const SO_NETNS_COOKIE: libc::c_int = 71;
+    let (mut cookie, mut len) = (0_u64, 8);
+    let (fd, value) = (socket.as_fd().as_raw_fd(), (&raw mut cookie).cast());
+    // SAFETY: `value` points at the eight writable bytes that `len` announces.
+    check(unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, SO_NETNS_COOKIE, value, &raw mut len) })?;
+    Ok(cookie)
+}
+
+fn check(result: libc::c_int) -> io::Result<()> {
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// Whether the socket has room now. A "no" also makes the kernel signal epoll once it has.
+pub fn is_writable(socket: impl AsFd) -> bool {
+    let mut fds = [PollFd::new(&socket, PollFlags::OUT)];
+    rustix::event::poll(&mut fds, Some(&Timespec::default())) != Ok(0)
+}
+
+/// Lets the current runtime wait for a descriptor to become readable.
+pub fn watch_readable(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` stays open, and the same, for as long as it is owned.
+    Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
+}
+
+/// Returns freed heap pages to the kernel, which glibc does not do by itself below its top.
+pub fn trim_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the function has no preconditions.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
+/// Sets the limit on open files as high as allowed, up to [`MAX_OPEN_FILES`], and returns it.
+pub fn raise_file_limit() -> u64 {
+    let Rlimit { current, maximum } = rustix::process::getrlimit(Resource::Nofile);
+    let wanted = maximum.map_or(MAX_OPEN_FILES, |most| most.min(MAX_OPEN_FILES));
+    match rustix::process::setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum }) {
+        Ok(()) => wanted,
+        Err(_) => current.unwrap_or(wanted),
+    }
+}
+
+/// Before Linux 5.11, eBPF maps count as locked memory. Failing to lift the limit shows later, if
+/// it matters.
+pub fn raise_locked_memory_limit() {
+    let maximum = rustix::process::getrlimit(Resource::Memlock).maximum;
+    let set = |to| rustix::process::setrlimit(Resource::Memlock, Rlimit { current: to, maximum: to });
+    let _ = set(None).or_else(|_| set(maximum));
+}
+
+/// The calling thread's effective capabilities.
+pub fn capabilities() -> CapabilitySet {
+    rustix::thread::capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective)
+}
+
+/// Gives up every capability that serving does not need. They are per thread, so this has to run
+/// before the first thread starts.
+///
+/// `BPF` stays because kernels before 5.19 ask for it on each map update. The others are there only
+/// when towline runs as plain root, which expects to read any file and bind any port.
+pub fn drop_capabilities() -> io::Result<()> {
+    let held = rustix::thread::capabilities(None)?;
+    let bpf = if held.permitted.contains(CapabilitySet::BPF) {
+        CapabilitySet::BPF
+    } else {
+        CapabilitySet::SYS_ADMIN
+    };
+    let keep = bpf
+        | CapabilitySet::DAC_OVERRIDE
+        | CapabilitySet::DAC_READ_SEARCH
+        | CapabilitySet::NET_BIND_SERVICE;
+    let kept = CapabilitySets {
+        effective: held.effective & keep,
+        permitted: held.permitted & keep,
+        inheritable: CapabilitySet::empty(),
+    };
+    rustix::thread::set_capabilities(None, kept)?;
+    Ok(rustix::thread::set_no_new_privs(true)?)
+}
+
+/// The running kernel's release, as `uname -r` prints it.
+pub fn kernel_release() -> String {
+    rustix::system::uname().release().to_string_lossy().into_owned()
+}

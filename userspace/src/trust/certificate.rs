@@ -1,0 +1,72 @@
+//! What people need to know of a certificate, in words.
+
+use std::net::IpAddr;
+
+use x509_parser::{
+    error::X509Error,
+    prelude::{FromDer, GeneralName, X509Certificate, X509Name},
+};
+
+use crate::text;
+
+#[derive(Clone, Debug)]
+pub struct Certificate {
+    pub subject: String,
+    pub issuer: String,
+    /// The DNS names and IP addresses among its subject alternative names.
+    pub names: Vec<String>,
+    pub not_before: i64,
+    pub not_after: i64,
+    pub self_issued: bool,
+}
+
+impl Certificate {
+    pub fn parse(der: &[u8]) -> Option<Self> {
+        let (_, x509) = X509Certificate::from_der(der).ok()?;
+        let alternatives = x509.subject_alternative_name().ok().flatten();
+        let names = alternatives.iter().flat_map(|extension| &extension.value.general_names);
+        Some(Self {
+            subject: display_name(x509.subject()),
+            issuer: display_name(x509.issuer()),
+            names: names.filter_map(host_name).collect(),
+            not_before: x509.validity().not_before.timestamp(),
+            not_after: x509.validity().not_after.timestamp(),
+            self_issued: x509.subject() == x509.issuer(),
+        })
+    }
+
+    /// What is wrong with its dates at the time `now`, to follow "a certificate that".
+    pub fn date_problem(&self, now: i64) -> Option<String> {
+        if now > self.not_after {
+            Some(format!("expired on {}; renew it", text::timestamp(self.not_after)))
+        } else if now < self.not_before {
+            let start = text::timestamp(self.not_before);
+            Some(format!("is not valid before {start}; check this node's clock"))
+        } else {
+            None
+        }
+    }
+}
+
+/// Whether the certificate's own key provably did not make its signature.
+pub fn fails_own_signature(der: &[u8]) -> bool {
+    X509Certificate::from_der(der).is_ok_and(|(_, x509)| {
+        x509.verify_signature(None) == Err(X509Error::SignatureVerificationError)
+    })
+}
+
+fn display_name(name: &X509Name<'_>) -> String {
+    let common = name.iter_common_name().find_map(|part| part.as_str().ok());
+    text::one_line(&common.map_or_else(|| name.to_string(), str::to_owned))
+}
+
+fn host_name(name: &GeneralName<'_>) -> Option<String> {
+    match *name {
+        GeneralName::DNSName(dns) => Some(text::one_line(dns)),
+        GeneralName::IPAddress(bytes) => {
+            let v4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
+            v4.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok().map(|ip| ip.to_string())
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,190 @@
+//! Whom a route trusts and what it presents: read from files, and reloaded when they change.
+
+mod certificate;
+mod material;
+pub mod pem;
+#[cfg(test)]
+mod tests;
+mod verify;
+mod watched;
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, LazyLock, PoisonError, RwLock, atomic::{AtomicU64, Ordering}},
+};
+
+pub use certificate::Certificate;
+use material::{Bundle, Identity, SystemRoots};
+use rustls::{
+    ClientConfig, RootCertStore,
+    crypto::{CryptoProvider, ring},
+    sign::SingleCertAndKey,
+};
+pub use verify::Refusal;
+use verify::Verifier;
+pub use watched::TrustError;
+use watched::Watched;
+
+use crate::{route::TrustFiles, text};
+
+/// ring, with AES-128-GCM first: it is the cheapest suite, and many servers honour that order.
+pub fn provider() -> &'static Arc<CryptoProvider> {
+    static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
+        #[expect(deprecated, reason = "ring has no post-quantum key exchange; see docs/security.md")]
+        let mut provider = ring::default_provider();
+        provider.cipher_suites.sort_by_key(|suite| !format!("{suite:?}").contains("AES_128_GCM"));
+        Arc::new(provider)
+    });
+    &PROVIDER
+}
+
+/// One generation of a route's TLS settings.
+pub struct Clients {
+    /// Unique in the process, so that connections made under other trust are never reused.
+    pub generation: u64,
+    /// For the registry: the route's CA or else the system roots, and the client certificate.
+    pub registry: Arc<ClientConfig>,
+    /// For hosts that it redirects to: the route's CA and the system roots, and no certificate.
+    pub storage: Arc<ClientConfig>,
+    pub ca_expiry: Option<i64>,
+    pub identity: Option<Certificate>,
+}
+
+/// A handle on the current [`Clients`] of one set of files.
+#[derive(Clone)]
+pub struct Trust(Arc<RwLock<Arc<Clients>>>);
+
+impl Trust {
+    pub fn current(&self) -> Arc<Clients> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+}
+
+struct Entry {
+    ca: Option<Watched<Bundle, 1>>,
+    identity: Option<Watched<Identity, 2>>,
+    trust: Trust,
+}
+
+/// All trust in use. Routes that name the same files share one entry.
+pub struct TrustStore {
+    system: SystemRoots,
+    entries: HashMap<TrustFiles, Entry>,
+}
+
+impl TrustStore {
+    pub fn new() -> Result<Self, TrustError> {
+        Ok(Self { system: SystemRoots::open()?, entries: HashMap::new() })
+    }
+
+    /// The trust made from these files, which are read on first use.
+    pub fn get(&mut self, files: &TrustFiles) -> Result<Trust, TrustError> {
+        if let Some(entry) = self.entries.get(files) {
+            return Ok(entry.trust.clone());
+        }
+        let ca = files.ca.clone().map(|path| Watched::open([path], Bundle::parse)).transpose()?;
+        let identity = files.identity.clone().map(|pair| Watched::open(pair.into(), Identity::parse));
+        let identity = identity.transpose()?;
+        let clients = clients(files, ca.as_ref(), identity.as_ref(), self.system.roots());
+        let trust = Trust(Arc::new(RwLock::new(clients)));
+        self.entries.insert(files.clone(), Entry { ca, identity, trust: trust.clone() });
+        Ok(trust)
+    }
+
+    /// Forgets files that nobody holds a [`Trust`] for, and takes up changes to the others.
+    /// Returns, for each change, whether it was good.
+    pub fn refresh(&mut self) -> Vec<bool> {
+        self.entries.retain(|_, entry| Arc::strong_count(&entry.trust.0) > 1);
+        let system = match &mut self.system {
+            SystemRoots::File(watched) => watched.refresh(),
+            SystemRoots::BuiltIn(_) => None,
+        };
+        let mut outcomes = Vec::from_iter(system);
+        for (files, Entry { ca, identity, trust }) in &mut self.entries {
+            let own = [ca.as_mut().and_then(Watched::refresh), identity.as_mut().and_then(Watched::refresh)];
+            if system == Some(true) || own.contains(&Some(true)) {
+                let clients = clients(files, ca.as_ref(), identity.as_ref(), self.system.roots());
+                *trust.0.write().unwrap_or_else(PoisonError::into_inner) = clients;
+            }
+            outcomes.extend(own.into_iter().flatten());
+        }
+        outcomes
+    }
+
+    /// Broken files and expired certificates.
+    pub fn warnings(&self) -> Vec<String> {
+        let now = text::now();
+        let mut broken = Vec::new();
+        let mut warnings = Vec::new();
+        if let SystemRoots::File(watched) = &self.system {
+            broken.extend(&watched.broken);
+        }
+        for (files, Entry { ca, identity, trust }) in &self.entries {
+            broken.extend(ca.as_ref().and_then(|ca| ca.broken.as_ref()));
+            broken.extend(identity.as_ref().and_then(|identity| identity.broken.as_ref()));
+            let clients = trust.current();
+            if let (Some(path), Some(end)) = (&files.ca, clients.ca_expiry.filter(|&end| end < now)) {
+                let (path, end) = (path.display(), text::timestamp(end));
+                warnings.push(format!("{path}: its last certificate expired on {end}; renew it"));
+            }
+            let dates = clients.identity.as_ref().and_then(|identity| identity.date_problem(now));
+            if let (Some((path, _)), Some(problem)) = (&files.identity, dates) {
+                warnings.push(format!("{}: the client certificate {problem}", path.display()));
+            }
+        }
+        warnings.extend(broken.iter().map(|error| format!("{error}; keeping the last good one")));
+        warnings.sort();
+        warnings.dedup();
+        warnings
+    }
+}
+
+fn clients(
+    files: &TrustFiles,
+    ca: Option<&Watched<Bundle, 1>>,
+    identity: Option<&Watched<Identity, 2>>,
+    system: &Arc<RootCertStore>,
+) -> Arc<Clients> {
+    static GENERATIONS: AtomicU64 = AtomicU64::new(0);
+    let (ca, identity) = (ca.map(|ca| &ca.value), identity.map(|identity| &identity.value));
+    let verifier = |roots| Verifier {
+        roots,
+        pinned: ca.map(|ca| ca.certificates.clone()).unwrap_or_default(),
+        remedy: match &files.ca {
+            Some(path) => format!("{} does not contain; add it there, no restart needed", path.display()),
+            None => "the system roots do not contain; give it as the route's caFile".into(),
+        },
+        algorithms: provider().signature_verification_algorithms,
+    };
+    let (own, both) = match ca {
+        Some(ca) => {
+            let both = ca.roots.roots.iter().chain(&system.roots).cloned().collect();
+            (ca.roots.clone(), Arc::new(both))
+        }
+        None => (system.clone(), system.clone()),
+    };
+    Arc::new(Clients {
+        generation: GENERATIONS.fetch_add(1, Ordering::Relaxed),
+        registry: client_config(verifier(own), identity),
+        storage: client_config(verifier(both), None),
+        ca_expiry: ca.and_then(|ca| ca.expiry),
+        identity: identity.and_then(|identity| identity.certificate.clone()),
+    })
+}
+
+fn client_config(verifier: Verifier, identity: Option<&Identity>) -> Arc<ClientConfig> {
+    let builder = ClientConfig::builder_with_provider(provider().clone())
+        .with_safe_default_protocol_versions()
+        .expect("ring supports the default TLS versions")
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(verifier));
+    let mut config = match identity {
+        Some(Identity { key, .. }) => {
+            builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(key.clone())))
+        }
+        None => builder.with_no_client_auth(),
+    };
+    // HTTP/2 costs half as much CPU again per byte.
+    config.alpn_protocols = vec![b"http/1.1".to_vec()];
+    Arc::new(config)
+}

@@ -1,0 +1,78 @@
+//! Decodes the chunked transfer coding, without copying data.
+
+use std::io;
+
+use bytes::{Buf, Bytes};
+
+use super::http1::{MAX_HEAD, invalid};
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Dechunker {
+    state: State,
+    /// The start of a line whose end has not arrived.
+    line: Vec<u8>,
+    /// Bytes since the last data, which bounds extensions and trailers.
+    overhead: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum State {
+    #[default]
+    Size,
+    Data(u64),
+    AfterData,
+    Trailers,
+    Done,
+}
+
+impl Dechunker {
+    pub fn is_done(&self) -> bool {
+        self.state == State::Done
+    }
+
+    /// Takes the next piece of data off `input`. It is empty if the input or the body has ended.
+    pub fn decode(&mut self, input: &mut Bytes) -> io::Result<Bytes> {
+        while !input.is_empty() && !self.is_done() {
+            if let State::Data(left) = self.state {
+                let data = take(input, left);
+                let left = left - data.len() as u64;
+                self.state = if left == 0 { State::AfterData } else { State::Data(left) };
+                self.overhead = 0;
+                return Ok(data);
+            }
+            let Some(line) = self.take_line(input)? else { break };
+            self.state = match self.state {
+                State::AfterData if line == b"\r\n" => State::Size,
+                State::Trailers if line == b"\r\n" => State::Done,
+                State::Trailers => State::Trailers,
+                State::Size if line[0].is_ascii_hexdigit() => match httparse::parse_chunk_size(&line) {
+                    Ok(httparse::Status::Complete((_, 0))) => State::Trailers,
+                    Ok(httparse::Status::Complete((_, size))) => State::Data(size),
+                    _ => return Err(invalid("it has a malformed chunk size")),
+                },
+                _ => return Err(invalid("it has a malformed chunk")),
+            };
+        }
+        Ok(Bytes::new())
+    }
+
+    fn take_line(&mut self, input: &mut Bytes) -> io::Result<Option<Vec<u8>>> {
+        let end = input.iter().position(|&byte| byte == b'\n');
+        let len = end.map_or(input.len(), |end| end + 1);
+        self.overhead += len;
+        if self.overhead > MAX_HEAD {
+            return Err(invalid("its chunk extensions or trailers exceed 64 KiB"));
+        }
+        self.line.extend_from_slice(&input[..len]);
+        input.advance(len);
+        Ok(end.map(|_| std::mem::take(&mut self.line)))
+    }
+}
+
+/// Splits up to `most` bytes off the front. Taking all leaves no hold on the buffer behind.
+pub fn take(input: &mut Bytes, most: u64) -> Bytes {
+    match usize::try_from(most) {
+        Ok(most) if most < input.len() => input.split_to(most),
+        _ => std::mem::take(input),
+    }
+}

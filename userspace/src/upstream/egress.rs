@@ -1,0 +1,146 @@
+//! The environment's proxy variables, read by the rules of Go's `httpproxy`, because operators
+//! copy them from containerd.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use crate::route::{Origin, Proxy, Scheme};
+
+#[derive(Debug, Default)]
+pub struct Egress {
+    http: Option<Proxy>,
+    https: Option<Proxy>,
+    exempt: NoProxy,
+}
+
+impl Egress {
+    /// Fails with the name of a bad variable, and its problem.
+    pub fn read(lookup: impl Fn(&str) -> Option<String>) -> Result<Self, (String, String)> {
+        let either_case = |upper: &str| {
+            [upper.to_owned(), upper.to_lowercase()].into_iter().find_map(|name| {
+                lookup(&name).filter(|value| !value.trim().is_empty()).map(|value| (name, value))
+            })
+        };
+        let proxy = |upper| {
+            either_case(upper).map(|(name, url)| url.parse().map_err(|why| (name, why))).transpose()
+        };
+        Ok(Self {
+            http: proxy("HTTP_PROXY")?,
+            https: proxy("HTTPS_PROXY")?,
+            exempt: NoProxy::parse(&either_case("NO_PROXY").unwrap_or_default().1),
+        })
+    }
+
+    pub fn proxy_for(&self, origin: &Origin) -> Option<&Proxy> {
+        let proxy = match origin.scheme {
+            Scheme::Http => self.http.as_ref(),
+            Scheme::Https => self.https.as_ref(),
+        };
+        proxy.filter(|_| !self.exempt.matches(&origin.host, origin.port))
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct NoProxy(Vec<(Hosts, Option<String>)>);
+
+#[derive(Debug)]
+enum Hosts {
+    All,
+    Network(IpNet),
+    /// `.example.com`, and with `apex` also `example.com`.
+    Domain { suffix: String, apex: bool },
+}
+
+impl NoProxy {
+    /// Like Go, passes over entries that it cannot read.
+    pub fn parse(list: &str) -> Self {
+        let entries = list.split(',').map(|entry| entry.trim().to_ascii_lowercase());
+        Self(entries.filter_map(|entry| Self::entry(&entry)).collect())
+    }
+
+    fn entry(entry: &str) -> Option<(Hosts, Option<String>)> {
+        if entry == "*" {
+            return Some((Hosts::All, None));
+        }
+        if let Ok(network) = entry.parse() {
+            return Some((Hosts::Network(network), None));
+        }
+        let (host, port) = match entry.rsplit_once(':') {
+            Some((host, port)) => match host.strip_prefix('[').and_then(|h| h.strip_suffix(']')) {
+                Some(bracketed) => (bracketed, port),
+                None if host.contains(':') => (entry, ""),
+                None => (host, port),
+            },
+            None => (entry, ""),
+        };
+        let hosts = if let Ok(ip) = host.parse::<IpAddr>() {
+            Hosts::Network(ip.to_canonical().into())
+        } else if let Some(domain) = host.strip_prefix("*.").or_else(|| host.strip_prefix('.')) {
+            Hosts::Domain { suffix: format!(".{domain}"), apex: false }
+        } else if host.is_empty() {
+            return None;
+        } else {
+            Hosts::Domain { suffix: format!(".{host}"), apex: true }
+        };
+        Some((hosts, (!port.is_empty()).then(|| port.to_owned())))
+    }
+
+    pub fn matches(&self, host: &str, port: u16) -> bool {
+        let ip = host.parse::<IpAddr>().ok().map(|ip| ip.to_canonical());
+        let covers = |hosts: &Hosts| match hosts {
+            Hosts::All => true,
+            Hosts::Network(network) => ip.is_some_and(|ip| network.contains(&ip)),
+            Hosts::Domain { suffix, apex } => {
+                ip.is_none() && (host.ends_with(suffix) || *apex && host == &suffix[1..])
+            }
+        };
+        let on_port = |only: &Option<String>| only.as_ref().is_none_or(|only| *only == port.to_string());
+        host == "localhost"
+            || ip.is_some_and(|ip| ip.is_loopback())
+            || self.0.iter().any(|(hosts, only)| covers(hosts) && on_port(only))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_proxy_matches_as_in_go() {
+        for (list, host, port, expected) in [
+            ("", "localhost", 80, true),
+            ("", "127.0.0.2", 80, true),
+            ("", "example.com", 80, false),
+            ("*", "10.0.0.1", 80, true),
+            ("a, Example.COM ", "example.com", 80, true),
+            ("example.com", "www.example.com", 80, true),
+            ("example.com", "badexample.com", 80, false),
+            (".example.com", "example.com", 80, false),
+            ("*.example.com", "example.com", 80, false),
+            ("*.example.com", "a.b.example.com", 80, true),
+            ("example.com:5000", "example.com", 5000, true),
+            ("example.com:5000", "example.com", 443, false),
+            ("10.1.2.3/8", "10.200.0.1", 443, true),
+            ("10.0.0.0/8", "11.0.0.1", 443, false),
+            ("10.0.0.1:443", "10.0.0.1", 443, true),
+            ("0.1", "10.0.0.1", 443, false),
+            ("fd00::/8", "fd00::1", 443, true),
+            ("fd00::1", "fd00::1", 443, true),
+            ("[fd00::1]:443", "fd00::1", 80, false),
+            ("[fd00::1]:443", "fd00::1", 443, true),
+            (":443,,", "example.com", 443, false),
+        ] {
+            assert_eq!(NoProxy::parse(list).matches(host, port), expected, "{list:?} {host}:{port}");
+        }
+    }
+
+    #[test]
+    fn upper_case_wins_and_each_scheme_has_its_variable() {
+        let set = [("HTTPS_PROXY", "upper:1"), ("https_proxy", "lower:1"), ("HTTP_PROXY", ""), ("http_proxy", "plain:1")];
+        let lookup = |name: &str| set.iter().find(|(n, _)| *n == name).map(|(_, v)| (*v).to_owned());
+        let egress = Egress::read(lookup).unwrap();
+        let via = |url: &str| egress.proxy_for(&url.parse().unwrap()).unwrap().origin.host.clone();
+        assert_eq!((via("https://a"), via("http://a")), ("upper".into(), "plain".into()));
+    }
+}

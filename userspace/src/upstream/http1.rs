@@ -1,0 +1,164 @@
+//! HTTP/1.1 heads on the wire.
+//!
+//! hyper's client keeps a growing buffer for each connection and copies every byte into it, which
+//! is most of what a blob costs. So towline frames its own requests and bodies, and httparse reads
+//! the heads.
+
+use std::io;
+
+use bytes::{Buf, Bytes};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, header};
+
+use super::chunked::Dechunker;
+
+/// The largest head of a request or a response. Tokens reach a few kilobytes.
+pub const MAX_HEAD: usize = 64 << 10;
+pub const MAX_HEADERS: usize = 100;
+
+/// A request without `Host` and without framing headers, which are added on sending.
+#[derive(Clone, Default)]
+pub struct Request {
+    pub method: Method,
+    /// Path and query, sent as they are.
+    pub target: String,
+    pub headers: HeaderMap,
+}
+
+impl Request {
+    /// Whether sending it twice does no harm.
+    pub fn is_read(&self) -> bool {
+        matches!(self.method, Method::GET | Method::HEAD)
+    }
+
+    /// `prefix` makes the target absolute for a proxy.
+    pub fn encode(&self, prefix: &str, extra: &[(&str, &str)]) -> Vec<u8> {
+        let mut head = Vec::with_capacity(512);
+        for part in [self.method.as_str(), " ", prefix, &self.target, " HTTP/1.1\r\n"] {
+            head.extend_from_slice(part.as_bytes());
+        }
+        let extra = extra.iter().map(|(name, value)| (*name, value.as_bytes()));
+        for (name, value) in extra.chain(self.headers.iter().map(|(n, v)| (n.as_str(), v.as_bytes()))) {
+            for part in [name.as_bytes(), b": ", value, b"\r\n"] {
+                head.extend_from_slice(part);
+            }
+        }
+        head.extend_from_slice(b"\r\n");
+        head
+    }
+}
+
+/// How the end of a body is recognised.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Framing {
+    /// After this many more bytes.
+    Length(u64),
+    Chunked(Dechunker),
+    Close,
+}
+
+pub struct Head {
+    pub status: StatusCode,
+    pub headers: HeaderMap,
+    pub keep_alive: bool,
+}
+
+impl Head {
+    /// Takes a head off the front of `input`, once it is whole.
+    pub fn parse(input: &mut Bytes) -> io::Result<Option<Self>> {
+        let mut fields = [httparse::EMPTY_HEADER; MAX_HEADERS];
+        let mut parsed = httparse::Response::new(&mut fields);
+        let len = match parsed.parse(input) {
+            Ok(httparse::Status::Complete(len)) if len <= MAX_HEAD => len,
+            Ok(httparse::Status::Partial) if input.len() < MAX_HEAD => return Ok(None),
+            Ok(_) | Err(httparse::Error::TooManyHeaders) => {
+                return Err(invalid("its head exceeds 64 KiB or 100 headers"));
+            }
+            Err(_) => return Err(invalid("it is not HTTP/1; if the server speaks TLS, use https://")),
+        };
+        let mut headers = HeaderMap::with_capacity(parsed.headers.len());
+        for field in parsed.headers.iter() {
+            let name = HeaderName::from_bytes(field.name.as_bytes());
+            let (Ok(name), Ok(value)) = (name, HeaderValue::from_bytes(field.value)) else {
+                return Err(invalid("it has a malformed header"));
+            };
+            headers.append(name, value);
+        }
+        let status = parsed.code.and_then(|code| StatusCode::from_u16(code).ok());
+        let status = status.ok_or_else(|| invalid("its status is out of range"))?;
+        let closes = tokens(&headers, &header::CONNECTION).any(|t| t.eq_ignore_ascii_case("close"));
+        let keep_alive = parsed.version == Some(1) && !closes;
+        input.advance(len);
+        Ok(Some(Self { status, headers, keep_alive }))
+    }
+
+    /// Decides the framing by RFC 9112, section 6.3, and leaves `Content-Length` in line with it.
+    pub fn framing(&mut self, method: &Method) -> io::Result<Framing> {
+        let bodiless = method == Method::HEAD || matches!(self.status.as_u16(), 204 | 304);
+        let coding = tokens(&self.headers, &header::TRANSFER_ENCODING).map(str::to_ascii_lowercase);
+        match coding.collect::<Vec<_>>().as_slice() {
+            _ if bodiless => return Ok(Framing::Length(0)),
+            [] => {}
+            [only] if only == "chunked" => {
+                self.headers.remove(header::CONTENT_LENGTH);
+                return Ok(Framing::Chunked(Dechunker::default()));
+            }
+            _ => return Err(invalid("it uses a transfer coding other than chunked")),
+        }
+        if !self.headers.contains_key(header::CONTENT_LENGTH) {
+            return Ok(Framing::Close);
+        }
+        let lengths: Vec<_> = tokens(&self.headers, &header::CONTENT_LENGTH).map(parse_number).collect();
+        match lengths.first() {
+            Some(&Some(length)) if lengths.iter().all(|other| *other == Some(length)) => {
+                self.headers.insert(header::CONTENT_LENGTH, length.into());
+                Ok(Framing::Length(length))
+            }
+            _ => Err(invalid("its Content-Length is not one number")),
+        }
+    }
+}
+
+/// The items of a comma-separated header, over all of its lines.
+pub fn tokens<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = &'a str> + use<'a> {
+    let lines = headers.get_all(name).into_iter().map(|value| value.to_str().unwrap_or("?"));
+    lines.flat_map(|line| line.split(',')).map(str::trim).filter(|token| !token.is_empty())
+}
+
+/// Decimal digits alone, and small enough to add to another.
+pub fn parse_number(text: &str) -> Option<u64> {
+    let digits = text.bytes().all(|b| b.is_ascii_digit());
+    text.parse::<i64>().ok().filter(|_| digits).map(i64::unsigned_abs)
+}
+
+pub fn invalid(problem: &'static str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, problem)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn framing(method: &Method, head: &str) -> Option<Framing> {
+        let mut input = Bytes::from(format!("HTTP/1.1 {head}\r\n\r\n"));
+        Head::parse(&mut input).unwrap().unwrap().framing(method).ok()
+    }
+
+    #[test]
+    fn framing_follows_the_rfc() {
+        let chunked = || Some(Framing::Chunked(Dechunker::default()));
+        for (head, expected) in [
+            ("200 OK\r\nContent-Length: 7", Some(Framing::Length(7))),
+            ("200 OK\r\nContent-Length: 7, 7", Some(Framing::Length(7))),
+            ("200 OK\r\nContent-Length: 7\r\nContent-Length: 8", None),
+            ("200 OK\r\nContent-Length: +7", None),
+            ("200 OK\r\nContent-Length:", None),
+            ("200 OK\r\nContent-Length: 7\r\nTransfer-Encoding: Chunked", chunked()),
+            ("200 OK\r\nTransfer-Encoding: gzip, chunked", None),
+            ("304 Not Modified\r\nContent-Length: 7", Some(Framing::Length(0))),
+            ("200 OK", Some(Framing::Close)),
+        ] {
+            assert_eq!(framing(&Method::GET, head), expected, "{head}");
+        }
+        assert_eq!(framing(&Method::HEAD, "200 OK\r\nContent-Length: 7"), Some(Framing::Length(0)));
+    }
+}

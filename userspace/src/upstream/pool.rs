@@ -1,0 +1,65 @@
+//! Idle connections. Each worker thread has a pool of its own.
+
+use std::{
+    collections::HashMap,
+    net::SocketAddr,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::{Duration, Instant},
+};
+
+use super::conn::Conn;
+
+const MAX_IDLE_PER_ADDRESS: usize = 32;
+
+/// Connections are interchangeable only if all of this is equal.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Key {
+    pub peer: Arc<str>,
+    pub address: Option<SocketAddr>,
+    pub trust: u64,
+}
+
+type Idle = HashMap<Key, Vec<(Conn, Instant)>>;
+
+#[derive(Clone, Default)]
+pub struct Pool(Arc<Mutex<Idle>>);
+
+impl Pool {
+    pub(super) fn slot(&self, key: Key) -> Slot {
+        Slot { pool: self.clone(), key }
+    }
+
+    /// Closes the connections that have been idle for `age`, or that the server has closed.
+    pub fn expire(&self, age: Duration) {
+        self.lock().retain(|_, idle| {
+            idle.retain_mut(|(conn, since)| since.elapsed() < age && conn.is_quiet());
+            !idle.is_empty()
+        });
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Idle> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// The place in a pool for one kind of connection.
+pub struct Slot {
+    pool: Pool,
+    key: Key,
+}
+
+impl Slot {
+    pub fn take(&self) -> Option<Conn> {
+        let mut all = self.pool.lock();
+        let idle = all.get_mut(&self.key)?;
+        std::iter::from_fn(|| idle.pop()).find_map(|(mut conn, _)| conn.is_quiet().then_some(conn))
+    }
+
+    pub fn put(self, mut conn: Conn) {
+        let mut all = self.pool.lock();
+        let idle = all.entry(self.key).or_default();
+        if idle.len() < MAX_IDLE_PER_ADDRESS && conn.set_batching(false).is_ok() {
+            idle.push((conn, Instant::now()));
+        }
+    }
+}

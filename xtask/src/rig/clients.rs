@@ -1,0 +1,90 @@
+//! The real programs that pull and push.
+
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::Result;
+
+use super::{Process, process::with_mounts, scratch};
+use crate::{cmd, cmd::Run, oci::Image};
+
+pub struct Containerd {
+    socket: PathBuf,
+    pub process: Process,
+}
+
+impl Containerd {
+    pub fn start() -> Result<Self> {
+        let home = scratch::folder("containerd")?;
+        let (socket, at) = (home.join("sock"), home.display());
+        let config = format!(
+            "version = 2\nroot = '{at}/root'\nstate = '{at}/state'\ngrpc.address = '{at}/sock'\n\
+             disabled_plugins = ['io.containerd.grpc.v1.cri', 'io.containerd.internal.v1.opt']\n"
+        );
+        let mut daemon = with_mounts("mount -t tmpfs run /run", "containerd");
+        let process = Process::start(daemon.arg("--config").arg(scratch::file("config.toml", config)?))?;
+        let containerd = Self { socket, process };
+        containerd.process.until(30, "containerd", || {
+            std::os::unix::net::UnixStream::connect(&containerd.socket)?;
+            containerd.ctr("version").run()
+        })?;
+        Ok(containerd)
+    }
+
+    pub fn ctr(&self, arguments: &str) -> Command {
+        let mut command = cmd!("ctr", "--address", self.socket);
+        without_proxy(&mut command).words(arguments);
+        command
+    }
+
+    /// Fetches, verifies and unpacks an image over plain HTTP, as a kubelet would have it.
+    pub fn pull(&self, reference: &str) -> Command {
+        self.ctr(&format!("images pull --plain-http {reference}"))
+    }
+
+    /// Removes an image and its content, so that the next pull fetches all of it again.
+    pub fn forget(&self, reference: &str) -> Result<()> {
+        self.ctr(&format!("images rm --sync {reference}")).run().map(drop)
+    }
+}
+
+/// skopeo or podman, with `certs` as `/etc/containers/certs.d`, and with no cache or state.
+pub fn containers_tool(program: &str, certs: Option<&Path>) -> Command {
+    let mut prelude = "mount -t tmpfs lib /var/lib; mount -t tmpfs run /run; mount -t tmpfs shm /dev/shm".to_owned();
+    if let Some(certs) = certs {
+        prelude += "; cp -a /etc/containers /run/etc; mount --bind /run/etc /etc/containers; mkdir -p /etc/containers/certs.d";
+        prelude = format!("{prelude}; mount --bind {} /etc/containers/certs.d", certs.display());
+    }
+    let mut command = with_mounts(&prelude, program);
+    without_proxy(&mut command);
+    command
+}
+
+pub fn skopeo(arguments: &str) -> Command {
+    let mut command = containers_tool("skopeo", None);
+    command.arg("--insecure-policy").words(arguments);
+    command
+}
+
+pub fn push(image: &Image, reference: &str) -> Command {
+    skopeo(&format!("copy -q --dest-tls-verify=false {} docker://{reference}", image.source()))
+}
+
+/// Pulls with skopeo, which checks each blob's digest, and returns the manifest's.
+pub fn pull(reference: &str, options: &str) -> Result<String> {
+    let folder = scratch::folder("pulled")?;
+    skopeo(&format!("copy -q --src-tls-verify=false {options} docker://{reference} dir:{}", folder.display())).run()?;
+    let digest = format!("sha256:{}", crate::sha256(&std::fs::read(folder.join("manifest.json"))?));
+    std::fs::remove_dir_all(folder)?;
+    Ok(digest)
+}
+
+/// This machine's proxy is out of a rig's reach.
+pub fn without_proxy(command: &mut Command) -> &mut Command {
+    for name in ["HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"] {
+        command.env_remove(name).env_remove(name.to_lowercase());
+    }
+    command
+}

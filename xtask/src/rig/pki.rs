@@ -1,0 +1,53 @@
+//! Certificates, made by the `openssl` command as operators make them.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::Scratch;
+use crate::{cmd, cmd::Run};
+
+#[derive(Clone)]
+pub struct Pair {
+    pub cert: PathBuf,
+    pub key: PathBuf,
+}
+
+impl Pair {
+    /// What a plain `openssl req -x509` makes: self-signed, and a CA.
+    pub fn authority(name: &str) -> Result<Self> {
+        Self::request(&format!("/CN={name}"), "")
+    }
+
+    /// `names` is a list like `IP:10.0.0.1,DNS:registry`, or empty.
+    pub fn issue(&self, names: &str) -> Result<Self> {
+        self.issue_to("/CN=leaf", names)
+    }
+
+    pub fn issue_to(&self, subject: &str, names: &str) -> Result<Self> {
+        let names = if names.is_empty() { String::new() } else { format!("-addext subjectAltName={names}") };
+        let (cert, key) = (self.cert.display(), self.key.display());
+        Self::request(subject, &format!("-CA {cert} -CAkey {key} -addext basicConstraints=CA:FALSE {names}"))
+    }
+
+    pub fn request(subject: &str, options: &str) -> Result<Self> {
+        let scratch = Scratch::get()?;
+        let pair = Self { cert: scratch.path("tls.crt"), key: scratch.path("tls.key") };
+        cmd!("openssl", "req", "-x509", "-subj", subject, "-out", pair.cert, "-keyout", pair.key)
+            .words("-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 30")
+            .words(options)
+            .run()?;
+        Ok(pair)
+    }
+
+    /// The same certificate, signed again by `issuer` so that it has expired.
+    pub fn expired(&self, issuer: &Self) -> Result<Self> {
+        let cert = Scratch::get()?.path("expired.crt");
+        cmd!("openssl", "x509", "-in", self.cert, "-out", cert, "-CA", issuer.cert, "-CAkey", issuer.key, "-days", "-1").run()?;
+        Ok(Self { cert, key: self.key.clone() })
+    }
+
+    pub fn pem(&self) -> Result<String> {
+        Ok(std::fs::read_to_string(&self.cert)?)
+    }
+}

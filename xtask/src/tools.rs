@@ -1,0 +1,99 @@
+//! Finds the programs that a task needs, and installs those that are missing.
+
+use std::{
+    fs,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{cmd, cmd::Run};
+
+/// A program or file, and the Debian package that has it.
+pub type Need = (&'static str, &'static str);
+
+/// What every rig needs.
+pub const RIG: &[Need] = &[
+    ("ip", "iproute2"),
+    ("iptables", "iptables"),
+    ("openssl", "openssl"),
+    ("docker-registry", "docker-registry"),
+    ("containerd", "containerd"),
+    ("ctr", "containerd"),
+    ("skopeo", "skopeo"),
+    ("unshare", "util-linux"),
+];
+
+pub fn find(program: &str) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    std::env::split_paths(&path).map(|folder| folder.join(program)).find(|file| file.is_file())
+}
+
+pub fn require_root(task: &str) -> Result<()> {
+    ensure!(
+        nix::unistd::geteuid().is_root(),
+        "this needs root, to make throwaway network namespaces and a cgroup, to load eBPF programs \
+         into them, and to install missing Debian packages. Run:\n\n    \
+         sudo -E env \"PATH=$PATH:/usr/sbin:/sbin\" cargo xtask {task}\n"
+    );
+    Ok(())
+}
+
+pub fn debian(needs: &[Need]) -> Result<()> {
+    let mut missing: Vec<_> = needs.iter().filter(|(file, _)| find(file).is_none()).map(|need| need.1).collect();
+    missing.dedup();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let list = missing.join(" ");
+    ensure!(
+        find("apt-get").is_some() && nix::unistd::geteuid().is_root(),
+        "these Debian packages are missing; install them or their equivalents as root: {list}"
+    );
+    eprintln!("installing {list}");
+    // Tests start servers of their own; the packages' services are not wanted.
+    let policy = Path::new("/usr/sbin/policy-rc.d");
+    let ours = !policy.exists();
+    if ours {
+        fs::write(policy, "#!/bin/sh\nexit 101\n")?;
+        fs::set_permissions(policy, fs::Permissions::from_mode(0o755))?;
+    }
+    // An unrelated source that is out of reach fails the update, but need not fail the install.
+    let _ = cmd!("apt-get", "update", "-qq").run();
+    let install = format!("apt-get install -yqq --no-install-recommends --no-remove {list}");
+    let installed = cmd::words(&install).env("DEBIAN_FRONTEND", "noninteractive").run();
+    if ours {
+        fs::remove_file(policy)?;
+    }
+    installed.map(drop)
+}
+
+/// Where downloads are kept between runs.
+pub fn cache() -> Result<PathBuf> {
+    let home = || std::env::home_dir().map(|home| home.join(".cache"));
+    let base = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).or_else(home);
+    let cache = base.context("neither HOME nor XDG_CACHE_HOME is set")?.join("towline");
+    fs::create_dir_all(&cache)?;
+    Ok(cache)
+}
+
+/// The path of `file` in a cached conda-forge environment of these `packages`.
+pub fn conda(name: &str, packages: &str, file: &str) -> Result<PathBuf> {
+    let prefix = cache()?.join(name);
+    if !prefix.join(file).exists() {
+        let installer = ["micromamba", "mamba", "conda"].into_iter().find_map(find).with_context(|| {
+            format!("{file} is missing; install micromamba, which then fetches {packages} from conda-forge")
+        })?;
+        eprintln!("installing {packages}");
+        let _ = fs::remove_dir_all(&prefix);
+        cmd!(installer, "create", "-yq", "-p", prefix).words("--override-channels -c conda-forge").words(packages).run()?;
+    }
+    Ok(prefix.join(file))
+}
+
+/// One of Kubernetes's programs, etcd or helm.
+pub fn kubernetes(program: &str) -> Result<PathBuf> {
+    const PACKAGES: &str = "kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1.34 kubernetes-helm etcd";
+    conda("kubernetes", PACKAGES, &format!("bin/{program}")).or_else(|error| find(program).ok_or(error))
+}
