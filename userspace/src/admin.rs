@@ -61,13 +61,17 @@ impl Admin {
                 match TcpListener::bind(address).await {
                     Ok(listener) => break listener,
                     Err(_) if std::mem::replace(&mut reported, true) => {}
-                    Err(error) => tracing::warn!("cannot listen on {address} yet, still trying: {error}"),
+                    Err(error) => {
+                        tracing::warn!("cannot listen on {address} yet, still trying: {error}")
+                    }
                 }
                 sleep(Duration::from_millis(250)).await;
             };
             let mut connections = JoinSet::new();
             loop {
-                admin.serve(listener.accept().await.map(|(tcp, _)| tcp), access, &mut connections).await;
+                admin
+                    .serve(listener.accept().await.map(|(tcp, _)| tcp), access, &mut connections)
+                    .await;
             }
         });
     }
@@ -81,7 +85,13 @@ impl Admin {
         tokio::spawn(async move {
             let mut connections = JoinSet::new();
             loop {
-                admin.serve(listener.accept().await.map(|(unix, _)| unix), Access::All, &mut connections).await;
+                admin
+                    .serve(
+                        listener.accept().await.map(|(unix, _)| unix),
+                        Access::All,
+                        &mut connections,
+                    )
+                    .await;
             }
         });
         Ok(())
@@ -94,8 +104,12 @@ impl Admin {
         let Ok(stream) = accepted else { return sleep(Duration::from_millis(100)).await };
         let admin = self.clone();
         connections.spawn(async move {
-            let service = service_fn(|request| std::future::ready(Ok::<_, Infallible>(admin.answer(&request, access))));
-            let connection = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service);
+            let service = service_fn(|request| {
+                std::future::ready(Ok::<_, Infallible>(admin.answer(&request, access)))
+            });
+            let connection = http1::Builder::new()
+                .keep_alive(false)
+                .serve_connection(TokioIo::new(stream), service);
             let _ = timeout(TIMEOUT, connection).await;
         });
         if connections.len() >= MAX_CONNECTIONS {
@@ -113,17 +127,25 @@ impl Admin {
                 self.subject.status();
                 (StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", self.metrics.encode())
             }
-            _ if access == Access::Metrics => (StatusCode::NOT_FOUND, TEXT, "try /metrics\n".into()),
+            _ if access == Access::Metrics => {
+                (StatusCode::NOT_FOUND, TEXT, "try /metrics\n".into())
+            }
             "/healthz" => (StatusCode::OK, TEXT, "ok\n".into()),
             "/readyz" => match self.subject.waiting_for().as_slice() {
                 [] => (StatusCode::OK, TEXT, "ok\n".into()),
-                reasons => (StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("waiting for {}\n", reasons.join("\nwaiting for "))),
+                reasons => (
+                    StatusCode::SERVICE_UNAVAILABLE,
+                    TEXT,
+                    format!("waiting for {}\n", reasons.join("\nwaiting for ")),
+                ),
             },
             "/status" => {
                 let json = serde_json::to_string(&self.subject.status()).unwrap_or_default();
                 (StatusCode::OK, "application/json", json)
             }
-            _ => (StatusCode::NOT_FOUND, TEXT, "try /healthz, /readyz, /status or /metrics\n".into()),
+            _ => {
+                (StatusCode::NOT_FOUND, TEXT, "try /healthz, /readyz, /status or /metrics\n".into())
+            }
         };
         let mut response = Response::new(body);
         *response.status_mut() = status;
@@ -143,7 +165,9 @@ impl Address {
     pub fn get(&self, path: &str) -> anyhow::Result<(bool, String)> {
         let (name, address, domain) = match self {
             Self::Tcp(at) => (at.to_string(), (*at).into(), socket2::Domain::for_address(*at)),
-            Self::Unix(at) => (at.display().to_string(), socket2::SockAddr::unix(at)?, socket2::Domain::UNIX),
+            Self::Unix(at) => {
+                (at.display().to_string(), socket2::SockAddr::unix(at)?, socket2::Domain::UNIX)
+            }
         };
         let ask = || {
             let mut socket = socket2::Socket::new(domain, socket2::Type::STREAM, None)?;
@@ -153,13 +177,16 @@ impl Address {
             socket.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
             io::read_to_string(socket.take(64 << 20))
         };
-        let answer = ask().map_err(|error| anyhow::anyhow!("no towline answers at {name} ({error}); is it running?"))?;
+        let answer = ask().map_err(|error| {
+            anyhow::anyhow!("no towline answers at {name} ({error}); is it running?")
+        })?;
         let (head, body) = answer.split_once("\r\n\r\n").unwrap_or(("", ""));
         Ok((head.split(' ').nth(1) == Some("200"), body.to_owned()))
     }
 
     pub fn status(&self) -> anyhow::Result<Status> {
         let (_, body) = self.get("/status")?;
-        serde_json::from_str(&body).map_err(|_| anyhow::anyhow!("what answers on the admin address is not towline"))
+        serde_json::from_str(&body)
+            .map_err(|_| anyhow::anyhow!("what answers on the admin address is not towline"))
     }
 }

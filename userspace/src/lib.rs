@@ -3,6 +3,12 @@
 //! It is a program, and its interface is the command line. `docs/architecture.md` is the guide to
 //! the source. Each module here imports only from the groups below its own.
 
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzzing;
+#[cfg(test)]
+mod properties;
+
 mod cli;
 
 mod admin;

@@ -51,8 +51,12 @@ impl Metrics {
     pub fn new(redirect: &'static str) -> Arc<Self> {
         let mut registry = Registry::with_prefix("towline");
         macro_rules! register {
-            ($name:literal, $help:literal) => { register!($name, $help, Default::default()) };
-            ($name:literal, $help:literal, $metric:expr) => { registered(&mut registry, $name, $help, $metric) };
+            ($name:literal, $help:literal) => {
+                register!($name, $help, Default::default())
+            };
+            ($name:literal, $help:literal, $metric:expr) => {
+                registered(&mut registry, $name, $help, $metric)
+            };
         }
         let build: Family<[(&str, &str); 2], Gauge> =
             register!("build_info", "Always 1; the labels give the version and redirect mode");
@@ -77,7 +81,10 @@ impl Metrics {
             retries: register!("retries", "Attempts after the first to reach an upstream"),
             held: register!("held_requests", "Requests that had to wait for the registry"),
             endpoints: register!("endpoints", "Ready endpoints of a route's Service"),
-            redirects: register!("kernel_redirects", "Connections that the eBPF program redirected"),
+            redirects: register!(
+                "kernel_redirects",
+                "Connections that the eBPF program redirected"
+            ),
             expiry: register!(
                 "certificate_expiry_timestamp_seconds",
                 "When a route's certificate expires; for a CA bundle, the last one in it"
@@ -127,11 +134,17 @@ impl Metrics {
     pub fn encode(&self) -> String {
         let mut open = String::new();
         let _ = prometheus_client::encoding::text::encode_registry(&mut open, &self.registry);
-        let counters: HashSet<&str> =
-            open.lines().filter_map(|l| l.strip_prefix("# TYPE ")?.strip_suffix(" counter")).collect();
+        let counters: HashSet<&str> = open
+            .lines()
+            .filter_map(|l| l.strip_prefix("# TYPE ")?.strip_suffix(" counter"))
+            .collect();
         let mut text = String::with_capacity(open.len());
         for line in open.lines() {
-            let _ = match line.strip_prefix("# ").map(|rest| rest.splitn(3, ' ').collect::<Vec<_>>()).as_deref() {
+            let _ = match line
+                .strip_prefix("# ")
+                .map(|rest| rest.splitn(3, ' ').collect::<Vec<_>>())
+                .as_deref()
+            {
                 Some([word, name, rest]) if counters.contains(name) => {
                     writeln!(text, "# {word} {name}_total {rest}")
                 }
@@ -179,7 +192,9 @@ impl RouteMetrics {
         if self.all.requests.get(&labels).map(|counter| counter.inc()).is_some() {
             return;
         }
-        if let Some(series) = &mut *self.request_series.lock().unwrap_or_else(PoisonError::into_inner) {
+        if let Some(series) =
+            &mut *self.request_series.lock().unwrap_or_else(PoisonError::into_inner)
+        {
             self.all.requests.get_or_create(&labels).inc();
             series.insert(labels);
         }
@@ -249,7 +264,9 @@ mod tests {
         route.set_expiry("ca", Some(1));
         let text = metrics.encode();
         assert!(text.contains("# TYPE towline_requests_total counter\n"), "{text}");
-        assert!(text.contains(r#"towline_requests_total{route="31999",kind="blob",status="200"} 1"#));
+        assert!(
+            text.contains(r#"towline_requests_total{route="31999",kind="blob",status="200"} 1"#)
+        );
 
         route.retire();
         route.count_request("blob", 404);

@@ -74,7 +74,8 @@ pub fn raise_file_limit() -> u64 {
 /// it matters.
 pub fn raise_locked_memory_limit() {
     let maximum = rustix::process::getrlimit(Resource::Memlock).maximum;
-    let set = |to| rustix::process::setrlimit(Resource::Memlock, Rlimit { current: to, maximum: to });
+    let set =
+        |to| rustix::process::setrlimit(Resource::Memlock, Rlimit { current: to, maximum: to });
     let _ = set(None).or_else(|_| set(maximum));
 }
 

@@ -60,7 +60,8 @@ pub fn explain(error: &(dyn Error + 'static)) -> String {
 /// Formats seconds since the Unix epoch as RFC 3339.
 pub fn timestamp(seconds: i64) -> String {
     const LAST_SECOND_OF_9999: i64 = 253_402_300_799;
-    let since = std::time::Duration::from_secs(seconds.clamp(0, LAST_SECOND_OF_9999).unsigned_abs());
+    let since =
+        std::time::Duration::from_secs(seconds.clamp(0, LAST_SECOND_OF_9999).unsigned_abs());
     humantime::format_rfc3339_seconds(std::time::UNIX_EPOCH + since).to_string()
 }
 

@@ -32,7 +32,9 @@ pub fn cargo(arguments: &str) -> Command {
     command.current_dir(crate::root());
     // `cargo run` sets these for us, and build scripts that watch them would run again.
     for (name, _) in std::env::vars_os() {
-        if name.to_str().is_some_and(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")) {
+        if name.to_str().is_some_and(|name| {
+            name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")
+        }) {
             command.env_remove(name);
         }
     }
@@ -82,7 +84,11 @@ impl Run for Command {
             child.wait_with_output()
         })?;
         let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
-        Ok(Outcome { code: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) })
+        Ok(Outcome {
+            code: output.status.code(),
+            stdout: text(&output.stdout),
+            stderr: text(&output.stderr),
+        })
     }
 
     fn feed(&mut self, input: &[u8]) -> Result<String> {
@@ -92,7 +98,11 @@ impl Run for Command {
     }
 
     fn show(&mut self) -> Result<()> {
-        ensure!(self.status().with_context(|| cannot_start(self))?.success(), "`{}` failed", line(self));
+        ensure!(
+            self.status().with_context(|| cannot_start(self))?.success(),
+            "`{}` failed",
+            line(self)
+        );
         Ok(())
     }
 
@@ -102,7 +112,10 @@ impl Run for Command {
 }
 
 pub fn cannot_start(command: &Command) -> String {
-    format!("cannot start {}; `cargo xtask test` installs what tests need", command.get_program().display())
+    format!(
+        "cannot start {}; `cargo xtask test` installs what tests need",
+        command.get_program().display()
+    )
 }
 
 fn line(command: &Command) -> String {

@@ -6,7 +6,9 @@ use anyhow::{Result, ensure};
 use xtask::{
     cmd::Run,
     oci::Image,
-    rig::{Containerd, FAR_NAMES, Pair, Process, REGISTRY, ROUTED, Registry, Rig, Towline, scratch},
+    rig::{
+        Containerd, FAR_NAMES, Pair, Process, REGISTRY, ROUTED, Registry, Rig, Towline, scratch,
+    },
     tools,
 };
 
@@ -15,11 +17,14 @@ pub fn run() -> Result<()> {
     tools::debian(tools::RIG)?;
     let binary = Towline::build()?;
 
-    println!("1. A node with containerd, and a TLS registry at {REGISTRY}, in throwaway namespaces");
+    println!(
+        "1. A node with containerd, and a TLS registry at {REGISTRY}, in throwaway namespaces"
+    );
     let rig = Rig::new()?;
     let ca = Pair::authority("Demo CA")?;
     let registry = Registry::new()?.tls(&ca.issue(FAR_NAMES)?);
-    registry.store(&[("demo:1", &Image::random(&scratch::folder("image")?, 1, &[16 << 20; 4])?)])?;
+    registry
+        .store(&[("demo:1", &Image::random(&scratch::folder("image")?, 1, &[16 << 20; 4])?)])?;
     let _registry = registry.start(&rig.far, REGISTRY)?;
     let containerd = Containerd::start()?;
 

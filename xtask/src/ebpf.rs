@@ -21,7 +21,10 @@ pub fn run(check: bool) -> Result<()> {
     let built = build()?;
     let object = xtask::root().join(OBJECT);
     if check {
-        ensure!(fs::read(&object)? == built, "{OBJECT} is stale; run `cargo xtask ebpf` and commit the result");
+        ensure!(
+            fs::read(&object)? == built,
+            "{OBJECT} is stale; run `cargo xtask ebpf` and commit the result"
+        );
         println!("{OBJECT} matches its source");
     } else {
         fs::write(&object, built)?;
@@ -38,12 +41,19 @@ fn build() -> Result<Vec<u8>> {
     ])?;
     let (linker, library) = (linker()?, library_source()?);
     let home = || std::env::home_dir().map(|home| home.join(".cargo"));
-    let cargo_home = std::env::var_os("CARGO_HOME").map(PathBuf::from).or_else(home).context("HOME is not set")?;
+    let cargo_home = std::env::var_os("CARGO_HOME")
+        .map(PathBuf::from)
+        .or_else(home)
+        .context("HOME is not set")?;
 
     // BTF names source files, which must not depend on where anything is installed.
     let mut flags = vec!["-Clink-arg=--btf".to_owned(), format!("-Clinker={}", linker.display())];
-    let sources = fs::read_dir(cargo_home.join("registry/src"))?.flatten().map(|entry| (entry.path(), "crates"));
-    for (from, to) in sources.chain([(xtask::root().to_owned(), "towline"), (library.clone(), "library")]) {
+    let sources = fs::read_dir(cargo_home.join("registry/src"))?
+        .flatten()
+        .map(|entry| (entry.path(), "crates"));
+    for (from, to) in
+        sources.chain([(xtask::root().to_owned(), "towline"), (library.clone(), "library")])
+    {
         flags.push(format!("--remap-path-prefix={}={to}", from.display()));
     }
     pinned(cmd::cargo("build --locked --package towline-ebpf --profile ebpf --target bpfel-unknown-none -Z build-std=core"))?
@@ -53,7 +63,13 @@ fn build() -> Result<Vec<u8>> {
         .show()?;
 
     let folder = xtask::target_dir().join("bpfel-unknown-none/ebpf");
-    cmd!(Path::new(LLVM).join("llvm-objcopy"), "--strip-debug", folder.join("towline-ebpf"), folder.join("stripped.o")).run()?;
+    cmd!(
+        Path::new(LLVM).join("llvm-objcopy"),
+        "--strip-debug",
+        folder.join("towline-ebpf"),
+        folder.join("stripped.o")
+    )
+    .run()?;
     Ok(fs::read(folder.join("stripped.o"))?)
 }
 
@@ -68,14 +84,22 @@ fn pinned(mut command: Command) -> Result<Command> {
 
 fn linker() -> Result<PathBuf> {
     let own = tools::cache()?.join("bpf-linker");
-    let fits = |linker: &PathBuf| cmd!(linker, "--version").run().is_ok_and(|version| version.contains(LINKER));
-    if let Some(linker) = [Some(own.join("bin/bpf-linker")), tools::find("bpf-linker")].into_iter().flatten().find(fits) {
+    let fits = |linker: &PathBuf| {
+        cmd!(linker, "--version").run().is_ok_and(|version| version.contains(LINKER))
+    };
+    if let Some(linker) = [Some(own.join("bin/bpf-linker")), tools::find("bpf-linker")]
+        .into_iter()
+        .flatten()
+        .find(fits)
+    {
         return Ok(linker);
     }
-    cmd::cargo(&format!("install bpf-linker@{LINKER} --locked --no-default-features --features llvm-22 --root"))
-        .arg(&own)
-        .env("PATH", format!("{LLVM}:{}", std::env::var("PATH")?))
-        .show()?;
+    cmd::cargo(&format!(
+        "install bpf-linker@{LINKER} --locked --no-default-features --features llvm-22 --root"
+    ))
+    .arg(&own)
+    .env("PATH", format!("{LLVM}:{}", std::env::var("PATH")?))
+    .show()?;
     Ok(own.join("bin/bpf-linker"))
 }
 

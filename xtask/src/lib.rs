@@ -18,16 +18,23 @@ pub fn root() -> &'static Path {
 }
 
 pub fn target_dir() -> PathBuf {
-    std::env::var_os("CARGO_TARGET_DIR").map_or_else(|| root().join("target"), |dir| root().join(dir))
+    std::env::var_os("CARGO_TARGET_DIR")
+        .map_or_else(|| root().join("target"), |dir| root().join(dir))
 }
 
 /// Polls until `attempt` succeeds. After `seconds`, fails with its last error.
-pub fn eventually<T>(seconds: u64, what: &str, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+pub fn eventually<T>(
+    seconds: u64,
+    what: &str,
+    mut attempt: impl FnMut() -> Result<T>,
+) -> Result<T> {
     let start = Instant::now();
     loop {
         match attempt() {
             Err(_) if start.elapsed().as_secs() < seconds => {
-                std::thread::sleep((start.elapsed() / 8).clamp(Duration::from_millis(10), Duration::from_secs(1)));
+                std::thread::sleep(
+                    (start.elapsed() / 8).clamp(Duration::from_millis(10), Duration::from_secs(1)),
+                );
             }
             outcome => return outcome.with_context(|| format!("waited {seconds} s for {what}")),
         }
@@ -61,5 +68,9 @@ pub fn sha256(bytes: &[u8]) -> String {
 }
 
 pub fn hex(bytes: &[u8]) -> String {
-    bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]).filter_map(|d| char::from_digit(d.into(), 16)).collect()
+    bytes
+        .iter()
+        .flat_map(|byte| [byte >> 4, byte & 15])
+        .filter_map(|d| char::from_digit(d.into(), 16))
+        .collect()
 }

@@ -53,9 +53,10 @@ fn run(task: Task) -> Result<()> {
     match task {
         Task::Demo => Scratch::finish_on_signal().and_then(|()| demo::run()),
         Task::Test { filter } => test(filter),
-        Task::Bench { options } => {
-            Err(cargo("run --release --locked --package towline-bench --").args(options).exec().into())
-        }
+        Task::Bench { options } => Err(cargo("run --release --locked --package towline-bench --")
+            .args(options)
+            .exec()
+            .into()),
         Task::Ebpf { check } => ebpf::run(check),
     }
 }
@@ -64,6 +65,7 @@ fn test(filter: Option<String>) -> Result<()> {
     tools::require_root("test")?;
     tools::debian(tools::RIG)?;
     tools::debian(&[
+        ("curl", "curl"),
         ("htpasswd", "apache2-utils"),
         ("nginx", "nginx-light"),
         ("tinyproxy", "tinyproxy-bin"),
@@ -71,5 +73,8 @@ fn test(filter: Option<String>) -> Result<()> {
         ("promtool", "prometheus"),
     ])?;
     // Most tests wait on other processes, so more threads than cores pay.
-    cargo("test --workspace --locked").args(filter).words("-- --test-threads 4").show()
+    cargo("test --locked --package towline --package xtask --package towline-bench")
+        .args(filter)
+        .words("-- --test-threads 4")
+        .show()
 }

@@ -69,12 +69,20 @@ impl Builder {
             "layers": self.layers,
         });
         let mut entry = self.blob("manifest.v1+json", manifest.to_string().as_bytes())?;
-        entry["annotations"] = json!({ "io.containerd.image.name": name, "org.opencontainers.image.ref.name": name });
-        fs::write(self.folder.join("index.json"), json!({ "schemaVersion": 2, "manifests": [entry] }).to_string())?;
+        entry["annotations"] =
+            json!({ "io.containerd.image.name": name, "org.opencontainers.image.ref.name": name });
+        fs::write(
+            self.folder.join("index.json"),
+            json!({ "schemaVersion": 2, "manifests": [entry] }).to_string(),
+        )?;
         fs::write(self.folder.join("oci-layout"), r#"{"imageLayoutVersion":"1.0.0"}"#)?;
 
         let digest = |blob: &Value| blob["digest"].as_str().unwrap_or_default().to_owned();
-        let layers = self.layers.iter().map(|blob| (digest(blob), blob["size"].as_u64().unwrap_or(0))).collect();
+        let layers = self
+            .layers
+            .iter()
+            .map(|blob| (digest(blob), blob["size"].as_u64().unwrap_or(0)))
+            .collect();
         Ok(Image { folder: self.folder, digest: digest(&entry), layers })
     }
 
@@ -92,7 +100,8 @@ impl Image {
         let mut builder = Builder::new(folder)?;
         for (index, &size) in (0..).zip(sizes) {
             let content = crate::noise(seed * 1000 + index, size);
-            builder = builder.files(&[(&format!("data-{index}"), &content)], Compression::none())?;
+            builder =
+                builder.files(&[(&format!("data-{index}"), &content)], Compression::none())?;
         }
         builder.finish("random", &json!({}))
     }
@@ -109,7 +118,8 @@ impl Image {
     /// Packs it into a reproducible archive, for `ctr images import` or `podman load`.
     pub fn archive(&self, to: &Path) -> Result<()> {
         let blobs = fs::read_dir(self.folder.join("blobs/sha256"))?;
-        let mut names: Vec<PathBuf> = blobs.flatten().map(|blob| Path::new("blobs/sha256").join(blob.file_name())).collect();
+        let mut names: Vec<PathBuf> =
+            blobs.flatten().map(|blob| Path::new("blobs/sha256").join(blob.file_name())).collect();
         names.extend(["index.json", "oci-layout"].map(PathBuf::from));
         names.sort();
         let mut archive = tar::Builder::new(File::create(to)?);

@@ -41,7 +41,8 @@ pub fn require_root(task: &str) -> Result<()> {
 }
 
 pub fn debian(needs: &[Need]) -> Result<()> {
-    let mut missing: Vec<_> = needs.iter().filter(|(file, _)| find(file).is_none()).map(|need| need.1).collect();
+    let mut missing: Vec<_> =
+        needs.iter().filter(|(file, _)| find(file).is_none()).map(|need| need.1).collect();
     missing.dedup();
     if missing.is_empty() {
         return Ok(());
@@ -87,13 +88,18 @@ pub fn conda(name: &str, packages: &str, file: &str) -> Result<PathBuf> {
         })?;
         eprintln!("installing {packages}");
         let _ = fs::remove_dir_all(&prefix);
-        cmd!(installer, "create", "-yq", "-p", prefix).words("--override-channels -c conda-forge").words(packages).run()?;
+        cmd!(installer, "create", "-yq", "-p", prefix)
+            .words("--override-channels -c conda-forge")
+            .words(packages)
+            .run()?;
     }
     Ok(prefix.join(file))
 }
 
 /// One of Kubernetes's programs, etcd or helm.
 pub fn kubernetes(program: &str) -> Result<PathBuf> {
-    const PACKAGES: &str = "kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1.34 kubernetes-helm etcd";
-    conda("kubernetes", PACKAGES, &format!("bin/{program}")).or_else(|error| find(program).ok_or(error))
+    const PACKAGES: &str =
+        "kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1.34 kubernetes-helm etcd";
+    conda("kubernetes", PACKAGES, &format!("bin/{program}"))
+        .or_else(|error| find(program).ok_or(error))
 }

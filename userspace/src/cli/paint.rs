@@ -24,16 +24,24 @@ impl Colour {
             Self::Red => 31,
             Self::Plain => return text.to_owned(),
         };
-        if wanted(io::stdout().is_terminal()) { format!("\x1b[{code}m{text}\x1b[0m") } else { text.to_owned() }
+        if wanted(io::stdout().is_terminal()) {
+            format!("\x1b[{code}m{text}\x1b[0m")
+        } else {
+            text.to_owned()
+        }
     }
 }
 
 /// Lays rows out in columns, under a heading.
-pub fn table<const N: usize>(heading: [&str; N], rows: impl Iterator<Item = [(Colour, String); N]>) -> String {
+pub fn table<const N: usize>(
+    heading: [&str; N],
+    rows: impl Iterator<Item = [(Colour, String); N]>,
+) -> String {
     let heading = heading.map(|title| (Colour::Plain, title.to_owned()));
     let rows = rows.map(|row| row.map(|(colour, cell)| (colour, text::one_line(&cell))));
     let rows: Vec<_> = std::iter::once(heading).chain(rows).collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].1.chars().count()).max().unwrap_or(0);
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].1.chars().count()).max().unwrap_or(0);
     let widths: [usize; N] = std::array::from_fn(width);
     let line = |row: &[(Colour, String); N]| {
         let cells = row.iter().zip(widths).map(|((colour, cell), width)| {

@@ -19,11 +19,23 @@ pub struct RunArgs {
     pub routes: RouteArgs,
 
     /// How connections to a routed port get to towline
-    #[arg(long, env = "TOWLINE_REDIRECT", value_enum, default_value = "auto", help_heading = "Node")]
+    #[arg(
+        long,
+        env = "TOWLINE_REDIRECT",
+        value_enum,
+        default_value = "auto",
+        help_heading = "Node"
+    )]
     redirect: redirect::Choice,
 
     /// A cgroup v2 directory to attach to; repeatable [default: all of the node]
-    #[arg(long, env = "TOWLINE_CGROUP", value_name = "PATH", value_delimiter = ',', help_heading = "Node")]
+    #[arg(
+        long,
+        env = "TOWLINE_CGROUP",
+        value_name = "PATH",
+        value_delimiter = ',',
+        help_heading = "Node"
+    )]
     cgroup: Vec<PathBuf>,
 
     /// Also speak TLS to the runtime, and keep a certificate for that in DIR/<host:port>/
@@ -31,7 +43,13 @@ pub struct RunArgs {
     node_trust_dir: Option<PathBuf>,
 
     /// Where the key for --node-trust-dir is kept
-    #[arg(long, env = "TOWLINE_STATE_DIR", value_name = "DIR", default_value = "/var/lib/towline", help_heading = "Node")]
+    #[arg(
+        long,
+        env = "TOWLINE_STATE_DIR",
+        value_name = "DIR",
+        default_value = "/var/lib/towline",
+        help_heading = "Node"
+    )]
     state_dir: PathBuf,
 
     /// How long pulls in flight get to finish after SIGTERM
@@ -66,7 +84,9 @@ pub struct AdminArgs {
 
 impl AdminArgs {
     pub fn address(&self) -> admin::Address {
-        self.admin_socket.clone().map_or(admin::Address::Tcp(self.admin_listen), admin::Address::Unix)
+        self.admin_socket
+            .clone()
+            .map_or(admin::Address::Tcp(self.admin_listen), admin::Address::Unix)
     }
 }
 
@@ -77,7 +97,14 @@ pub struct RouteArgs {
     pub config: Option<PathBuf>,
 
     /// Lead 127.0.0.1:PORT to the registry at URL; repeatable
-    #[arg(long, env = "TOWLINE_ROUTE", value_name = "PORT=URL", value_delimiter = ',', hide_env_values = true, help_heading = "Routes")]
+    #[arg(
+        long,
+        env = "TOWLINE_ROUTE",
+        value_name = "PORT=URL",
+        value_delimiter = ',',
+        hide_env_values = true,
+        help_heading = "Routes"
+    )]
     route: Vec<String>,
 
     /// Route every TCP NodePort of this namespace's Services; repeatable
@@ -89,11 +116,23 @@ pub struct RouteArgs {
     ca_file: Option<PathBuf>,
 
     /// A client certificate for the --route routes, which makes them pull-only
-    #[arg(long, env = "TOWLINE_CERT_FILE", value_name = "FILE", requires = "key_file", help_heading = "Routes")]
+    #[arg(
+        long,
+        env = "TOWLINE_CERT_FILE",
+        value_name = "FILE",
+        requires = "key_file",
+        help_heading = "Routes"
+    )]
     cert_file: Option<PathBuf>,
 
     /// The client certificate's key
-    #[arg(long, env = "TOWLINE_KEY_FILE", value_name = "FILE", requires = "cert_file", help_heading = "Routes")]
+    #[arg(
+        long,
+        env = "TOWLINE_KEY_FILE",
+        value_name = "FILE",
+        requires = "cert_file",
+        help_heading = "Routes"
+    )]
     key_file: Option<PathBuf>,
 
     /// The name to verify for the --route routes, in place of the URL's host
@@ -129,13 +168,23 @@ impl RouteArgs {
             // Not quoted, as the URL might hold a password.
             let (port, url) = text.split_once('=').unwrap_or(("", ""));
             let port = config::parse_port(port).map_err(|problem| {
-                ConfigError::new(format!("--route number {}", index + 1), format!("expected PORT=URL, and {problem}"))
+                ConfigError::new(
+                    format!("--route number {}", index + 1),
+                    format!("expected PORT=URL, and {problem}"),
+                )
             })?;
             let place = format!("--route {port}");
-            let origin: Origin = url.parse().map_err(|problem| ConfigError::new(&place, problem))?;
+            let origin: Origin =
+                url.parse().map_err(|problem| ConfigError::new(&place, problem))?;
             let tls = (origin.scheme == Scheme::Https).then(|| tls.clone());
             let registry = Target { location: Location::Url(origin), tls };
-            flags.routes.push(RouteConfig { place, port, registry, realm: None, policy: defaults.clone() });
+            flags.routes.push(RouteConfig {
+                place,
+                port,
+                registry,
+                realm: None,
+                policy: defaults.clone(),
+            });
         }
         if tls != TlsSettings::default() && flags.tls_settings().next().is_none() {
             let problem = "they apply to https:// --route routes, and there is none; other routes take `tls` in the config file";

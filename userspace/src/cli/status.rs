@@ -21,8 +21,13 @@ pub fn show(address: &admin::Address, output: Output) -> anyhow::Result<bool> {
 }
 
 fn describe(status: &Status) {
-    let state = if status.ready { Colour::Green.paint("ready") } else { Colour::Red.paint("not ready") };
-    print(format_args!("towline {}, {state}, redirect {}", one_line(&status.version), one_line(&status.redirect)));
+    let state =
+        if status.ready { Colour::Green.paint("ready") } else { Colour::Red.paint("not ready") };
+    print(format_args!(
+        "towline {}, {state}, redirect {}",
+        one_line(&status.version),
+        one_line(&status.redirect)
+    ));
     if !status.cgroups.is_empty() {
         print(format_args!("attached to {}", one_line(&status.cgroups.join(", "))));
     }
@@ -35,11 +40,15 @@ fn describe(status: &Status) {
     if status.routes.is_empty() {
         return print("\nno routes");
     }
-    let heading = ["PORT", "MODE", "UPSTREAM", "HEALTH", "IN FLIGHT", "SENT", "ENDPOINTS", "SOURCE"];
+    let heading =
+        ["PORT", "MODE", "UPSTREAM", "HEALTH", "IN FLIGHT", "SENT", "ENDPOINTS", "SOURCE"];
     print(format_args!("\n{}", paint::table(heading, status.routes.iter().map(row))));
     for route in &status.routes {
         if let Some(error) = &route.last_error {
-            print(one_line(&format!("last error of {}, {}: {}", route.port, error.time, error.message)));
+            print(one_line(&format!(
+                "last error of {}, {}: {}",
+                route.port, error.time, error.message
+            )));
         }
     }
 }
@@ -60,7 +69,9 @@ fn row(route: &RouteStatus) -> [(Colour, String); 8] {
         },
         plain(route.in_flight.to_string()),
         plain(paint::bytes(route.bytes)),
-        plain(endpoints.reduce(|all, next| format!("{all}, {next}")).unwrap_or_else(|| "none".into())),
+        plain(
+            endpoints.reduce(|all, next| format!("{all}, {next}")).unwrap_or_else(|| "none".into()),
+        ),
         plain(route.source.clone()),
     ]
 }

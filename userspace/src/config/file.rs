@@ -15,7 +15,7 @@ use crate::route::{Mode, Origin, Policy, Scheme, TlsSettings, TrustFiles};
 
 const MAX_PARALLEL_RANGES: u16 = 16;
 
-#[derive(Default, Deserialize)]
+#[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Document {
     routes: Option<Vec<Spanned<Entry>>>,
@@ -77,22 +77,23 @@ fn given_even_if_empty<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Tls
 pub fn parse(path: &Path, text: &str, defaults: &Policy) -> Result<Config, ConfigError> {
     // A snippet could show a proxy's password.
     let options = serde_saphyr::options! { with_snippet: false };
-    let document: Option<Document> = serde_saphyr::from_str_with_options(text, options)
+    let documents: Vec<Document> = serde_saphyr::from_multiple_with_options(text, options)
         .map_err(|error| {
             let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
             ConfigError::new(path.display(), message)
         })?;
-    let Document { routes, discover } = document.unwrap_or_default();
 
     let reader = |list: &str, index: usize, entry: &Spanned<Entry>| Reader {
         place: format!("{} line {}, {list}[{index}]", path.display(), entry.referenced.line()),
         folder: path.parent().unwrap_or(Path::new("")),
         defaults,
     };
-    let routes = routes.iter().flatten().enumerate();
-    let discover = discover.iter().flatten().enumerate();
+    let routes = documents.iter().flat_map(|document| &document.routes).flatten().enumerate();
+    let discover = documents.iter().flat_map(|document| &document.discover).flatten().enumerate();
     Ok(Config {
-        routes: routes.map(|(i, e)| reader("routes", i, e).route(&e.value)).collect::<Result<_, _>>()?,
+        routes: routes
+            .map(|(i, e)| reader("routes", i, e).route(&e.value))
+            .collect::<Result<_, _>>()?,
         discover: discover
             .map(|(i, e)| reader("discover", i, e).discover(&e.value))
             .collect::<Result<_, _>>()?,
@@ -136,7 +137,11 @@ impl Reader<'_> {
         });
         Ok(RouteConfig {
             port: port.ok_or_else(|| self.error("`port` is missing"))?,
-            registry: self.target(entry.upstream.as_ref(), entry.service.as_ref(), entry.tls.as_ref())?,
+            registry: self.target(
+                entry.upstream.as_ref(),
+                entry.service.as_ref(),
+                entry.tls.as_ref(),
+            )?,
             realm: realm.transpose()?,
             policy: self.policy(entry)?,
             place: self.place,
@@ -170,13 +175,19 @@ impl Reader<'_> {
     ) -> Result<Target, ConfigError> {
         let location = match (self.value("upstream", upstream, str::parse::<Origin>)?, service) {
             (Some(origin), None) if origin.scheme == Scheme::Http && tls.is_some() => {
-                return Err(self.error("`tls` is set but the upstream is http://; make it https://"));
+                return Err(
+                    self.error("`tls` is set but the upstream is http://; make it https://")
+                );
             }
             (Some(origin), None) => Location::Url(origin),
             (None, Some(Service { namespace, name, port })) => {
                 let checked = |text| parse_name(text).map_err(|e| self.within("service").error(e));
                 let port = port.as_ref().map(|port| port.trim().to_owned());
-                Location::Service(ServiceRef { namespace: checked(namespace)?, name: checked(name)?, port })
+                Location::Service(ServiceRef {
+                    namespace: checked(namespace)?,
+                    name: checked(name)?,
+                    port,
+                })
             }
             _ => return Err(self.error("give exactly one of `upstream` and `service`")),
         };

@@ -160,7 +160,8 @@ impl Config {
                     )));
                 }
             }
-            check_direct(&route.policy, encrypted, route.realm.is_some(), node_trust).map_err(fail)?;
+            check_direct(&route.policy, encrypted, route.realm.is_some(), node_trust)
+                .map_err(fail)?;
         }
         self.discover.iter().try_for_each(|entry| {
             check_direct(&entry.policy, entry.tls.is_some(), false, node_trust)

@@ -6,12 +6,14 @@ fn load(yaml: impl AsRef<[u8]>) -> Result<Config, ConfigError> {
     Sources { file: Some("/etc/t/c.yaml".into()), ..Sources::default() }.combine(yaml.as_ref())
 }
 
-const PLAIN: &str = "routes:\n  - port: 31999\n    upstream: https://r.example:5000\n    allowPush: true\n";
+const PLAIN: &str =
+    "routes:\n  - port: 31999\n    upstream: https://r.example:5000\n    allowPush: true\n";
 
 #[test]
 fn yaml_as_people_save_it_reads_the_same() {
     let expected = load(PLAIN).unwrap();
-    let utf16: Vec<u8> = format!("\u{feff}{PLAIN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let utf16: Vec<u8> =
+        format!("\u{feff}{PLAIN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     assert_eq!(load(utf16).unwrap(), expected);
     for variant in [
         format!("\u{feff}{PLAIN}"),
@@ -94,7 +96,8 @@ fn direct_mode_is_refused_with_node_trust() {
 fn the_route_limit_is_reachable_and_named() {
     let routes = |count| {
         (1..=count).fold("routes:\n".to_owned(), |mut yaml, port| {
-            writeln!(yaml, "- {{port: {port}, upstream: 'https://a', tls: {{caFile: c}}}}").unwrap();
+            writeln!(yaml, "- {{port: {port}, upstream: 'https://a', tls: {{caFile: c}}}}")
+                .unwrap();
             yaml
         })
     };
@@ -107,7 +110,9 @@ fn every_example_in_the_manual_loads() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
     let pages = std::fs::read_dir(root.join("docs")).unwrap().map(|entry| entry.unwrap().path());
     let mut examples = 0;
-    for page in pages.chain([root.join("README.md")]).filter(|p| p.extension() == Some("md".as_ref())) {
+    for page in
+        pages.chain([root.join("README.md")]).filter(|p| p.extension() == Some("md".as_ref()))
+    {
         let text = std::fs::read_to_string(&page).unwrap();
         for block in text.split("```yaml\n").skip(1).filter_map(|rest| rest.split("```").next()) {
             // The chart's own tests cover these.

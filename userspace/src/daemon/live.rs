@@ -57,14 +57,18 @@ impl Live {
         is_routed: &dyn Fn(u16) -> bool,
     ) -> Option<impl Future<Output = Finding> + use<>> {
         let (port, binds) = (self.route.port, redirect.ebpf().is_none());
-        let taken = !binds && self.listeners.iter().any(|listener| is_routed(listener.address.port()));
+        let taken =
+            !binds && self.listeners.iter().any(|listener| is_routed(listener.address.port()));
         if !taken {
             self.due.filter(|due| *due <= Instant::now())?;
         }
         self.due = None;
         if self.listeners.is_empty() || taken {
-            let serve = |socket| Ok(Listener::serve(socket, self.forwarder.clone(), workers.clone())?);
-            let opened = redirect.listen(port, is_routed).and_then(|all| all.into_iter().map(serve).collect());
+            let serve =
+                |socket| Ok(Listener::serve(socket, self.forwarder.clone(), workers.clone())?);
+            let opened = redirect
+                .listen(port, is_routed)
+                .and_then(|all| all.into_iter().map(serve).collect());
             match opened {
                 Ok(listeners) => (self.listeners, self.verified) = (listeners, false),
                 Err(error) => {
@@ -79,7 +83,8 @@ impl Live {
         }
 
         self.checks += 1;
-        let test = self.listeners.first().map(|first| first.address).filter(|_| binds || !self.verified);
+        let test =
+            self.listeners.first().map(|first| first.address).filter(|_| binds || !self.verified);
         let (check, forwarder) = (self.checks, self.forwarder.clone());
         Some(async move {
             let reachable = match test {
@@ -88,8 +93,11 @@ impl Live {
             };
             let plan = forwarder.current();
             let mut direct = Vec::new();
-            if plan.policy.mode == Mode::Direct && plan.registry.backend.origin.scheme == Scheme::Http {
-                let found = tokio::time::timeout(Duration::from_secs(2), plan.registry.addresses()).await;
+            if plan.policy.mode == Mode::Direct
+                && plan.registry.backend.origin.scheme == Scheme::Http
+            {
+                let found =
+                    tokio::time::timeout(Duration::from_secs(2), plan.registry.addresses()).await;
                 direct = found.ok().and_then(Result::ok).flatten().unwrap_or_default();
             }
             Finding { port, check, forwarder, reachable, direct }
@@ -103,11 +111,15 @@ impl Live {
         }
         let port = self.route.port;
         let outcome = match (redirect.ebpf(), finding.reachable) {
-            (Some(ebpf), true) => ebpf.maps.set(port, &self.addresses(), &finding.direct).map_err(|e| format!("{e:#}")),
+            (Some(ebpf), true) => ebpf
+                .maps
+                .set(port, &self.addresses(), &finding.direct)
+                .map_err(|e| format!("{e:#}")),
             (None, true) => Ok(()),
             (Some(_), false) => {
                 self.listeners.clear();
-                Err("its private listener receives nothing; a firewall rule diverts loopback ports".into())
+                Err("its private listener receives nothing; a firewall rule diverts loopback ports"
+                    .into())
             }
             (None, false) => Err(format!(
                 "127.0.0.1:{port} is bound but receives nothing, because a NAT rule diverts it, as \
@@ -119,9 +131,13 @@ impl Live {
         }
         self.verified = true;
         if self.problem.take().is_some() {
-            tracing::info!("route {port}: 127.0.0.1:{port} leads to {}", self.route.registry.origin);
+            tracing::info!(
+                "route {port}: 127.0.0.1:{port} leads to {}",
+                self.route.registry.origin
+            );
         }
-        let follows_dns = self.route.policy.mode == Mode::Direct && self.route.registry.addresses == Addresses::Resolve;
+        let follows_dns = self.route.policy.mode == Mode::Direct
+            && self.route.registry.addresses == Addresses::Resolve;
         if follows_dns || redirect.ebpf().is_none() {
             self.due.get_or_insert(Instant::now() + RECHECK);
         }
@@ -132,7 +148,8 @@ impl Live {
             tracing::warn!("route {}: {problem}", self.route.port);
         }
         self.problem = Some(problem);
-        self.due = Some(Instant::now() + if self.listeners.is_empty() { RECHECK / 5 } else { RECHECK });
+        self.due =
+            Some(Instant::now() + if self.listeners.is_empty() { RECHECK / 5 } else { RECHECK });
     }
 
     fn addresses(&self) -> Vec<SocketAddr> {
@@ -141,7 +158,8 @@ impl Live {
 
     /// The route's state. Taking it also brings the metrics up to date that nothing else sets.
     pub fn status(&self, redirect: &mut Redirect, node_expiry: Option<i64>) -> RouteStatus {
-        let (Route { port, source, registry, policy, .. }, metrics) = (&self.route, &self.forwarder.metrics);
+        let (Route { port, source, registry, policy, .. }, metrics) =
+            (&self.route, &self.forwarder.metrics);
         let plan = self.forwarder.current();
         let counts = redirect.ebpf().map(|ebpf| ebpf.maps.counts(*port));
         if let Some(counts) = counts {
@@ -158,15 +176,22 @@ impl Live {
         let (mut health, last_error) = self.forwarder.record.summary();
         let known = &plan.registry.endpoints;
         let addresses = match &registry.addresses {
-            Addresses::Resolve => registry.origin.ip().map_or_else(|| known.resolved(), |ip| vec![(ip, registry.origin.port).into()]),
+            Addresses::Resolve => registry
+                .origin
+                .ip()
+                .map_or_else(|| known.resolved(), |ip| vec![(ip, registry.origin.port).into()]),
             Addresses::Endpoints(endpoints) => endpoints.clone(),
             Addresses::Missing(_) => {
                 health = Health::Failing;
                 Vec::new()
             }
         };
-        metrics.set_endpoints((registry.addresses != Addresses::Resolve).then_some(addresses.len()));
-        let endpoint = |address: SocketAddr| EndpointStatus { address: address.to_string(), failing: known.is_failing(address) };
+        metrics
+            .set_endpoints((registry.addresses != Addresses::Resolve).then_some(addresses.len()));
+        let endpoint = |address: SocketAddr| EndpointStatus {
+            address: address.to_string(),
+            failing: known.is_failing(address),
+        };
         RouteStatus {
             port: *port,
             source: source.clone(),

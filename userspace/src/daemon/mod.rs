@@ -60,7 +60,8 @@ impl Inputs {
         let config = sources.load()?;
         let egress = Egress::read(|name| std::env::var(name).ok())
             .map_err(|(variable, problem)| ConfigError::new(variable, problem))?;
-        let mut trust = TrustStore::new().map_err(|error| ConfigError::new("SSL_CERT_FILE", error))?;
+        let mut trust =
+            TrustStore::new().map_err(|error| ConfigError::new("SSL_CERT_FILE", error))?;
         let checked = Checked::new(config, &mut trust)?;
         Ok(Self { checked, trust, network: Arc::new(Network { egress, ..Network::default() }) })
     }
@@ -108,7 +109,8 @@ pub fn run(settings: Settings) -> anyhow::Result<()> {
         }
         let metrics = Metrics::new(redirect.name());
         let workers = Workers::start(file_limit, metrics.refused.clone())?;
-        let table = Table::new(redirect, trust, node_trust, network, workers.clone(), metrics.clone());
+        let table =
+            Table::new(redirect, trust, node_trust, network, workers.clone(), metrics.clone());
         let table = Shared(Arc::new(Mutex::new(table)));
 
         let admin = admin::Admin::new(table.clone(), metrics.clone());
@@ -117,7 +119,9 @@ pub fn run(settings: Settings) -> anyhow::Result<()> {
             admin.listen(address, admin::Access::Metrics);
         }
         if let Some(path) = &settings.admin_socket {
-            admin.listen_privately(path).with_context(|| format!("--admin-socket {}", path.display()))?;
+            admin
+                .listen_privately(path)
+                .with_context(|| format!("--admin-socket {}", path.display()))?;
         }
 
         let stopping = stop_on_signal(&table, &workers, settings.drain_timeout)?;
@@ -166,8 +170,13 @@ async fn control(table: &Shared, mut discovery: Discovery, metrics: &Metrics) {
 }
 
 /// The returned future ends when it is time to exit.
-fn stop_on_signal(table: &Shared, workers: &Workers, limit: Duration) -> std::io::Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+fn stop_on_signal(
+    table: &Shared,
+    workers: &Workers,
+    limit: Duration,
+) -> std::io::Result<impl Future<Output = ()>> {
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}
@@ -187,6 +196,9 @@ fn stop_on_signal(table: &Shared, workers: &Workers, limit: Duration) -> std::io
             () = sleep(limit) => {}
             _ = interrupt.recv() => {}
         }
-        tracing::warn!(connections = workers.connections(), "stopping before all pulls have finished");
+        tracing::warn!(
+            connections = workers.connections(),
+            "stopping before all pulls have finished"
+        );
     })
 }

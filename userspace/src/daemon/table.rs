@@ -53,7 +53,8 @@ impl Table {
         workers: Arc<Workers>,
         metrics: Arc<Metrics>,
     ) -> Self {
-        let fallback = if let Redirect::Bind { fallback } = &redirect { fallback.clone() } else { None };
+        let fallback =
+            if let Redirect::Bind { fallback } = &redirect { fallback.clone() } else { None };
         let mut table = Self {
             redirect,
             trust,
@@ -88,11 +89,13 @@ impl Table {
             ports_changed = true;
             tracing::info!("route {port}: released");
         }
-        *self.network.routed.write().unwrap_or_else(PoisonError::into_inner) = routes.keys().copied().collect();
+        *self.network.routed.write().unwrap_or_else(PoisonError::into_inner) =
+            routes.keys().copied().collect();
 
         for (port, route) in routes {
             if route.policy.mode == Mode::Direct && self.redirect.ebpf().is_none() {
-                warnings.push(format!("route {port}: `mode: direct` needs eBPF; forwarding instead"));
+                warnings
+                    .push(format!("route {port}: `mode: direct` needs eBPF; forwarding instead"));
             }
             if self.live.get(&port).is_some_and(|live| live.route == route) {
                 continue;
@@ -141,7 +144,9 @@ impl Table {
             return;
         }
         let routed = self.network.routed.read().unwrap_or_else(PoisonError::into_inner);
-        let waits = |live: &Live| live.listeners.is_empty() && self.unpublished.contains_key(&live.route.port);
+        let waits = |live: &Live| {
+            live.listeners.is_empty() && self.unpublished.contains_key(&live.route.port)
+        };
         let due = self.live.values_mut().filter(|live| !waits(live)).filter_map(|live| {
             live.check(&mut self.redirect, &self.workers, &|port| routed.contains(&port))
         });
@@ -151,7 +156,9 @@ impl Table {
     }
 
     pub fn conclude(&mut self, finding: &Finding) {
-        if let Some(live) = self.live.get_mut(&finding.port).filter(|_| self.phase != Phase::Draining) {
+        if let Some(live) =
+            self.live.get_mut(&finding.port).filter(|_| self.phase != Phase::Draining)
+        {
             live.conclude(finding, &mut self.redirect);
         }
     }
@@ -171,10 +178,11 @@ impl Table {
 
     fn publish_certificates(&mut self) {
         let Some(node_trust) = &mut self.node_trust else { return };
-        let (ports, before): (Vec<u16>, _) = (self.live.keys().copied().collect(), node_trust.server());
-        self.unpublished = node_trust
-            .sync(&ports)
-            .unwrap_or_else(|error| ports.iter().map(|&port| (port, format!("{error:#}"))).collect());
+        let (ports, before): (Vec<u16>, _) =
+            (self.live.keys().copied().collect(), node_trust.server());
+        self.unpublished = node_trust.sync(&ports).unwrap_or_else(|error| {
+            ports.iter().map(|&port| (port, format!("{error:#}"))).collect()
+        });
         if !Arc::ptr_eq(&before, &node_trust.server()) {
             for route in self.live.values().map(|live| live.route.clone()).collect::<Vec<_>>() {
                 if let Ok(plan) = self.plan(&route) {
@@ -187,7 +195,8 @@ impl Table {
 
     /// Replaces one reporter's warnings, and logs those that are new.
     fn report(&mut self, reporter: &'static str, warnings: impl IntoIterator<Item = String>) {
-        let (old, new) = (self.warnings.entry(reporter).or_default(), BTreeSet::from_iter(warnings));
+        let (old, new) =
+            (self.warnings.entry(reporter).or_default(), BTreeSet::from_iter(warnings));
         for warning in new.difference(old) {
             tracing::warn!("{}", crate::text::one_line(warning));
         }
@@ -225,7 +234,8 @@ impl Table {
     }
 
     pub fn status(&mut self) -> Status {
-        let (waiting_for, expiry) = (self.waiting_for(), self.node_trust.as_ref().map(NodeTrust::expiry));
+        let (waiting_for, expiry) =
+            (self.waiting_for(), self.node_trust.as_ref().map(NodeTrust::expiry));
         let cgroups = self.redirect.ebpf().into_iter().flat_map(|ebpf| ebpf.cgroups());
         let status = Status {
             version: crate::VERSION.into(),
@@ -234,7 +244,11 @@ impl Table {
             ready: waiting_for.is_empty(),
             waiting_for,
             warnings: self.warnings.values().flatten().cloned().collect(),
-            routes: self.live.values().map(|live| live.status(&mut self.redirect, expiry)).collect(),
+            routes: self
+                .live
+                .values()
+                .map(|live| live.status(&mut self.redirect, expiry))
+                .collect(),
         };
         self.metrics.ready.set(status.ready.into());
         self.metrics.warnings.set(status.warnings.len().try_into().unwrap_or(i64::MAX));

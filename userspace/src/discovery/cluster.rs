@@ -50,17 +50,25 @@ pub struct Port {
 impl From<core::Service> for Service {
     fn from(service: core::Service) -> Self {
         let spec = service.spec.unwrap_or_default();
-        let tcp = spec.ports.into_iter().flatten().filter(|p| p.protocol.as_ref().is_none_or(|p| p == "TCP"));
+        let tcp = spec
+            .ports
+            .into_iter()
+            .flatten()
+            .filter(|p| p.protocol.as_ref().is_none_or(|p| p == "TCP"));
         let ports = tcp.filter_map(|port| {
             let name = port.name.unwrap_or_default();
             Some(Port {
                 number: port.port.try_into().ok()?,
-                node_port: port.node_port.and_then(|port| port.try_into().ok()).filter(|&port| port != 0),
+                node_port: port
+                    .node_port
+                    .and_then(|port| port.try_into().ok())
+                    .filter(|&port| port != 0),
                 https: port.app_protocol.as_ref().unwrap_or(&name).eq_ignore_ascii_case("https"),
                 name,
             })
         });
-        let cluster_ips = spec.cluster_ips.iter().flatten().filter_map(|ip| ip.parse().ok()).collect();
+        let cluster_ips =
+            spec.cluster_ips.iter().flatten().filter_map(|ip| ip.parse().ok()).collect();
         Self { cluster_ips, ports: ports.collect() }
     }
 }
@@ -74,7 +82,8 @@ pub struct Slice {
 
 impl From<discovery::EndpointSlice> for Slice {
     fn from(slice: discovery::EndpointSlice) -> Self {
-        let service = slice.metadata.labels.and_then(|mut l| l.remove("kubernetes.io/service-name"));
+        let service =
+            slice.metadata.labels.and_then(|mut l| l.remove("kubernetes.io/service-name"));
         let ips: Vec<IpAddr> = slice
             .endpoints
             .iter()

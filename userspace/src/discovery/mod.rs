@@ -46,7 +46,8 @@ impl Discovery {
     /// Needs a runtime.
     pub fn start(sources: Sources, checked: Checked) -> Self {
         let (seen, watches) = ((Ok(Vec::new()), false), BTreeMap::new());
-        let mut discovery = Self { sources, checked, seen, broken: None, watches, changed: Arc::default() };
+        let mut discovery =
+            Self { sources, checked, seen, broken: None, watches, changed: Arc::default() };
         discovery.sync_watches();
         discovery
     }
@@ -57,9 +58,15 @@ impl Discovery {
     }
 
     pub fn desired(&self) -> Desired {
-        let states: Vec<_> = self.watches.iter().map(|(name, watch)| (name.as_str(), watch.state())).collect();
-        let mut desired = resolve::resolve(&self.checked.config, states.iter().map(|(name, state)| (*name, &**state)));
-        desired.warnings.extend(self.broken.iter().map(|error| format!("{error}; keeping the last good config")));
+        let states: Vec<_> =
+            self.watches.iter().map(|(name, watch)| (name.as_str(), watch.state())).collect();
+        let mut desired = resolve::resolve(
+            &self.checked.config,
+            states.iter().map(|(name, state)| (*name, &**state)),
+        );
+        desired.warnings.extend(
+            self.broken.iter().map(|error| format!("{error}; keeping the last good config")),
+        );
         desired
     }
 
@@ -76,7 +83,10 @@ impl Discovery {
         }
         let config = content.and_then(|content| match &self.sources.file {
             Some(path) if content.is_empty() && self.checked.config != self.sources.flags => {
-                Err(ConfigError::new(path.display(), "it is empty; to remove all routes, write `routes: []`"))
+                Err(ConfigError::new(
+                    path.display(),
+                    "it is empty; to remove all routes, write `routes: []`",
+                ))
             }
             _ => self.sources.combine(&content),
         });
@@ -105,7 +115,9 @@ impl Discovery {
         let wanted = self.checked.config.namespaces();
         self.watches.retain(|name, _| wanted.contains(name));
         for name in wanted {
-            self.watches.entry(name.clone()).or_insert_with(|| Watch::start(name, self.changed.clone()));
+            self.watches
+                .entry(name.clone())
+                .or_insert_with(|| Watch::start(name, self.changed.clone()));
         }
         self.changed.notify_one();
     }

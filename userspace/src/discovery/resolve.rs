@@ -21,8 +21,12 @@ pub struct Desired {
     pub warnings: Vec<String>,
 }
 
-pub fn resolve<'a>(config: &Config, namespaces: impl Iterator<Item = (&'a str, &'a Namespace)>) -> Desired {
-    let views: BTreeMap<&str, View> = namespaces.map(|(name, state)| (name, View::new(name, state))).collect();
+pub fn resolve<'a>(
+    config: &Config,
+    namespaces: impl Iterator<Item = (&'a str, &'a Namespace)>,
+) -> Desired {
+    let views: BTreeMap<&str, View> =
+        namespaces.map(|(name, state)| (name, View::new(name, state))).collect();
     let mut desired = Desired::default();
     for (name, View { state, .. }) in &views {
         if !state.services.synced || !(state.slices.synced || state.slices.forbidden) {
@@ -32,14 +36,18 @@ pub fn resolve<'a>(config: &Config, namespaces: impl Iterator<Item = (&'a str, &
         }
         desired.warnings.extend(state.services.problem.clone());
         let instead = if state.slices.forbidden { "; using ClusterIPs instead" } else { "" };
-        desired.warnings.extend(state.slices.problem.as_ref().map(|problem| format!("{problem}{instead}")));
+        desired
+            .warnings
+            .extend(state.slices.problem.as_ref().map(|problem| format!("{problem}{instead}")));
     }
 
     let Desired { routes, warnings, .. } = &mut desired;
     for route in &config.routes {
         let mut backend = |Target { location, tls }: &Target| match location {
             Location::Url(origin) => Backend::at(origin.clone(), tls.clone().unwrap_or_default()),
-            Location::Service(wanted) => views[wanted.namespace.as_str()].named(wanted, tls.as_ref(), warnings),
+            Location::Service(wanted) => {
+                views[wanted.namespace.as_str()].named(wanted, tls.as_ref(), warnings)
+            }
         };
         let (registry, realm) = (backend(&route.registry), route.realm.as_ref().map(backend));
         let (port, source, policy) = (route.port, route.place.clone(), route.policy.clone());
@@ -59,7 +67,10 @@ pub fn resolve<'a>(config: &Config, namespaces: impl Iterator<Item = (&'a str, &
                     continue;
                 }
                 let registry = view.backend(name, service, exposed, entry.tls.as_ref(), warnings);
-                routes.insert(port, Route { port, source, registry, realm: None, policy: entry.policy.clone() });
+                routes.insert(
+                    port,
+                    Route { port, source, registry, realm: None, policy: entry.policy.clone() },
+                );
             }
         }
     }
@@ -82,11 +93,19 @@ impl<'a> View<'a> {
         Self { name, state, slices }
     }
 
-    fn named(&self, wanted: &ServiceRef, tls: Option<&TlsSettings>, warnings: &mut Vec<String>) -> Backend {
+    fn named(
+        &self,
+        wanted: &ServiceRef,
+        tls: Option<&TlsSettings>,
+        warnings: &mut Vec<String>,
+    ) -> Backend {
         let ServiceRef { namespace, name, port } = wanted;
         let missing = |why: String| Backend {
             addresses: Addresses::Missing(why),
-            ..Backend::at(self.origin(name, &Port::default(), tls), tls.cloned().unwrap_or_default())
+            ..Backend::at(
+                self.origin(name, &Port::default(), tls),
+                tls.cloned().unwrap_or_default(),
+            )
         };
         let services = &self.state.services;
         let Some(service) = services.items.get(name) else {
@@ -95,11 +114,14 @@ impl<'a> View<'a> {
                 _ => format!("the Service {namespace}/{name} does not exist"),
             });
         };
-        let matches = |p: &&Port| port.as_ref().is_none_or(|port| *port == p.name || *port == p.number.to_string());
+        let matches = |p: &&Port| {
+            port.as_ref().is_none_or(|port| *port == p.name || *port == p.number.to_string())
+        };
         if let [only] = service.ports.iter().filter(matches).collect::<Vec<_>>()[..] {
             return self.backend(name, service, only, tls, warnings);
         }
-        let offered: Vec<_> = service.ports.iter().map(|p| format!("{} {}", p.name, p.number)).collect();
+        let offered: Vec<_> =
+            service.ports.iter().map(|p| format!("{} {}", p.name, p.number)).collect();
         let problem = format!(
             "`service.port` must name one TCP port of the Service {namespace}/{name}, which has [{}]",
             offered.join(", ")
@@ -139,8 +161,12 @@ impl<'a> View<'a> {
         endpoints.sort_by_key(|endpoint| (endpoint.is_ipv6() != primary_is_v6, *endpoint));
         endpoints.dedup();
 
-        let names = ["", ".svc", ".svc.cluster.local"].map(|suffix| format!("{name}.{namespace}{suffix}"));
-        let hosts = names.into_iter().chain([name.to_owned()]).chain(service.cluster_ips.iter().map(ToString::to_string));
+        let names =
+            ["", ".svc", ".svc.cluster.local"].map(|suffix| format!("{name}.{namespace}{suffix}"));
+        let hosts = names
+            .into_iter()
+            .chain([name.to_owned()])
+            .chain(service.cluster_ips.iter().map(ToString::to_string));
         Backend {
             origin: self.origin(name, port, tls),
             aliases: hosts.map(|host| (host, port.number)).collect(),
@@ -161,12 +187,18 @@ mod tests {
 
     fn namespace(endpoints: &[&str]) -> Namespace {
         let mut state = Namespace::default();
-        let port = |name: &str, number, node_port| Port { name: name.into(), number, node_port, https: name == "https" };
+        let port = |name: &str, number, node_port| Port {
+            name: name.into(),
+            number,
+            node_port,
+            https: name == "https",
+        };
         let service = Service {
             cluster_ips: vec!["fd00:96::9".parse().unwrap()],
             ports: vec![port("http", 80, Some(31999)), port("https", 443, None)],
         };
-        let ready = endpoints.iter().map(|address| ("http".to_owned(), address.parse().unwrap())).collect();
+        let ready =
+            endpoints.iter().map(|address| ("http".to_owned(), address.parse().unwrap())).collect();
         state.services.items.insert("reg".into(), service);
         state.slices.items.insert("reg-1".into(), Slice { service: "reg".into(), ready });
         (state.services.synced, state.slices.synced) = (true, true);
@@ -183,27 +215,40 @@ mod tests {
 
     #[test]
     fn endpoints_are_guarded_and_the_primary_family_leads() {
-        let state = namespace(&["10.0.0.1:5000", "169.254.169.254:80", "[::ffff:127.0.0.1]:22", "[fd00::1]:5000"]);
+        let state = namespace(&[
+            "10.0.0.1:5000",
+            "169.254.169.254:80",
+            "[::ffff:127.0.0.1]:22",
+            "[fd00::1]:5000",
+        ]);
         let desired = desired("discover: [{namespace: ns}]", &state);
-        assert_eq!(desired.routes[&31999].registry.addresses, endpoints(&["[fd00::1]:5000", "10.0.0.1:5000"]));
+        assert_eq!(
+            desired.routes[&31999].registry.addresses,
+            endpoints(&["[fd00::1]:5000", "10.0.0.1:5000"])
+        );
         assert_eq!((desired.routes.len(), desired.warnings.len()), (1, 2));
     }
 
     #[test]
     fn a_configured_port_beats_a_discovered_one() {
-        let yaml = "{routes: [{port: 31999, upstream: 'https://own'}], discover: [{namespace: ns}]}";
+        let yaml =
+            "{routes: [{port: 31999, upstream: 'https://own'}], discover: [{namespace: ns}]}";
         assert_eq!(desired(yaml, &namespace(&[])).routes[&31999].registry.origin.host, "own");
     }
 
     #[test]
     fn a_port_called_https_is_never_spoken_to_in_the_clear() {
         let yaml = "routes: [{port: 1, service: {namespace: ns, name: reg, port: 443}}]";
-        assert_eq!(desired(yaml, &namespace(&[])).routes[&1].registry.origin.to_string(), "https://reg.ns.svc");
+        assert_eq!(
+            desired(yaml, &namespace(&[])).routes[&1].registry.origin.to_string(),
+            "https://reg.ns.svc"
+        );
     }
 
     #[test]
     fn an_ambiguous_port_lists_the_choices() {
-        let desired = desired("routes: [{port: 1, service: {namespace: ns, name: reg}}]", &namespace(&[]));
+        let desired =
+            desired("routes: [{port: 1, service: {namespace: ns, name: reg}}]", &namespace(&[]));
         assert!(desired.warnings[0].ends_with("which has [http 80, https 443]"), "{desired:?}");
     }
 }

@@ -65,7 +65,12 @@ impl Shared {
 }
 
 trait Watchable:
-    Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + DeserializeOwned + Send + 'static
+    Resource<DynamicType = (), Scope = NamespaceResourceScope>
+    + Clone
+    + Debug
+    + DeserializeOwned
+    + Send
+    + 'static
 {
 }
 impl Watchable for Service {}
@@ -110,26 +115,37 @@ async fn follow<K: Watchable, T: From<K>>(shared: Arc<Shared>, pick: Pick<T>) {
 }
 
 /// Lists and watches until something fails. A new client each time takes up a rotated CA or token.
-async fn session<K: Watchable, T: From<K>>(shared: &Shared, pick: Pick<T>, synced_at: &mut Option<Instant>) -> Ending {
+async fn session<K: Watchable, T: From<K>>(
+    shared: &Shared,
+    pick: Pick<T>,
+    synced_at: &mut Option<Instant>,
+) -> Ending {
     let client = match client().await {
         Ok(client) => client,
         Err(why) => return Ending::Failed(why),
     };
     let settings = watcher::Config::default().any_semantic().timeout(WATCH_SECONDS);
-    let mut events = std::pin::pin!(watcher::watcher(Api::<K>::namespaced(client, &shared.name), settings));
+    let mut events =
+        std::pin::pin!(watcher::watcher(Api::<K>::namespaced(client, &shared.name), settings));
     // A list replaces what we have only once it is whole.
     let mut listed = BTreeMap::new();
     loop {
         match events.try_next().await {
             Ok(Some(Event::Init)) => listed.clear(),
-            Ok(Some(Event::InitApply(object))) => _ = listed.insert(object.name_any(), object.into()),
+            Ok(Some(Event::InitApply(object))) => {
+                _ = listed.insert(object.name_any(), object.into())
+            }
             Ok(Some(Event::InitDone)) => {
                 *synced_at = Some(Instant::now());
                 let items = std::mem::take(&mut listed);
-                shared.update(pick, |listing| *listing = Listing { items, synced: true, ..Listing::default() });
+                shared.update(pick, |listing| {
+                    *listing = Listing { items, synced: true, ..Listing::default() }
+                });
             }
             Ok(Some(Event::Apply(object))) => {
-                shared.update(pick, |listing| _ = listing.items.insert(object.name_any(), object.into()));
+                shared.update(pick, |listing| {
+                    _ = listing.items.insert(object.name_any(), object.into())
+                });
             }
             Ok(Some(Event::Delete(object))) => {
                 shared.update(pick, |listing| _ = listing.items.remove(&object.name_any()));
@@ -162,6 +178,9 @@ fn ending(error: &watcher::Error) -> Ending {
     match status.code {
         410 => Ending::Expired,
         403 => Ending::Forbidden,
-        code => Ending::Failed(format!("the API server answered {code}: {}", text::one_line(&status.message))),
+        code => Ending::Failed(format!(
+            "the API server answered {code}: {}",
+            text::one_line(&status.message)
+        )),
     }
 }

@@ -37,7 +37,9 @@ impl Client {
     /// Reading from upstream only then is what keeps a slow client cheap: its backlog stays in the
     /// kernel's buffers, and no buffer of ours waits with it.
     pub async fn room(&self) {
-        let check = || if sys::is_writable(&self.tcp) { Ok(()) } else { Err(io::ErrorKind::WouldBlock.into()) };
+        let check = || {
+            if sys::is_writable(&self.tcp) { Ok(()) } else { Err(io::ErrorKind::WouldBlock.into()) }
+        };
         // A broken socket shows in the write that follows.
         let _ = self.tcp.async_io(Interest::WRITABLE, check).await;
     }
@@ -78,7 +80,11 @@ impl Client {
 pub struct Io(pub Arc<Client>);
 
 impl AsyncRead for Io {
-    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         loop {
             ready!(self.0.tcp.poll_read_ready(cx))?;
             // `try_read_buf` leaves hyper's spare capacity untouched, and so unmapped.
@@ -91,11 +97,19 @@ impl AsyncRead for Io {
 }
 
 impl AsyncWrite for Io {
-    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(cx, &[IoSlice::new(buf)])
     }
 
-    fn poll_write_vectored(self: Pin<&mut Self>, cx: &mut Context<'_>, bufs: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
         self.0.blocked.store(true, Relaxed);
         loop {
             ready!(self.0.tcp.poll_write_ready(cx))?;

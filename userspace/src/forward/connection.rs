@@ -28,9 +28,8 @@ pub async fn serve(tcp: std::net::TcpStream, route: Arc<Forwarder>, ipv6: bool, 
     let Ok(tcp) = tokio::net::TcpStream::from_std(tcp) else { return };
     let client = Client::new(tcp);
     let mut sweep = seat.workers.sweep.subscribe();
-    let idle = async {
-        while sweep.changed().await.is_ok() && !client.is_idle_for(*sweep.borrow()) {}
-    };
+    let idle =
+        async { while sweep.changed().await.is_ok() && !client.is_idle_for(*sweep.borrow()) {} };
     let mut closing = route.closing.subscribe();
     let closed = async {
         let _ = closing.wait_for(|&closing| closing).await;
@@ -70,14 +69,18 @@ async fn speak_tls(mut io: Io, session: Session) {
     let Some(config) = session.route.current().server.clone() else {
         // containerd tries TLS first, and falls back only on an answer that starts with "HTTP/".
         let problem = "this port speaks plain HTTP; for TLS, run towline with --node-trust-dir";
-        let _ = io.write_all(&canned(&Failure::new(StatusCode::BAD_REQUEST, problem), session.route.port)).await;
+        let _ = io
+            .write_all(&canned(&Failure::new(StatusCode::BAD_REQUEST, problem), session.route.port))
+            .await;
         return;
     };
     match TlsAcceptor::from(config).accept(io).await {
         Ok(tls) => speak_http(tls, session).await,
-        Err(error) if error.kind() == std::io::ErrorKind::InvalidData => session.route.record.warn(&format!(
-            "a client gave up its TLS handshake ({error}); does it read the --node-trust-dir?"
-        )),
+        Err(error) if error.kind() == std::io::ErrorKind::InvalidData => {
+            session.route.record.warn(&format!(
+                "a client gave up its TLS handshake ({error}); does it read the --node-trust-dir?"
+            ))
+        }
         Err(_) => {}
     }
 }
@@ -101,7 +104,8 @@ async fn speak_http(io: impl AsyncRead + AsyncWrite + Unpin, session: Session) {
 
 /// Turns a connection away at once, since its descriptor is what is scarce.
 pub fn refuse(mut tcp: &std::net::TcpStream, port: u16, file_limit: u64) {
-    let problem = format!("too many connections for the limit of {file_limit} open files; try again");
+    let problem =
+        format!("too many connections for the limit of {file_limit} open files; try again");
     let _ = tcp.read(&mut [0; 8192]);
     let _ = tcp.write(&canned(&Failure::new(StatusCode::SERVICE_UNAVAILABLE, problem), port));
     let _ = tcp.shutdown(std::net::Shutdown::Write);

@@ -37,7 +37,11 @@ impl Fetch {
         }
     }
 
-    pub async fn send(&self, deadline: Instant, mut upload: Option<&mut Upload>) -> Result<Response, Failure> {
+    pub async fn send(
+        &self,
+        deadline: Instant,
+        mut upload: Option<&mut Upload>,
+    ) -> Result<Response, Failure> {
         let metrics = &self.route.metrics;
         let mut changes = self.route.plan.subscribe();
         let mut backoff = Backoff::default();
@@ -46,7 +50,8 @@ impl Fetch {
                 Ok(response) => return Ok(response),
                 Err(error) => error,
             };
-            let mendable = matches!(error.kind, upstream::Kind::Unreachable | upstream::Kind::Interrupted);
+            let mendable =
+                matches!(error.kind, upstream::Kind::Unreachable | upstream::Kind::Interrupted);
             if !mendable || upload.as_ref().is_some_and(|upload| upload.started) {
                 return Err(error.into());
             }
@@ -67,7 +72,11 @@ impl Fetch {
 
     /// One attempt, from the registry to wherever it redirects. Each attempt starts there anew,
     /// because storage URLs expire.
-    async fn follow(&self, deadline: Instant, upload: Option<&mut Upload>) -> Result<Response, upstream::Error> {
+    async fn follow(
+        &self,
+        deadline: Instant,
+        upload: Option<&mut Upload>,
+    ) -> Result<Response, upstream::Error> {
         let permanent = |problem: String| upstream::Error::new(upstream::Kind::Permanent, problem);
         let (plan, kind) = (self.route.current(), self.kind());
         let first = Call {
@@ -88,7 +97,7 @@ impl Fetch {
         let mut response = first.send(upload).await?;
 
         let mut hop = None;
-        for _ in 0..=MAX_HOPS {
+        for count in 0..=MAX_HOPS {
             let moved = follows && matches!(response.status.as_u16(), 301..=303 | 307 | 308);
             let Some(location) = response.headers.get(header::LOCATION).filter(|_| moved) else {
                 if matches!(hop, Some(Hop { origin: Some(_), .. })) {
@@ -98,14 +107,23 @@ impl Fetch {
                 }
                 return Ok(response);
             };
-            let from = hop.unwrap_or_else(|| Hop { origin: None, target: self.request.target.clone() });
+            if count == MAX_HOPS {
+                break;
+            }
+            let from =
+                hop.unwrap_or_else(|| Hop { origin: None, target: self.request.target.clone() });
             let to = from
-                .follow(location.as_bytes(), &plan.registry.backend, plan.policy.allow_http_redirects)
+                .follow(
+                    location.as_bytes(),
+                    &plan.registry.backend,
+                    plan.policy.allow_http_redirects,
+                )
                 .map_err(|error| permanent(error.to_string()))?;
             let digest = response.headers.remove(DIGEST);
             drop(response);
 
-            let foreign = to.origin.clone().map(|origin| plan.registry.foreign(origin, &plan.policy.proxy));
+            let foreign =
+                to.origin.clone().map(|origin| plan.registry.foreign(origin, &plan.policy.proxy));
             let request = Request {
                 method: self.request.method.clone(),
                 target: to.target.clone(),

@@ -11,8 +11,15 @@ pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
     remove_where(headers, |name| {
         let fixed = matches!(
             name.as_str(),
-            "connection" | "keep-alive" | "proxy-authenticate" | "proxy-authorization"
-                | "proxy-connection" | "te" | "trailer" | "transfer-encoding" | "upgrade"
+            "connection"
+                | "keep-alive"
+                | "proxy-authenticate"
+                | "proxy-authorization"
+                | "proxy-connection"
+                | "te"
+                | "trailer"
+                | "transfer-encoding"
+                | "upgrade"
         );
         fixed || named.contains(name) && name != header::CONTENT_LENGTH
     });
@@ -24,7 +31,8 @@ pub fn strip_inbound(headers: &mut HeaderMap) {
     strip_hop_by_hop(headers);
     remove_where(headers, |name| {
         let name = name.as_str();
-        matches!(name, "host" | "content-length" | "forwarded" | "x-real-ip") || name.starts_with("x-forwarded-")
+        matches!(name, "host" | "content-length" | "forwarded" | "x-real-ip")
+            || name.starts_with("x-forwarded-")
     });
 }
 
@@ -33,7 +41,8 @@ pub fn strip_inbound(headers: &mut HeaderMap) {
 pub fn for_other_origin(headers: &HeaderMap) -> HeaderMap {
     let mut kept = headers.clone();
     remove_where(&mut kept, |name| {
-        !matches!(name.as_str(), "accept" | "accept-encoding" | "range" | "user-agent") && !is_conditional(name)
+        !matches!(name.as_str(), "accept" | "accept-encoding" | "range" | "user-agent")
+            && !is_conditional(name)
     });
     kept
 }

@@ -28,7 +28,11 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub fn serve(socket: std::net::TcpListener, route: Arc<Forwarder>, workers: Arc<Workers>) -> io::Result<Self> {
+    pub fn serve(
+        socket: std::net::TcpListener,
+        route: Arc<Forwarder>,
+        workers: Arc<Workers>,
+    ) -> io::Result<Self> {
         // Accepted sockets inherit these.
         let options = SockRef::from(&socket);
         options.set_tcp_nodelay(true)?;
@@ -80,7 +84,8 @@ fn accept(socket: &OwnedFd) -> io::Result<std::net::TcpStream> {
 pub async fn self_test(address: SocketAddr) -> bool {
     let ask = async {
         let mut tcp = TcpStream::connect(address).await?;
-        let request = format!("OPTIONS {} HTTP/1.0\r\nhost: {address}\r\n\r\n", service::SELF_TEST_PATH);
+        let request =
+            format!("OPTIONS {} HTTP/1.0\r\nhost: {address}\r\n\r\n", service::SELF_TEST_PATH);
         tcp.write_all(request.as_bytes()).await?;
         let mut answer = String::new();
         tcp.take(1024).read_to_string(&mut answer).await?;

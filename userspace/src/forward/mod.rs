@@ -48,7 +48,13 @@ pub struct Forwarder {
 impl Forwarder {
     pub fn new(port: u16, plan: Plan, metrics: RouteMetrics) -> Arc<Self> {
         let plan = watch::Sender::new(Arc::new(plan));
-        Arc::new(Self { port, plan, metrics, record: Record::new(port), closing: watch::Sender::new(false) })
+        Arc::new(Self {
+            port,
+            plan,
+            metrics,
+            record: Record::new(port),
+            closing: watch::Sender::new(false),
+        })
     }
 
     /// Ends each connection after its request in hand. The client's next request then opens a new

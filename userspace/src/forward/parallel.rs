@@ -61,7 +61,16 @@ impl Parallel {
                 let connections = Arc::new(Semaphore::new(width.into()));
                 let streaming = connections.clone().try_acquire_owned().ok();
                 let (parts, width, state) = (VecDeque::new(), width.into(), State::Untried);
-                Ok(Box::new(Self { stream, streaming, next, end, parts, connections, width, state }))
+                Ok(Box::new(Self {
+                    stream,
+                    streaming,
+                    next,
+                    end,
+                    parts,
+                    connections,
+                    width,
+                    state,
+                }))
             }
             _ => Err(Box::new(stream)),
         }
@@ -111,7 +120,9 @@ impl Parallel {
         let start = self.next + PART;
         let mut second = self.stream.part(start, start + PART);
         let opened = tokio::time::timeout(std::time::Duration::from_secs(2), second.open()).await;
-        if opened == Ok(Ok(true)) && let Some(span) = &mut self.stream.span {
+        if opened == Ok(Ok(true))
+            && let Some(span) = &mut self.stream.span
+        {
             span.end = Some(start);
             self.state = State::Parallel;
             self.spawn(second, start + PART, memory);
@@ -123,7 +134,8 @@ impl Parallel {
         while self.state == State::Parallel && self.parts.len() < 2 * self.width {
             let streamed = self.next + self.stream.remaining().unwrap_or(0);
             let start = self.parts.back().map_or(streamed, |part| part.end);
-            let Some(memory) = (start < self.end).then(|| BUDGET.try_acquire().ok()).flatten() else {
+            let Some(memory) = (start < self.end).then(|| BUDGET.try_acquire().ok()).flatten()
+            else {
                 return;
             };
             let end = self.end.min(start + PART);

@@ -24,7 +24,11 @@ pub enum Mismatch {
 
 impl Span {
     /// What a response with a body of `length` carries, if that is one stretch of an object.
-    pub fn of(status: StatusCode, headers: &HeaderMap, length: Option<u64>) -> Result<Self, Mismatch> {
+    pub fn of(
+        status: StatusCode,
+        headers: &HeaderMap,
+        length: Option<u64>,
+    ) -> Result<Self, Mismatch> {
         match status {
             StatusCode::OK => Ok(Self { next: 0, end: length, total: length }),
             StatusCode::PARTIAL_CONTENT => headers
@@ -43,7 +47,8 @@ impl Span {
         let (first, last) = range.split_once('-')?;
         let (next, end) = (parse_number(first)?, parse_number(last)? + 1);
         let total = if total == "*" { None } else { Some(parse_number(total)?) };
-        let sound = unit.eq_ignore_ascii_case("bytes") && next < end && total.is_none_or(|t| end <= t);
+        let sound =
+            unit.eq_ignore_ascii_case("bytes") && next < end && total.is_none_or(|t| end <= t);
         sound.then_some(Self { next, end: Some(end), total })
     }
 
@@ -63,12 +68,15 @@ impl Span {
     /// Checks that `offered` continues this span, and learns the size from it if that was unknown.
     /// Returns how many of its bytes were sent before.
     pub fn continue_with(&mut self, offered: Self) -> Result<u64, Mismatch> {
-        if let (Some(known), Some(new)) = (self.total, offered.total) && known != new {
+        if let (Some(known), Some(new)) = (self.total, offered.total)
+            && known != new
+        {
             return Err(Mismatch::Size(known, new));
         }
         // With an unknown size, the break may have come after the last byte.
         let complete = self.end.is_none() && offered.total == Some(self.next);
-        if offered.next > self.next || offered.end.is_some_and(|end| end <= self.next) && !complete {
+        if offered.next > self.next || offered.end.is_some_and(|end| end <= self.next) && !complete
+        {
             return Err(Mismatch::Range);
         }
         self.total = self.total.or(offered.total);
@@ -79,7 +87,8 @@ impl Span {
     /// Whether a 416 with these headers says that an object of unknown size ends just here.
     pub fn is_ended_by(&self, headers: &HeaderMap) -> bool {
         let whole = format!("bytes */{}", self.next);
-        self.end.is_none() && headers.get(header::CONTENT_RANGE).is_some_and(|range| *range == whole)
+        self.end.is_none()
+            && headers.get(header::CONTENT_RANGE).is_some_and(|range| *range == whole)
     }
 }
 
@@ -89,10 +98,15 @@ mod tests {
 
     #[test]
     fn only_a_sound_content_range_is_read() {
-        assert_eq!(Span::parse("bytes 5-9/20"), Some(Span { next: 5, end: Some(10), total: Some(20) }));
+        assert_eq!(
+            Span::parse("bytes 5-9/20"),
+            Some(Span { next: 5, end: Some(10), total: Some(20) })
+        );
         assert_eq!(Span::parse("bytes 0-0/*"), Some(Span { next: 0, end: Some(1), total: None }));
         let huge = "bytes 0-18446744073709551615/*";
-        for bad in ["bytes 9-5/20", "bytes 0-20/20", "bytes */20", "items 0-1/2", "bytes -1-2/3", huge] {
+        for bad in
+            ["bytes 9-5/20", "bytes 0-20/20", "bytes */20", "items 0-1/2", "bytes -1-2/3", huge]
+        {
             assert_eq!(Span::parse(bad), None, "{bad}");
         }
     }

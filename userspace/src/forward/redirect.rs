@@ -26,7 +26,12 @@ pub enum RedirectError {
 
 impl Hop {
     /// Resolves `location` against this hop. Path and query keep every byte.
-    pub fn follow(&self, location: &[u8], registry: &Backend, allow_http: bool) -> Result<Self, RedirectError> {
+    pub fn follow(
+        &self,
+        location: &[u8],
+        registry: &Backend,
+        allow_http: bool,
+    ) -> Result<Self, RedirectError> {
         let location = std::str::from_utf8(location).map_err(|_| RedirectError::Malformed)?;
         let location = location.split('#').next().unwrap_or("");
         if location.is_empty() || location.bytes().any(|byte| byte <= b' ' || byte == 0x7f) {

@@ -6,7 +6,9 @@ pub enum Kind<'a> {
     Ping,
     Manifest,
     Blob,
-    Upload { repository: &'a str },
+    Upload {
+        repository: &'a str,
+    },
     Token,
     Other,
 }

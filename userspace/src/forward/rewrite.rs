@@ -24,7 +24,9 @@ pub struct Rewriter<'a> {
 impl Rewriter<'_> {
     /// Whether a response has any header that [`Rewriter::apply`] looks at.
     pub fn concerns(headers: &HeaderMap) -> bool {
-        [header::LOCATION, header::LINK, header::WWW_AUTHENTICATE].iter().any(|name| headers.contains_key(name))
+        [header::LOCATION, header::LINK, header::WWW_AUTHENTICATE]
+            .iter()
+            .any(|name| headers.contains_key(name))
     }
 
     /// Returns the path of the token endpoint, if the registry names one on itself.
@@ -51,7 +53,9 @@ impl Rewriter<'_> {
         if self.registry.is_known_as(&origin) {
             Some(self.local("", rest))
         } else {
-            self.realm.filter(|realm| realm.is_known_as(&origin)).map(|_| self.local(REALM_PREFIX, rest))
+            self.realm
+                .filter(|realm| realm.is_known_as(&origin))
+                .map(|_| self.local(REALM_PREFIX, rest))
         }
     }
 
@@ -65,7 +69,11 @@ impl Rewriter<'_> {
         let mut out = String::new();
         while let Some(at) = rest.find(['<', '"']) {
             let (before, item) = rest.split_at(at);
-            let len = if item.starts_with('"') { quoted_len(item) } else { item.find('>').map(|end| end + 1) };
+            let len = if item.starts_with('"') {
+                quoted_len(item)
+            } else {
+                item.find('>').map(|end| end + 1)
+            };
             let Some(len) = len else { break };
             out.push_str(before);
             match item[..len].strip_prefix('<').and_then(|url| self.url(&url[..len - 2])) {
@@ -84,11 +92,17 @@ impl Rewriter<'_> {
             let item = after.trim_start();
             let quote = if item.starts_with('"') { "\"" } else { "" };
             let bare = || item.find([',', ' ']).unwrap_or(item.len());
-            let Some(len) = (if quote.is_empty() { Some(bare()) } else { quoted_len(item) }) else { break };
+            let Some(len) = (if quote.is_empty() { Some(bare()) } else { quoted_len(item) }) else {
+                break;
+            };
             let name = before.trim_end().rsplit([' ', ',', '\t']).next().unwrap_or("");
             let value = &item[quote.len()..len - quote.len()];
             out.push_str(&rest[..rest.len() - item.len()]);
-            match name.eq_ignore_ascii_case("realm").then(|| self.realm(value, token_path)).flatten() {
+            match name
+                .eq_ignore_ascii_case("realm")
+                .then(|| self.realm(value, token_path))
+                .flatten()
+            {
                 Some(url) => out.extend([quote, &url, quote]),
                 None => out.push_str(&item[..len]),
             }
@@ -131,7 +145,8 @@ mod tests {
         let dialled = "http://127.0.0.1:31999".parse().unwrap();
         let mut headers = HeaderMap::new();
         headers.insert(name, HeaderValue::from_static(value));
-        Rewriter { registry: &registry, realm: relay.then_some(&realm), dialled: &dialled }.apply(&mut headers);
+        Rewriter { registry: &registry, realm: relay.then_some(&realm), dialled: &dialled }
+            .apply(&mut headers);
         headers[name].to_str().unwrap().replace("http://127.0.0.1:31999", "@")
     }
 
@@ -145,7 +160,12 @@ mod tests {
         ] {
             assert_eq!(rewrite("location", value, false), expected);
         }
-        for other in ["/v2/a", "https://reg.example:5000/", "https://reg.example.net/", "https://reg.example@b/"] {
+        for other in [
+            "/v2/a",
+            "https://reg.example:5000/",
+            "https://reg.example.net/",
+            "https://reg.example@b/",
+        ] {
             assert_eq!(rewrite("location", other, false), other);
         }
     }
@@ -153,7 +173,11 @@ mod tests {
     #[test]
     fn links_are_rewritten_outside_quotes() {
         assert_eq!(
-            rewrite("link", r#"<https://reg.example/a,b>; title="\"<https://reg.example/>", </c>, <https://reg.example/d>"#, false),
+            rewrite(
+                "link",
+                r#"<https://reg.example/a,b>; title="\"<https://reg.example/>", </c>, <https://reg.example/d>"#,
+                false
+            ),
             r#"<@/a,b>; title="\"<https://reg.example/>", </c>, <@/d>"#
         );
     }

@@ -1,10 +1,6 @@
 //! Answers one request.
 
-use std::{
-    io,
-    sync::Arc,
-    time::Instant,
-};
+use std::{io, sync::Arc, time::Instant};
 
 use bytes::Bytes;
 use http::{HeaderValue, Method, StatusCode, header};
@@ -76,13 +72,20 @@ async fn forward(session: &Session, request: http::Request<Incoming>) -> Result<
     let fetch = Fetch {
         route: route.clone(),
         pool: session.pool.clone(),
-        request: upstream::Request { method, target: relayed.unwrap_or(target).to_owned(), headers },
+        request: upstream::Request {
+            method,
+            target: relayed.unwrap_or(target).to_owned(),
+            headers,
+        },
         to_realm: relayed.is_some(),
     };
     let mut tally = Tally::begin(session, &fetch, uri.path());
 
-    let mut upload = (!fetch.request.is_read() || !body.is_end_stream())
-        .then(|| Upload { body, sent: route.metrics.request_bytes.clone(), started: false });
+    let mut upload = (!fetch.request.is_read() || !body.is_end_stream()).then(|| Upload {
+        body,
+        sent: route.metrics.request_bytes.clone(),
+        started: false,
+    });
     let answer = async {
         admit(&fetch)?;
         fetch.send(fetch.deadline(), upload.as_mut()).await
@@ -105,7 +108,10 @@ async fn forward(session: &Session, request: http::Request<Incoming>) -> Result<
         }
     }
 
-    let source = match Parallel::new(Transfer::new(fetch, status, &headers, body), plan.policy.parallel_ranges) {
+    let source = match Parallel::new(
+        Transfer::new(fetch, status, &headers, body),
+        plan.policy.parallel_ranges,
+    ) {
         Ok(parallel) => Source::Parallel(parallel),
         Err(single) => Source::Single(single),
     };
@@ -129,7 +135,11 @@ fn admit(fetch: &Fetch) -> Result<(), Failure> {
     if pull_only && !pulls {
         // A POST outside the registry API may be for a token endpoint that this instance has not
         // been told of yet. After a 405, containerd asks for its token by GET.
-        let status = if target.starts_with("/v2/") { StatusCode::FORBIDDEN } else { StatusCode::METHOD_NOT_ALLOWED };
+        let status = if target.starts_with("/v2/") {
+            StatusCode::FORBIDDEN
+        } else {
+            StatusCode::METHOD_NOT_ALLOWED
+        };
         let problem = "the route is pull-only, because it lends its client certificate to \
                        everything on the node; set allowPush to change that";
         return Err(Failure::new(status, problem));

@@ -108,7 +108,9 @@ impl Transfer {
     async fn resume(&mut self, cause: io::Error) -> Result<(), String> {
         self.body = None;
         let what = match cause.kind() {
-            io::ErrorKind::TimedOut => format!("stalled for {}", humantime::format_duration(self.stall)),
+            io::ErrorKind::TimedOut => {
+                format!("stalled for {}", humantime::format_duration(self.stall))
+            }
             _ => format!("broke ({cause})"),
         };
         let Some(Span { next, .. }) = self.span else {
@@ -117,7 +119,9 @@ impl Transfer {
         let event = format!("a {} {what} at byte {next}", self.fetch.kind().label());
         self.fruitless += 1;
         if self.fruitless > MAX_FRUITLESS {
-            return Err(format!("{event}, and {MAX_FRUITLESS} attempts to resume it got no further"));
+            return Err(format!(
+                "{event}, and {MAX_FRUITLESS} attempts to resume it got no further"
+            ));
         }
         self.open().await.map_err(|why| format!("{event} and cannot be resumed: {why}"))?;
         self.fetch.route.metrics.resumes.inc();
@@ -133,7 +137,8 @@ impl Transfer {
 
         let (deadline, mut backoff) = (self.fetch.deadline(), Backoff::default());
         let Response { status, headers, body } = loop {
-            let response = self.fetch.send(deadline, None).await.map_err(|failure| failure.message)?;
+            let response =
+                self.fetch.send(deadline, None).await.map_err(|failure| failure.message)?;
             let status = response.status;
             if !status.is_server_error() && status != StatusCode::TOO_MANY_REQUESTS {
                 break response;
@@ -148,7 +153,8 @@ impl Transfer {
             span.end = Some(span.next);
             return Ok(true);
         }
-        let offered = Span::of(status, &headers, body.remaining()).map_err(|error| error.to_string())?;
+        let offered =
+            Span::of(status, &headers, body.remaining()).map_err(|error| error.to_string())?;
         if Identity::of(self.fetch.kind(), &headers) != self.identity {
             return Err("its digest or encoding changed".into());
         }

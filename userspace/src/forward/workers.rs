@@ -67,8 +67,13 @@ impl Workers {
     pub fn start(file_limit: u64, refused: Counter) -> io::Result<Arc<Self>> {
         let count = std::thread::available_parallelism().map_or(1, NonZero::get).min(MAX_THREADS);
         let start = |index| {
-            let runtime = Builder::new_current_thread().enable_all().max_blocking_threads(8).build()?;
-            let worker = Worker { runtime: runtime.handle().clone(), pool: Pool::default(), connections: 0.into() };
+            let runtime =
+                Builder::new_current_thread().enable_all().max_blocking_threads(8).build()?;
+            let worker = Worker {
+                runtime: runtime.handle().clone(),
+                pool: Pool::default(),
+                connections: 0.into(),
+            };
             std::thread::Builder::new()
                 .name(format!("forward-{index}"))
                 .spawn(move || runtime.block_on(std::future::pending::<()>()))?;
@@ -107,8 +112,15 @@ impl Workers {
     }
 
     /// Gives a new connection to the worker that has the fewest.
-    pub(super) fn assign(self: &Arc<Self>, tcp: std::net::TcpStream, route: Arc<Forwarder>, ipv6: bool) {
-        let Some(worker) = self.threads.iter().min_by_key(|w| w.connections.load(Relaxed)) else { return };
+    pub(super) fn assign(
+        self: &Arc<Self>,
+        tcp: std::net::TcpStream,
+        route: Arc<Forwarder>,
+        ipv6: bool,
+    ) {
+        let Some(worker) = self.threads.iter().min_by_key(|w| w.connections.load(Relaxed)) else {
+            return;
+        };
         worker.connections.fetch_add(1, Relaxed);
         let seat = Seat { workers: self.clone(), worker: worker.clone() };
 
@@ -134,7 +146,9 @@ impl Workers {
             self.close_idle(BRIEF_IDLE, Duration::ZERO);
             if log.admit().is_some() {
                 let limit = self.file_limit;
-                tracing::warn!("close to the limit of {limit} open files; closing idle connections");
+                tracing::warn!(
+                    "close to the limit of {limit} open files; closing idle connections"
+                );
             }
         }
     }

@@ -36,7 +36,9 @@ pub struct NodeTrust {
 
 impl NodeTrust {
     pub fn open(trust_dir: &Path, state_dir: &Path) -> anyhow::Result<Self> {
-        for (folder, mode, flag) in [(state_dir, 0o700, "--state-dir"), (trust_dir, 0o755, "--node-trust-dir")] {
+        for (folder, mode, flag) in
+            [(state_dir, 0o700, "--state-dir"), (trust_dir, 0o755, "--node-trust-dir")]
+        {
             DirBuilder::new().recursive(true).mode(mode).create(folder).with_context(|| {
                 format!("{flag}: cannot create {}; it must be writable", folder.display())
             })?;
@@ -99,7 +101,8 @@ impl NodeTrust {
     fn publish(&self, path: &Path, held: Option<File>) -> anyhow::Result<File> {
         if !fs::read(path).is_ok_and(|content| content == self.authority.bundle.as_bytes()) {
             if let Some(folder) = path.parent() {
-                fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+                fs::create_dir_all(folder)
+                    .with_context(|| format!("cannot create {}", folder.display()))?;
             }
             write_atomically(path, &self.authority.bundle, 0o644)?;
         }

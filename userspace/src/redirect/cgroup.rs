@@ -28,7 +28,9 @@ impl Placement {
         }
         let mounts = fs::read_to_string("/proc/self/mountinfo").context("cannot list mounts")?;
         let Some(root) = mounts_by_height(&mounts).into_iter().find(|path| is_cgroup2(path)) else {
-            bail!("no cgroup2 file system is mounted; {MOUNT_REMEDY}, or on a host with cgroup v1 alone use --redirect bind");
+            bail!(
+                "no cgroup2 file system is mounted; {MOUNT_REMEDY}, or on a host with cgroup v1 alone use --redirect bind"
+            );
         };
         refuse_pods_own(&root)?;
         let managed = ["system.slice", "podruntime"].iter().any(|name| root.join(name).is_dir());
@@ -57,7 +59,8 @@ impl Placement {
 /// Checks a cgroup that the administrator named. On a hybrid host, `/sys/fs/cgroup` means its v2 part.
 pub fn check(path: &Path) -> anyhow::Result<PathBuf> {
     let found = [path.to_owned(), path.join("unified")].into_iter().find(|path| is_cgroup2(path));
-    let found = found.with_context(|| format!("{} is not a cgroup v2 directory", path.display()))?;
+    let found =
+        found.with_context(|| format!("{} is not a cgroup v2 directory", path.display()))?;
     refuse_pods_own(&found)?;
     Ok(found)
 }
@@ -75,7 +78,8 @@ fn refuse_pods_own(path: &Path) -> anyhow::Result<()> {
 }
 
 fn is_cgroup2(path: &Path) -> bool {
-    path.is_dir() && rustix::fs::statfs(path).is_ok_and(|fs| u32::try_from(fs.f_type) == Ok(CGROUP2_MAGIC))
+    path.is_dir()
+        && rustix::fs::statfs(path).is_ok_and(|fs| u32::try_from(fs.f_type) == Ok(CGROUP2_MAGIC))
 }
 
 /// Whether the process is a member of this very cgroup.

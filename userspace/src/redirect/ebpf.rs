@@ -13,7 +13,9 @@ use std::{
 
 use anyhow::{Context, bail, ensure};
 use aya::{
-    programs::{CgroupAttachMode, CgroupSockAddr, ProgramError, cgroup_sock_addr::CgroupSockAddrLink},
+    programs::{
+        CgroupAttachMode, CgroupSockAddr, ProgramError, cgroup_sock_addr::CgroupSockAddrLink,
+    },
     util::KernelVersion,
 };
 use rustix::thread::CapabilitySet;
@@ -62,7 +64,8 @@ impl Programs {
     }
 
     fn get(&mut self, name: &str) -> anyhow::Result<&mut CgroupSockAddr> {
-        let program = self.object.program_mut(name).with_context(|| format!("{name} is missing"))?;
+        let program =
+            self.object.program_mut(name).with_context(|| format!("{name} is missing"))?;
         Ok(program.try_into()?)
     }
 
@@ -81,15 +84,21 @@ impl Programs {
 /// Before 5.7 aya attaches without a link, and that would outlive the process. Anything later is
 /// simply tried, since distributions backport.
 pub fn check_kernel() -> anyhow::Result<()> {
-    let too_old = KernelVersion::current().map_or(true, |kernel| kernel < KernelVersion::new(5, 7, 0));
-    ensure!(!too_old, "Linux {} is too old for the eBPF redirect, which needs 5.8", sys::kernel_release());
+    let too_old =
+        KernelVersion::current().map_or(true, |kernel| kernel < KernelVersion::new(5, 7, 0));
+    ensure!(
+        !too_old,
+        "Linux {} is too old for the eBPF redirect, which needs 5.8",
+        sys::kernel_release()
+    );
     Ok(())
 }
 
 pub fn check_capabilities() -> anyhow::Result<()> {
     let held = sys::capabilities();
     let needed = [(CapabilitySet::BPF, "CAP_BPF"), (CapabilitySet::NET_ADMIN, "CAP_NET_ADMIN")];
-    let missing: Vec<_> = needed.iter().filter(|(c, _)| !held.contains(*c)).map(|(_, name)| *name).collect();
+    let missing: Vec<_> =
+        needed.iter().filter(|(c, _)| !held.contains(*c)).map(|(_, name)| *name).collect();
     ensure!(
         missing.is_empty() || held.contains(CapabilitySet::SYS_ADMIN),
         "missing {}; add BPF and NET_ADMIN to the container's capabilities and run it as user 0",
@@ -110,7 +119,9 @@ impl Ebpf {
     pub fn start(cgroups: &[PathBuf], log: bool) -> anyhow::Result<Self> {
         let mut programs = match Programs::load(log) {
             Err(_) if log => Programs::load(false).inspect(|_| {
-                tracing::warn!("going on without --ebpf-log, for which this kernel wants CAP_PERFMON");
+                tracing::warn!(
+                    "going on without --ebpf-log, for which this kernel wants CAP_PERFMON"
+                );
             })?,
             loaded => loaded?,
         };
@@ -130,7 +141,9 @@ impl Ebpf {
             match self.attach_to(&path, old.remove(&path)) {
                 Ok(links) => _ = self.links.insert(path, links),
                 Err(_) if matches!(self.placement, Placement::TopLevel(_)) && !path.exists() => {}
-                Err(error) => outcome = Err(error.context(format!("cannot attach to {}", path.display()))),
+                Err(error) => {
+                    outcome = Err(error.context(format!("cannot attach to {}", path.display())))
+                }
             }
         }
         outcome
@@ -171,7 +184,8 @@ impl Ebpf {
             "before Linux 5.14, towline must itself run in a cgroup that it attaches to"
         );
         if self.placement.covers_us() {
-            redirected.context("the programs are attached, but a test connection was not redirected")?;
+            redirected
+                .context("the programs are attached, but a test connection was not redirected")?;
         }
         Ok(())
     }

@@ -19,8 +19,14 @@ pub struct Maps {
 
 impl Maps {
     pub fn take(object: &mut Ebpf) -> anyhow::Result<Self> {
-        fn take<M: TryFrom<Map, Error = MapError>>(object: &mut Ebpf, name: &str) -> anyhow::Result<M> {
-            Ok(object.take_map(name).with_context(|| format!("the map {name} is missing"))?.try_into()?)
+        fn take<M: TryFrom<Map, Error = MapError>>(
+            object: &mut Ebpf,
+            name: &str,
+        ) -> anyhow::Result<M> {
+            Ok(object
+                .take_map(name)
+                .with_context(|| format!("the map {name} is missing"))?
+                .try_into()?)
         }
         Ok(Self {
             scope: take(object, "SCOPE")?,
@@ -32,9 +38,18 @@ impl Maps {
     }
 
     /// Sends `port` to the listener of each address family, or to that family's `direct` endpoints.
-    pub fn set(&mut self, port: u16, listeners: &[SocketAddr], direct: &[SocketAddr]) -> anyhow::Result<()> {
+    pub fn set(
+        &mut self,
+        port: u16,
+        listeners: &[SocketAddr],
+        direct: &[SocketAddr],
+    ) -> anyhow::Result<()> {
         if self.counts.get(&port, 0).is_err() {
-            self.counts.insert(port, PerCpuValues::try_from(vec![Counts::default(); self.cpus])?, 0)?;
+            self.counts.insert(
+                port,
+                PerCpuValues::try_from(vec![Counts::default(); self.cpus])?,
+                0,
+            )?;
         }
         for listener in listeners {
             let route = RouteKey { port, family: if listener.is_ipv4() { 4 } else { 6 } };

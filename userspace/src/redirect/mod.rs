@@ -65,7 +65,11 @@ impl Redirect {
     }
 
     /// The sockets at which connections to `port` will arrive: IPv4, then IPv6 if the node has it.
-    pub fn listen(&self, port: u16, is_routed: impl Fn(u16) -> bool) -> anyhow::Result<Vec<TcpListener>> {
+    pub fn listen(
+        &self,
+        port: u16,
+        is_routed: impl Fn(u16) -> bool,
+    ) -> anyhow::Result<Vec<TcpListener>> {
         let open = |ip: IpAddr| match self {
             Self::Ebpf(_) => private(ip, &is_routed),
             Self::Bind { .. } => bind((ip, port).into()),

@@ -107,7 +107,10 @@ mod tests {
     fn dangerous_hosts_are_refused_in_any_spelling() {
         use Forbidden::*;
         let table: [(Forbidden, &[&str]); 6] = [
-            (Loopback, &["127.0.0.1", "127.9.9.9.", "::1", "::ffff:7f00:1", "::7f00:1", "a.localhost."]),
+            (
+                Loopback,
+                &["127.0.0.1", "127.9.9.9.", "::1", "::ffff:7f00:1", "::7f00:1", "a.localhost."],
+            ),
             (Unspecified, &["0.0.0.0", "0.1.2.3", "::", "::ffff:0.0.0.0"]),
             (LinkLocal, &["169.254.169.254", "fe80::1", "64:ff9b::a9fe:a9fe", "2002:a9fe:a9fe::"]),
             (Metadata, &["100.100.100.200", "fd00:ec2::254", "metadata.google.internal."]),
@@ -123,7 +126,8 @@ mod tests {
 
     #[test]
     fn pod_and_storage_addresses_pass() {
-        for host in ["10.244.1.7", "100.64.0.1", "fd00:10::7", "64:ff9b::808:808", "s3.example.com"] {
+        for host in ["10.244.1.7", "100.64.0.1", "fd00:10::7", "64:ff9b::808:808", "s3.example.com"]
+        {
             assert_eq!(check_host(host), Ok(()), "{host}");
         }
     }

@@ -46,7 +46,8 @@ impl Backend {
         let own = &self.origin;
         let both_default = own.has_default_port() && other.has_default_port();
         let main = other.host == own.host && (other.port == own.port || both_default);
-        let alias = self.aliases.iter().any(|(host, port)| *host == other.host && *port == other.port);
+        let alias =
+            self.aliases.iter().any(|(host, port)| *host == other.host && *port == other.port);
         (main || alias) && (own.scheme == Scheme::Https || other.scheme == Scheme::Http)
     }
 }

@@ -79,7 +79,10 @@ mod tests {
             ("http://token@proxy:3128", "token:"),
         ] {
             let proxy: Proxy = url.parse().unwrap();
-            assert_eq!(proxy.authorization, Some(format!("Basic {}", BASE64_STANDARD.encode(pair))));
+            assert_eq!(
+                proxy.authorization,
+                Some(format!("Basic {}", BASE64_STANDARD.encode(pair)))
+            );
             assert_eq!(format!("{proxy:?}"), "Proxy(http://proxy:3128)");
         }
     }

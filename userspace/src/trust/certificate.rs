@@ -65,7 +65,9 @@ fn host_name(name: &GeneralName<'_>) -> Option<String> {
         GeneralName::DNSName(dns) => Some(text::one_line(dns)),
         GeneralName::IPAddress(bytes) => {
             let v4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
-            v4.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok().map(|ip| ip.to_string())
+            v4.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from))
+                .ok()
+                .map(|ip| ip.to_string())
         }
         _ => None,
     }

@@ -2,11 +2,7 @@
 
 use std::{path::PathBuf, sync::Arc};
 
-use rustls::{
-    InconsistentKeys, RootCertStore,
-    pki_types::CertificateDer,
-    sign::CertifiedKey,
-};
+use rustls::{InconsistentKeys, RootCertStore, pki_types::CertificateDer, sign::CertifiedKey};
 
 use super::{
     Certificate, pem, provider,

@@ -10,7 +10,10 @@ mod watched;
 
 use std::{
     collections::HashMap,
-    sync::{Arc, LazyLock, PoisonError, RwLock, atomic::{AtomicU64, Ordering}},
+    sync::{
+        Arc, LazyLock, PoisonError, RwLock,
+        atomic::{AtomicU64, Ordering},
+    },
 };
 
 pub use certificate::Certificate;
@@ -30,7 +33,10 @@ use crate::{route::TrustFiles, text};
 /// ring, with AES-128-GCM first: it is the cheapest suite, and many servers honour that order.
 pub fn provider() -> &'static Arc<CryptoProvider> {
     static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
-        #[expect(deprecated, reason = "ring has no post-quantum key exchange; see docs/security.md")]
+        #[expect(
+            deprecated,
+            reason = "ring has no post-quantum key exchange; see docs/security.md"
+        )]
         let mut provider = ring::default_provider();
         provider.cipher_suites.sort_by_key(|suite| !format!("{suite:?}").contains("AES_128_GCM"));
         Arc::new(provider)
@@ -83,7 +89,8 @@ impl TrustStore {
             return Ok(entry.trust.clone());
         }
         let ca = files.ca.clone().map(|path| Watched::open([path], Bundle::parse)).transpose()?;
-        let identity = files.identity.clone().map(|pair| Watched::open(pair.into(), Identity::parse));
+        let identity =
+            files.identity.clone().map(|pair| Watched::open(pair.into(), Identity::parse));
         let identity = identity.transpose()?;
         let clients = clients(files, ca.as_ref(), identity.as_ref(), self.system.roots());
         let trust = Trust(Arc::new(RwLock::new(clients)));
@@ -101,7 +108,10 @@ impl TrustStore {
         };
         let mut outcomes = Vec::from_iter(system);
         for (files, Entry { ca, identity, trust }) in &mut self.entries {
-            let own = [ca.as_mut().and_then(Watched::refresh), identity.as_mut().and_then(Watched::refresh)];
+            let own = [
+                ca.as_mut().and_then(Watched::refresh),
+                identity.as_mut().and_then(Watched::refresh),
+            ];
             if system == Some(true) || own.contains(&Some(true)) {
                 let clients = clients(files, ca.as_ref(), identity.as_ref(), self.system.roots());
                 *trust.0.write().unwrap_or_else(PoisonError::into_inner) = clients;
@@ -123,7 +133,8 @@ impl TrustStore {
             broken.extend(ca.as_ref().and_then(|ca| ca.broken.as_ref()));
             broken.extend(identity.as_ref().and_then(|identity| identity.broken.as_ref()));
             let clients = trust.current();
-            if let (Some(path), Some(end)) = (&files.ca, clients.ca_expiry.filter(|&end| end < now)) {
+            if let (Some(path), Some(end)) = (&files.ca, clients.ca_expiry.filter(|&end| end < now))
+            {
                 let (path, end) = (path.display(), text::timestamp(end));
                 warnings.push(format!("{path}: its last certificate expired on {end}; renew it"));
             }
@@ -151,7 +162,9 @@ fn clients(
         roots,
         pinned: ca.map(|ca| ca.certificates.clone()).unwrap_or_default(),
         remedy: match &files.ca {
-            Some(path) => format!("{} does not contain; add it there, no restart needed", path.display()),
+            Some(path) => {
+                format!("{} does not contain; add it there, no restart needed", path.display())
+            }
             None => "the system roots do not contain; give it as the route's caFile".into(),
         },
         algorithms: provider().signature_verification_algorithms,

@@ -27,7 +27,9 @@ pub enum PemError {
     NoKey,
     #[error("the private key is damaged or cut off; copy it again, from BEGIN to END")]
     DamagedKey,
-    #[error("the private key is encrypted; decrypt it with `openssl pkey -in FILE -out FILE.plain`")]
+    #[error(
+        "the private key is encrypted; decrypt it with `openssl pkey -in FILE -out FILE.plain`"
+    )]
     EncryptedKey,
 }
 
@@ -36,7 +38,8 @@ pub fn certificates(file: &[u8]) -> Result<Vec<CertificateDer<'static>>, PemErro
     if let Some((first, mut rest)) = split_certificate(file) {
         let mut found = vec![first];
         while !rest.trim_ascii().is_empty() {
-            let next = split_certificate(rest).ok_or(PemError::DamagedCertificate(found.len() + 1))?;
+            let next =
+                split_certificate(rest).ok_or(PemError::DamagedCertificate(found.len() + 1))?;
             found.push(next.0);
             rest = next.1;
         }
@@ -60,7 +63,9 @@ pub fn certificates(file: &[u8]) -> Result<Vec<CertificateDer<'static>>, PemErro
         None if text.trim().is_empty() => ", as the file is empty",
         Some(label) if label.ends_with("PRIVATE KEY") => ", only a private key",
         Some(label) if label.ends_with("REQUEST") => ", only a signing request",
-        Some(label) if label == "PKCS7" => ", only PKCS#7, which `openssl pkcs7 -print_certs` unpacks",
+        Some(label) if label == "PKCS7" => {
+            ", only PKCS#7, which `openssl pkcs7 -print_certs` unpacks"
+        }
         _ => "",
     }))
 }

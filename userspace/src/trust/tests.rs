@@ -1,0 +1,104 @@
+//! Files as the `openssl` command makes them.
+
+use std::{fs, path::Path};
+
+use tempfile::TempDir;
+use xtask::{cmd, cmd::Run};
+
+use super::*;
+
+/// Runs a script in a new folder, after making an RSA and an EC pair there.
+fn made_by(script: &str) -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    let pairs = "new='openssl req -x509 -nodes -subj /CN=a -addext subjectAltName=DNS:a'
+                 $new -newkey rsa:2048 -keyout rsa.key -out rsa.crt
+                 $new -newkey ec -pkeyopt ec_paramgen_curve:P-256 -keyout ec.key -out ec.crt";
+    cmd!("sh", "-ec", format!("{pairs}\n{script}")).current_dir(&folder).run().unwrap();
+    folder
+}
+
+fn identity(folder: &Path, certificate: &str, key: &str) -> Result<Trust, TrustError> {
+    TrustStore::new()?
+        .get(&TrustFiles { ca: None, identity: Some((folder.join(certificate), folder.join(key))) })
+}
+
+#[test]
+fn certificates_are_read_in_every_form() {
+    let folder = made_by(
+        "openssl x509 -in ec.crt -outform der -out der
+         openssl x509 -in ec.crt -addtrust serverAuth -trustout -out trusted
+         openssl x509 -in ec.crt -text -out described
+         cat ec.key ec.crt >with-key; base64 ec.crt >secret; iconv -t utf-16 ec.crt >utf16
+         sed 's/^/# /' rsa.crt | cat - ec.crt >commented",
+    );
+    let read = |name| pem::certificates(&fs::read(folder.path().join(name)).unwrap());
+    for name in ["der", "trusted", "described", "with-key", "secret", "utf16", "commented"] {
+        assert_eq!(read(name), Ok(read("ec.crt").unwrap()), "{name}");
+    }
+}
+
+#[test]
+fn keys_are_read_in_every_form() {
+    let folder = made_by(
+        "openssl rsa -in rsa.key -traditional -out pkcs1; openssl rsa -in rsa.key -traditional -outform der -out pkcs1.der
+         openssl ecparam -name prime256v1 >sec1; openssl ec -in ec.key >>sec1; openssl ec -in ec.key -outform der -out sec1.der
+         openssl pkcs8 -topk8 -nocrypt -in ec.key -outform der -out pkcs8.der
+         cat rsa.crt ec.crt ec.key >all",
+    );
+    for (certificate, keys) in [
+        ("rsa.crt", &["rsa.key", "pkcs1", "pkcs1.der"][..]),
+        ("all", &["all", "sec1", "sec1.der", "pkcs8.der"]),
+    ] {
+        for key in keys {
+            identity(folder.path(), certificate, key).unwrap();
+        }
+    }
+}
+
+#[test]
+fn each_unusable_file_has_its_own_message() {
+    let folder = made_by(
+        "openssl pkey -in ec.key -aes128 -passout pass:1234 -out locked
+         openssl rsa -in rsa.key -traditional -aes128 -passout pass:1234 -out locked-old
+         openssl pkcs8 -topk8 -in ec.key -passout pass:1234 -outform der -out locked.der
+         head -n 4 ec.crt | cat rsa.crt - >cut; head -n 2 ec.key >cut.key; : >empty",
+    );
+    for (certificate, key, expected) in [
+        ("ec.crt", "locked", "locked: the private key is encrypted"),
+        ("rsa.crt", "locked-old", "encrypted"),
+        ("ec.crt", "locked.der", "encrypted"),
+        ("ec.crt", "rsa.key", "does not match"),
+        ("ec.crt", "ec.crt", "no private key found"),
+        ("ec.crt", "cut.key", "key is damaged"),
+        ("ec.key", "ec.key", "no certificate found, only a private key"),
+        ("empty", "ec.key", "the file is empty"),
+        ("cut", "rsa.key", "certificate 2 is damaged"),
+    ] {
+        let error = identity(folder.path(), certificate, key).err().unwrap().to_string();
+        assert!(error.contains(expected), "{certificate} {key}: {error}");
+    }
+}
+
+#[test]
+fn a_pinned_certificate_needs_a_true_signature() {
+    use rustls::{client::danger::ServerCertVerifier, pki_types::UnixTime};
+    let mut der =
+        fs::read(made_by("openssl x509 -in rsa.crt -outform der -out der").path().join("der"))
+            .unwrap();
+    let accepts = |der: &[u8]| {
+        let (roots, algorithms) =
+            (Arc::new(RootCertStore::empty()), provider().signature_verification_algorithms);
+        let verifier = Verifier {
+            roots,
+            pinned: vec![der.to_vec().into()],
+            remedy: String::new(),
+            algorithms,
+        };
+        verifier
+            .verify_server_cert(&der.into(), &[], &"a".try_into().unwrap(), &[], UnixTime::now())
+            .is_ok()
+    };
+    assert!(accepts(&der));
+    *der.last_mut().unwrap() ^= 1;
+    assert!(!accepts(&der));
+}

@@ -61,8 +61,14 @@ impl Verifier {
 
         if !self.pinned.contains(leaf) {
             let (roots, algorithms) = (&self.roots, self.algorithms.all);
-            rustls::client::verify_server_cert_signed_by_trust_anchor(&parsed, roots, intermediates, now, algorithms)
-                .map_err(|error| self.explain_chain(&error, &facts, intermediates))?;
+            rustls::client::verify_server_cert_signed_by_trust_anchor(
+                &parsed,
+                roots,
+                intermediates,
+                now,
+                algorithms,
+            )
+            .map_err(|error| self.explain_chain(&error, &facts, intermediates))?;
         } else if facts.self_issued && certificate::fails_own_signature(leaf) {
             return Err("a self-signed certificate whose signature is wrong; reissue it".into());
         }
@@ -82,7 +88,12 @@ impl Verifier {
         ))
     }
 
-    fn explain_chain(&self, error: &Error, leaf: &Certificate, sent: &[CertificateDer<'_>]) -> String {
+    fn explain_chain(
+        &self,
+        error: &Error,
+        leaf: &Certificate,
+        sent: &[CertificateDer<'_>],
+    ) -> String {
         use CertificateError as E;
         let top = sent.last().and_then(|der| Certificate::parse(der));
         let issuer = &top.as_ref().unwrap_or(leaf).issuer;
@@ -90,7 +101,10 @@ impl Verifier {
             Error::InvalidCertificate(E::UnknownIssuer | E::BadSignature | E::Other(_))
                 if leaf.self_issued =>
             {
-                format!("the untrusted self-signed certificate \"{}\", which {}", leaf.subject, self.remedy)
+                format!(
+                    "the untrusted self-signed certificate \"{}\", which {}",
+                    leaf.subject, self.remedy
+                )
             }
             Error::InvalidCertificate(E::UnknownIssuer) => {
                 format!("a certificate from the unknown issuer \"{issuer}\", which {}", self.remedy)
@@ -117,9 +131,12 @@ impl ServerCertVerifier for Verifier {
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        self.check(leaf, intermediates, name, now).map(|()| ServerCertVerified::assertion()).map_err(|what| {
-            CertificateError::Other(OtherError(Arc::new(Refusal(format!("presented {what}"))))).into()
-        })
+        self.check(leaf, intermediates, name, now)
+            .map(|()| ServerCertVerified::assertion())
+            .map_err(|what| {
+                CertificateError::Other(OtherError(Arc::new(Refusal(format!("presented {what}")))))
+                    .into()
+            })
     }
 
     fn verify_tls12_signature(

@@ -54,7 +54,8 @@ impl<T, const N: usize> Watched<T, N> {
         if std::mem::replace(&mut self.fingerprint, fingerprint) == fingerprint {
             return None;
         }
-        self.broken = files.and_then(|files| (self.parse)(&files)).map(|new| self.value = new).err();
+        self.broken =
+            files.and_then(|files| (self.parse)(&files)).map(|new| self.value = new).err();
         if self.broken.is_none() {
             tracing::info!("reloaded {}", self.paths[0].display());
         }

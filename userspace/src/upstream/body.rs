@@ -4,13 +4,7 @@ use std::{io, time::Duration};
 
 use bytes::Bytes;
 
-use super::{
-    chunked::take,
-    conn::Conn,
-    endpoints::Blame,
-    http1::Framing,
-    pool::Slot,
-};
+use super::{chunked::take, conn::Conn, endpoints::Blame, http1::Framing, pool::Slot};
 
 pub struct Body {
     /// `None` once the body has been received in full.
@@ -65,7 +59,9 @@ impl Body {
                 *left -= data.len() as u64;
                 (data, *left == 0)
             }
-            Framing::Chunked(dechunker) => (dechunker.decode(&mut self.unread)?, dechunker.is_done()),
+            Framing::Chunked(dechunker) => {
+                (dechunker.decode(&mut self.unread)?, dechunker.is_done())
+            }
             Framing::Close => (std::mem::take(&mut self.unread), false),
         };
         if self.unread.is_empty() {
@@ -73,7 +69,10 @@ impl Body {
             self.unread = Bytes::new();
         }
         // Bytes beyond the end mean that the server frames differently than we do.
-        if done && let (Some(conn), Some(slot), true) = (self.conn.take(), self.slot.take(), self.unread.is_empty()) {
+        if done
+            && let (Some(conn), Some(slot), true) =
+                (self.conn.take(), self.slot.take(), self.unread.is_empty())
+        {
             slot.put(conn);
         }
         Ok(data)

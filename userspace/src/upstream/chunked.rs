@@ -45,11 +45,13 @@ impl Dechunker {
                 State::AfterData if line == b"\r\n" => State::Size,
                 State::Trailers if line == b"\r\n" => State::Done,
                 State::Trailers => State::Trailers,
-                State::Size if line[0].is_ascii_hexdigit() => match httparse::parse_chunk_size(&line) {
-                    Ok(httparse::Status::Complete((_, 0))) => State::Trailers,
-                    Ok(httparse::Status::Complete((_, size))) => State::Data(size),
-                    _ => return Err(invalid("it has a malformed chunk size")),
-                },
+                State::Size if line[0].is_ascii_hexdigit() => {
+                    match httparse::parse_chunk_size(&line) {
+                        Ok(httparse::Status::Complete((_, 0))) => State::Trailers,
+                        Ok(httparse::Status::Complete((_, size))) => State::Data(size),
+                        _ => return Err(invalid("it has a malformed chunk size")),
+                    }
+                }
                 _ => return Err(invalid("it has a malformed chunk")),
             };
         }

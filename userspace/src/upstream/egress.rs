@@ -49,7 +49,10 @@ enum Hosts {
     All,
     Network(IpNet),
     /// `.example.com`, and with `apex` also `example.com`.
-    Domain { suffix: String, apex: bool },
+    Domain {
+        suffix: String,
+        apex: bool,
+    },
 }
 
 impl NoProxy {
@@ -95,7 +98,8 @@ impl NoProxy {
                 ip.is_none() && (host.ends_with(suffix) || *apex && host == &suffix[1..])
             }
         };
-        let on_port = |only: &Option<String>| only.as_ref().is_none_or(|only| *only == port.to_string());
+        let on_port =
+            |only: &Option<String>| only.as_ref().is_none_or(|only| *only == port.to_string());
         host == "localhost"
             || ip.is_some_and(|ip| ip.is_loopback())
             || self.0.iter().any(|(hosts, only)| covers(hosts) && on_port(only))
@@ -131,14 +135,24 @@ mod tests {
             ("[fd00::1]:443", "fd00::1", 443, true),
             (":443,,", "example.com", 443, false),
         ] {
-            assert_eq!(NoProxy::parse(list).matches(host, port), expected, "{list:?} {host}:{port}");
+            assert_eq!(
+                NoProxy::parse(list).matches(host, port),
+                expected,
+                "{list:?} {host}:{port}"
+            );
         }
     }
 
     #[test]
     fn upper_case_wins_and_each_scheme_has_its_variable() {
-        let set = [("HTTPS_PROXY", "upper:1"), ("https_proxy", "lower:1"), ("HTTP_PROXY", ""), ("http_proxy", "plain:1")];
-        let lookup = |name: &str| set.iter().find(|(n, _)| *n == name).map(|(_, v)| (*v).to_owned());
+        let set = [
+            ("HTTPS_PROXY", "upper:1"),
+            ("https_proxy", "lower:1"),
+            ("HTTP_PROXY", ""),
+            ("http_proxy", "plain:1"),
+        ];
+        let lookup =
+            |name: &str| set.iter().find(|(n, _)| *n == name).map(|(_, v)| (*v).to_owned());
         let egress = Egress::read(lookup).unwrap();
         let via = |url: &str| egress.proxy_for(&url.parse().unwrap()).unwrap().origin.host.clone();
         assert_eq!((via("https://a"), via("http://a")), ("upper".into(), "plain".into()));

@@ -63,10 +63,14 @@ fn explain_tls(kind: Kind, error: &rustls::Error, identity: Option<&str>) -> (Ki
             | Alert::UnsupportedCertificate
             | Alert::AccessDenied),
         ) => match identity {
-            Some(identity) => format!("rejected the client certificate {identity} (TLS alert {alert:?})"),
+            Some(identity) => {
+                format!("rejected the client certificate {identity} (TLS alert {alert:?})")
+            }
             None => "requires a client certificate; set certFile and keyFile".into(),
         },
-        E::AlertReceived(Alert::HandshakeFailure | Alert::ProtocolVersion | Alert::InsufficientSecurity)
+        E::AlertReceived(
+            Alert::HandshakeFailure | Alert::ProtocolVersion | Alert::InsufficientSecurity,
+        )
         | E::PeerIncompatible(_) => format!(
             "refused the TLS handshake ({error}); it may require a client certificate, or lack TLS \
              1.2 or later with ECDHE"

@@ -67,7 +67,9 @@ async fn next_head(conn: &mut Conn, unread: &mut Bytes) -> io::Result<Head> {
 
 fn try_head(conn: &mut Conn, unread: &mut Bytes) -> io::Result<Option<Head>> {
     loop {
-        if !unread.is_empty() && let Some(head) = Head::parse(unread)? {
+        if !unread.is_empty()
+            && let Some(head) = Head::parse(unread)?
+        {
             if head.status == StatusCode::SWITCHING_PROTOCOLS {
                 return Err(invalid("it switched protocols unasked"));
             }
@@ -104,15 +106,21 @@ pub async fn upload(
     }
     loop {
         if conn.try_flush().is_err() {
-            return Ok(Head { keep_alive: false, ..timeout(UPLOAD_IDLE, read_head(conn, unread)).await.map_err(io::Error::from)?? });
+            return Ok(Head {
+                keep_alive: false,
+                ..timeout(UPLOAD_IDLE, read_head(conn, unread)).await.map_err(io::Error::from)??
+            });
         }
         let blocked = conn.has_queued();
         match try_head(conn, unread)? {
             Some(head) if head.status.is_informational() => continue,
-            Some(head) => return Ok(Head { keep_alive: head.keep_alive && finished && !blocked, ..head }),
+            Some(head) => {
+                return Ok(Head { keep_alive: head.keep_alive && finished && !blocked, ..head });
+            }
             None => {}
         }
-        let interest = if blocked { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
+        let interest =
+            if blocked { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
         let frame = tokio::select! {
             ready = conn.ready(interest) => { ready?; continue }
             frame = upload.body.frame(), if !blocked && !finished => frame,
@@ -127,7 +135,9 @@ pub async fn upload(
             Some(Ok(data)) if !data.is_empty() => {
                 upload.sent.inc_by(data.len() as u64);
                 if chunked {
-                    conn.queue(&[format!("{:x}\r\n", data.len()).as_bytes(), &data, b"\r\n"].concat())?;
+                    conn.queue(
+                        &[format!("{:x}\r\n", data.len()).as_bytes(), &data, b"\r\n"].concat(),
+                    )?;
                 } else {
                     conn.queue(&data)?;
                     finished = upload.body.is_end_stream();

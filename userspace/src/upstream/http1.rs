@@ -37,7 +37,9 @@ impl Request {
             head.extend_from_slice(part.as_bytes());
         }
         let extra = extra.iter().map(|(name, value)| (*name, value.as_bytes()));
-        for (name, value) in extra.chain(self.headers.iter().map(|(n, v)| (n.as_str(), v.as_bytes()))) {
+        for (name, value) in
+            extra.chain(self.headers.iter().map(|(n, v)| (n.as_str(), v.as_bytes())))
+        {
             for part in [name.as_bytes(), b": ", value, b"\r\n"] {
                 head.extend_from_slice(part);
             }
@@ -73,7 +75,9 @@ impl Head {
             Ok(_) | Err(httparse::Error::TooManyHeaders) => {
                 return Err(invalid("its head exceeds 64 KiB or 100 headers"));
             }
-            Err(_) => return Err(invalid("it is not HTTP/1; if the server speaks TLS, use https://")),
+            Err(_) => {
+                return Err(invalid("it is not HTTP/1; if the server speaks TLS, use https://"));
+            }
         };
         let mut headers = HeaderMap::with_capacity(parsed.headers.len());
         for field in parsed.headers.iter() {
@@ -107,7 +111,8 @@ impl Head {
         if !self.headers.contains_key(header::CONTENT_LENGTH) {
             return Ok(Framing::Close);
         }
-        let lengths: Vec<_> = tokens(&self.headers, &header::CONTENT_LENGTH).map(parse_number).collect();
+        let lengths: Vec<_> =
+            tokens(&self.headers, &header::CONTENT_LENGTH).map(parse_number).collect();
         match lengths.first() {
             Some(&Some(length)) if lengths.iter().all(|other| *other == Some(length)) => {
                 self.headers.insert(header::CONTENT_LENGTH, length.into());
@@ -119,7 +124,10 @@ impl Head {
 }
 
 /// The items of a comma-separated header, over all of its lines.
-pub fn tokens<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = &'a str> + use<'a> {
+pub fn tokens<'a>(
+    headers: &'a HeaderMap,
+    name: &HeaderName,
+) -> impl Iterator<Item = &'a str> + use<'a> {
     let lines = headers.get_all(name).into_iter().map(|value| value.to_str().unwrap_or("?"));
     lines.flat_map(|line| line.split(',')).map(str::trim).filter(|token| !token.is_empty())
 }

@@ -60,8 +60,10 @@ impl Call<'_> {
     /// Tries each address once, for as long as that is safe. A request with an `upload`, even an
     /// empty one, is never sent twice.
     pub async fn send(&self, mut upload: Option<&mut Upload>) -> Result<Response, Error> {
-        let unresolved = |_| self.peer.error(Kind::Unreachable, None, &io::Error::other("DNS does not answer"));
-        let found = timeout_at(self.deadline, self.peer.addresses()).await.map_err(unresolved)??;
+        let unresolved =
+            |_| self.peer.error(Kind::Unreachable, None, &io::Error::other("DNS does not answer"));
+        let found =
+            timeout_at(self.deadline, self.peer.addresses()).await.map_err(unresolved)??;
         let Some(mut addresses) = found else { return self.attempt(None, true, upload).await };
         match self.pin {
             Some(key) => endpoints::pin(&mut addresses, key),
@@ -76,7 +78,9 @@ impl Call<'_> {
             let last = index + 1 == addresses.len();
             let error = match self.attempt(Some(address), last, upload.as_deref_mut()).await {
                 Ok(response) => return Ok(response),
-                Err(error) if upload.as_ref().is_some_and(|upload| upload.started) => return Err(error),
+                Err(error) if upload.as_ref().is_some_and(|upload| upload.started) => {
+                    return Err(error);
+                }
                 Err(error) => error,
             };
             // Waiting is worth it if any address might recover.
@@ -111,7 +115,9 @@ impl Call<'_> {
 
         let outcome = async {
             // A pooled connection may prove stale, so only what can be repeated uses one.
-            if upload.is_none() && let Some(conn) = slot.take() {
+            if upload.is_none()
+                && let Some(conn) = slot.take()
+            {
                 // A connection that was dropped silently must leave time for a fresh one.
                 let by = now + answer_by.saturating_duration_since(now) / 2;
                 if let Ok(answer) = self.exchange(conn, address, by, None).await {
@@ -122,7 +128,8 @@ impl Call<'_> {
             let patience = connect_by - now;
             let connecting = Box::pin(peer.connect(address, &clients));
             let conn = timeout_at(answer_by.min(Instant::now() + patience), connecting).await;
-            let conn = conn.map_err(|late| peer.error(Kind::Unreachable, address, &late.into()))??;
+            let conn =
+                conn.map_err(|late| peer.error(Kind::Unreachable, address, &late.into()))??;
             self.exchange(conn, address, answer_by, upload).await
         };
         match outcome.await {
@@ -167,7 +174,8 @@ impl Call<'_> {
             let head = timeout_at(answer_by, exchange::read_head(&mut conn, &mut unread)).await;
             head.map_err(io::Error::from).flatten().map_err(failed)?
         };
-        if self.plain_proxy().is_some() && head.status == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
+        if self.plain_proxy().is_some() && head.status == StatusCode::PROXY_AUTHENTICATION_REQUIRED
+        {
             let problem = "the proxy answered 407; check the credentials in the proxy's URL";
             return Err(Error::new(Kind::Permanent, problem));
         }
@@ -187,7 +195,8 @@ impl Call<'_> {
         }
         let Some(proxy) = self.plain_proxy() else { return self.request.encode("", &extra) };
         extra.extend(proxy.authorization.as_deref().map(|value| ("proxy-authorization", value)));
-        let host = address.map_or_else(|| self.peer.authority.clone(), |address| address.to_string());
+        let host =
+            address.map_or_else(|| self.peer.authority.clone(), |address| address.to_string());
         self.request.encode(&format!("http://{host}"), &extra)
     }
 

@@ -13,11 +13,7 @@ use http::Method;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{net::TcpStream, time::timeout};
 
-use super::{
-    Egress, Endpoints, Error, Kind, Request,
-    conn::Conn,
-    exchange::read_head,
-};
+use super::{Egress, Endpoints, Error, Kind, Request, conn::Conn, exchange::read_head};
 use crate::{
     route::{Addresses, Backend, Origin, Proxy, ProxyChoice, Scheme, TlsSettings, guard},
     trust::{Certificate, Clients, Trust},
@@ -77,7 +73,8 @@ impl Peer {
     /// addresses must pass the guard.
     pub fn foreign(&self, origin: Origin, choice: &ProxyChoice) -> Self {
         let backend = Backend::at(origin, TlsSettings::default());
-        let peer = Self::new(backend, self.trust.clone(), choice, Arc::default(), self.network.clone());
+        let peer =
+            Self::new(backend, self.trust.clone(), choice, Arc::default(), self.network.clone());
         Self { foreign: true, pool_name: format!("foreign {}", peer.pool_name).into(), ..peer }
     }
 
@@ -85,7 +82,10 @@ impl Peer {
     pub async fn addresses(&self) -> Result<Option<Vec<SocketAddr>>, Error> {
         let origin = &self.backend.origin;
         let forbidden = |why| {
-            Error::new(Kind::Permanent, format!("refusing the redirect to {origin}, which is {why}"))
+            Error::new(
+                Kind::Permanent,
+                format!("refusing the redirect to {origin}, which is {why}"),
+            )
         };
         if self.foreign {
             guard::check_host(&origin.host).map_err(forbidden)?;
@@ -99,13 +99,20 @@ impl Peer {
             })?,
         };
         if self.foreign {
-            addresses.iter().try_for_each(|address| guard::check(address.ip())).map_err(forbidden)?;
+            addresses
+                .iter()
+                .try_for_each(|address| guard::check(address.ip()))
+                .map_err(forbidden)?;
         }
         Ok(Some(addresses))
     }
 
     /// Opens a connection that is ready for requests.
-    pub(super) async fn connect(&self, address: Option<SocketAddr>, clients: &Clients) -> Result<Conn, Error> {
+    pub(super) async fn connect(
+        &self,
+        address: Option<SocketAddr>,
+        clients: &Clients,
+    ) -> Result<Conn, Error> {
         let mut conn = self.dial(address).await?;
         if self.backend.origin.scheme == Scheme::Https {
             let config = if self.foreign { &clients.storage } else { &clients.registry };
@@ -126,7 +133,8 @@ impl Peer {
         let name = format!("the proxy {}", proxy.origin.host_and_port());
         let failed = |error| Error::io(Kind::Unreachable, &name, &error, None);
         let found = tokio::net::lookup_host((proxy.origin.host.as_str(), proxy.origin.port)).await;
-        let mut conn = self.tcp(&found.map_err(failed)?.collect::<Vec<_>>()).await?.map_err(failed)?;
+        let mut conn =
+            self.tcp(&found.map_err(failed)?.collect::<Vec<_>>()).await?.map_err(failed)?;
         if origin.scheme == Scheme::Http {
             // Plain requests are handed to the proxy; most refuse to tunnel to their ports.
             return Ok(conn);
@@ -135,7 +143,8 @@ impl Peer {
         let target = address.map_or_else(|| origin.host_and_port(), |address| address.to_string());
         let mut extra = vec![("host", target.as_str())];
         extra.extend(proxy.authorization.as_deref().map(|value| ("proxy-authorization", value)));
-        let connect = Request { method: Method::CONNECT, target: target.clone(), ..Request::default() };
+        let connect =
+            Request { method: Method::CONNECT, target: target.clone(), ..Request::default() };
         conn.queue(&connect.encode("", &extra)).map_err(failed)?;
         let status = read_head(&mut conn, &mut Bytes::new()).await.map_err(failed)?.status;
         let (kind, remedy) = match status.as_u16() {
@@ -158,23 +167,36 @@ impl Peer {
         }
         Ok(TcpStream::connect(addresses).await.and_then(|tcp| {
             tcp.set_nodelay(true)?;
-            SockRef::from(&tcp).set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(30)))?;
+            SockRef::from(&tcp)
+                .set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(30)))?;
             Ok(Conn::new(tcp))
         }))
     }
 
     /// For diagnosis: whether a TCP connection, or a tunnel, can be opened within `limit`.
-    pub async fn probe_tcp(&self, address: Option<SocketAddr>, limit: Duration) -> Option<Result<(), Error>> {
+    pub async fn probe_tcp(
+        &self,
+        address: Option<SocketAddr>,
+        limit: Duration,
+    ) -> Option<Result<(), Error>> {
         Some(timeout(limit, self.dial(address)).await.ok()?.map(drop))
     }
 
     /// For diagnosis: the server's certificate, once verified.
-    pub async fn probe_tls(&self, address: Option<SocketAddr>) -> Result<Option<Certificate>, Error> {
+    pub async fn probe_tls(
+        &self,
+        address: Option<SocketAddr>,
+    ) -> Result<Option<Certificate>, Error> {
         let conn = self.connect(address, &self.trust.current()).await?;
         Ok(conn.certificate().and_then(Certificate::parse))
     }
 
-    pub(super) fn error(&self, kind: Kind, address: Option<SocketAddr>, error: &io::Error) -> Error {
+    pub(super) fn error(
+        &self,
+        kind: Kind,
+        address: Option<SocketAddr>,
+        error: &io::Error,
+    ) -> Error {
         let origin = &self.backend.origin;
         let server = match address.filter(|_| origin.ip().is_none()) {
             Some(address) => format!("{} ({address})", origin.host_and_port()),

@@ -86,8 +86,10 @@ impl Session {
                     while let Some(record) = traffic.next_record() {
                         let record = record.map_err(io::Error::other)?;
                         let room = plain.get_mut(written..written + record.payload.len());
-                        room.ok_or_else(|| io::Error::other(rustls::Error::PeerSentOversizedRecord))?
-                            .copy_from_slice(record.payload);
+                        room.ok_or_else(|| {
+                            io::Error::other(rustls::Error::PeerSentOversizedRecord)
+                        })?
+                        .copy_from_slice(record.payload);
                         written += record.payload.len();
                         consumed += record.discard;
                     }

@@ -24,7 +24,8 @@ impl Containerd {
              disabled_plugins = ['io.containerd.grpc.v1.cri', 'io.containerd.internal.v1.opt']\n"
         );
         let mut daemon = with_mounts("mount -t tmpfs run /run", "containerd");
-        let process = Process::start(daemon.arg("--config").arg(scratch::file("config.toml", config)?))?;
+        let process =
+            Process::start(daemon.arg("--config").arg(scratch::file("config.toml", config)?))?;
         let containerd = Self { socket, process };
         containerd.process.until(30, "containerd", || {
             std::os::unix::net::UnixStream::connect(&containerd.socket)?;
@@ -52,7 +53,9 @@ impl Containerd {
 
 /// skopeo or podman, with `certs` as `/etc/containers/certs.d`, and with no cache or state.
 pub fn containers_tool(program: &str, certs: Option<&Path>) -> Command {
-    let mut prelude = "mount -t tmpfs lib /var/lib; mount -t tmpfs run /run; mount -t tmpfs shm /dev/shm".to_owned();
+    let mut prelude =
+        "mount -t tmpfs lib /var/lib; mount -t tmpfs run /run; mount -t tmpfs shm /dev/shm"
+            .to_owned();
     if let Some(certs) = certs {
         prelude += "; cp -a /etc/containers /run/etc; mount --bind /run/etc /etc/containers; mkdir -p /etc/containers/certs.d";
         prelude = format!("{prelude}; mount --bind {} /etc/containers/certs.d", certs.display());
@@ -75,7 +78,11 @@ pub fn push(image: &Image, reference: &str) -> Command {
 /// Pulls with skopeo, which checks each blob's digest, and returns the manifest's.
 pub fn pull(reference: &str, options: &str) -> Result<String> {
     let folder = scratch::folder("pulled")?;
-    skopeo(&format!("copy -q --src-tls-verify=false {options} docker://{reference} dir:{}", folder.display())).run()?;
+    skopeo(&format!(
+        "copy -q --src-tls-verify=false {options} docker://{reference} dir:{}",
+        folder.display()
+    ))
+    .run()?;
     let digest = format!("sha256:{}", crate::sha256(&std::fs::read(folder.join("manifest.json"))?));
     std::fs::remove_dir_all(folder)?;
     Ok(digest)

@@ -42,7 +42,12 @@ impl Message {
 
     /// Fails unless the status is this.
     pub fn expect(self, status: u16) -> Result<Self> {
-        ensure!(self.status() == status, "expected {status}, got {} {:.300}", self.line, self.text());
+        ensure!(
+            self.status() == status,
+            "expected {status}, got {} {:.300}",
+            self.line,
+            self.text()
+        );
         Ok(self)
     }
 
@@ -78,7 +83,8 @@ impl Conn {
     pub fn send(&mut self, request: &str) -> Result<()> {
         let (line, headers) = request.split_once('\n').unwrap_or((request, ""));
         let host = format!("host: {}", self.tcp().peer_addr()?);
-        let host = (!headers.to_lowercase().lines().any(|h| h.starts_with("host:"))).then_some(host.as_str());
+        let host = (!headers.to_lowercase().lines().any(|h| h.starts_with("host:")))
+            .then_some(host.as_str());
         let lines: Vec<_> = host.into_iter().chain(headers.lines()).collect();
         self.write(format!("{line} HTTP/1.1\r\n{}\r\n\r\n", lines.join("\r\n")))
     }
@@ -131,7 +137,10 @@ impl Conn {
     fn line(&mut self) -> Result<String> {
         let mut line = String::new();
         self.0.read_line(&mut line)?;
-        Ok(line.strip_suffix("\r\n").ok_or(io::Error::from(io::ErrorKind::UnexpectedEof))?.to_owned())
+        Ok(line
+            .strip_suffix("\r\n")
+            .ok_or(io::Error::from(io::ErrorKind::UnexpectedEof))?
+            .to_owned())
     }
 
     fn exactly(&mut self, size: u64, into: &mut Vec<u8>) -> Result<()> {
@@ -143,7 +152,9 @@ impl Conn {
 
 /// One request on a fresh connection.
 pub fn ask(address: &str, request: &str) -> Result<Message> {
-    Conn::open(address).and_then(|mut conn| conn.ask(request)).with_context(|| format!("{address}: {request:.80}"))
+    Conn::open(address)
+        .and_then(|mut conn| conn.ask(request))
+        .with_context(|| format!("{address}: {request:.80}"))
 }
 
 /// A server that follows a script, for the faults that a real registry will not produce.

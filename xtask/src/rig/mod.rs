@@ -5,6 +5,7 @@
 pub mod clients;
 pub mod http;
 mod net;
+mod nginx;
 mod pki;
 pub mod process;
 mod registry;
@@ -16,6 +17,7 @@ use std::net::TcpListener;
 use anyhow::Result;
 pub use clients::Containerd;
 pub use net::Net;
+pub use nginx::nginx;
 pub use pki::Pair;
 pub use process::Process;
 pub use registry::Registry;
@@ -46,11 +48,9 @@ impl Rig {
              ip addr add fd99::1/64 dev eth0 nodad",
             far.path()
         ))?;
-        far.sh(
-            "for host in 2 3 4; do ip addr add 10.99.0.$host/24 dev eth0; done
+        far.sh("for host in 2 3 4; do ip addr add 10.99.0.$host/24 dev eth0; done
              ip addr add fd99::2/64 dev eth0 nodad
-             ip link set eth0 up",
-        )?;
+             ip link set eth0 up")?;
         node.enter()?;
         Ok(Self { node, far })
     }
@@ -81,5 +81,7 @@ impl Rig {
 
 /// The command for the rule with which OVN-Kubernetes serves a NodePort to the host.
 pub fn ovn_rule(port: u16, to: &str) -> String {
-    format!("iptables -t nat -A OUTPUT -p tcp -m addrtype --dst-type LOCAL --dport {port} -j DNAT --to {to}")
+    format!(
+        "iptables -t nat -A OUTPUT -p tcp -m addrtype --dst-type LOCAL --dport {port} -j DNAT --to {to}"
+    )
 }

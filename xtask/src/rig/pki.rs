@@ -25,9 +25,16 @@ impl Pair {
     }
 
     pub fn issue_to(&self, subject: &str, names: &str) -> Result<Self> {
-        let names = if names.is_empty() { String::new() } else { format!("-addext subjectAltName={names}") };
+        let names = if names.is_empty() {
+            String::new()
+        } else {
+            format!("-addext subjectAltName={names}")
+        };
         let (cert, key) = (self.cert.display(), self.key.display());
-        Self::request(subject, &format!("-CA {cert} -CAkey {key} -addext basicConstraints=CA:FALSE {names}"))
+        Self::request(
+            subject,
+            &format!("-CA {cert} -CAkey {key} -addext basicConstraints=CA:FALSE {names}"),
+        )
     }
 
     pub fn request(subject: &str, options: &str) -> Result<Self> {
@@ -43,7 +50,12 @@ impl Pair {
     /// The same certificate, signed again by `issuer` so that it has expired.
     pub fn expired(&self, issuer: &Self) -> Result<Self> {
         let cert = Scratch::get()?.path("expired.crt");
-        cmd!("openssl", "x509", "-in", self.cert, "-out", cert, "-CA", issuer.cert, "-CAkey", issuer.key, "-days", "-1").run()?;
+        let request = cmd!("openssl", "x509", "-in", self.cert, "-key", self.key)
+            .words("-x509toreq -copy_extensions copy")
+            .run()?;
+        cmd!("openssl", "x509", "-out", cert, "-CA", issuer.cert, "-CAkey", issuer.key)
+            .words("-req -days -1 -copy_extensions copy")
+            .feed(request.as_bytes())?;
         Ok(Self { cert, key: self.key.clone() })
     }
 

@@ -37,8 +37,14 @@ impl Process {
     }
 
     /// Like [`eventually`], with the log in the error.
-    pub fn until<T>(&self, seconds: u64, what: &str, attempt: impl FnMut() -> Result<T>) -> Result<T> {
-        eventually(seconds, what, attempt).with_context(|| format!("its log ends:\n{}", cmd::tail(&self.log(), 25)))
+    pub fn until<T>(
+        &self,
+        seconds: u64,
+        what: &str,
+        attempt: impl FnMut() -> Result<T>,
+    ) -> Result<T> {
+        eventually(seconds, what, attempt)
+            .with_context(|| format!("its log ends:\n{}", cmd::tail(&self.log(), 25)))
     }
 
     pub fn pid(&self) -> u32 {
@@ -70,20 +76,23 @@ impl Process {
         let mut all = vec![self.pid()];
         let mut next = 0;
         while let Some(pid) = all.get(next).copied() {
-            let children = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap_or_default();
+            let children =
+                fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap_or_default();
             all.extend(children.split_whitespace().filter_map(|child| child.parse::<u32>().ok()));
             next += 1;
         }
         all
     }
 
-    /// The proportional set size of it and its descendants, in KiB.
-    pub fn memory(&self) -> u64 {
-        let pss = |pid: &u32| {
+    /// A measure of its and its descendants' memory in KiB, such as `Pss:` or `Anonymous:`.
+    pub fn memory(&self, measure: &str) -> u64 {
+        let size = |pid: &u32| {
             let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).ok()?;
-            rollup.lines().find_map(|line| line.strip_prefix("Pss:")?.trim().strip_suffix(" kB")?.parse::<u64>().ok())
+            rollup.lines().find_map(|line| {
+                line.strip_prefix(measure)?.trim().strip_suffix(" kB")?.parse::<u64>().ok()
+            })
         };
-        self.family().iter().filter_map(pss).sum()
+        self.family().iter().filter_map(size).sum()
     }
 
     pub fn descriptors(&self) -> Result<usize> {
@@ -106,5 +115,12 @@ impl Drop for Process {
 
 /// `program`, run after a shell `prelude` in a mount namespace of its own.
 pub fn with_mounts(prelude: &str, program: impl AsRef<Path>) -> Command {
-    cmd!("unshare", "--mount", "sh", "-ec", format!("{prelude}\nexec \"$0\" \"$@\""), program.as_ref())
+    cmd!(
+        "unshare",
+        "--mount",
+        "sh",
+        "-ec",
+        format!("{prelude}\nexec \"$0\" \"$@\""),
+        program.as_ref()
+    )
 }

@@ -44,7 +44,11 @@ impl Registry {
         let config = json!({ "version": "0.1", "log": self.config["log"], "storage": self.config["storage"] });
         let net = Net::new()?;
         let _open = Self { storage: self.storage.clone(), config }.start(&net, "127.0.0.1:5000")?;
-        net.run(|| images.iter().try_for_each(|(name, image)| clients::push(image, &format!("127.0.0.1:5000/{name}")).run().map(drop)))
+        net.run(|| {
+            images.iter().try_for_each(|(name, image)| {
+                clients::push(image, &format!("127.0.0.1:5000/{name}")).run().map(drop)
+            })
+        })
     }
 
     /// Adds a login, and returns it as `user:password`.

@@ -12,7 +12,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
-use nix::sys::signal::{SigSet, Signal};
+use signal_hook::{consts, iterator::Signals};
 
 use crate::cmd;
 
@@ -49,7 +49,10 @@ impl Scratch {
     fn create() -> Result<Self> {
         crate::tools::require_root("test")?;
         let mounts = fs::read_to_string("/proc/self/mounts")?;
-        let mount = mounts.lines().map(|line| line.split(' ').collect::<Vec<_>>()).find(|f| f.get(2) == Some(&"cgroup2"));
+        let mount = mounts
+            .lines()
+            .map(|line| line.split(' ').collect::<Vec<_>>())
+            .find(|f| f.get(2) == Some(&"cgroup2"));
         let mount = PathBuf::from(mount.context("the rig needs a mounted cgroup2 file system")?[1]);
         let own = fs::read_to_string("/proc/self/cgroup")?;
         let home = mount.join(own.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or(""));
@@ -62,7 +65,8 @@ impl Scratch {
 
         let cgroup = top.join("main");
         fs::create_dir(&folder)?;
-        fs::create_dir_all(&cgroup).with_context(|| format!("cannot create {}", cgroup.display()))?;
+        fs::create_dir_all(&cgroup)
+            .with_context(|| format!("cannot create {}", cgroup.display()))?;
         join(&cgroup)?;
         let (_, most) = nix::sys::resource::getrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE)?;
         nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE, most, most)?;
@@ -85,16 +89,15 @@ impl Scratch {
         }
     }
 
-    /// Makes Ctrl-C and SIGTERM clean up before exiting. Call it before any thread starts.
+    /// Makes Ctrl-C and SIGTERM clean up before exiting.
     pub fn finish_on_signal() -> Result<()> {
-        let signals: SigSet = [Signal::SIGINT, Signal::SIGTERM].into_iter().collect();
-        signals.thread_block()?;
+        let mut signals = Signals::new([consts::SIGINT, consts::SIGTERM])?;
         std::thread::spawn(move || {
-            let signal = signals.wait();
+            let signal = signals.forever().next();
             // Holding the streams keeps the main thread from reporting the consequences.
             let _quiet = (std::io::stdout().lock(), std::io::stderr().lock());
             Self::finish();
-            std::process::exit(128 + signal.map_or(0, |signal| signal as i32));
+            std::process::exit(128 + signal.unwrap_or(0));
         });
         Ok(())
     }

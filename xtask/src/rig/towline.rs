@@ -36,7 +36,9 @@ impl Towline {
 
     /// Gives the same environment to a command that wraps towline.
     pub fn confine(command: &mut Command) -> Result<&mut Command> {
-        clients::without_proxy(command).env("KUBECONFIG", "/nonexistent").env_remove("KUBERNETES_SERVICE_HOST");
+        clients::without_proxy(command)
+            .env("KUBECONFIG", "/nonexistent")
+            .env_remove("KUBERNETES_SERVICE_HOST");
         Ok(command.env("TOWLINE_CGROUP", &Scratch::get()?.cgroup))
     }
 
@@ -50,7 +52,8 @@ impl Towline {
     /// Starts it and waits until it answers.
     pub fn spawn(command: &mut Command) -> Result<Self> {
         let socket = Scratch::get()?.path("admin.sock");
-        let towline = Self { process: Process::start(command.env("TOWLINE_ADMIN_SOCKET", &socket))?, socket };
+        let towline =
+            Self { process: Process::start(command.env("TOWLINE_ADMIN_SOCKET", &socket))?, socket };
         towline.until(20, "towline to start", || towline.admin("/healthz"))?;
         Ok(towline)
     }
@@ -73,7 +76,8 @@ impl Towline {
     pub fn metric(&self, prefix: &str) -> Result<u64> {
         let (text, prefix) = (self.admin("/metrics")?, format!("towline_{prefix}"));
         let series = text.lines().filter(|line| line.starts_with(&prefix));
-        let values: Vec<u64> = series.filter_map(|line| line.rsplit(' ').next()?.parse().ok()).collect();
+        let values: Vec<u64> =
+            series.filter_map(|line| line.rsplit(' ').next()?.parse().ok()).collect();
         ensure!(!values.is_empty(), "there is no series {prefix}");
         Ok(values.iter().sum())
     }

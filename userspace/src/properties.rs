@@ -1,0 +1,96 @@
+//! Seeded property tests of the pure decisions.
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed};
+
+use crate::{
+    forward::{range::Span, redirect::Hop, rewrite::Rewriter},
+    fuzzing,
+    trust::pem,
+    upstream::egress::NoProxy,
+};
+
+const REST: &str = "/[a-zA-Z0-9%/._~+=&?,;:@|-]{0,40}";
+
+/// Text made of the pieces that the parsers look for.
+fn syntax() -> impl Strategy<Value = String> {
+    let pieces = "https://|//|reg|:|443|/|..|?|#|@|[|]|::1|<|>|\"|\\|=|,| |realm|bytes |-|*|.|0|9|é|\r\n|\n|;|\
+                  HTTP/1.1 200 OK\r\n|content-length: |-----BEGIN CERTIFICATE-----|-----END|routes|{|}";
+    vec(select(pieces.split('|').collect::<Vec<_>>()), 0..14).prop_map(|pieces| pieces.concat())
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(31999), failure_persistence: None, ..ProptestConfig::with_cases(512) })]
+
+    #[test]
+    fn every_parser_keeps_its_promises(text in syntax(), tail in vec(any::<u8>(), 0..3)) {
+        use fuzzing::{certificates, chunked, config, content_range, no_proxy, response_head, rewriters, url};
+        for check in [certificates, chunked, config, content_range, no_proxy, response_head, rewriters, url] {
+            check(&[text.as_bytes(), &tail].concat());
+        }
+    }
+
+    #[test]
+    fn rewriting_replaces_the_origin_and_no_other_byte(rest in REST, other in "[a-z<>=, ]{0,12}") {
+        let (registry, dialled) = (fuzzing::registry(), "http://[::1]:7".parse().unwrap());
+        let rewriter = Rewriter { registry: &registry, realm: None, dialled: &dialled };
+        let forms = |origin: &str| [
+            format!("{origin}{rest}"),
+            format!("<{origin}{rest}>; title=\"{other}\""),
+            format!("Bearer scope=\"{other}\",realm=\"{origin}{rest}\""),
+        ];
+        let [url, link, challenge] = forms("https://reg");
+        let rewritten = [rewriter.url(&url).unwrap(), rewriter.link(&link), rewriter.challenge(&challenge, &mut None)];
+        prop_assert_eq!(rewritten, forms("http://[::1]:7"));
+    }
+
+    #[test]
+    fn a_storage_url_keeps_every_byte(rest in REST) {
+        let start = Hop { origin: None, target: "/".into() };
+        let hop = start.follow(format!("https://s3{rest}").as_bytes(), &fuzzing::registry(), false).unwrap();
+        prop_assert_eq!(hop.target, rest);
+    }
+
+    #[test]
+    fn a_continuation_is_accepted_only_if_it_holds_the_next_byte(next in 0..50_u64, first in 0..50_u64, len in 1..50_u64) {
+        let mut owed = Span { next, end: Some(100), total: Some(100) };
+        let offered = Span::parse(&format!("bytes {first}-{}/100", first + len - 1)).unwrap();
+        prop_assert_eq!(owed.continue_with(offered).ok(), (first..first + len).position(|byte| byte == next).map(|at| at as u64));
+        prop_assert_eq!(Span::parse(&format!("{}/100", owed.to_range())), Some(owed));
+    }
+
+    #[test]
+    fn chunks_decode_however_they_are_split(chunks in vec(vec(any::<u8>(), 1..40), 0..5), step in 1..60_usize) {
+        let framed = chunks.iter().map(Vec::as_slice).chain([&[][..]]).map(|chunk| [format!("{:X}\r\n", chunk.len()).as_bytes(), chunk, b"\r\n"].concat());
+        prop_assert_eq!(fuzzing::dechunk(&framed.flatten().collect::<Vec<_>>(), step), Some((chunks.concat(), true)));
+    }
+
+    #[test]
+    fn no_proxy_matches_whole_labels(entry in vec("[ab]{1,2}", 1..3), host in vec("[ab]{1,2}", 1..4), dot in select(&["", ".", "*."][..])) {
+        let expected = host.ends_with(&entry) && (dot.is_empty() || host != entry);
+        prop_assert_eq!(NoProxy::parse(&format!("x, {dot}{}", entry.join("."))).matches(&host.join("."), 443), expected);
+    }
+
+    #[test]
+    fn no_proxy_matches_networks_by_prefix(network: u32, flipped in 0..32_u32, prefix in 1..=32_u32) {
+        let (network, ip) = (network | 1 << 31, std::net::Ipv4Addr::from_bits);
+        let host = ip(network ^ 1 << (31 - flipped));
+        let matches = NoProxy::parse(&format!("{}/{prefix}", ip(network))).matches(&host.to_string(), 443);
+        prop_assert_eq!(matches, flipped >= prefix || host.is_loopback());
+    }
+
+    #[test]
+    fn certificates_are_found_in_any_layout(
+        count in 1..3_usize,
+        width in 1..200_usize,
+        end in select(&["\n", "\r\n", "\r", " ", "", " \t\n    ", "\\n", "\n> "][..]),
+        prose in "[a-zA-Z0-9 =:,\n]{0,30}",
+    ) {
+        static DER: std::sync::LazyLock<Vec<u8>> =
+            std::sync::LazyLock::new(|| rcgen::generate_simple_self_signed(["a".into()]).unwrap().cert.der().to_vec());
+        let text = BASE64_STANDARD.encode(&*DER);
+        let lines: Vec<_> = text.as_bytes().chunks(width).map(String::from_utf8_lossy).collect();
+        let block = format!("{prose}-----BEGIN CERTIFICATE-----{end}{}{end}-----END CERTIFICATE-----", lines.join(end));
+        prop_assert_eq!(pem::certificates(block.repeat(count).as_bytes()), Ok(vec![DER.clone().into(); count]));
+    }
+}

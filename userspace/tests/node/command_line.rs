@@ -1,0 +1,53 @@
+//! Flags, exit codes and the admin endpoints.
+
+use crate::support::*;
+
+#[test]
+fn bad_configuration_exits_2_and_names_the_place() -> Result<()> {
+    let _rig = Rig::new()?;
+    let typo = scratch::file("typo.yaml", "routes:\n- port: 1\n  upstrem: http://a\n")?;
+    let (typo, empty) = (format!("--config {}", typo.display()), scratch::file("empty.crt", "")?);
+    let empty = format!("--route 1=https://a --ca-file {}", empty.display());
+    for (flags, parts) in [
+        (typo.as_str(), ["typo.yaml", "line 3"]),
+        ("--config /nonexistent.yaml", ["/nonexistent.yaml", "cannot read"]),
+        ("--route 1=http://a --route 1=http://b", ["--route 1", "duplicate port"]),
+        ("--route 1=registry:5000", ["--route 1", "https://"]),
+        ("--route 1=http://a --route 2=http://127.0.0.1:1", ["--route 2", "loop"]),
+        ("--route 1=https://a --ca-file /nonexistent.crt", ["/nonexistent.crt", "cannot read"]),
+        (&empty, ["empty.crt", "no certificate found"]),
+        ("--route 1=http://a --cgroup /etc", ["--cgroup", "not a cgroup v2"]),
+        ("--route 1=http://a --drain-timeout soon", ["--drain-timeout", "20s"]),
+        ("", ["no routes", "--route"]),
+    ] {
+        let outcome = run_command(flags)?.outcome(&[])?;
+        assert_eq!(outcome.code, Some(2), "{flags}: {}", outcome.text());
+        expect_text(&outcome.stderr, &parts)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn the_second_address_serves_metrics_alone() -> Result<()> {
+    let _rig = Rig::new()?;
+    let mut command = run_command("--metrics-listen 10.99.0.1:9732")?;
+    let _towline =
+        Towline::start(command.env("TOWLINE_ROUTE", "1=http://10.99.0.2,2=http://10.99.0.3"))?;
+    for path in ["/healthz", "/readyz", "/status", "/metrics"] {
+        ask("127.0.0.1:9731", &format!("GET {path}"))?.expect(200)?;
+        ask("10.99.0.1:9732", &format!("GET {path}"))?.expect(if path == "/metrics" {
+            200
+        } else {
+            404
+        })?;
+    }
+    assert!(Conn::open("10.99.0.1:9731").is_err());
+    Ok(())
+}
+
+#[test]
+fn version_help_and_completions_print() -> Result<()> {
+    expect_text(&cmd!(BINARY, "--version").run()?, &[env!("CARGO_PKG_VERSION")])?;
+    expect_text(&cmd!(BINARY, "run", "--help").run()?, &["Examples:", "TOWLINE_ROUTE"])?;
+    cmd!("bash", "-n").feed(cmd!(BINARY, "completions", "bash").run()?.as_bytes()).map(drop)
+}

@@ -1,0 +1,67 @@
+//! Clients and servers that ask for too much.
+
+use crate::support::*;
+
+#[test]
+fn large_heads_pass_and_oversized_ones_are_refused() -> Result<()> {
+    let rig = Rig::new()?;
+    let script = rig.script(|_, request, conn| {
+        conn.reply(&format!("200 OK\nx-big: {}", "x".repeat(request.target()[1..].parse()?)), "")
+    })?;
+    let _towline = run_for(&script, "")?;
+    let with_token =
+        |size| ask(ROUTED, &format!("GET /60000\nauthorization: {}", "x".repeat(size)));
+    assert_eq!(with_token(60_000)?.expect(200)?.header("x-big").map(str::len), Some(60_000));
+    with_token(140_000)?.expect(431)?;
+    expect_error(&ask(ROUTED, "GET /70000")?.expect(502)?, &["exceeds 64 KiB"])
+}
+
+#[test]
+fn garbage_from_either_side_is_refused() -> Result<()> {
+    let rig = Rig::new()?;
+    let _towline = run_for(&rig.script(|_, _, conn| conn.write("SSH-2.0-OpenSSH\r\n"))?, "")?;
+    let mut conn = Conn::open(ROUTED)?;
+    conn.write("\0\x01 not HTTP\r\n\r\n")?;
+    conn.receive()?.expect(400)?;
+    expect_failure(502, &["it is not HTTP/1"])
+}
+
+#[test]
+fn stalled_clients_hold_up_no_other_pull() -> Result<()> {
+    let (rig, blob) = (Rig::new()?, std::sync::Arc::new(noise(1, 32 * MIB)));
+    let served = blob.clone();
+    let script =
+        rig.script(move |_, request, conn| send_blob(conn, request, &served, usize::MAX))?;
+    // Stalled clients also take all of the budget for parallel ranges.
+    let _towline = run_route(json!({ "upstream": script.url(), "parallelRanges": 4 }))?;
+    let mut stalled = Vec::new();
+    for _ in 0..40 {
+        let (mut unread, mut unfinished) = (Conn::open(ROUTED)?, Conn::open(ROUTED)?);
+        unread.send(GET_BLOB)?;
+        unread.head()?;
+        unfinished.write("GET /v2/ HT")?;
+        stalled.extend([unread, unfinished]);
+    }
+    expect_blob(&blob)
+}
+
+#[test]
+fn running_out_of_descriptors_spares_a_pull_in_flight_and_passes() -> Result<()> {
+    let (rig, blob) = (Rig::new()?, noise(1, 32 * MIB));
+    let served = blob.clone();
+    let script = rig.script(move |_, request, conn| send_blob(conn, request, &served, 8 * MIB))?;
+    let towline = Towline::start(&mut wrapped(
+        "prlimit --nofile=128",
+        &format!("run --route 31999={}", script.url()),
+    )?)?;
+    let mut pull = Conn::open(ROUTED)?;
+    pull.send(GET_BLOB)?;
+    let mut answer = pull.head()?;
+
+    let mut flood = (0..300).map(|_| Conn::open(ROUTED)).collect::<Result<Vec<_>>>()?;
+    expect_error(&flood[299].receive()?.expect(503)?, &["too many connections", "128 open files"])?;
+    pull.body(&mut answer)?;
+    assert!(answer.body == blob && towline.metric("refused_connections_total")? > 0);
+    // The flood's idle connections make way, though their client keeps them open.
+    eventually(10, "room", || expect_blob(&blob))
+}

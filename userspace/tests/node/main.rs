@@ -1,0 +1,19 @@
+//! The real binary on the real kernel, each test on a throwaway node of its own.
+//!
+//! `cargo xtask test` installs what these need and runs them.
+
+mod chaos;
+mod command_line;
+mod direct;
+mod egress;
+mod faults;
+mod kernel;
+mod lifecycle;
+mod limits;
+mod node_trust;
+mod parallel;
+mod protocol;
+mod pulls;
+mod storage;
+mod support;
+mod trust;

@@ -1,0 +1,102 @@
+//! Certificates on the way to the registry, and their rotation.
+
+use std::{fs, os::unix::fs::symlink, path::Path};
+
+use crate::support::*;
+
+#[test]
+fn each_bad_certificate_answers_at_once_with_its_own_cause() -> Result<()> {
+    let (rig, ca, stranger) =
+        (Rig::new()?, Pair::authority("Corp CA")?, Pair::authority("Corp CA 2")?);
+    let good = ca.issue(FAR_NAMES)?;
+    for (pair, parts) in [
+        (stranger.issue(FAR_NAMES)?, ["\"Corp CA 2\"", "does not contain; add it there"]),
+        (good.expired(&ca)?, ["expired on", "renew it"]),
+        (ca.issue("DNS:other.test")?, ["for other.test, not for the name 10.99.0.2", "serverName"]),
+        (ca.issue("")?, ["no subject alternative name", "reissue"]),
+    ] {
+        let _registry = Registry::new()?.tls(&pair).start(&rig.far, REGISTRY)?;
+        // Were the request held, the client would give up first.
+        let towline = run(&format!(
+            "--hold-timeout 1h --route 31999=https://{REGISTRY} --ca-file {}",
+            ca.cert.display()
+        ))?;
+        expect_failure(502, &parts)?;
+        towline.await_log(&parts)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn there_is_no_downgrade_to_plain_http() -> Result<()> {
+    let rig = Rig::new()?;
+    let _registry = Registry::new()?.start(&rig.far, REGISTRY)?;
+    let _towline = run(&format!("--route 31999=https://{REGISTRY}"))?;
+    expect_failure(502, &["does not speak TLS"])
+}
+
+#[test]
+fn a_routes_ca_replaces_the_system_roots() -> Result<()> {
+    let (rig, secure, other) = (Rig::new()?, Secure::new()?, Pair::authority("Other")?);
+    let _registry = secure.start(&rig)?;
+    for (flag, status) in
+        [(String::new(), 200), (format!("--ca-file {}", other.cert.display()), 502)]
+    {
+        let mut command = run_command(&format!("--route 31999=https://{REGISTRY} {flag}"))?;
+        let _towline = Towline::start(command.env("SSL_CERT_FILE", &secure.ca.cert))?;
+        ask(ROUTED, "GET /v2/")?.expect(status)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_self_signed_certificate_is_its_own_ca_with_name_and_dates_checked() -> Result<()> {
+    let rig = Rig::new()?;
+    let own = Pair::request("/CN=registry", "-addext subjectAltName=DNS:registry.test")?;
+    for (pair, name, status) in [
+        (&own, "registry.test", 200),
+        (&own, "other.test", 502),
+        (&own.expired(&own)?, "registry.test", 502),
+    ] {
+        let _registry = Registry::new()?.tls(pair).start(&rig.far, REGISTRY)?;
+        let _towline = run(&format!(
+            "--route 31999=https://{REGISTRY} --server-name {name} --ca-file {}",
+            pair.cert.display()
+        ))?;
+        ask(ROUTED, "GET /v2/")?.expect(status)?;
+    }
+    Ok(())
+}
+
+/// Changes a folder as the kubelet changes a mounted ConfigMap.
+fn project(folder: &Path, files: [&Path; 3]) -> Result<()> {
+    let version = scratch::folder("version")?;
+    for (name, from) in ["ca.crt", "tls.crt", "tls.key"].into_iter().zip(files) {
+        fs::copy(from, version.join(name))?;
+        let _ = symlink(Path::new("..data").join(name), folder.join(name));
+    }
+    symlink(version, folder.join("..new"))?;
+    Ok(fs::rename(folder.join("..new"), folder.join("..data"))?)
+}
+
+#[test]
+fn trust_follows_a_symlink_swap_and_outlives_a_broken_one() -> Result<()> {
+    let (rig, mut secure, old) = (Rig::new()?, Secure::new()?, Pair::authority("Old CA")?);
+    secure.registry.config["http"]["tls"]["clientcas"] = json!([secure.ca.cert]);
+    let (stale, client, folder) =
+        (old.issue("")?, secure.ca.issue("")?, scratch::folder("mounted")?);
+    project(&folder, [&old.cert, &stale.cert, &stale.key])?;
+    let (_registry, mut route) = (secure.start(&rig)?, secure.route());
+    route["tls"] = json!({ "caFile": folder.join("ca.crt"), "certFile": folder.join("tls.crt"), "keyFile": folder.join("tls.key") });
+    let towline = run_route(route)?;
+    expect_failure(502, &["unknown issuer"])?;
+
+    project(&folder, [&secure.ca.cert, &stale.cert, &stale.key])?;
+    eventually(5, "the new CA", || expect_failure(502, &["client certificate"]))?;
+    project(&folder, [&secure.ca.cert, &client.cert, &client.key])?;
+    eventually(5, "the new identity", || ask(ROUTED, "GET /v2/")?.expect(200))?;
+
+    project(&folder, [&client.key, &client.cert, &stale.key])?;
+    towline.await_log(&["no certificate found", "does not match", "keeping the last good one"])?;
+    secure.pull("")
+}
