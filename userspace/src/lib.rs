@@ -10,6 +10,8 @@ pub mod fuzzing;
 mod properties;
 
 mod cli;
+mod doctor;
+mod install;
 
 mod admin;
 mod daemon;

@@ -27,6 +27,8 @@ pub struct RouteStatus {
     pub source: String,
     pub mode: Mode,
     pub upstream: String,
+    /// `namespace/name`, if it leads to a Service.
+    pub service: Option<String>,
     pub endpoints: Vec<EndpointStatus>,
     pub health: Health,
     pub in_flight: i64,

@@ -1,5 +1,6 @@
 //! What the tests, the demo, the benchmarks and the release build share.
 
+pub mod cluster;
 pub mod cmd;
 pub mod oci;
 pub mod rig;

@@ -1,7 +1,10 @@
 //! Project automation: `cargo xtask <task>`.
 
 mod demo;
+mod dist;
+mod e2e;
 mod ebpf;
+mod manifests;
 
 use std::{os::unix::process::CommandExt, process::ExitCode};
 
@@ -23,6 +26,16 @@ enum Task {
         /// Run only the tests whose names contain this
         filter: Option<String>,
     },
+    /// Prove it on real Kubernetes
+    E2e(e2e::Options),
+    /// Build the static binary, its image, an SBOM and checksums into target/dist
+    Dist,
+    /// Render deploy/manifests from the chart
+    Manifests {
+        /// Only fail if they are stale
+        #[arg(long)]
+        check: bool,
+    },
     /// Measure towline beside its peers
     #[command(disable_help_flag = true)]
     Bench {
@@ -38,15 +51,7 @@ enum Task {
 }
 
 fn main() -> ExitCode {
-    let outcome = run(Task::parse());
-    Scratch::finish();
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+Scratch::conclude(run(Task::parse()))
 }
 
 fn run(task: Task) -> Result<()> {
@@ -57,7 +62,10 @@ fn run(task: Task) -> Result<()> {
             .args(options)
             .exec()
             .into()),
-        Task::Ebpf { check } => ebpf::run(check),
+        Task::E2e(options) => Scratch::finish_on_signal().and_then(|()| e2e::run(&options)),
+Task::Dist => dist::build().map(drop),
+Task::Manifests { check } => manifests::run(check),
+Task::Ebpf { check } => ebpf::run(check),
     }
 }
 
@@ -65,7 +73,7 @@ fn test(filter: Option<String>) -> Result<()> {
     tools::require_root("test")?;
     tools::debian(tools::RIG)?;
     tools::debian(&[
-        ("curl", "curl"),
+        ("curl", "curl"),("script", "bsdutils"),
         ("htpasswd", "apache2-utils"),
         ("nginx", "nginx-light"),
         ("tinyproxy", "tinyproxy-bin"),
@@ -73,7 +81,7 @@ fn test(filter: Option<String>) -> Result<()> {
         ("promtool", "prometheus"),
     ])?;
     // Most tests wait on other processes, so more threads than cores pay.
-    cargo("test --locked --package towline --package xtask --package towline-bench")
+    cargo("test --locked --package towline --package xtask --package towline-bench --package towline-launcher")
         .args(filter)
         .words("-- --test-threads 4")
         .show()

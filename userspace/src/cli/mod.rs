@@ -1,5 +1,7 @@
 //! The command line.
 
+mod doctor;
+mod install;
 mod logging;
 mod paint;
 mod run;
@@ -8,6 +10,7 @@ mod status;
 use std::{io::Write, process::ExitCode};
 
 use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
+use install::{ClusterArgs, InstallArgs, UninstallArgs};
 use run::{AdminArgs, RunArgs};
 
 use crate::{config::ConfigError, daemon, text, trust};
@@ -22,8 +25,10 @@ struct Cli {
 
 const EXAMPLES: &str = "\
 Examples:
+  towline install --preset zarf --airgap
   towline run --route 31999=https://registry.example.com:5000 --ca-file ca.crt
-  towline status
+  towline status --cluster
+  towline doctor
 
 Every flag also has a TOWLINE_* variable. Exit codes: 0 fine, 1 failed, 2 bad usage or config.";
 
@@ -33,18 +38,49 @@ Examples:
   towline run --discover zarf --redirect bind
   towline run --config /etc/towline/config.yaml --log-format json";
 
+const INSTALL_EXAMPLES: &str = "\
+Examples:
+  towline install --preset zarf --airgap
+  towline install --discover registry --image mirror.example.com/towline:0.1.0
+  towline install --route 31999=https://registry.example.com --ca-file ca.crt --dry-run";
+
+const DOCTOR_EXAMPLES: &str = "\
+Examples:
+  kubectl --namespace towline exec POD -- /towline doctor
+  towline doctor --route 31999=https://registry.example.com:5000 --ca-file ca.crt";
+
 #[derive(Subcommand)]
 enum Command {
     /// Serve routes on this node
     #[command(after_help = RUN_EXAMPLES)]
     Run(RunArgs),
     /// Show what a running towline is doing
+    #[command(after_help = "Examples:\n  towline status\n  towline status --cluster --output json")]
     Status {
+        /// Ask every node, through its pod
+        #[arg(long, env = "TOWLINE_CLUSTER", value_parser = clap::builder::BoolishValueParser::new())]
+        cluster: bool,
+        #[command(flatten)]
+        output: OutputArgs,
         #[command(flatten)]
         admin: AdminArgs,
         #[command(flatten)]
-        output: OutputArgs,
+        connection: ClusterArgs,
     },
+    /// Follow a pull's path on this node, and say where it breaks
+    #[command(after_help = DOCTOR_EXAMPLES)]
+    Doctor {
+        #[command(flatten)]
+        output: OutputArgs,
+        #[command(flatten)]
+        run: RunArgs,
+    },
+    /// Install towline in a cluster, or upgrade it
+    #[command(after_help = INSTALL_EXAMPLES)]
+    Install(InstallArgs),
+    /// Remove what install made
+    #[command(after_help = "Example:\n  towline uninstall --context staging --dry-run")]
+    Uninstall(UninstallArgs),
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  towline completions bash > /etc/bash_completion.d/towline")]
     Completions { shell: clap_complete::Shell },
@@ -97,7 +133,11 @@ fn execute(command: Command) -> anyhow::Result<bool> {
             args.log.start();
             daemon::run(args.settings()?).map(|()| true)
         }
-        Command::Status { admin, output } => status::show(&admin.address(), output.output),
+        Command::Status { cluster: true, connection, output, .. } => block_on(status::show_cluster(&connection.into(), output.output)),
+Command::Status { admin, output, .. } => status::show(&admin.address(), output.output),
+Command::Doctor { run, output } => block_on(doctor::show(&run, output.output)),
+Command::Install(args) => block_on(args.execute()).map(|()| true),
+Command::Uninstall(args) => block_on(args.execute()).map(|()| true),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "towline", &mut script);
@@ -113,6 +153,14 @@ fn execute(command: Command) -> anyhow::Result<bool> {
             Ok(passed)
         }
     }
+}
+
+fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(work);
+    // A DNS lookup may still be hanging.
+    runtime.shutdown_background();
+    outcome
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! The flags of `run`, which `doctor` shares.
+//! The flags of `run`, which `doctor` shares, and `install` in part.
 
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
@@ -17,6 +17,14 @@ use crate::{
 pub struct RunArgs {
     #[command(flatten)]
     pub routes: RouteArgs,
+
+    /// How long a request may wait for its registry before a 503 [default: 20s]
+    #[arg(long, env = "TOWLINE_HOLD_TIMEOUT", value_name = "D", value_parser = config::parse_timeout, help_heading = "Routes")]
+    hold_timeout: Option<Duration>,
+
+    /// How long a blob may stand still before it is resumed [default: 15s]
+    #[arg(long, env = "TOWLINE_STALL_TIMEOUT", value_name = "D", value_parser = config::parse_timeout, help_heading = "Routes")]
+    stall_timeout: Option<Duration>,
 
     /// How connections to a routed port get to towline
     #[arg(
@@ -109,7 +117,7 @@ pub struct RouteArgs {
 
     /// Route every TCP NodePort of this namespace's Services; repeatable
     #[arg(long, env = "TOWLINE_DISCOVER", value_name = "NAMESPACE", value_delimiter = ',', value_parser = config::parse_name, help_heading = "Routes")]
-    discover: Vec<String>,
+    pub discover: Vec<String>,
 
     /// The CAs to trust for the --route routes, in place of the system's
     #[arg(long, env = "TOWLINE_CA_FILE", value_name = "FILE", help_heading = "Routes")]
@@ -139,13 +147,6 @@ pub struct RouteArgs {
     #[arg(long, env = "TOWLINE_SERVER_NAME", value_name = "NAME", value_parser = config::parse_server_name, help_heading = "Routes")]
     server_name: Option<String>,
 
-    /// How long a request may wait for its registry before a 503 [default: 20s]
-    #[arg(long, env = "TOWLINE_HOLD_TIMEOUT", value_name = "D", value_parser = config::parse_timeout, help_heading = "Routes")]
-    hold_timeout: Option<Duration>,
-
-    /// How long a blob may stand still before it is resumed [default: 15s]
-    #[arg(long, env = "TOWLINE_STALL_TIMEOUT", value_name = "D", value_parser = config::parse_timeout, help_heading = "Routes")]
-    stall_timeout: Option<Duration>,
 }
 
 impl RouteArgs {
@@ -153,10 +154,7 @@ impl RouteArgs {
         self.config.is_none() && self.route.is_empty() && self.discover.is_empty()
     }
 
-    pub fn sources(&self, node_trust: bool) -> Result<Sources, ConfigError> {
-        let mut defaults = Policy::default();
-        defaults.hold_timeout = self.hold_timeout.unwrap_or(defaults.hold_timeout);
-        defaults.stall_timeout = self.stall_timeout.unwrap_or(defaults.stall_timeout);
+    pub fn sources(&self, defaults: Policy, node_trust: bool) -> Result<Sources, ConfigError> {
         let identity = self.cert_file.clone().zip(self.key_file.clone());
         let tls = TlsSettings {
             files: TrustFiles { ca: self.ca_file.clone(), identity },
@@ -202,8 +200,11 @@ impl RouteArgs {
 
 impl RunArgs {
     pub fn settings(&self) -> Result<Settings, ConfigError> {
+        let mut defaults = Policy::default();
+        defaults.hold_timeout = self.hold_timeout.unwrap_or(defaults.hold_timeout);
+        defaults.stall_timeout = self.stall_timeout.unwrap_or(defaults.stall_timeout);
         Ok(Settings {
-            sources: self.routes.sources(self.node_trust_dir.is_some())?,
+            sources: self.routes.sources(defaults, self.node_trust_dir.is_some())?,
             redirect: self.redirect,
             cgroups: self.cgroup.clone(),
             ebpf_log: self.ebpf_log,

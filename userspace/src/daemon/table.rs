@@ -72,7 +72,7 @@ impl Table {
         table
     }
 
-    pub fn reconcile(&mut self, Desired { mut routes, unsynced, mut warnings }: Desired) {
+    pub fn reconcile(&mut self, Desired { mut routes, unsynced, mut warnings, .. }: Desired) {
         match self.phase {
             // Pulls in flight still want current endpoints, but nothing new opens.
             Phase::Draining => routes.retain(|port, _| self.live.contains_key(port)),

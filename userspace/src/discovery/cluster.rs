@@ -24,6 +24,12 @@ pub struct Listing<T> {
     pub problem: Option<String>,
 }
 
+impl<T> Listing<T> {
+    pub fn is_pending(&self) -> bool {
+        !self.synced && self.problem.is_none()
+    }
+}
+
 impl<T> Default for Listing<T> {
     fn default() -> Self {
         Self { items: BTreeMap::new(), synced: false, forbidden: false, problem: None }
@@ -78,6 +84,8 @@ pub struct Slice {
     pub service: String,
     /// Each ready endpoint, with the name of the Service's port that leads to it.
     pub ready: Vec<(String, SocketAddr)>,
+    /// The addresses that are on this node.
+    pub local: Vec<IpAddr>,
 }
 
 impl From<discovery::EndpointSlice> for Slice {
@@ -97,6 +105,9 @@ impl From<discovery::EndpointSlice> for Slice {
                 ready.extend(ips.iter().map(|&ip| (name.clone(), (ip, number).into())));
             }
         }
-        Self { service: service.unwrap_or_default(), ready }
+        let node = Some(crate::sys::node_name());
+let here = slice.endpoints.iter().filter(|endpoint| endpoint.node_name == node);
+let local = here.filter_map(|endpoint| endpoint.addresses.first()?.parse().ok()).collect();
+Self { service: service.unwrap_or_default(), ready, local }
     }
 }

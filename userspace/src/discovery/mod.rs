@@ -57,6 +57,11 @@ impl Discovery {
         self.changed.notified().await;
     }
 
+    /// Whether some list has neither arrived nor failed yet.
+    pub fn is_pending(&self) -> bool {
+        self.watches.values().map(Watch::state).any(|state| state.services.is_pending() || state.slices.is_pending())
+    }
+
     pub fn desired(&self) -> Desired {
         let states: Vec<_> =
             self.watches.iter().map(|(name, watch)| (name.as_str(), watch.state())).collect();

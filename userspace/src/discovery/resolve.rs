@@ -1,8 +1,8 @@
 //! Turns the configuration and what is known of the cluster into routes. A pure function.
 
 use std::{
-    collections::{BTreeMap, HashMap},
-    net::SocketAddr,
+    collections::{BTreeMap, BTreeSet, HashMap},
+    net::{IpAddr, SocketAddr},
 };
 
 use towline_common::MAX_ROUTES;
@@ -19,6 +19,8 @@ pub struct Desired {
     /// The namespaces that have not been listed yet, each with the reason.
     pub unsynced: Vec<String>,
     pub warnings: Vec<String>,
+    /// The endpoints that are on this node.
+    pub local: BTreeSet<IpAddr>,
 }
 
 pub fn resolve<'a>(
@@ -34,7 +36,8 @@ pub fn resolve<'a>(
             let why = why.map_or("no answer yet", String::as_str);
             desired.unsynced.push(format!("the first list of the namespace {name}: {why}"));
         }
-        desired.warnings.extend(state.services.problem.clone());
+        desired.local.extend(state.slices.items.values().flat_map(|slice| &slice.local));
+desired.warnings.extend(state.services.problem.clone());
         let instead = if state.slices.forbidden { "; using ClusterIPs instead" } else { "" };
         desired
             .warnings
@@ -102,6 +105,7 @@ impl<'a> View<'a> {
         let ServiceRef { namespace, name, port } = wanted;
         let missing = |why: String| Backend {
             addresses: Addresses::Missing(why),
+service: Some(format!("{namespace}/{name}")),
             ..Backend::at(
                 self.origin(name, &Port::default(), tls),
                 tls.cloned().unwrap_or_default(),
@@ -157,7 +161,7 @@ impl<'a> View<'a> {
             let refuse = |why| format!("ignoring the endpoint {endpoint} of the Service {namespace}/{name}, which is {why}");
             guard::check(endpoint.ip()).map_err(|why| warnings.push(refuse(why))).is_ok()
         });
-        let primary_is_v6 = service.cluster_ips.first().is_some_and(std::net::IpAddr::is_ipv6);
+        let primary_is_v6 = service.cluster_ips.first().is_some_and(IpAddr::is_ipv6);
         endpoints.sort_by_key(|endpoint| (endpoint.is_ipv6() != primary_is_v6, *endpoint));
         endpoints.dedup();
 
@@ -169,7 +173,8 @@ impl<'a> View<'a> {
             .chain(service.cluster_ips.iter().map(ToString::to_string));
         Backend {
             origin: self.origin(name, port, tls),
-            aliases: hosts.map(|host| (host, port.number)).collect(),
+            service: Some(format!("{namespace}/{name}")),
+aliases: hosts.map(|host| (host, port.number)).collect(),
             tls: tls.cloned().unwrap_or_default(),
             addresses: if endpoints.is_empty() {
                 Addresses::Missing(format!("the Service {namespace}/{name} has no ready endpoints"))
@@ -200,7 +205,7 @@ mod tests {
         let ready =
             endpoints.iter().map(|address| ("http".to_owned(), address.parse().unwrap())).collect();
         state.services.items.insert("reg".into(), service);
-        state.slices.items.insert("reg-1".into(), Slice { service: "reg".into(), ready });
+        state.slices.items.insert("reg-1".into(), Slice { service: "reg".into(), ready, local: Vec::new() });
         (state.services.synced, state.slices.synced) = (true, true);
         state
     }

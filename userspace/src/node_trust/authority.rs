@@ -11,7 +11,6 @@
 use std::{fs, io, path::Path};
 
 use anyhow::Context;
-use base64::{Engine, prelude::BASE64_STANDARD};
 use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair, PublicKeyData};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use time::OffsetDateTime;
@@ -65,7 +64,7 @@ impl Authority {
             live.push((issue(&key, now)?, now + LIFETIME));
         }
 
-        let bundle: String = live.iter().map(|(der, _)| to_pem(der)).collect();
+        let bundle: String = live.iter().map(|(der, _)| pem::encode(der)).collect();
         if bundle != stored {
             write_atomically(&certificate_file, &bundle, 0o644)?;
         }
@@ -86,11 +85,6 @@ fn issue(key: &KeyPair, now: i64) -> anyhow::Result<CertificateDer<'static>> {
     params.not_before = OffsetDateTime::from_unix_timestamp(now - DAY)?;
     params.not_after = OffsetDateTime::from_unix_timestamp(now + LIFETIME)?;
     Ok(params.self_signed(key)?.into())
-}
-
-fn to_pem(der: &[u8]) -> String {
-    let lines: Vec<String> = der.chunks(48).map(|chunk| BASE64_STANDARD.encode(chunk)).collect();
-    format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", lines.join("\n"))
 }
 
 fn read_optional(path: &Path) -> anyhow::Result<Option<String>> {
@@ -122,7 +116,7 @@ mod tests {
         let switched = on(336);
         assert_ne!(switched.current, first.current);
         assert_eq!((&switched.bundle, &switched.key), (&announced.bundle, &first.key));
-        assert_eq!(on(366).bundle, to_pem(&switched.current));
+        assert_eq!(on(366).bundle, pem::encode(&switched.current));
     }
 
     #[test]

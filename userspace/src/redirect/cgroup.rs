@@ -26,8 +26,7 @@ impl Placement {
         if !given.is_empty() {
             return given.iter().map(|path| check(path)).collect::<Result<_, _>>().map(Self::Given);
         }
-        let mounts = fs::read_to_string("/proc/self/mountinfo").context("cannot list mounts")?;
-        let Some(root) = mounts_by_height(&mounts).into_iter().find(|path| is_cgroup2(path)) else {
+        let Some(root) = root() else {
             bail!(
                 "no cgroup2 file system is mounted; {MOUNT_REMEDY}, or on a host with cgroup v1 alone use --redirect bind"
             );
@@ -54,6 +53,11 @@ impl Placement {
             Self::Root(_) => true,
         }
     }
+}
+
+/// The topmost cgroup that is mounted.
+pub fn root() -> Option<PathBuf> {
+    mounts_by_height(&fs::read_to_string("/proc/self/mountinfo").ok()?).into_iter().find(|path| is_cgroup2(path))
 }
 
 /// Checks a cgroup that the administrator named. On a hybrid host, `/sys/fs/cgroup` means its v2 part.

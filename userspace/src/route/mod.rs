@@ -26,6 +26,8 @@ pub struct Route {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Backend {
     pub origin: Origin,
+    /// `namespace/name`, if it is a Service.
+    pub service: Option<String>,
     /// Further hosts and ports by which the server may refer to itself.
     pub aliases: Vec<(String, u16)>,
     pub tls: TlsSettings,
@@ -35,7 +37,7 @@ pub struct Backend {
 impl Backend {
     pub fn at(origin: Origin, tls: TlsSettings) -> Self {
         let aliases = tls.server_name.iter().map(|name| (name.clone(), origin.port)).collect();
-        Self { origin, aliases, tls, addresses: Addresses::Resolve }
+        Self { origin, service: None, aliases, tls, addresses: Addresses::Resolve }
     }
 
     /// Whether a URL with this origin means this server.

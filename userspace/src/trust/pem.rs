@@ -89,6 +89,12 @@ pub fn private_key(file: &[u8]) -> Result<PrivateKeyDer<'static>, PemError> {
     block.decode().and_then(|der| PrivateKeyDer::try_from(der).ok()).ok_or(PemError::DamagedKey)
 }
 
+/// A certificate in PEM.
+pub fn encode(der: &[u8]) -> String {
+    let lines: Vec<String> = der.chunks(48).map(|chunk| BASE64.encode(chunk)).collect();
+    format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", lines.join("\n"))
+}
+
 fn split_certificate(der: &[u8]) -> Option<(CertificateDer<'static>, &[u8])> {
     let (rest, _) = X509Certificate::from_der(der).ok()?;
     Some((der[..der.len() - rest.len()].to_vec().into(), rest))

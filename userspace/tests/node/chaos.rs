@@ -21,7 +21,7 @@ fn no_pull_fails_while_replicas_die_connections_break_and_the_ca_rotates() -> Re
         secure.registry.store(&[(&format!("chaos:{seed}"), &images[images.len() - 1])])?;
     }
     // On a slower link, most faults land in the middle of a blob.
-    rig.far.sh("tc qdisc add dev eth0 root tbf rate 400mbit burst 256k latency 50ms")?;
+    let _shaped = rig.shape("400mbit")?;
     let bundle = scratch::file("bundle.crt", secure.ca.pem()?)?;
     let flags = format!(
         "run --redirect ebpf --route 31999=https://registry.test:5000 --ca-file {}",

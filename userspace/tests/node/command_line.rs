@@ -51,3 +51,12 @@ fn version_help_and_completions_print() -> Result<()> {
     expect_text(&cmd!(BINARY, "run", "--help").run()?, &["Examples:", "TOWLINE_ROUTE"])?;
     cmd!("bash", "-n").feed(cmd!(BINARY, "completions", "bash").run()?.as_bytes()).map(drop)
 }
+
+#[test]
+fn a_dry_run_needs_no_cluster_and_airgap_needs_a_static_binary() -> Result<()> {
+    let yaml = towline("install", "--preset zarf --namespace edge --image a:b --dry-run")?.run()?;
+    expect_text(&yaml, &["kind: DaemonSet", "kind: ClusterRole", "namespace: edge", "a:b", "zarf.dev/agent: ignore"])?;
+    expect_text(&towline("install", "--preset zarf --airgap --dry-run")?.fails()?, &["linked dynamically", "--binary"])?;
+    assert_eq!(towline("install", "--preset zarf")?.outcome(&[])?.code, Some(2));
+    Ok(())
+}

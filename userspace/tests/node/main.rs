@@ -5,12 +5,14 @@
 mod chaos;
 mod command_line;
 mod direct;
+mod doctor;
 mod egress;
 mod faults;
 mod kernel;
 mod lifecycle;
 mod limits;
 mod node_trust;
+mod observability;
 mod parallel;
 mod protocol;
 mod pulls;

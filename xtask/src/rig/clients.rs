@@ -57,8 +57,8 @@ pub fn containers_tool(program: &str, certs: Option<&Path>) -> Command {
         "mount -t tmpfs lib /var/lib; mount -t tmpfs run /run; mount -t tmpfs shm /dev/shm"
             .to_owned();
     if let Some(certs) = certs {
-        prelude += "; cp -a /etc/containers /run/etc; mount --bind /run/etc /etc/containers; mkdir -p /etc/containers/certs.d";
-        prelude = format!("{prelude}; mount --bind {} /etc/containers/certs.d", certs.display());
+        prelude += "; cp -a /etc/containers /run/etc; mount --bind /run/etc /etc/containers; rm -rf /run/etc/certs.d";
+        prelude = format!("{prelude}; ln -s {} /run/etc/certs.d", certs.display());
     }
     let mut command = with_mounts(&prelude, program);
     without_proxy(&mut command);

@@ -62,6 +62,12 @@ impl Rig {
         self.node.run(|| Ok(TcpListener::bind("[::]:31999")?))
     }
 
+    /// Limits what the far side sends to a `rate` like `1gbit`, until the result is dropped.
+    pub fn shape(&self, rate: &str) -> Result<Shaped<'_>> {
+        self.far.sh(&format!("tc qdisc add dev eth0 root tbf rate {rate} burst 128k latency 50ms"))?;
+        Ok(Shaped(&self.far))
+    }
+
     /// A scripted server on the far side.
     pub fn script(
         &self,
@@ -76,6 +82,14 @@ impl Rig {
         answer: impl Fn(usize, &http::Message, &mut http::Conn) -> Result<()> + Send + Sync + 'static,
     ) -> Result<http::Script> {
         http::Script::serve(self.far.run(|| Ok(TcpListener::bind(address)?))?, answer)
+    }
+}
+
+pub struct Shaped<'a>(&'a Net);
+
+impl Drop for Shaped<'_> {
+    fn drop(&mut self) {
+        let _ = self.0.sh("tc qdisc del dev eth0 root");
     }
 }
 

@@ -4,7 +4,7 @@ use std::{
     fs,
     os::unix::process::CommandExt,
     path::{Path, PathBuf},
-    process::{Child, Stdio},
+    process::{Child, ExitCode, Stdio},
     sync::{
         Mutex, OnceLock, PoisonError,
         atomic::{AtomicU32, Ordering},
@@ -87,6 +87,12 @@ impl Scratch {
             // Waiting closes its input.
             let _ = janitor.wait();
         }
+    }
+
+    /// Ends a program: cleans up, and reports its error if there is one.
+    pub fn conclude(outcome: Result<()>) -> ExitCode {
+        Self::finish();
+        outcome.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
     }
 
     /// Makes Ctrl-C and SIGTERM clean up before exiting.

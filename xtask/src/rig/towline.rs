@@ -104,3 +104,9 @@ impl DerefMut for Towline {
         &mut self.process
     }
 }
+
+impl From<Towline> for Process {
+    fn from(towline: Towline) -> Self {
+        towline.process
+    }
+}

@@ -1,0 +1,78 @@
+//! What small requests and unrelated connections pay.
+
+use std::{
+    fs,
+    net::{SocketAddr, TcpListener},
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use socket2::{Domain, Socket, Type};
+use xtask::rig::Scratch;
+
+use crate::{
+    Bench,
+    client::Client,
+    contender::{Contender, interleave},
+    origin,
+    report::{Report, Table, Target, quantile},
+};
+
+pub fn manifests(bench: &Bench, report: &mut Report) -> Result<()> {
+    let contenders = Contender::start_pinned(bench, &["nginx", "HAProxy", "towline"], origin::ADDRESS)?;
+    for (fresh, connection) in [(false, "kept-alive"), (true, "fresh")] {
+        let mut median = Table::start(format!("Manifest latency p50, {connection}"), "µs");
+        let mut tail = Table::new(format!("Manifest latency p99, {connection}"), "µs");
+        interleave(bench.pick(5, 21), &contenders, |contender| {
+            let mut client = Client::through(bench, contender)?;
+            let mut times = Vec::new();
+            for _ in 0..bench.pick(500, 1000) {
+                let start = Instant::now();
+                let old = fresh.then(|| Client::through(bench, contender)).transpose()?.map(|new| std::mem::replace(&mut client, new));
+                client.manifest()?;
+                times.push(start.elapsed().as_secs_f64() * 1e6);
+                drop(old);
+            }
+            median.add(contender.name, quantile(&times, 0.5));
+            tail.add(contender.name, quantile(&times, 0.99));
+            Ok(())
+        })?;
+        for table in [median, tail] {
+            let best = table.lowest(&["nginx", "HAProxy"]);
+            report.add(table, &[Target::at_most("towline", 1.1, best)]);
+        }
+    }
+    Ok(())
+}
+
+/// A socket stays in the cgroup that it was made in, so sockets with and without the hook can take
+/// turns, call by call. An unrouted loopback port is the hook's longest path short of a redirect.
+pub fn unrelated_connect(bench: &Bench, report: &mut Report) -> Result<()> {
+    let _towline = Contender::start_pinned(bench, &["towline"], origin::ADDRESS)?;
+    let (scratch, listener) = (Scratch::get()?, TcpListener::bind("127.0.0.1:0")?);
+    let (outside, address): (_, SocketAddr) = (scratch.top.join("outside"), listener.local_addr()?);
+    fs::create_dir(&outside)?;
+    let sockets_in = |cgroup: &std::path::Path| -> Result<Vec<Socket>> {
+        fs::write(cgroup.join("cgroup.procs"), std::process::id().to_string())?;
+        (0..1000).map(|_| Ok(Socket::new(Domain::IPV4, Type::STREAM, None)?)).collect()
+    };
+    let mut table = Table::start("An unrelated connect()".into(), "µs");
+    interleave(bench.pick(5, 21), &[()], |()| {
+        let mut sockets = [sockets_in(&outside)?, sockets_in(&scratch.cgroup)?];
+        let mut times = [Vec::new(), Vec::new()];
+        for which in [0, 1, 1, 0].repeat(500) {
+            let Some(socket) = sockets[which].pop() else { break };
+            socket.set_linger(Some(Duration::ZERO))?;
+            let start = Instant::now();
+            socket.connect(&address.into())?;
+            times[which].push(start.elapsed().as_secs_f64() * 1e6);
+            let _accepted = listener.accept()?;
+            drop(socket);
+        }
+        table.add("without", quantile(&times[0], 0.5));
+        table.add("towline", quantile(&times[1], 0.5));
+        Ok(())
+    })?;
+    report.add(table, &[Target::at_most("towline", 1.02, "without")]);
+    Ok(())
+}

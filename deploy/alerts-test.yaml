@@ -1,0 +1,46 @@
+# For `promtool test rules`. Node a is broken in every way, and node b is well.
+rule_files: [chart/files/alerts.yaml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="towline/towline", instance="c"}', values: 0x20}
+      - {series: 'up{job="other", instance="b"}', values: 0x20}
+      - {series: 'towline_ready{instance="a"}', values: 0x20}
+      - {series: 'towline_ready{instance="b"}', values: 0 0 1x18}
+      - {series: 'towline_failures_total{instance="a", route="1"}', values: 0+1x20}
+      - {series: 'towline_failures_total{instance="b", route="1"}', values: 0x16 1x4}
+      - {series: 'towline_endpoints{instance="a", route="1"}', values: 0x20}
+      - {series: 'towline_endpoints{instance="a", route="2"}', values: 1x20}
+      - {series: 'towline_certificate_expiry_timestamp_seconds{route="1", role="ca"}', values: 864000x20}
+      - {series: 'towline_certificate_expiry_timestamp_seconds{route="2", role="ca"}', values: 8640000x20}
+      - {series: 'towline_warnings{instance="a"}', values: 1x20}
+      - {series: 'towline_warnings{instance="b"}', values: 0x10 1x10}
+    alert_rule_test:
+      - {alertname: TowlineDown, eval_time: 4m}
+      - alertname: TowlineDown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a}
+            exp_annotations: {summary: Pulls from 127.0.0.1 may fail on a. Run towline status --cluster.}
+          - exp_labels: {severity: critical, instance: c, job: towline/towline}
+            exp_annotations: {summary: Pulls from 127.0.0.1 may fail on c. Run towline status --cluster.}
+      - alertname: TowlinePullsFailing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, route: "1"}
+            exp_annotations: {summary: Route 1 keeps failing on a. Run towline doctor there.}
+      - alertname: TowlineNoEndpoints
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical, route: "1"}
+            exp_annotations: {summary: The Service behind route 1 has no ready endpoints.}
+      - alertname: TowlineCertificateExpiring
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, route: "1", role: ca}
+            exp_annotations: {summary: The ca certificate of route 1 expires within 14 days.}
+      - alertname: TowlineNeedsAttention
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: "A bad file, a missing permission or a fallback on a. Run towline status."}

@@ -1,0 +1,33 @@
+groups:
+  - name: towline
+    rules:
+      - alert: TowlineDown
+        expr: up{job=~"(.*/)?towline.*"} == 0 or towline_ready == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Pulls from 127.0.0.1 may fail on {{ $labels.instance }}. Run towline status --cluster.
+      - alert: TowlinePullsFailing
+        expr: rate(towline_failures_total[5m]) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: Route {{ $labels.route }} keeps failing on {{ $labels.instance }}. Run towline doctor there.
+      - alert: TowlineNoEndpoints
+        expr: max by (route) (towline_endpoints) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The Service behind route {{ $labels.route }} has no ready endpoints.
+      - alert: TowlineCertificateExpiring
+        expr: min by (route, role) (towline_certificate_expiry_timestamp_seconds) - time() < 14 * 86400
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The {{ $labels.role }} certificate of route {{ $labels.route }} expires within 14 days.
+      - alert: TowlineNeedsAttention
+        expr: towline_warnings > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A bad file, a missing permission or a fallback on {{ $labels.instance }}. Run towline status.

@@ -1,0 +1,29 @@
+{{/* Settings are variables, so that `towline status` and `towline doctor` find them in the pod. */}}
+{{- define "towline.env" -}}
+{{- $env := dict "TOWLINE_CONFIG" "/etc/towline/config.yaml" "TOWLINE_ADMIN_SOCKET" "/run/towline/admin.sock" }}
+{{- $_ := set $env "TOWLINE_REDIRECT" .Values.redirect }}
+{{- $_ := set $env "TOWLINE_DRAIN_TIMEOUT" (printf "%ds" (int .Values.drainSeconds)) }}
+{{- $_ := set $env "TOWLINE_LOG_FORMAT" .Values.log.format }}
+{{- if .Values.log.access }}{{ $_ := set $env "TOWLINE_ACCESS_LOG" "true" }}{{ end }}
+{{- if .Values.nodeTrust.dir }}{{ $_ := set $env "TOWLINE_NODE_TRUST_DIR" "/host/certs.d" }}{{ end }}
+{{- with .Values.trust.nodeBundle }}{{ $_ := set $env "SSL_CERT_FILE" (print "/etc/towline-trust/system/" (base .)) }}{{ end }}
+{{- if include "towline.injectsCA" . }}{{ $_ := set $env "SSL_CERT_FILE" "/etc/towline-trust/system/ca-bundle.crt" }}{{ end }}
+{{- with .Values.proxy.http }}{{ $_ := set $env "HTTP_PROXY" . }}{{ end }}
+{{- with .Values.proxy.https }}{{ $_ := set $env "HTTPS_PROXY" . }}{{ end }}
+{{- with .Values.proxy.noProxy }}{{ $_ := set $env "NO_PROXY" . }}{{ end -}}
+- name: NODE_NAME
+  valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+{{- range $name, $value := $env }}
+- name: {{ $name }}
+  value: {{ replace "$" "$$" $value | quote }}
+{{- end }}
+{{- if or .Values.metrics.expose .Values.metrics.podMonitor }}
+- name: NODE_IP
+  valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+- name: TOWLINE_METRICS_LISTEN
+  value: "$(NODE_IP):{{ .Values.metrics.port }}"
+{{- end }}
+{{- with .Values.extraEnv }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,109 @@
+{{- $bind := eq .Values.redirect "bind" }}
+{{- $binary := include "towline.binary" . }}
+{{- $volumes := (include "towline.volumes" . | fromYaml).volumes -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "towline.metadata" . | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "towline.selector" . | nindent 6 }}
+      towline/daemonset: {{ include "towline.name" . }}
+  # The new pod is ready before the old one stops. A containerPort would count as a hostPort and
+  # keep the two apart, so there is none.
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  template:
+    metadata:
+      labels:
+        {{- include "towline.labels" . | nindent 8 }}
+        towline/daemonset: {{ include "towline.name" . }}
+        {{- with .Values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
+      {{- with .Values.podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
+    spec:
+      serviceAccountName: {{ include "towline.name" . }}
+      hostNetwork: true
+      # The node's resolver: cluster DNS may itself be waiting for an image.
+      dnsPolicy: Default
+      enableServiceLinks: false
+      priorityClassName: {{ quote .Values.priorityClassName }}
+      terminationGracePeriodSeconds: {{ add .Values.drainSeconds 10 }}
+      tolerations: {{ toJson .Values.tolerations }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      {{- with .Values.affinity }}
+      affinity: {{ toJson . }}
+      {{- end }}
+      {{- with .Values.image.pullSecrets }}
+      imagePullSecrets:
+        {{- range . }}
+        - name: {{ quote . }}
+        {{- end }}
+      {{- end }}
+      containers:
+        - name: towline
+          image: {{ printf "%s:%v" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          {{- if .Values.payload.configMaps }}
+          imagePullPolicy: Never
+          command: [/payload/launcher, {{ quote .Values.payload.sha256 }}, /payload, {{ $binary }}, run]
+          {{- else }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [{{ $binary }}, run]
+          {{- end }}
+          env:
+            {{- include "towline.env" . | nindent 12 }}
+          {{- with .Values.proxy.secret }}
+          envFrom:
+            - secretRef: {name: {{ quote . }}}
+          {{- end }}
+          securityContext:
+            privileged: false
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            seccompProfile: {type: RuntimeDefault}
+            {{- if and $bind (not .Values.nodeTrust.dir) }}
+            runAsNonRoot: true
+            runAsUser: 65532
+            runAsGroup: 65532
+            {{- else }}
+            # Kubernetes gives added capabilities to user 0 alone, who also owns the node's folders.
+            runAsUser: 0
+            {{- end }}
+            capabilities:
+              drop: [ALL]
+              {{- if not $bind }}
+              add: [BPF, NET_ADMIN]
+              {{- end }}
+            {{- with include "towline.seLinuxType" . }}
+            seLinuxOptions: {type: {{ quote . }}}
+            {{- end }}
+            {{- with .Values.appArmorProfile }}
+            appArmorProfile: {{ toJson . }}
+            {{- end }}
+          # Probes ask over a socket of the pod's own; a port might be answered by its predecessor.
+          startupProbe:
+            exec: {command: [{{ $binary }}, probe, live]}
+            periodSeconds: 2
+            timeoutSeconds: 10
+            failureThreshold: 150
+          readinessProbe:
+            exec: {command: [{{ $binary }}, probe, ready]}
+            periodSeconds: 10
+            timeoutSeconds: 10
+          livenessProbe:
+            exec: {command: [{{ $binary }}, probe, live]}
+            periodSeconds: 30
+            timeoutSeconds: 10
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources: {{ toJson .Values.resources }}
+          volumeMounts:
+            {{- range $volumes }}
+            - {name: {{ .name }}, mountPath: {{ .mount }}{{ if not .writable }}, readOnly: true{{ end }}}
+            {{- end }}
+      volumes:
+        {{- range $volumes }}
+        - {{ omit . "mount" "writable" | toYaml | indent 10 | trim }}
+        {{- end }}

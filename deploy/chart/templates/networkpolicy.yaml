@@ -1,0 +1,32 @@
+{{- with .Values.networkPolicy }}
+{{- if .enabled }}
+{{- if not (or .nodeCIDRs $.Values.openshift.enabled) }}
+{{- fail "networkPolicy.nodeCIDRs is empty; list the addresses that the nodes' traffic comes from" }}
+{{- end }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "towline.name" $ }}
+  namespace: {{ required "networkPolicy.namespace must name the registry's namespace" .namespace | quote }}
+  labels:
+    {{- include "towline.labels" $ | nindent 4 }}
+spec:
+  podSelector: {{ toJson .podSelector }}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        {{- range .nodeCIDRs }}
+        - ipBlock: {cidr: {{ quote . }}}
+        {{- end }}
+        {{- if $.Values.openshift.enabled }}
+        - namespaceSelector:
+            matchLabels: {policy-group.network.openshift.io/host-network: ""}
+        {{- end }}
+      {{- with .ports }}
+      ports:
+        {{- range . }}
+        - {protocol: TCP, port: {{ toJson . }}}
+        {{- end }}
+      {{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,52 @@
+{{- if .Values.openshift.enabled }}
+{{- $name := include "towline.name" . }}
+{{- $bind := eq .Values.redirect "bind" }}
+{{- $hostPath := not (empty (or (not $bind) .Values.nodeTrust.dir .Values.trust.nodeBundle)) }}
+apiVersion: security.openshift.io/v1
+kind: SecurityContextConstraints
+metadata:
+  name: {{ $name }}
+  labels:
+    {{- include "towline.labels" . | nindent 4 }}
+users: ["system:serviceaccount:{{ .Release.Namespace }}:{{ $name }}"]
+allowHostNetwork: true
+allowHostDirVolumePlugin: {{ $hostPath }}
+allowHostIPC: false
+allowHostPID: false
+allowHostPorts: false
+allowPrivilegedContainer: false
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+allowedCapabilities: [{{ if not $bind }}BPF, NET_ADMIN{{ end }}]
+requiredDropCapabilities: [ALL]
+seccompProfiles: [runtime/default]
+runAsUser: {type: RunAsAny}
+seLinuxContext: {type: RunAsAny}
+fsGroup: {type: RunAsAny}
+supplementalGroups: {type: RunAsAny}
+volumes: [configMap, emptyDir, projected, secret{{ if $hostPath }}, hostPath{{ end }}]
+{{- if include "towline.injectsCA" . }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ $name }}-trusted-ca
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "towline.labels" . | nindent 4 }}
+    config.openshift.io/inject-trusted-cabundle: "true"
+{{- end }}
+{{- if .Values.openshift.zarfGrant }}
+---
+# Cluster-scoped, since the zarf namespace comes and goes.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $name }}-zarf-scc
+  labels:
+    {{- include "towline.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "system:openshift:scc:nonroot-v2"}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:serviceaccounts:zarf"}
+{{- end }}
+{{- end }}

@@ -1,0 +1,157 @@
+//! The flags of `install` and `uninstall`.
+
+use std::{path::PathBuf, time::Duration};
+
+use clap::{Args, ValueEnum, builder::BoolishValueParser};
+
+use super::{paint, run::RouteArgs};
+use crate::{
+    config,
+    route::Policy,
+    install::{self, Connection, NodeTrust, Options, Routes},
+};
+
+#[derive(Args)]
+#[command(next_help_heading = "Cluster")]
+pub struct ClusterArgs {
+    /// The kubeconfig to use [default: as kubectl]
+    #[arg(long, env = "TOWLINE_KUBECONFIG", value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+
+    /// Its context to use
+    #[arg(long, env = "TOWLINE_CONTEXT", value_name = "NAME")]
+    context: Option<String>,
+
+    /// towline's own namespace [default: towline]
+    #[arg(long, short, env = "TOWLINE_NAMESPACE", value_name = "NAME", value_parser = config::parse_name)]
+    namespace: Option<String>,
+}
+
+impl From<ClusterArgs> for Connection {
+    fn from(ClusterArgs { kubeconfig, context, namespace }: ClusterArgs) -> Self {
+        Self { kubeconfig, context, namespace }
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Preset {
+    /// Discover the zarf namespace, before it exists
+    Zarf,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum DryRun {
+    #[value(alias = "false")]
+    None,
+    /// Without asking the cluster
+    Client,
+    /// With what the cluster tells of OpenShift, CRI-O and its images
+    #[value(alias = "true")]
+    Server,
+}
+
+#[derive(Args)]
+struct DryRunArgs {
+    /// Change nothing, and print what would be done
+    #[arg(long, env = "TOWLINE_DRY_RUN", value_enum, num_args = 0..=1, require_equals = true, default_value = "none", default_missing_value = "server")]
+    dry_run: DryRun,
+}
+
+#[derive(Args)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent flags")]
+pub struct InstallArgs {
+    /// Routes and permissions for a known tool
+    #[arg(long, env = "TOWLINE_PRESET", value_enum)]
+    preset: Option<Preset>,
+
+    /// Pull nothing: send this binary in ConfigMaps, and run it in an image that the nodes have
+    #[arg(long, env = "TOWLINE_AIRGAP", value_parser = BoolishValueParser::new())]
+    airgap: bool,
+
+    /// The static binary to send in place of this one
+    #[arg(long, env = "TOWLINE_BINARY", value_name = "FILE", requires = "airgap")]
+    binary: Option<PathBuf>,
+
+    /// The image to run it in [default: each node's sandbox image]
+    #[arg(long, env = "TOWLINE_HOST_IMAGE", value_name = "IMAGE", requires = "airgap")]
+    host_image: Option<String>,
+
+    /// towline's image [default: the one in the image archive]
+    #[arg(long, env = "TOWLINE_IMAGE", conflicts_with = "airgap")]
+    image: Option<String>,
+
+    /// Watch by a read-only ClusterRole, for namespaces that come and go
+    #[arg(long, env = "TOWLINE_CLUSTER_WIDE", value_parser = BoolishValueParser::new())]
+    cluster_wide: bool,
+
+    /// Also speak TLS to the runtime, with a certificate in this folder of each node [default: /etc/containers/certs.d under CRI-O]
+    #[arg(long, env = "TOWLINE_NODE_TRUST_DIR", value_name = "DIR", value_parser = parse_absolute)]
+    node_trust_dir: Option<String>,
+
+    /// Do not, even under CRI-O
+    #[arg(long, env = "TOWLINE_NO_NODE_TRUST", value_parser = BoolishValueParser::new(), conflicts_with = "node_trust_dir")]
+    no_node_trust: bool,
+
+    /// On OpenShift, let Zarf's pods run with their fixed user ids
+    #[arg(long, env = "TOWLINE_GRANT_ZARF_SCC", value_parser = BoolishValueParser::new(), requires = "preset")]
+    grant_zarf_scc: bool,
+
+    /// How long to wait for the pods
+    #[arg(long, env = "TOWLINE_TIMEOUT", value_name = "D", default_value = "10m", value_parser = config::parse_duration)]
+    timeout: Duration,
+
+    #[command(flatten)]
+    mode: DryRunArgs,
+    #[command(flatten)]
+    routes: RouteArgs,
+    #[command(flatten)]
+    cluster: ClusterArgs,
+}
+
+impl InstallArgs {
+    pub async fn execute(mut self) -> anyhow::Result<()> {
+        let zarf = matches!(self.preset, Some(Preset::Zarf));
+        let names_zarf = || self.routes.sources(Policy::default(), false)?.load().map(|config| config.discover.iter().any(|entry| entry.namespace == "zarf"));
+        if zarf && !names_zarf()? {
+            self.routes.discover.push("zarf".into());
+        }
+        let detected = if self.no_node_trust { NodeTrust::Off } else { NodeTrust::Detect };
+        let options = Options {
+            routes: Routes::read(&self.routes.sources(Policy::default(), self.node_trust_dir.is_some())?)?,
+            zarf,
+            grant_zarf_scc: self.grant_zarf_scc,
+            cluster_wide: self.cluster_wide,
+            image: self.image,
+            airgap: self.airgap,
+            binary: self.binary,
+            host_image: self.host_image,
+            node_trust: self.node_trust_dir.map_or(detected, NodeTrust::At),
+            timeout: self.timeout,
+        };
+        match (self.mode.dry_run, &self.cluster.into()) {
+            (DryRun::None, connection) => install::install(connection, &options).await,
+            (mode, connection) => install::dry_run(connection, &options, mode == DryRun::Client).await.map(|yaml| paint::print(yaml.trim_end())),
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct UninstallArgs {
+    /// Go ahead although pods use images on routed ports
+    #[arg(long, env = "TOWLINE_FORCE", value_parser = BoolishValueParser::new())]
+    force: bool,
+    #[command(flatten)]
+    mode: DryRunArgs,
+    #[command(flatten)]
+    cluster: ClusterArgs,
+}
+
+impl UninstallArgs {
+    pub async fn execute(self) -> anyhow::Result<()> {
+        install::uninstall(&self.cluster.into(), self.force, self.mode.dry_run != DryRun::None).await
+    }
+}
+
+fn parse_absolute(path: &str) -> Result<String, &'static str> {
+    if path.starts_with('/') { Ok(path.into()) } else { Err("it must be an absolute path on the nodes") }
+}

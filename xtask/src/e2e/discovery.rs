@@ -1,0 +1,151 @@
+//! Discovery against the real API server, with a service account's files as a pod has them.
+
+use std::{
+    fs,
+    net::{TcpListener, TcpStream},
+    path::PathBuf,
+};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+use xtask::{
+    cluster::{ControlPlane, Options},
+    cmd::Run,
+    eventually, expect_text,
+    rig::{
+        Pair, ROUTED, Towline,
+        http::{Script, ask},
+        process::with_mounts,
+        scratch,
+    },
+};
+
+use super::{
+    images::Images,
+    objects::{self, object},
+    shown,
+};
+
+struct Stage {
+    control: ControlPlane,
+    account: PathBuf,
+}
+
+pub fn run(images: &Images) -> Result<()> {
+    let stage = Stage { control: ControlPlane::start(&Options::default())?, account: scratch::folder("account")? };
+    stage.control.net.try_clone()?.run(|| stage.play(images))
+}
+
+impl Stage {
+    fn play(mut self, images: &Images) -> Result<()> {
+        self.renew_token()?;
+        fs::write(self.account.join("ca.crt"), self.control.ca.pem()?)?;
+        fs::write(self.account.join("namespace"), "default")?;
+        let folder = "/var/run/secrets/kubernetes.io";
+        let mount = format!("mount -t tmpfs run /run; mkdir -p {folder}; ln -s {} {folder}/serviceaccount", self.account.display());
+        let mut command = with_mounts(&mount, &images.dist.binary);
+        Towline::confine(command.words("run --redirect ebpf --discover late --hold-timeout 3s"))?;
+        // Neither the API server nor a Service is reached through the proxy, which does not exist.
+        command.envs([("KUBERNETES_SERVICE_HOST", "10.77.0.1"), ("KUBERNETES_SERVICE_PORT", "6443")]);
+        let towline = Towline::spawn(command.envs(["HTTP_PROXY", "HTTPS_PROXY"].map(|name| (name, "http://10.77.0.1:9"))))?;
+
+        self.permissions(&towline).and_then(|()| self.endpoints(&towline)).and_then(|()| self.outage(&towline)).with_context(|| towline.log())?;
+        towline.stop()
+    }
+
+    /// Replaces the account, which voids its old token.
+    fn renew_token(&self) -> Result<()> {
+        self.control.kubectl("delete --ignore-not-found serviceaccount towline").run()?;
+        self.control.kubectl("create serviceaccount towline").run()?;
+        Ok(fs::write(self.account.join("token"), self.control.kubectl("create token towline").run()?.trim())?)
+    }
+
+    fn grant(&self, resource: &str) -> Result<()> {
+        self.control.kubectl(&format!("-n late create role {resource} --verb list,watch --resource {resource}")).run()?;
+        self.control.kubectl(&format!("-n late create rolebinding {resource} --role {resource} --serviceaccount default:towline")).run().map(drop)
+    }
+
+    /// A server that answers with its own address.
+    fn serve(&self, ip: &str) -> Result<()> {
+        self.control.net.sh(&format!("ip address add {ip} dev lo"))?;
+        let name = ip.to_owned();
+        Script::serve(TcpListener::bind((ip, 5000))?, move |_, _, conn| conn.reply("200 OK", &name)).map(drop)
+    }
+
+    fn slice(&self, name: &str, endpoints: &[(&str, bool)]) -> Result<()> {
+        let family = if name == "six" { "IPv6" } else { "IPv4" };
+        let endpoints: Vec<_> = endpoints.iter().map(|(ip, ready)| json!({ "addresses": [ip], "conditions": { "ready": ready } })).collect();
+        let metadata = json!({ "labels": { "kubernetes.io/service-name": "registry" } });
+        let slice = json!({ "metadata": metadata, "addressType": family, "ports": [{ "name": "", "port": 5000 }], "endpoints": endpoints });
+        self.control.apply(&object("discovery.k8s.io/v1", "EndpointSlice", &format!("late/{name}"), slice))
+    }
+
+    fn permissions(&self, towline: &Towline) -> Result<()> {
+        towline.await_log(&["403 Forbidden", "resources: [services], verbs: [list, watch]"])?;
+        ensure!(towline.admin("/readyz").is_err());
+        self.control.namespace("late")?;
+        self.grant("services")?;
+        let mut service = objects::service("late/registry", None, 31999);
+        (service["spec"]["clusterIP"], service["spec"]["ipFamilyPolicy"]) = ("10.96.0.50".into(), "RequireDualStack".into());
+        self.control.apply(&service)?;
+        self.serve("10.96.0.50")?;
+        eventually(30, "the ClusterIP", || answered_by(&["10.96.0.50"]))?;
+        towline.admin("/readyz")?;
+        towline.await_log(&["resources: [endpointslices]", "using ClusterIPs"])?;
+        shown("a 403 names the missing rule, and without EndpointSlices the ClusterIP serves");
+        self.grant("endpointslices")
+    }
+
+    fn endpoints(&self, towline: &Towline) -> Result<()> {
+        ["10.1.0.1", "10.1.0.2", "10.1.0.3", "fd01::1"].into_iter().try_for_each(|ip| self.serve(ip))?;
+        // Nothing listens on the last one.
+        self.control.net.sh("ip address add 10.1.0.4 dev lo")?;
+        self.slice("one", &[("10.1.0.1", true), ("10.1.0.3", false), ("10.1.0.4", true)])?;
+        self.slice("two", &[("10.1.0.2", true)])?;
+        self.slice("six", &[("fd01::1", true)])?;
+        eventually(30, "the endpoints", || answered_by(&["10.1.0.1", "10.1.0.2"]))?;
+        ensure!(towline.metric("failures_total")? == 0 && towline.status()?.to_string().contains(r#""10.1.0.4:5000","failing":true"#));
+        self.control.kubectl("-n late delete endpointslices one two").run()?;
+        eventually(2, "the other family", || answered_by(&["fd01::1"]))?;
+        shown("requests spread over ready endpoints, avoid a failing one, and fall back to IPv6");
+
+        self.slice("six", &[])?;
+        eventually(2, "no endpoint", || Ok(ensure!(towline.metric("endpoints")? == 0)))?;
+        expect_text(&ask(ROUTED, "GET /v2/")?.expect(503)?.text(), &["late/registry has no ready endpoints"])?;
+        let held = std::thread::spawn(|| ask(ROUTED, "GET /v2/")?.expect(200));
+        self.slice("one", &[("10.1.0.3", true)])?;
+        ensure!(held.join().is_ok_and(|answer| answer.is_ok()) && towline.admin("/readyz").is_ok());
+        shown("without endpoints a request is held, and towline stays ready");
+        self.node_port_comes_and_goes(2)?;
+        shown("a NodePort comes and goes within 2 s");
+        Ok(())
+    }
+
+    fn node_port_comes_and_goes(&self, seconds: u64) -> Result<()> {
+        self.control.apply(&objects::service("late/another", None, 30500))?;
+        eventually(seconds, "the new port", || Ok(TcpStream::connect("127.0.0.1:30500")?))?;
+        self.control.kubectl("-n late delete --wait=false service another").run()?;
+        eventually(2, "its release", || Ok(ensure!(TcpStream::connect("127.0.0.1:30500").is_err())))
+    }
+
+    fn outage(&mut self, towline: &Towline) -> Result<()> {
+        self.control.stop_api();
+        towline.await_log(&["keeping the last known"])?;
+        answered_by(&["10.1.0.3"]).and_then(|()| towline.admin("/readyz"))?;
+
+        let next = Pair::authority("Next cluster CA")?;
+        self.control.reissue(&next)?;
+        self.control.start_api(&Options::default())?;
+        self.renew_token()?;
+        fs::write(self.account.join("ca.crt"), next.pem()?)?;
+        self.node_port_comes_and_goes(40)?;
+        shown("routes outlast an outage, and discovery resumes with a new CA and token");
+        Ok(())
+    }
+}
+
+/// Checks that exactly these servers answer a run of requests.
+fn answered_by(expected: &[&str]) -> Result<()> {
+    let answers = (0..8).map(|_| Ok(ask(ROUTED, "GET /v2/")?.expect(200)?.text())).collect::<Result<std::collections::BTreeSet<_>>>()?;
+    Ok(ensure!(answers.iter().eq(expected), "{answers:?} answered"))
+}

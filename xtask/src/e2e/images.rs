@@ -1,0 +1,82 @@
+//! The images of the scenarios, made from this machine's programs.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Result;
+use serde_json::json;
+use xtask::{
+    cluster::{add_programs, busybox_root},
+    cmd,
+    cmd::Run,
+    oci::{Builder, Image},
+    rig::{Registry, scratch},
+};
+
+use crate::dist::Dist;
+
+pub const PAUSE: &str = "e2e.invalid/pause:3.9";
+pub const NEXT_PAUSE: &str = "e2e.invalid/pause:3.10";
+/// Distribution, with `app:1` in `/stored`.
+pub const REGISTRY: &str = "e2e.invalid/registry:1";
+/// Serves the image `library/registry` as Zarf's injector does.
+pub const INJECTOR: &str = "e2e.invalid/injector:1";
+
+pub struct Images {
+    pub dist: Dist,
+    pub app: Image,
+    pub pause: PathBuf,
+    pub next_pause: PathBuf,
+    pub registry: PathBuf,
+    pub injector: PathBuf,
+}
+
+impl Images {
+    pub fn build(dist: Dist) -> Result<Self> {
+        let app = image("app", "sleep 1d", |root| {
+            busybox_root(root)?;
+            Ok(fs::write(root.join("data"), xtask::noise(1, 1 << 20))?)
+        })?;
+        let distribution = |root: &Path| {
+            fs::write(root.join("config.yml"), "{version: 0.1, log: {level: error}, http: {addr: ':5000'}, storage: {filesystem: {rootdirectory: /stored}}}")?;
+            add_programs(root, ["docker-registry"])
+        };
+        let serve = "/usr/bin/docker-registry serve /config.yml";
+        let registry = image(REGISTRY, serve, |root| {
+            let stocked = Registry::new()?;
+            stocked.store(&[("app:1", &app)])?;
+            fs::rename(stocked.storage, root.join("stored"))?;
+            distribution(root)
+        })?;
+        let injector = image(INJECTOR, "socat TCP-LISTEN:5000,fork,reuseaddr EXEC:/injector.sh", |root| {
+            let seed = image("seed", serve, distribution)?;
+            fs::write(root.join("manifest-digest"), seed.digest)?;
+            fs::rename(seed.folder.join("blobs/sha256"), root.join("blobs"))?;
+            cmd!("install", scratch::file("injector", include_str!("injector.sh"))?, root.join("injector.sh")).run()?;
+            busybox_root(root).and_then(|()| add_programs(root, ["socat"]))
+        })?;
+        // Like the real one, it has no shell, no C library and no CA roots.
+        let pause = |name: &str| {
+            archive(&image(name, "/sleep 1000d", |root| {
+                fs::write(root.join("version"), name)?;
+                Ok(fs::copy("/bin/busybox", root.join("sleep")).map(drop)?)
+            })?)
+        };
+        Ok(Self { pause: pause(PAUSE)?, next_pause: pause(NEXT_PAUSE)?, registry: archive(&registry)?, injector: archive(&injector)?, dist, app })
+    }
+}
+
+fn image(name: &str, command: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<Image> {
+    let root = scratch::folder("root")?;
+    fill(&root)?;
+    cmd!("chmod", "-R", "a+rX", root).run()?;
+    let config = json!({ "Entrypoint": command.split(' ').collect::<Vec<_>>(), "User": "65535:65535", "Env": ["PATH=/usr/bin:/bin"] });
+    Builder::new(&scratch::folder("image")?)?.tree(&root)?.finish(name, &config)
+}
+
+fn archive(image: &Image) -> Result<PathBuf> {
+    let path = image.folder.with_extension("tar");
+    image.archive(&path).map(|()| path)
+}

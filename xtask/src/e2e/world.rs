@@ -1,0 +1,171 @@
+//! A cluster with nodes, and the things that scenarios do to one.
+
+use std::{fs, process::Command, sync::atomic::{AtomicU32, Ordering}};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use xtask::{
+    cluster::{ControlPlane, Machine, Node, Options, Spec},
+    cmd::Run,
+    eventually, expect_text,
+    rig::{Pair, ovn_rule, scratch},
+};
+
+use super::{
+    images::{self, Images},
+    objects::{self, object},
+    shown,
+};
+
+/// kube-proxy as it has to be under [`World::imitate_ovn`].
+pub const OVN: &str = "iptables --iptables-localhost-nodeports=false";
+
+pub struct World<'a> {
+    pub nodes: Vec<Node>,
+    pub control: ControlPlane,
+    pub images: &'a Images,
+    /// The registry's.
+    pub ca: Pair,
+}
+
+impl Images {
+    /// A node that has the sandbox and registry images, and towline's unless it is air-gapped.
+    pub fn node(&self, machine: Machine, proxy: &'static str, airgap: bool) -> Spec {
+        let own = (!airgap).then(|| self.dist.archive.clone());
+        let images = [self.pause.clone(), self.registry.clone()].into_iter().chain(own).collect();
+        Spec { machine, proxy, sandbox_image: images::PAUSE.into(), images }
+    }
+}
+
+impl<'a> World<'a> {
+    /// Runs a scenario on a new cluster. If it fails, the error shows the cluster's state.
+    pub fn with(images: &'a Images, specs: &[Spec], scenario: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let control = ControlPlane::start(&Options::default())?;
+        let nodes = (1..).zip(specs).map(|(number, spec)| Node::boot(&control, number, spec)).collect::<Result<Vec<_>>>()?;
+        nodes.iter().try_for_each(|node| node.await_ready(&control))?;
+        let mut world = Self { nodes, control, images, ca: Pair::authority("Registry CA")? };
+        scenario(&mut world).inspect_err(|_| {
+            for what in ["get pods -A -o wide", "events -A --types Warning", "-n towline logs --prefix -l app.kubernetes.io/name=towline"] {
+                let outcome = world.control.kubectl(what).outcome(&[]);
+                eprintln!("--- kubectl {what}\n{}", outcome.map(|outcome| xtask::cmd::tail(&outcome.text(), 25)).unwrap_or_default());
+            }
+        })
+    }
+
+    pub fn towline(&self, arguments: &str) -> Command {
+        self.control.command(&self.images.dist.binary, arguments)
+    }
+
+    /// Starts a TLS registry on the last node, behind NodePort 31999.
+    pub fn deploy_registry(&self) -> Result<()> {
+        self.control.namespace("registry")?;
+        let pair = self.ca.issue("DNS:registry.registry.svc.cluster.local")?;
+        let data = json!({ "crt": pair.pem()?, "key": fs::read_to_string(&pair.key)? });
+        self.control.apply(&object("v1", "Secret", "registry/tls", json!({ "stringData": data })))?;
+        self.control.apply(&objects::service("registry/registry", Some("registry"), 31999))?;
+        self.add_replica("registry", self.nodes.last().context("no node")?)
+    }
+
+    pub fn add_replica(&self, name: &str, node: &Node) -> Result<()> {
+        let variables = [("REGISTRY_HTTP_TLS_CERTIFICATE", "/volume/crt"), ("REGISTRY_HTTP_TLS_KEY", "/volume/key")];
+        let mut pod = objects::pod(&format!("registry/{name}"), &node.name, images::REGISTRY);
+        pod["metadata"]["labels"]["app"] = "registry".into();
+        self.start(&objects::serving(pod, &variables, json!({ "secret": { "secretName": "tls" } })))
+    }
+
+    /// Creates a pod and waits until it is ready.
+    pub fn start(&self, pod: &Value) -> Result<()> {
+        self.control.apply(pod)?;
+        self.control.kubectl("wait --timeout 300s --for condition=Ready -f -").feed(pod.to_string().as_bytes()).map(drop)
+    }
+
+    /// On every node, translates a NodePort for all local addresses and holds it open.
+    pub fn imitate_ovn(&self, service: &str) -> Result<()> {
+        let spec = &self.control.get(service)?["spec"];
+        let (port, ip) = (spec["ports"][0]["nodePort"].to_string().parse()?, spec["clusterIP"].as_str().context("no ClusterIP")?);
+        let hold = format!("socat TCP6-LISTEN:{port},ipv6only=0,fork /dev/null >/dev/null 2>&1 &");
+        self.nodes.iter().try_for_each(|node| node.sh(&format!("{}; {hold}", ovn_rule(port, &format!("{ip}:5000")))).map(drop))
+    }
+
+    /// The chart's values for the registry.
+    pub fn values(&self) -> Result<Value> {
+        let route = json!({ "port": 31999, "service": { "namespace": "registry", "name": "registry" }, "tls": { "caFile": "ca.crt" } });
+        Ok(json!({ "routes": [route], "trust": { "files": { "ca.crt": self.ca.pem()? } } }))
+    }
+
+    /// Installs or upgrades the chart, and waits until only its new pods are left.
+    pub fn helm(&self, values: &Value) -> Result<()> {
+        self.control.namespace("towline")?;
+        self.control.kubectl("label --overwrite namespace towline pod-security.kubernetes.io/enforce=privileged").run()?;
+        let mut helm = self.control.helm("upgrade --install --namespace towline towline");
+        helm.arg(xtask::root().join("deploy/chart")).arg("--values").arg(scratch::file("values.json", values.to_string())?).run()?;
+        self.control.kubectl("-n towline rollout status --timeout 400s daemonset/towline").run()?;
+        eventually(200, "the old pods to go", || Ok(ensure!(self.pods()?.len() == self.nodes.len())))
+    }
+
+    /// towline's pods.
+    pub fn pods(&self) -> Result<Vec<Value>> {
+        Ok(serde_json::from_value(self.control.get("-n towline pods")?["items"].take())?)
+    }
+
+    /// The daemon's status on a node.
+    pub fn status(node: &Node) -> Result<Value> {
+        eventually(20, "the status", || Ok(serde_json::from_str(&node.sh("curl -fsS http://127.0.0.1:9731/status")?)?))
+    }
+
+    pub fn expect_redirect(&self, mode: &str) -> Result<()> {
+        self.nodes.iter().try_for_each(|node| {
+            let status = Self::status(node)?;
+            Ok(ensure!(status["redirect"] == mode && status["warnings"] == json!([]), "{status}"))
+        })
+    }
+
+    fn app(node: &Node, port: u16) -> Value {
+        static COUNT: AtomicU32 = AtomicU32::new(0);
+        objects::pod(&format!("default/app-{}", COUNT.fetch_add(1, Ordering::Relaxed)), &node.name, &format!("127.0.0.1:{port}/app:1"))
+    }
+
+    fn delete(&self, pod: &Value) -> Result<()> {
+        self.control.kubectl("delete --wait=false -f -").feed(pod.to_string().as_bytes()).map(drop)
+    }
+
+    /// Runs a pod on each node, pulled from this port.
+    pub fn expect_pulls(&self, port: u16, circumstances: &str) -> Result<()> {
+        for pod in self.nodes.iter().map(|node| Self::app(node, port)) {
+            self.start(&pod).and_then(|()| self.delete(&pod))?;
+        }
+        shown(format_args!("a pod from 127.0.0.1:{port} runs {circumstances}"));
+        Ok(())
+    }
+
+    /// Expects a pod's pull to fail for this cause.
+    pub fn expect_failed_pull(&self, port: u16, cause: &str) -> Result<()> {
+        let pod = Self::app(&self.nodes[0], port);
+        self.control.apply(&pod)?;
+        let events = format!("events --for pod/{}", pod["metadata"]["name"].as_str().unwrap_or(""));
+        eventually(200, "a failed pull", || expect_text(&self.control.kubectl(&events).run()?, &["Failed to pull", cause]))?;
+        shown(format_args!("without towline, the pull fails: {cause}"));
+        self.delete(&pod)
+    }
+
+    /// Does `work` while containerd pulls without pause on every node. No pull may fail.
+    pub fn under_load(&mut self, what: &str, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        const LOOP: &str = "rm -f /run/stop /run/stopped; : >/run/pulls; image=127.0.0.1:31999/app:1
+            (for _ in $(seq 5000); do
+               ctr -n load content fetch --plain-http $image >/dev/null && echo pulled || echo FAILED
+               ctr -n load images rm --sync $image >/dev/null || true
+               if [ -e /run/stop ]; then break; fi
+             done; touch /run/stopped) >>/run/pulls 2>&1 &";
+        self.nodes.iter().try_for_each(|node| node.sh(LOOP).map(drop))?;
+        work(self)?;
+        let mut count = 0;
+        for node in &self.nodes {
+            let log = node.sh("touch /run/stop; while [ ! -e /run/stopped ]; do sleep 0.2; done; cat /run/pulls")?;
+            let other: Vec<_> = log.lines().filter(|line| *line != "pulled").collect();
+            ensure!(!log.contains("FAILED") && log.lines().count() > 2, "pulls failed on {}: {other:#?}", node.name);
+            count += log.matches("pulled").count();
+        }
+        shown(format_args!("{what}: 0 of {count} pulls failed"));
+        Ok(())
+    }
+}
