@@ -28,7 +28,8 @@ pub struct Client {
 pub fn tls_config(ca: &Path) -> Result<Arc<ClientConfig>> {
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_file(ca)?)?;
-    let builder = ClientConfig::builder_with_provider(origin::provider()).with_protocol_versions(&[&rustls::version::TLS13])?;
+    let builder = ClientConfig::builder_with_provider(origin::provider())
+        .with_protocol_versions(&[&rustls::version::TLS13])?;
     Ok(Arc::new(builder.with_root_certificates(roots).with_no_client_auth()))
 }
 
@@ -52,7 +53,9 @@ impl Client {
     /// `kind` is like `live/blobs`.
     pub fn request(&mut self, kind: &str, size: usize) -> Result<()> {
         self.received = None;
-        Ok(self.stream.write_all(format!("GET /v2/{kind}/{size} HTTP/1.1\r\nhost: registry.test\r\n\r\n").as_bytes())?)
+        Ok(self.stream.write_all(
+            format!("GET /v2/{kind}/{size} HTTP/1.1\r\nhost: registry.test\r\n\r\n").as_bytes(),
+        )?)
     }
 
     /// Reads once, and returns how much of the body has come by now.
@@ -62,7 +65,11 @@ impl Client {
         let mut data = &buffer[..len];
         if self.received.is_none() {
             ensure!(data.starts_with(b"HTTP/1.1 200"), "{:.200}", String::from_utf8_lossy(data));
-            data = &data[data.windows(4).position(|end| end == b"\r\n\r\n").context("the head came in pieces")? + 4..];
+            data = &data[data
+                .windows(4)
+                .position(|end| end == b"\r\n\r\n")
+                .context("the head came in pieces")?
+                + 4..];
         }
         let received = self.received.get_or_insert(0);
         while !data.is_empty() {

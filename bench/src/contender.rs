@@ -40,10 +40,13 @@ impl Contender {
             _ => "127.0.0.1:5004",
         };
         let ca = bench.ca.cert.display().to_string();
-        let fill = |config: &str| config.replace("@LISTEN@", address).replace("@REGISTRY@", registry).replace("@CA@", &ca);
+        let fill = |config: &str| {
+            config.replace("@LISTEN@", address).replace("@REGISTRY@", registry).replace("@CA@", &ca)
+        };
         let process = match name {
             "towline" => {
-                let flags = format!("--redirect ebpf --route 31999=https://{registry} --ca-file {ca}");
+                let flags =
+                    format!("--redirect ebpf --route 31999=https://{registry} --ca-file {ca}");
                 Towline::start(Towline::command(&bench.binary, "run")?.words(&flags))?.into()
             }
             "nginx" => nginx(&fill(include_str!("../nginx.conf")), 1, address)?,
@@ -55,13 +58,20 @@ impl Contender {
                 let to = format!("OPENSSL:{registry},cafile={ca},verify=1");
                 Process::serve(&mut cmd!("socat", "TCP-LISTEN:5001,fork,reuseaddr", to), address)?
             }
-            _ => Process::serve(&mut cmd!(std::env::current_exe()?, "--floor", address, ca), address)?,
+            _ => Process::serve(
+                &mut cmd!(std::env::current_exe()?, "--floor", address, ca),
+                address,
+            )?,
         };
         Ok(Self { name, address: address.into(), proxy: Some(Proxy::account(process)?) })
     }
 
     /// Starts proxies on a core of their own, and moves this thread to another.
-    pub fn start_pinned(bench: &Bench, names: &[&'static str], registry: &str) -> Result<Vec<Self>> {
+    pub fn start_pinned(
+        bench: &Bench,
+        names: &[&'static str],
+        registry: &str,
+    ) -> Result<Vec<Self>> {
         pin(Core::Proxy)?;
         let all = names.iter().map(|name| Self::start(bench, name, registry)).collect();
         pin(Core::Load)?;
@@ -84,7 +94,10 @@ impl Proxy {
 
     pub fn cpu_seconds(&self) -> Result<f64> {
         let stat = fs::read_to_string(self.cgroup.join("cpu.stat"))?;
-        let usage = stat.lines().find_map(|line| line.strip_prefix("usage_usec ")).context("no CPU accounting")?;
+        let usage = stat
+            .lines()
+            .find_map(|line| line.strip_prefix("usage_usec "))
+            .context("no CPU accounting")?;
         Ok(usage.parse::<f64>()? / 1e6)
     }
 
@@ -104,15 +117,22 @@ pub fn pin(core: Core) -> Result<()> {
     let allowed = sched_getaffinity(Pid::this())?;
     let mut cores = (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true));
     let mut set = CpuSet::new();
-    set.set(match core {
-        Core::Load => cores.next(),
-        Core::Proxy => cores.next_back(),
-    }.context("no core to run on")?)?;
+    set.set(
+        match core {
+            Core::Load => cores.next(),
+            Core::Proxy => cores.next_back(),
+        }
+        .context("no core to run on")?,
+    )?;
     Ok(sched_setaffinity(Pid::from_raw(0), &set)?)
 }
 
 /// Calls `measure` for each item in each round, starting each round with another item.
-pub fn interleave<T>(rounds: usize, items: &[T], mut measure: impl FnMut(&T) -> Result<()>) -> Result<()> {
+pub fn interleave<T>(
+    rounds: usize,
+    items: &[T],
+    mut measure: impl FnMut(&T) -> Result<()>,
+) -> Result<()> {
     for round in 0..rounds {
         items.iter().cycle().skip(round).take(items.len()).try_for_each(&mut measure)?;
         eprint!(".");

@@ -43,7 +43,8 @@ fn relay(mut client: TcpStream, config: Arc<ClientConfig>) -> Result<()> {
     // A silence after the body ends the thread.
     tcp.set_read_timeout(Some(std::time::Duration::from_secs(10)))?;
     let mut tls = UnbufferedClientConnection::new(config, "registry.test".try_into()?)?;
-    let (mut input, mut output, mut plain) = (vec![0; READ], vec![0; 4096], Vec::with_capacity(READ));
+    let (mut input, mut output, mut plain) =
+        (vec![0; READ], vec![0; 4096], Vec::with_capacity(READ));
     let (mut start, mut end, mut batching) = (0, 0, false);
     loop {
         let UnbufferedStatus { discard, state } = tls.process_tls_records(&mut input[start..end]);
@@ -87,6 +88,10 @@ fn relay(mut client: TcpStream, config: Arc<ClientConfig>) -> Result<()> {
 fn set_low_water(tcp: &TcpStream, bytes: u32) -> Result<()> {
     use nix::libc::{SO_RCVLOWAT, SOL_SOCKET, setsockopt};
     // SAFETY: the pointer is to the four bytes that the last argument announces.
-    ensure!(unsafe { setsockopt(tcp.as_raw_fd(), SOL_SOCKET, SO_RCVLOWAT, (&raw const bytes).cast(), 4) } == 0);
+    ensure!(
+        unsafe {
+            setsockopt(tcp.as_raw_fd(), SOL_SOCKET, SO_RCVLOWAT, (&raw const bytes).cast(), 4)
+        } == 0
+    );
     Ok(())
 }

@@ -25,24 +25,30 @@ pub fn memory(bench: &Bench, report: &mut Report) -> Result<()> {
     }
     let mut pss = Table::start("Memory (PSS), 1,000 slow streams".into(), "MiB");
     let mut sockets = Table::new("Socket buffers, 1,000 slow streams".into(), "MiB");
-    interleave(1, bench.pick(&["nginx", "towline"][..], &["socat", "nginx", "HAProxy", "towline"]), |name| {
-        let contender = Contender::start(bench, name, origin::ADDRESS)?;
-        let mut clients = Vec::new();
-        for _ in 0..1000 {
-            let client = clients.push_mut(Client::through(bench, &contender)?);
-            client.request("live/blobs", 1 << 30)?;
-            client.read(&mut [0; 4096])?;
-        }
-        let mut peak = 0.0_f64;
-        for _ in 0..bench.pick(4, 20) {
-            clients.iter_mut().try_for_each(|client| client.read(&mut [0; 16 << 10]).map(drop))?;
-            std::thread::sleep(Duration::from_millis(250));
-            peak = peak.max(contender.proxy.as_ref().map_or(0.0, Proxy::mebibytes));
-        }
-        pss.add(name, peak);
-        sockets.add(name, socket_mebibytes(&contender)?);
-        Ok(())
-    })?;
+    interleave(
+        1,
+        bench.pick(&["nginx", "towline"][..], &["socat", "nginx", "HAProxy", "towline"]),
+        |name| {
+            let contender = Contender::start(bench, name, origin::ADDRESS)?;
+            let mut clients = Vec::new();
+            for _ in 0..1000 {
+                let client = clients.push_mut(Client::through(bench, &contender)?);
+                client.request("live/blobs", 1 << 30)?;
+                client.read(&mut [0; 4096])?;
+            }
+            let mut peak = 0.0_f64;
+            for _ in 0..bench.pick(4, 20) {
+                clients
+                    .iter_mut()
+                    .try_for_each(|client| client.read(&mut [0; 16 << 10]).map(drop))?;
+                std::thread::sleep(Duration::from_millis(250));
+                peak = peak.max(contender.proxy.as_ref().map_or(0.0, Proxy::mebibytes));
+            }
+            pss.add(name, peak);
+            sockets.add(name, socket_mebibytes(&contender)?);
+            Ok(())
+        },
+    )?;
     report.add(pss, &[Target::below("towline", 64.0)]);
     report.add(sockets, &[]);
 
@@ -83,27 +89,41 @@ fn socket_mebibytes(contender: &Contender) -> Result<f64> {
     let port = contender.address.rsplit(':').next().context("no port")?;
     // The clients' sockets are those that the proxy's listener is the peer of.
     let private = cmd!("ss", "-Htln", "src", "127.0.0.1", "and", "not", "sport", "9731").run()?;
-    let port = private.split_whitespace().nth(3).and_then(|local| local.rsplit(':').next()).unwrap_or(port);
+    let port = private
+        .split_whitespace()
+        .nth(3)
+        .and_then(|local| local.rsplit(':').next())
+        .unwrap_or(port);
     let list = cmd!("ss", "-Htm", "not", "dport", port).run()?;
     let fields = list.split("skmem:(").skip(1).flat_map(|memory| memory.split(','));
-    Ok(fields.filter_map(|field| field.strip_prefix(['r', 'w'])?.parse::<f64>().ok()).sum::<f64>() / 1_048_576.0)
+    Ok(fields.filter_map(|field| field.strip_prefix(['r', 'w'])?.parse::<f64>().ok()).sum::<f64>()
+        / 1_048_576.0)
 }
 
 /// Starts with so many routes, and serves a request on each of ten times as many open connections.
 pub fn scale(bench: &Bench, report: &mut Report) -> Result<()> {
-    const LOADS: [(&str, u16); 2] = [("100 routes, 1,000 connections", 100), ("1,000 routes, 10,000 connections", 1000)];
+    const LOADS: [(&str, u16); 2] =
+        [("100 routes, 1,000 connections", 100), ("1,000 routes, 10,000 connections", 1000)];
     let mut cpu = Table::start("CPU under ten times the load".into(), "s");
     let mut pss = Table::new("Memory (PSS) under ten times the load".into(), "MiB");
     interleave(bench.pick(1, 5), &LOADS, |&(name, count)| {
         let (ports, upstream) = (20_000..20_000 + count, format!("https://{}", origin::ADDRESS));
         let route = |port| json!({ "port": port, "upstream": upstream, "tls": { "caFile": bench.ca.cert } });
-        let config = scratch::file("config.yaml", json!({ "routes": ports.clone().map(route).collect::<Vec<_>>() }).to_string())?;
-        let towline = Towline::start(Towline::command(&bench.binary, "run")?.words("--redirect ebpf --config").arg(config))?;
+        let config = scratch::file(
+            "config.yaml",
+            json!({ "routes": ports.clone().map(route).collect::<Vec<_>>() }).to_string(),
+        )?;
+        let towline = Towline::start(
+            Towline::command(&bench.binary, "run")?.words("--redirect ebpf --config").arg(config),
+        )?;
         let mut clients = Vec::new();
         for port in ports.cycle().take(usize::from(count) * 10) {
-            clients.push_mut(Client::plain(TcpStream::connect(("127.0.0.1", port))?)?).manifest()?;
+            clients
+                .push_mut(Client::plain(TcpStream::connect(("127.0.0.1", port))?)?)
+                .manifest()?;
         }
-        let clock = nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(towline.pid().try_into()?))?;
+        let clock =
+            nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(towline.pid().try_into()?))?;
         cpu.add(name, Duration::from(clock.now()?).as_secs_f64());
         pss.add(name, towline.memory("Pss:") as f64 / 1024.0);
         Ok(())

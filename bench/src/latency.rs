@@ -19,7 +19,8 @@ use crate::{
 };
 
 pub fn manifests(bench: &Bench, report: &mut Report) -> Result<()> {
-    let contenders = Contender::start_pinned(bench, &["nginx", "HAProxy", "towline"], origin::ADDRESS)?;
+    let contenders =
+        Contender::start_pinned(bench, &["nginx", "HAProxy", "towline"], origin::ADDRESS)?;
     for (fresh, connection) in [(false, "kept-alive"), (true, "fresh")] {
         let mut median = Table::start(format!("Manifest latency p50, {connection}"), "µs");
         let mut tail = Table::new(format!("Manifest latency p99, {connection}"), "µs");
@@ -28,7 +29,10 @@ pub fn manifests(bench: &Bench, report: &mut Report) -> Result<()> {
             let mut times = Vec::new();
             for _ in 0..bench.pick(500, 1000) {
                 let start = Instant::now();
-                let old = fresh.then(|| Client::through(bench, contender)).transpose()?.map(|new| std::mem::replace(&mut client, new));
+                let old = fresh
+                    .then(|| Client::through(bench, contender))
+                    .transpose()?
+                    .map(|new| std::mem::replace(&mut client, new));
                 client.manifest()?;
                 times.push(start.elapsed().as_secs_f64() * 1e6);
                 drop(old);

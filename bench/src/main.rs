@@ -92,9 +92,18 @@ fn run(options: Options) -> Result<()> {
         pulls::own(&options.own, &binary, &mut report)?;
     } else {
         let ca = Pair::authority("Bench CA")?;
-        let bench = Bench { rig: Rig::new()?, server: ca.issue(FAR_NAMES)?, ca, binary, quick: options.quick };
+        let bench = Bench {
+            rig: Rig::new()?,
+            server: ca.issue(FAR_NAMES)?,
+            ca,
+            binary,
+            quick: options.quick,
+        };
         origin::start(&bench)?;
-        for part in Part::value_variants().iter().filter(|part| options.only.is_empty() || options.only.contains(part)) {
+        for part in Part::value_variants()
+            .iter()
+            .filter(|part| options.only.is_empty() || options.only.contains(part))
+        {
             let measure = match part {
                 Part::Streams => streams::measure,
                 Part::Latency => latency::manifests,

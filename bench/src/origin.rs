@@ -36,19 +36,30 @@ static FILES: Mutex<Vec<File>> = Mutex::new(Vec::new());
 
 /// The next `streams` prepared responses start when the caller, too, waits at the barrier.
 pub fn expect(streams: usize) -> Arc<Barrier> {
-    START.lock().unwrap_or_else(PoisonError::into_inner).insert(Arc::new(Barrier::new(streams + 1))).clone()
+    START
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner)
+        .insert(Arc::new(Barrier::new(streams + 1)))
+        .clone()
 }
 
 /// AES-128-GCM alone, as Go's servers prefer it, so that all contenders do the same work.
 pub fn provider() -> Arc<CryptoProvider> {
     #[expect(deprecated, reason = "the key exchange is not measured")]
     let all = ring::default_provider();
-    Arc::new(CryptoProvider { cipher_suites: vec![ring::cipher_suite::TLS13_AES_128_GCM_SHA256], ..all })
+    Arc::new(CryptoProvider {
+        cipher_suites: vec![ring::cipher_suite::TLS13_AES_128_GCM_SHA256],
+        ..all
+    })
 }
 
 pub fn start(bench: &Bench) -> Result<()> {
-    let (cert, key) = (CertificateDer::from_pem_file(&bench.server.cert)?, PrivateKeyDer::from_pem_file(&bench.server.key)?);
-    let builder = ServerConfig::builder_with_provider(provider()).with_protocol_versions(&[&rustls::version::TLS13])?;
+    let (cert, key) = (
+        CertificateDer::from_pem_file(&bench.server.cert)?,
+        PrivateKeyDer::from_pem_file(&bench.server.key)?,
+    );
+    let builder = ServerConfig::builder_with_provider(provider())
+        .with_protocol_versions(&[&rustls::version::TLS13])?;
     let config = Arc::new(builder.with_no_client_auth().with_single_cert(vec![cert], key)?);
     let listener = bench.rig.far.run(|| Ok(TcpListener::bind(ADDRESS)?))?;
     socket2::SockRef::from(&listener).listen(4096)?;
@@ -81,7 +92,10 @@ fn serve(mut tls: ServerConnection, tcp: TcpStream) -> Result<()> {
             continue;
         }
         let spare = FILES.lock().unwrap_or_else(PoisonError::into_inner).pop();
-        let mut file = spare.map_or_else(|| memfd::memfd_create("response", memfd::MFdFlags::MFD_CLOEXEC).map(File::from), Ok)?;
+        let mut file = spare.map_or_else(
+            || memfd::memfd_create("response", memfd::MFdFlags::MFD_CLOEXEC).map(File::from),
+            Ok,
+        )?;
         file.rewind()?;
         encrypt(conn, size, &mut file)?;
         let (end, mut sent) = (i64::try_from(file.stream_position()?)?, 0);
@@ -95,7 +109,9 @@ fn serve(mut tls: ServerConnection, tcp: TcpStream) -> Result<()> {
 }
 
 fn encrypt(tls: &mut ServerConnection, size: usize, to: &mut impl Write) -> Result<()> {
-    let head = format!("HTTP/1.1 200 OK\r\ncontent-type: application/octet-stream\r\ncontent-length: {size}\r\n\r\n");
+    let head = format!(
+        "HTTP/1.1 200 OK\r\ncontent-type: application/octet-stream\r\ncontent-length: {size}\r\n\r\n"
+    );
     tls.writer().write_all(head.as_bytes())?;
     for start in (0..size).step_by(PATTERN.len()) {
         tls.writer().write_all(&PATTERN[..PATTERN.len().min(size - start)])?;

@@ -60,14 +60,20 @@ fn time(table: &mut Table, rounds: usize, ways: &[Way], images: &[String]) -> Re
     interleave(rounds, ways, |&(name, address, options)| {
         let references: Vec<_> = images.iter().map(|image| format!("{address}/{image}")).collect();
         let pull = |reference: &String| {
-            let outcome = containerd.ctr(&format!("images pull {options} {reference}")).outcome(&[])?;
+            let outcome =
+                containerd.ctr(&format!("images pull {options} {reference}")).outcome(&[])?;
             // The command line may hold a password.
-            (outcome.code == Some(0)).then_some(()).with_context(|| format!("{name}: {}", outcome.stderr))
+            (outcome.code == Some(0))
+                .then_some(())
+                .with_context(|| format!("{name}: {}", outcome.stderr))
         };
         let start = Instant::now();
         std::thread::scope(|scope| {
-            let pulls: Vec<_> = references.iter().map(|reference| scope.spawn(|| pull(reference))).collect();
-            pulls.into_iter().try_for_each(|pull| pull.join().map_err(|_| anyhow!("a pull panicked"))?)
+            let pulls: Vec<_> =
+                references.iter().map(|reference| scope.spawn(|| pull(reference))).collect();
+            pulls
+                .into_iter()
+                .try_for_each(|pull| pull.join().map_err(|_| anyhow!("a pull panicked"))?)
         })?;
         table.add(name, start.elapsed().as_secs_f64());
         containerd.forget(&references.join(" "))
@@ -77,13 +83,18 @@ fn time(table: &mut Table, rounds: usize, ways: &[Way], images: &[String]) -> Re
 fn route(binary: &Path, mut route: Value) -> Result<Towline> {
     route["port"] = 31999.into();
     let config = scratch::file("config.yaml", json!({ "routes": [route] }).to_string())?;
-    Towline::start(Towline::command(binary, "run")?.words("--redirect ebpf --admin-listen 127.0.0.1:0 --config").arg(config))
+    Towline::start(
+        Towline::command(binary, "run")?
+            .words("--redirect ebpf --admin-listen 127.0.0.1:0 --config")
+            .arg(config),
+    )
 }
 
 /// Stores `count` images with layers of these sizes, and returns their names.
 fn store(registry: &Registry, seed: u64, count: u64, sizes: &[usize]) -> Result<Vec<String>> {
     let store = |seed| {
-        let (name, image) = (format!("bench:{seed}"), Image::random(&scratch::folder("image")?, seed, sizes)?);
+        let (name, image) =
+            (format!("bench:{seed}"), Image::random(&scratch::folder("image")?, seed, sizes)?);
         registry.store(&[(&name, &image)])?;
         std::fs::remove_dir_all(image.folder)?;
         Ok(name)
@@ -100,9 +111,16 @@ pub fn images(bench: &Bench, report: &mut Report) -> Result<()> {
         loads.push(("20 of 10 MiB at once", store(&registry, 4, 20, &[10 * MIB])?, 5));
     }
     let _secure = registry.clone().tls(&bench.server).start(&bench.rig.far, REGISTRY)?;
-    let proxies = [Contender::start(bench, "nginx", REGISTRY)?, Contender::start(bench, "towline", REGISTRY)?];
+    let proxies = [
+        Contender::start(bench, "nginx", REGISTRY)?,
+        Contender::start(bench, "towline", REGISTRY)?,
+    ];
     let tls = format!("--tlscacert {}", bench.ca.cert.display());
-    let ways = [("direct", REGISTRY, &*tls), ("nginx", &proxies[0].address, "--plain-http"), ("towline", ROUTED, "--plain-http")];
+    let ways = [
+        ("direct", REGISTRY, &*tls),
+        ("nginx", &proxies[0].address, "--plain-http"),
+        ("towline", ROUTED, "--plain-http"),
+    ];
     for (link, shaped) in [("fast link", false), ("1 Gbit/s", true)] {
         let _shaped = shaped.then(|| bench.rig.shape("1gbit")).transpose()?;
         for (load, images, rounds) in &loads {
@@ -116,16 +134,23 @@ pub fn images(bench: &Bench, report: &mut Report) -> Result<()> {
 
     let (address, (load, images, rounds)) = ("10.99.0.2:5001", &loads[bench.pick(0, 1)]);
     let _plain = registry.start(&bench.rig.far, address)?;
-    let _towline = route(&bench.binary, json!({ "upstream": format!("http://{address}"), "mode": "direct" }))?;
+    let _towline =
+        route(&bench.binary, json!({ "upstream": format!("http://{address}"), "mode": "direct" }))?;
     let mut table = Table::start(format!("Pull, {load}, plain HTTP, mode: direct"), "s");
-    time(&mut table, *rounds, &[("direct", address, "--plain-http"), ("towline", ROUTED, "--plain-http")], images)?;
+    time(
+        &mut table,
+        *rounds,
+        &[("direct", address, "--plain-http"), ("towline", ROUTED, "--plain-http")],
+        images,
+    )?;
     let target = Target::at_most("towline", table.spread("direct"), "direct");
     report.add(table, &[target]);
     Ok(())
 }
 
 pub fn parallel(bench: &Bench, report: &mut Report) -> Result<()> {
-    let (registry, limited, size) = (Registry::new()?.tls(&bench.server), "10.99.0.4:5000", bench.pick(256, 1024));
+    let (registry, limited, size) =
+        (Registry::new()?.tls(&bench.server), "10.99.0.4:5000", bench.pick(256, 1024));
     let images = store(&registry, 3, 1, &[size * MIB])?;
     let _registry = registry.start(&bench.rig.far, REGISTRY)?;
     bench.rig.far.run(|| {
@@ -133,10 +158,22 @@ pub fn parallel(bench: &Bench, report: &mut Report) -> Result<()> {
         std::thread::spawn(move || listener.incoming().flatten().try_for_each(throttle));
         Ok(())
     })?;
-    let (upstream, tls) = (format!("https://{limited}"), format!("--tlscacert {}", bench.ca.cert.display()));
-    let _towline = route(&bench.binary, json!({ "upstream": upstream, "tls": { "caFile": bench.ca.cert }, "parallelRanges": 4 }))?;
-    let mut table = Table::start(format!("Pull, one {size} MiB layer, 50 MB/s per connection, parallelRanges: 4"), "s");
-    time(&mut table, bench.pick(1, 3), &[("direct", limited, &tls), ("towline", ROUTED, "--plain-http")], &images)?;
+    let (upstream, tls) =
+        (format!("https://{limited}"), format!("--tlscacert {}", bench.ca.cert.display()));
+    let _towline = route(
+        &bench.binary,
+        json!({ "upstream": upstream, "tls": { "caFile": bench.ca.cert }, "parallelRanges": 4 }),
+    )?;
+    let mut table = Table::start(
+        format!("Pull, one {size} MiB layer, 50 MB/s per connection, parallelRanges: 4"),
+        "s",
+    );
+    time(
+        &mut table,
+        bench.pick(1, 3),
+        &[("direct", limited, &tls), ("towline", ROUTED, "--plain-http")],
+        &images,
+    )?;
     report.add(table, &[Target::at_most("towline", 0.35, "direct")]);
     Ok(())
 }
@@ -165,8 +202,12 @@ fn throttle(mut client: TcpStream) -> Result<()> {
 
 /// This stays in the machine's network, to reach the registry. Only its own processes are redirected.
 pub fn own(own: &Own, binary: &Path, report: &mut Report) -> Result<()> {
-    let (url, image) = own.registry.as_ref().zip(own.image.as_ref()).context("give --registry and --image")?;
-    let (scheme, address) = url.trim_end_matches('/').split_once("://").context("--registry must start with https:// or http://")?;
+    let (url, image) =
+        own.registry.as_ref().zip(own.image.as_ref()).context("give --registry and --image")?;
+    let (scheme, address) = url
+        .trim_end_matches('/')
+        .split_once("://")
+        .context("--registry must start with https:// or http://")?;
     let mut entry = json!({ "upstream": url, "parallelRanges": own.parallel_ranges });
     let login = own.login.as_ref().map(|login| format!("--user {login}")).unwrap_or_default();
     let plain = format!("{login} --plain-http");
@@ -177,7 +218,12 @@ pub fn own(own: &Own, binary: &Path, report: &mut Report) -> Result<()> {
     }
     let _towline = route(binary, entry)?;
     let mut table = Table::start(format!("Pull, {image}"), "s");
-    time(&mut table, 5, &[("direct", address, &direct), ("towline", ROUTED, &plain)], std::slice::from_ref(image))?;
+    time(
+        &mut table,
+        5,
+        &[("direct", address, &direct), ("towline", ROUTED, &plain)],
+        std::slice::from_ref(image),
+    )?;
     let target = Target::at_most("towline", table.spread("direct"), "direct");
     report.add(table, &[target]);
     Ok(())

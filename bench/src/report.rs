@@ -86,11 +86,14 @@ impl Target {
 
     fn judge(self, table: &Table) -> Verdict {
         let mut values = table.of(self.subject).to_vec();
-        for (value, reference) in values.iter_mut().zip(self.reference.map_or(&[][..], |name| table.of(name))) {
+        for (value, reference) in
+            values.iter_mut().zip(self.reference.map_or(&[][..], |name| table.of(name)))
+        {
             *value /= reference;
         }
         let [min, median, max] = [0.0, 0.5, 1.0].map(|at| quantile(&values, at));
-        let met = self.bound.map(|bound| if self.at_least { median >= bound } else { median <= bound });
+        let met =
+            self.bound.map(|bound| if self.at_least { median >= bound } else { median <= bound });
         Verdict { target: self, min, median, max, met }
     }
 }
@@ -108,9 +111,18 @@ struct Verdict {
 impl Verdict {
     fn describe(&self) -> String {
         let Self { target, min, median, max, met } = self;
-        let ratio = target.reference.map(|name| format!("{median:.2}× {name} ({min:.2}–{max:.2}) ")).unwrap_or_default();
+        let ratio = target
+            .reference
+            .map(|name| format!("{median:.2}× {name} ({min:.2}–{max:.2}) "))
+            .unwrap_or_default();
         let sign = if target.at_least { "≥" } else { "≤" };
-        let bound = target.bound.map(|bound| format!("{sign} {} {}", figure(bound), if *met == Some(true) { "met" } else { "**missed**" }));
+        let bound = target.bound.map(|bound| {
+            format!(
+                "{sign} {} {}",
+                figure(bound),
+                if *met == Some(true) { "met" } else { "**missed**" }
+            )
+        });
         (ratio + &bound.unwrap_or_default()).trim_end().to_owned()
     }
 }
@@ -126,9 +138,15 @@ impl Report {
     pub fn new(quick: bool) -> Result<Self> {
         let cpus = fs::read_to_string("/proc/cpuinfo")?;
         let model = cpus.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
-        let (cores, kernel) = (std::thread::available_parallelism()?, fs::read_to_string("/proc/sys/kernel/osrelease")?);
+        let (cores, kernel) = (
+            std::thread::available_parallelism()?,
+            fs::read_to_string("/proc/sys/kernel/osrelease")?,
+        );
         let kernel = kernel.split('.').take(2).collect::<Vec<_>>().join(".");
-        let machine = format!("{cores} cores of {}, Linux {kernel}", model.map_or(std::env::consts::ARCH, |(_, model)| model));
+        let machine = format!(
+            "{cores} cores of {}, Linux {kernel}",
+            model.map_or(std::env::consts::ARCH, |(_, model)| model)
+        );
         Ok(Self { machine, quick, tables: Vec::new() })
     }
 
@@ -138,11 +156,25 @@ impl Report {
     }
 
     pub fn write(&self, folder: &Path) -> Result<()> {
-        let mut text = format!("On {}.\n\n| Measure | Medians | Median ratio (range), and target |\n|---|---|---|\n", self.machine);
+        let mut text = format!(
+            "On {}.\n\n| Measure | Medians | Median ratio (range), and target |\n|---|---|---|\n",
+            self.machine
+        );
         for table in &self.tables {
-            let medians: Vec<_> = table.samples.iter().map(|(name, _)| format!("{name}: {}", figure(table.median(name)))).collect();
+            let medians: Vec<_> = table
+                .samples
+                .iter()
+                .map(|(name, _)| format!("{name}: {}", figure(table.median(name))))
+                .collect();
             let verdicts: Vec<_> = table.verdicts.iter().map(Verdict::describe).collect();
-            writeln!(text, "| {} ({}) | {} | {} |", table.title, table.unit, medians.join("; "), verdicts.join("; "))?;
+            writeln!(
+                text,
+                "| {} ({}) | {} | {} |",
+                table.title,
+                table.unit,
+                medians.join("; "),
+                verdicts.join("; ")
+            )?;
         }
         fs::create_dir_all(folder)?;
         fs::write(folder.join("results.json"), serde_json::to_string_pretty(self)?)?;

@@ -17,7 +17,10 @@ const GIB: usize = 1 << 30;
 pub fn measure(bench: &Bench, report: &mut Report) -> Result<()> {
     let names = ["direct", "socat", "nginx", "HAProxy", "towline", "floor"];
     let contenders = Contender::start_pinned(bench, &names, origin::ADDRESS)?;
-    for (link, total, rounds) in [("saturated", bench.pick(GIB / 2, GIB), bench.pick(3, 9)), ("at 1 Gbit/s", bench.pick(GIB / 16, GIB / 4), bench.pick(2, 5))] {
+    for (link, total, rounds) in [
+        ("saturated", bench.pick(GIB / 2, GIB), bench.pick(3, 9)),
+        ("at 1 Gbit/s", bench.pick(GIB / 16, GIB / 4), bench.pick(2, 5)),
+    ] {
         let _shaped = (link != "saturated").then(|| bench.rig.shape("1gbit")).transpose()?;
         for (count, streams) in [(1, "1 stream"), (8, "8 streams")] {
             let mut cpu = Table::start(format!("CPU, {streams}, {link}"), "s/GiB");
@@ -30,10 +33,22 @@ pub fn measure(bench: &Bench, report: &mut Report) -> Result<()> {
                 Ok(())
             })?;
             let best = cpu.lowest(&PEERS);
-            report.add(cpu, &[Target::at_most("towline", 0.65, best), Target::at_most("towline", 1.25, "floor")]);
+            report.add(
+                cpu,
+                &[
+                    Target::at_most("towline", 0.65, best),
+                    Target::at_most("towline", 1.25, "floor"),
+                ],
+            );
             if link == "saturated" && count == 1 {
                 let best = speed.highest(&PEERS);
-                report.add(speed, &[Target::at_least("towline", 1.0, best), Target::at_least("towline", 0.9, "floor")]);
+                report.add(
+                    speed,
+                    &[
+                        Target::at_least("towline", 1.0, best),
+                        Target::at_least("towline", 0.9, "floor"),
+                    ],
+                );
             }
         }
     }
@@ -41,7 +56,12 @@ pub fn measure(bench: &Bench, report: &mut Report) -> Result<()> {
 }
 
 /// The time from the first byte to the last, and the proxy's CPU time from the connection on.
-fn transfer(bench: &Bench, contender: &Contender, streams: usize, size: usize) -> Result<(f64, Option<f64>)> {
+fn transfer(
+    bench: &Bench,
+    contender: &Contender,
+    streams: usize,
+    size: usize,
+) -> Result<(f64, Option<f64>)> {
     let cpu = || contender.proxy.as_ref().map(Proxy::cpu_seconds).transpose();
     let (before, ready) = (cpu()?, origin::expect(streams));
     let mut clients = Vec::new();
@@ -51,8 +71,11 @@ fn transfer(bench: &Bench, contender: &Contender, streams: usize, size: usize) -
     ready.wait();
     let start = Instant::now();
     std::thread::scope(|scope| {
-        let readers: Vec<_> = clients.iter_mut().map(|client| scope.spawn(|| client.finish(size))).collect();
-        readers.into_iter().try_for_each(|reader| reader.join().map_err(|_| anyhow!("a client panicked"))?)
+        let readers: Vec<_> =
+            clients.iter_mut().map(|client| scope.spawn(|| client.finish(size))).collect();
+        readers
+            .into_iter()
+            .try_for_each(|reader| reader.join().map_err(|_| anyhow!("a client panicked"))?)
     })?;
     Ok((start.elapsed().as_secs_f64(), cpu()?.zip(before).map(|(after, before)| after - before)))
 }

@@ -116,7 +116,8 @@ pub fn kernel_release() -> String {
 
 /// What Kubernetes calls this node: the chart's `NODE_NAME`, or else the host's name.
 pub fn node_name() -> String {
-    std::env::var("NODE_NAME").unwrap_or_else(|_| rustix::system::uname().nodename().to_string_lossy().to_lowercase())
+    std::env::var("NODE_NAME")
+        .unwrap_or_else(|_| rustix::system::uname().nodename().to_string_lossy().to_lowercase())
 }
 
 /// How many programs run on an IPv4 `connect` in this cgroup, inherited ones included. aya's query
@@ -131,8 +132,13 @@ pub fn count_connect_programs(cgroup: impl AsFd) -> io::Result<u32> {
     const COUNT: usize = 6;
 
     let mut query = Query([0; 16]);
-    query.0[..3].copy_from_slice(&[cgroup.as_fd().as_raw_fd().unsigned_abs(), INET4_CONNECT, EFFECTIVE]);
+    query.0[..3].copy_from_slice(&[
+        cgroup.as_fd().as_raw_fd().unsigned_abs(),
+        INET4_CONNECT,
+        EFFECTIVE,
+    ]);
     // SAFETY: the kernel reads and writes within `query`, whose pointers are all null.
-    let result = unsafe { libc::syscall(libc::SYS_bpf, PROG_QUERY, &raw mut query, size_of::<Query>()) };
+    let result =
+        unsafe { libc::syscall(libc::SYS_bpf, PROG_QUERY, &raw mut query, size_of::<Query>()) };
     check((result != 0).into()).map(|()| query.0[COUNT])
 }

@@ -51,7 +51,7 @@ enum Task {
 }
 
 fn main() -> ExitCode {
-Scratch::conclude(run(Task::parse()))
+    Scratch::conclude(run(Task::parse()))
 }
 
 fn run(task: Task) -> Result<()> {
@@ -63,9 +63,9 @@ fn run(task: Task) -> Result<()> {
             .exec()
             .into()),
         Task::E2e(options) => Scratch::finish_on_signal().and_then(|()| e2e::run(&options)),
-Task::Dist => dist::build().map(drop),
-Task::Manifests { check } => manifests::run(check),
-Task::Ebpf { check } => ebpf::run(check),
+        Task::Dist => dist::build().map(drop),
+        Task::Manifests { check } => manifests::run(check),
+        Task::Ebpf { check } => ebpf::run(check),
     }
 }
 
@@ -73,7 +73,8 @@ fn test(filter: Option<String>) -> Result<()> {
     tools::require_root("test")?;
     tools::debian(tools::RIG)?;
     tools::debian(&[
-        ("curl", "curl"),("script", "bsdutils"),
+        ("curl", "curl"),
+        ("script", "bsdutils"),
         ("htpasswd", "apache2-utils"),
         ("nginx", "nginx-light"),
         ("tinyproxy", "tinyproxy-bin"),

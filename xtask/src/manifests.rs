@@ -18,8 +18,12 @@ const RENDERS: [(&str, &str); 8] = [
 
 /// The chart with these values, as `--set` takes them.
 pub fn render(values: &str) -> Result<String> {
-    let mut helm = cmd!(tools::kubernetes("helm")?, "template", "towline", xtask::root().join("deploy/chart"));
-    let text = helm.words("--namespace towline --set").arg(format!("namespace.create=true,{values}")).run()?;
+    let mut helm =
+        cmd!(tools::kubernetes("helm")?, "template", "towline", xtask::root().join("deploy/chart"));
+    let text = helm
+        .words("--namespace towline --set")
+        .arg(format!("namespace.create=true,{values}"))
+        .run()?;
     // Releases of Helm differ in blank lines.
     Ok(text.lines().filter(|line| !line.trim().is_empty()).flat_map(|line| [line, "\n"]).collect())
 }
@@ -28,10 +32,17 @@ pub fn run(check: bool) -> Result<()> {
     let folder = xtask::root().join("deploy/manifests");
     for (name, values) in RENDERS {
         let with = if values.is_empty() { "its default values" } else { values };
-        let text = format!("# Rendered by `cargo xtask manifests` from deploy/chart, with {with}\n{}", render(values)?);
+        let text = format!(
+            "# Rendered by `cargo xtask manifests` from deploy/chart, with {with}\n{}",
+            render(values)?
+        );
         let file = folder.join(name).with_extension("yaml");
         if check {
-            ensure!(fs::read_to_string(&file)? == text, "{} is stale; run `cargo xtask manifests`", file.display());
+            ensure!(
+                fs::read_to_string(&file)? == text,
+                "{} is stale; run `cargo xtask manifests`",
+                file.display()
+            );
         } else {
             fs::create_dir_all(folder.join("variants"))?;
             fs::write(file, text)?;

@@ -4,7 +4,7 @@ use std::{
     fs,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
-process::Command,
+    process::Command,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -75,12 +75,21 @@ pub fn debian(needs: &[Need]) -> Result<()> {
 pub fn apt(suite: &str, program: &str, arguments: &str) -> Result<Command> {
     let folder = cache()?.join(format!("apt-{suite}"));
     let at = folder.display();
-    let options = format!("-qq -o Dir::Etc::SourceList={at}/list -o Dir::State::Lists={at}/lists -o Dir::Cache={at} -o APT::Sandbox::User=root");
-    let age = fs::metadata(folder.join("updated")).ok().and_then(|mark| mark.modified().ok()?.elapsed().ok());
-if age.is_none_or(|age| age.as_secs() > 3600) {
-        let mirrors = cmd::words("apt-get indextargets --no-release-info --format $(REPO_URI)").run()?;
-        let mirror = mirrors.lines().find(|uri| uri.ends_with("/debian/")).context("apt knows no Debian mirror")?;
-        fs::create_dir_all(folder.join("lists/partial")).and(fs::create_dir_all(folder.join("archives/partial")))?;
+    let options = format!(
+        "-qq -o Dir::Etc::SourceList={at}/list -o Dir::State::Lists={at}/lists -o Dir::Cache={at} -o APT::Sandbox::User=root"
+    );
+    let age = fs::metadata(folder.join("updated"))
+        .ok()
+        .and_then(|mark| mark.modified().ok()?.elapsed().ok());
+    if age.is_none_or(|age| age.as_secs() > 3600) {
+        let mirrors =
+            cmd::words("apt-get indextargets --no-release-info --format $(REPO_URI)").run()?;
+        let mirror = mirrors
+            .lines()
+            .find(|uri| uri.ends_with("/debian/"))
+            .context("apt knows no Debian mirror")?;
+        fs::create_dir_all(folder.join("lists/partial"))
+            .and(fs::create_dir_all(folder.join("archives/partial")))?;
         let key = "signed-by=/usr/share/keyrings/debian-archive-keyring.gpg";
         fs::write(folder.join("list"), format!("deb [{key}] {mirror} {suite} main\n"))?;
         // As in `debian`, an unrelated source may fail the update.

@@ -1,62 +1,89 @@
 //! `launcher SHA256 FOLDER TARGET [ARGUMENT]...`
 //!
-//! Joins the files `chunk-<number>-<sha256>` in `FOLDER`, unpacks them as gzip, checks the result
-//! against `SHA256`, writes it to `TARGET` and runs it. It is static and fits in one ConfigMap, so
-//! it needs nothing from the image that it runs in.
+//! Joins the files `chunk-<number>-<sha256>` in `FOLDER`, inflates them, checks the result against
+//! `SHA256`, writes it to `TARGET` and runs it. It is static, so it needs nothing from the image
+//! that it runs in. With the standard library it would not fit in a ConfigMap.
 
-use std::{
-    convert::Infallible,
-    fs,
-    io::Read,
-    os::unix::{fs::PermissionsExt, process::CommandExt},
-    path::Path,
-    process::{Command, ExitCode},
+#![cfg_attr(panic = "abort", no_std, no_main)]
+
+extern crate alloc;
+
+mod runtime;
+
+use alloc::{format, string::String, vec::Vec};
+
+use rustix::{
+    fs::{self, Mode, OFlags},
+    io,
 };
-
 use sha2::{Digest, Sha256};
 
 const REMEDY: &str = "run `towline install --airgap` again to replace the payload";
 
-fn main() -> ExitCode {
-    let Err(problem) = launch(&std::env::args().skip(1).collect::<Vec<_>>());
-    eprintln!("error: {problem}");
-    ExitCode::FAILURE
-}
-
-fn launch(arguments: &[String]) -> Result<Infallible, String> {
-    let [sha256, folder, target, rest @ ..] = arguments else {
-        return Err("usage: launcher SHA256 FOLDER TARGET [ARGUMENT]...".into());
-    };
-    let binary = unpack(Path::new(folder), sha256).map_err(|problem| format!("{problem}; {REMEDY}"))?;
-    // A probe may be running the copy from before a restart.
-    let fresh = format!("{target}.new");
-    fs::write(&fresh, binary)
-        .and_then(|()| fs::set_permissions(&fresh, fs::Permissions::from_mode(0o755)))
-        .and_then(|()| fs::rename(&fresh, target))
-        .map_err(|error| format!("cannot write {target}: {error}"))?;
-    Err(format!("cannot run {target}: {}", Command::new(target).args(rest).exec()))
-}
-
-fn unpack(folder: &Path, sha256: &str) -> Result<Vec<u8>, String> {
-    let entries = fs::read_dir(folder).map_err(|error| format!("cannot list {}: {error}", folder.display()))?;
-    let mut names: Vec<_> = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();
-    names.sort();
-    let mut packed = Vec::new();
-    for name in &names {
-        let Some((number, expected)) = name.strip_prefix("chunk-").and_then(|rest| rest.split_once('-')) else { continue };
-        let chunk = fs::read(folder.join(name)).ok().filter(|chunk| is_digest(expected, chunk));
-        packed.extend(chunk.ok_or_else(|| format!("chunk {number} of the payload is damaged"))?);
+/// Returns only if it fails, with the reason.
+fn launch(arguments: &[String]) -> String {
+    let [_, sha256, folder, command @ ..] = arguments else { return "too few arguments".into() };
+    let Some(target) = command.first() else { return "no target is given".into() };
+    let chunks = read_chunks(folder).map_err(|error| format!("cannot read {folder}: {error}"));
+    let binary = chunks.and_then(|chunks| unpack(chunks, sha256));
+    match binary.map(|binary| write(target, &binary)) {
+        Err(problem) => format!("{problem}; {REMEDY}"),
+        Ok(Err(error)) => format!("cannot write {target}: {error}"),
+        Ok(Ok(())) => format!("cannot run {target}: os error {}", runtime::exec(command)),
     }
-    let mut binary = Vec::new();
-    match flate2::read::GzDecoder::new(&*packed).read_to_end(&mut binary) {
-        Ok(_) if is_digest(sha256, &binary) => Ok(binary),
+}
+
+/// Each chunk's `<number>-<sha256>` and content.
+fn read_chunks(folder: &str) -> io::Result<Vec<(String, Vec<u8>)>> {
+    let (folder, mut chunks) = (fs::open(folder, OFlags::CLOEXEC, Mode::empty())?, Vec::new());
+    for entry in fs::Dir::read_from(&folder)? {
+        let entry = entry?;
+        if let Some(name) = entry.file_name().to_string_lossy().strip_prefix("chunk-") {
+            let file = fs::openat(&folder, entry.file_name(), OFlags::CLOEXEC, Mode::empty())?;
+            let (mut content, mut buffer) = (Vec::new(), [0; 8192]);
+            while let len @ 1.. = io::read(&file, &mut buffer)? {
+                content.extend_from_slice(&buffer[..len]);
+            }
+            chunks.push((name.into(), content));
+        }
+    }
+    Ok(chunks)
+}
+
+fn unpack(mut chunks: Vec<(String, Vec<u8>)>, sha256: &str) -> Result<Vec<u8>, String> {
+    chunks.sort();
+    let mut packed = Vec::new();
+    for (name, content) in chunks {
+        let (number, expected) = name.split_once('-').unwrap_or((&name, ""));
+        if digest(&content) != expected {
+            return Err(format!("chunk {number} of the payload is damaged"));
+        }
+        packed.extend(content);
+    }
+    match miniz_oxide::inflate::decompress_to_vec(&packed) {
+        Ok(binary) if digest(&binary) == sha256 => Ok(binary),
         Ok(_) => Err("the payload's SHA-256 is not the expected one".into()),
         Err(_) => Err("a chunk of the payload is missing".into()),
     }
 }
 
-fn is_digest(hex: &str, content: &[u8]) -> bool {
-    format!("{:x}", Sha256::digest(content)) == hex
+fn digest(content: &[u8]) -> String {
+    format!("{:x}", Sha256::digest(content))
+}
+
+/// By renaming, since a probe may be running the copy from before a restart.
+fn write(target: &str, mut content: &[u8]) -> io::Result<()> {
+    let (fresh, flags) = (format!("{target}.new"), OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC);
+    let file = fs::open(&*fresh, flags, Mode::from(0o755))?;
+    while !content.is_empty() {
+        content = &content[io::write(&file, content)?..];
+    }
+    fs::rename(&*fresh, target)
+}
+
+#[cfg(not(panic = "abort"))]
+fn main() {
+    runtime::fail(&launch(&std::env::args().collect::<Vec<_>>()));
 }
 
 #[cfg(test)]
@@ -65,18 +92,20 @@ mod tests {
 
     #[test]
     fn only_the_whole_and_expected_payload_is_unpacked() {
-        let folder = tempfile::tempdir().unwrap();
-        let (hex, mut packed) = (|bytes: &[u8]| format!("{:x}", Sha256::digest(bytes)), Vec::new());
-        flate2::read::GzEncoder::new(&b"binary"[..], flate2::Compression::fast()).read_to_end(&mut packed).unwrap();
-        let path = |number, chunk| folder.path().join(format!("chunk-00{number}-{}", hex(chunk)));
-        let (unpacked, (first, second)) = (|sum: &str| unpack(folder.path(), sum), packed.split_at(12));
-
-        fs::write(path(0, first), first).unwrap();
-        assert_eq!(unpacked(&hex(b"binary")).unwrap_err(), "a chunk of the payload is missing");
-        fs::write(path(1, second), first).unwrap();
-        assert_eq!(unpacked(&hex(b"binary")).unwrap_err(), "chunk 001 of the payload is damaged");
-        fs::write(path(1, second), second).unwrap();
-        assert!(unpacked(&hex(b"other")).unwrap_err().contains("SHA-256"));
-        assert_eq!(unpacked(&hex(b"binary")).unwrap(), b"binary");
+        let (packed, sum) =
+            (miniz_oxide::deflate::compress_to_vec(b"binary", 6), digest(b"binary"));
+        let chunk = |number, named: &[u8], content: &[u8]| {
+            (format!("00{number}-{}", digest(named)), content.to_vec())
+        };
+        let (start, end) = packed.split_at(4);
+        let (first, second, damaged) =
+            (chunk(0, start, start), chunk(1, end, end), chunk(1, end, start));
+        assert_eq!(unpack(vec![second.clone(), first.clone()], &sum).unwrap(), b"binary");
+        assert!(unpack(vec![first.clone(), second], "other").unwrap_err().contains("SHA-256"));
+        assert_eq!(
+            unpack(vec![first.clone(), damaged], &sum).unwrap_err(),
+            "chunk 001 of the payload is damaged"
+        );
+        assert_eq!(unpack(vec![first], &sum).unwrap_err(), "a chunk of the payload is missing");
     }
 }

@@ -11,7 +11,9 @@ pub async fn show(args: &RunArgs, output: Output) -> anyhow::Result<bool> {
     let mut steps: Vec<Step> = Vec::new();
     let report = |step: Step| {
         if output == Output::Text {
-            if let Some(port) = step.route.filter(|_| steps.last().is_none_or(|last| last.route != step.route)) {
+            if let Some(port) =
+                step.route.filter(|_| steps.last().is_none_or(|last| last.route != step.route))
+            {
                 print(format_args!("\nroute {port}"));
             }
             describe(&step);

@@ -7,8 +7,8 @@ use clap::{Args, ValueEnum, builder::BoolishValueParser};
 use super::{paint, run::RouteArgs};
 use crate::{
     config,
-    route::Policy,
     install::{self, Connection, NodeTrust, Options, Routes},
+    route::Policy,
 };
 
 #[derive(Args)]
@@ -111,13 +111,20 @@ pub struct InstallArgs {
 impl InstallArgs {
     pub async fn execute(mut self) -> anyhow::Result<()> {
         let zarf = matches!(self.preset, Some(Preset::Zarf));
-        let names_zarf = || self.routes.sources(Policy::default(), false)?.load().map(|config| config.discover.iter().any(|entry| entry.namespace == "zarf"));
+        let names_zarf = || {
+            self.routes
+                .sources(Policy::default(), false)?
+                .load()
+                .map(|config| config.discover.iter().any(|entry| entry.namespace == "zarf"))
+        };
         if zarf && !names_zarf()? {
             self.routes.discover.push("zarf".into());
         }
         let detected = if self.no_node_trust { NodeTrust::Off } else { NodeTrust::Detect };
         let options = Options {
-            routes: Routes::read(&self.routes.sources(Policy::default(), self.node_trust_dir.is_some())?)?,
+            routes: Routes::read(
+                &self.routes.sources(Policy::default(), self.node_trust_dir.is_some())?,
+            )?,
             zarf,
             grant_zarf_scc: self.grant_zarf_scc,
             cluster_wide: self.cluster_wide,
@@ -130,7 +137,9 @@ impl InstallArgs {
         };
         match (self.mode.dry_run, &self.cluster.into()) {
             (DryRun::None, connection) => install::install(connection, &options).await,
-            (mode, connection) => install::dry_run(connection, &options, mode == DryRun::Client).await.map(|yaml| paint::print(yaml.trim_end())),
+            (mode, connection) => install::dry_run(connection, &options, mode == DryRun::Client)
+                .await
+                .map(|yaml| paint::print(yaml.trim_end())),
         }
     }
 }
@@ -148,10 +157,15 @@ pub struct UninstallArgs {
 
 impl UninstallArgs {
     pub async fn execute(self) -> anyhow::Result<()> {
-        install::uninstall(&self.cluster.into(), self.force, self.mode.dry_run != DryRun::None).await
+        install::uninstall(&self.cluster.into(), self.force, self.mode.dry_run != DryRun::None)
+            .await
     }
 }
 
 fn parse_absolute(path: &str) -> Result<String, &'static str> {
-    if path.starts_with('/') { Ok(path.into()) } else { Err("it must be an absolute path on the nodes") }
+    if path.starts_with('/') {
+        Ok(path.into())
+    } else {
+        Err("it must be an absolute path on the nodes")
+    }
 }

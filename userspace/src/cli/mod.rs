@@ -133,11 +133,13 @@ fn execute(command: Command) -> anyhow::Result<bool> {
             args.log.start();
             daemon::run(args.settings()?).map(|()| true)
         }
-        Command::Status { cluster: true, connection, output, .. } => block_on(status::show_cluster(&connection.into(), output.output)),
-Command::Status { admin, output, .. } => status::show(&admin.address(), output.output),
-Command::Doctor { run, output } => block_on(doctor::show(&run, output.output)),
-Command::Install(args) => block_on(args.execute()).map(|()| true),
-Command::Uninstall(args) => block_on(args.execute()).map(|()| true),
+        Command::Status { cluster: true, connection, output, .. } => {
+            block_on(status::show_cluster(&connection.into(), output.output))
+        }
+        Command::Status { admin, output, .. } => status::show(&admin.address(), output.output),
+        Command::Doctor { run, output } => block_on(doctor::show(&run, output.output)),
+        Command::Install(args) => block_on(args.execute()).map(|()| true),
+        Command::Uninstall(args) => block_on(args.execute()).map(|()| true),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "towline", &mut script);

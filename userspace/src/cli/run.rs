@@ -146,7 +146,6 @@ pub struct RouteArgs {
     /// The name to verify for the --route routes, in place of the URL's host
     #[arg(long, env = "TOWLINE_SERVER_NAME", value_name = "NAME", value_parser = config::parse_server_name, help_heading = "Routes")]
     server_name: Option<String>,
-
 }
 
 impl RouteArgs {

@@ -6,7 +6,10 @@ use super::{
 };
 use crate::{
     admin,
-    install::{Connection, survey::{Node, Survey}},
+    install::{
+        Connection,
+        survey::{Node, Survey},
+    },
     route::Mode,
     status::{Health, RouteStatus, Status},
     text::one_line,
@@ -89,10 +92,19 @@ pub async fn show_cluster(connection: &Connection, output: Output) -> anyhow::Re
     for Node { name, status, problem, .. } in &survey.nodes {
         let own = status.iter().flat_map(|status| {
             let failing = status.routes.iter().filter(|route| route.health == Health::Failing);
-            let errors = failing.filter_map(|route| Some(format!("route {}: {}", route.port, route.last_error.as_ref()?.message)));
-            status.waiting_for.iter().map(|reason| format!("waiting for {reason}")).chain(status.warnings.clone()).chain(errors)
+            let errors = failing.filter_map(|route| {
+                Some(format!("route {}: {}", route.port, route.last_error.as_ref()?.message))
+            });
+            status
+                .waiting_for
+                .iter()
+                .map(|reason| format!("waiting for {reason}"))
+                .chain(status.warnings.clone())
+                .chain(errors)
         });
-        notes.extend(problem.clone().into_iter().chain(own).map(|note| one_line(&format!("{name}: {note}"))));
+        notes.extend(
+            problem.clone().into_iter().chain(own).map(|note| one_line(&format!("{name}: {note}"))),
+        );
     }
     notes.extend(survey.problems.iter().map(|problem| one_line(problem)));
     if !notes.is_empty() {
@@ -102,8 +114,15 @@ pub async fn show_cluster(connection: &Connection, output: Output) -> anyhow::Re
 }
 
 fn node_row(node: &Node) -> [(Colour, String); 8] {
-    let cell = |text: &dyn Fn(&Status) -> String| (Colour::Plain, node.status.as_ref().map_or_else(|| "-".into(), text));
-    let routes = |status: &Status| match status.routes.iter().filter(|route| route.health == Health::Failing).count() {
+    let cell = |text: &dyn Fn(&Status) -> String| {
+        (Colour::Plain, node.status.as_ref().map_or_else(|| "-".into(), text))
+    };
+    let routes = |status: &Status| match status
+        .routes
+        .iter()
+        .filter(|route| route.health == Health::Failing)
+        .count()
+    {
         0 => status.routes.len().to_string(),
         failing => format!("{} ({failing} failing)", status.routes.len()),
     };

@@ -197,7 +197,7 @@ impl Live {
             source: source.clone(),
             mode: policy.mode,
             upstream: registry.origin.to_string(),
-service: registry.service.clone(),
+            service: registry.service.clone(),
             endpoints: addresses.into_iter().map(endpoint).collect(),
             health: if self.problem.is_some() { Health::Failing } else { health },
             in_flight: metrics.in_flight.get(),

@@ -106,8 +106,8 @@ impl From<discovery::EndpointSlice> for Slice {
             }
         }
         let node = Some(crate::sys::node_name());
-let here = slice.endpoints.iter().filter(|endpoint| endpoint.node_name == node);
-let local = here.filter_map(|endpoint| endpoint.addresses.first()?.parse().ok()).collect();
-Self { service: service.unwrap_or_default(), ready, local }
+        let here = slice.endpoints.iter().filter(|endpoint| endpoint.node_name == node);
+        let local = here.filter_map(|endpoint| endpoint.addresses.first()?.parse().ok()).collect();
+        Self { service: service.unwrap_or_default(), ready, local }
     }
 }

@@ -59,7 +59,10 @@ impl Discovery {
 
     /// Whether some list has neither arrived nor failed yet.
     pub fn is_pending(&self) -> bool {
-        self.watches.values().map(Watch::state).any(|state| state.services.is_pending() || state.slices.is_pending())
+        self.watches
+            .values()
+            .map(Watch::state)
+            .any(|state| state.services.is_pending() || state.slices.is_pending())
     }
 
     pub fn desired(&self) -> Desired {

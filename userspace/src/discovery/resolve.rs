@@ -37,7 +37,7 @@ pub fn resolve<'a>(
             desired.unsynced.push(format!("the first list of the namespace {name}: {why}"));
         }
         desired.local.extend(state.slices.items.values().flat_map(|slice| &slice.local));
-desired.warnings.extend(state.services.problem.clone());
+        desired.warnings.extend(state.services.problem.clone());
         let instead = if state.slices.forbidden { "; using ClusterIPs instead" } else { "" };
         desired
             .warnings
@@ -105,7 +105,7 @@ impl<'a> View<'a> {
         let ServiceRef { namespace, name, port } = wanted;
         let missing = |why: String| Backend {
             addresses: Addresses::Missing(why),
-service: Some(format!("{namespace}/{name}")),
+            service: Some(format!("{namespace}/{name}")),
             ..Backend::at(
                 self.origin(name, &Port::default(), tls),
                 tls.cloned().unwrap_or_default(),
@@ -174,7 +174,7 @@ service: Some(format!("{namespace}/{name}")),
         Backend {
             origin: self.origin(name, port, tls),
             service: Some(format!("{namespace}/{name}")),
-aliases: hosts.map(|host| (host, port.number)).collect(),
+            aliases: hosts.map(|host| (host, port.number)).collect(),
             tls: tls.cloned().unwrap_or_default(),
             addresses: if endpoints.is_empty() {
                 Addresses::Missing(format!("the Service {namespace}/{name} has no ready endpoints"))
@@ -205,7 +205,10 @@ mod tests {
         let ready =
             endpoints.iter().map(|address| ("http".to_owned(), address.parse().unwrap())).collect();
         state.services.items.insert("reg".into(), service);
-        state.slices.items.insert("reg-1".into(), Slice { service: "reg".into(), ready, local: Vec::new() });
+        state
+            .slices
+            .items
+            .insert("reg-1".into(), Slice { service: "reg".into(), ready, local: Vec::new() });
         (state.services.synced, state.slices.synced) = (true, true);
         state
     }

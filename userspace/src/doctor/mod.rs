@@ -41,12 +41,24 @@ pub struct Step {
 
 impl Step {
     fn ok(step: &'static str, detail: impl AsRef<str>) -> Self {
-        Self { route: None, step, verdict: Verdict::Ok, detail: text::one_line(detail.as_ref()), remedy: None }
+        Self {
+            route: None,
+            step,
+            verdict: Verdict::Ok,
+            detail: text::one_line(detail.as_ref()),
+            remedy: None,
+        }
     }
 
     /// towline's errors end in their remedy, after a semicolon. `otherwise` is for those that don't.
-    fn bad(verdict: Verdict, step: &'static str, problem: impl AsRef<str>, otherwise: &str) -> Self {
-        let (detail, remedy) = problem.as_ref().split_once("; ").unwrap_or((problem.as_ref(), otherwise));
+    fn bad(
+        verdict: Verdict,
+        step: &'static str,
+        problem: impl AsRef<str>,
+        otherwise: &str,
+    ) -> Self {
+        let (detail, remedy) =
+            problem.as_ref().split_once("; ").unwrap_or((problem.as_ref(), otherwise));
         Self { verdict, remedy: Some(text::one_line(remedy)), ..Self::ok(step, detail) }
     }
 
@@ -56,7 +68,11 @@ impl Step {
 }
 
 /// Hands each step to `report` as soon as it is known.
-pub async fn examine(settings: Settings, admin: &admin::Address, mut report: impl FnMut(Step)) -> anyhow::Result<()> {
+pub async fn examine(
+    settings: Settings,
+    admin: &admin::Address,
+    mut report: impl FnMut(Step),
+) -> anyhow::Result<()> {
     let Inputs { checked, mut trust, network } = Inputs::read(&settings.sources)?;
     let daemon = admin.status().ok();
     let node = node::examine(&settings, daemon.as_ref(), &mut report);
@@ -67,20 +83,37 @@ pub async fn examine(settings: Settings, admin: &admin::Address, mut report: imp
         let cause = problem.split_once(": ").map_or(problem.as_str(), |(_, cause)| cause);
         report(Step::fail("discovery", cause, "check the API server, and grant what it refuses"));
     }
-    for warning in desired.warnings.iter().filter(|warning| !desired.unsynced.iter().any(|known| known.ends_with(*warning))) {
+    for warning in desired
+        .warnings
+        .iter()
+        .filter(|warning| !desired.unsynced.iter().any(|known| known.ends_with(*warning)))
+    {
         report(Step::bad(Verdict::Warn, "discovery", warning, "check the Service"));
     }
 
     // Without routes of its own, doctor still tries the daemon's from the outside.
-    let served: Vec<_> = daemon.iter().flat_map(|status| &status.routes).map(|route| route.port).collect();
-    let mut routes: std::collections::BTreeMap<_, _> = served.iter().map(|&port| (port, None)).collect();
+    let served: Vec<_> =
+        daemon.iter().flat_map(|status| &status.routes).map(|route| route.port).collect();
+    let mut routes: std::collections::BTreeMap<_, _> =
+        served.iter().map(|&port| (port, None)).collect();
     for (port, route) in &desired.routes {
         let trust = trust.get(&route.registry.tls.files)?;
-        let peer = Peer::new(route.registry.clone(), trust, &route.policy.proxy, <_>::default(), network.clone());
+        let peer = Peer::new(
+            route.registry.clone(),
+            trust,
+            &route.policy.proxy,
+            <_>::default(),
+            network.clone(),
+        );
         routes.insert(*port, Some(peer));
     }
     if routes.is_empty() {
-        report(Step::bad(Verdict::Warn, "routes", "there are none yet", "give the flags of `towline run`, or wait for a NodePort to appear"));
+        report(Step::bad(
+            Verdict::Warn,
+            "routes",
+            "there are none yet",
+            "give the flags of `towline run`, or wait for a NodePort to appear",
+        ));
     }
     let (node, local, served) = (&node, &desired.local, &served);
     let examine = |(port, peer): (u16, Option<Peer>)| async move {
@@ -88,24 +121,48 @@ pub async fn examine(settings: Settings, admin: &admin::Address, mut report: imp
         if let Some(peer) = peer {
             upstream::examine(&peer, local, &mut steps).await;
         }
-        if node.redirects_us && served.contains(&port) && steps.iter().all(|step| step.verdict != Verdict::Fail) {
+        if node.redirects_us
+            && served.contains(&port)
+            && steps.iter().all(|step| step.verdict != Verdict::Fail)
+        {
             steps.push(loopback::through_towline(port).await);
         }
         stream::iter(steps.into_iter().map(move |step| Step { route: Some(port), ..step }))
     };
-    stream::iter(routes).map(examine).buffered(16).flatten().for_each(|step| { report(step); std::future::ready(()) }).await;
+    stream::iter(routes)
+        .map(examine)
+        .buffered(16)
+        .flatten()
+        .for_each(|step| {
+            report(step);
+            std::future::ready(())
+        })
+        .await;
     Ok(())
 }
 
 fn describe_daemon(daemon: Option<&Status>) -> Vec<Step> {
     let Some(status) = daemon else {
-        return vec![Step::bad(Verdict::Warn, "daemon", "none answers on the admin address", "start `towline run`, or give --admin-listen")];
+        return vec![Step::bad(
+            Verdict::Warn,
+            "daemon",
+            "none answers on the admin address",
+            "start `towline run`, or give --admin-listen",
+        )];
     };
     let state = match status.waiting_for.first() {
-        Some(reason) => Step::fail("daemon", format!("not ready, waiting for {reason}"), "see the steps below"),
-        None => Step::ok("daemon", format!("towline {} is ready, with redirect {}", status.version, status.redirect)),
+        Some(reason) => {
+            Step::fail("daemon", format!("not ready, waiting for {reason}"), "see the steps below")
+        }
+        None => Step::ok(
+            "daemon",
+            format!("towline {} is ready, with redirect {}", status.version, status.redirect),
+        ),
     };
-    let warnings = status.warnings.iter().map(|warning| Step::bad(Verdict::Warn, "daemon", warning, "see its log"));
+    let warnings = status
+        .warnings
+        .iter()
+        .map(|warning| Step::bad(Verdict::Warn, "daemon", warning, "see its log"));
     std::iter::once(state).chain(warnings).collect()
 }
 

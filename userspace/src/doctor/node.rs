@@ -41,7 +41,11 @@ pub struct Node {
     pub redirects_us: bool,
 }
 
-pub fn examine(settings: &Settings, daemon: Option<&Status>, report: &mut impl FnMut(Step)) -> Node {
+pub fn examine(
+    settings: &Settings,
+    daemon: Option<&Status>,
+    report: &mut impl FnMut(Step),
+) -> Node {
     if settings.redirect == Choice::Bind {
         report(Step::ok("kernel", "--redirect bind needs no eBPF, capability or cgroup"));
         return Node { ebpf: false, redirects_us: true };
@@ -52,14 +56,19 @@ pub fn examine(settings: &Settings, daemon: Option<&Status>, report: &mut impl F
     let mut passes = |step, outcome: anyhow::Result<String>| {
         let verdict = if needed { Verdict::Fail } else { Verdict::Warn };
         let passed = outcome.is_ok();
-        report(outcome.map_or_else(|error| Step::bad(verdict, step, format!("{error:#}"), "use --redirect bind"), |detail| Step::ok(step, detail)));
+        report(outcome.map_or_else(
+            |error| Step::bad(verdict, step, format!("{error:#}"), "use --redirect bind"),
+            |detail| Step::ok(step, detail),
+        ));
         passed
     };
 
     let capable = ebpf::check_capabilities();
     let (kernel, release) = (ebpf::check_kernel(), sys::kernel_release());
     let loads = match capable {
-        Ok(()) => Programs::load(false).map(|_| format!("Linux {release} accepts the eBPF programs")),
+        Ok(()) => {
+            Programs::load(false).map(|_| format!("Linux {release} accepts the eBPF programs"))
+        }
         Err(_) => kernel.map(|()| format!("Linux {release} is recent enough")),
     };
     let mut usable = passes("kernel", loads);
@@ -76,12 +85,22 @@ pub fn examine(settings: &Settings, daemon: Option<&Status>, report: &mut impl F
         report(runtime(&covered));
         report(neighbours(&covered, running == Some(true)));
     }
-    Node { ebpf, redirects_us: !ebpf || covered.iter().any(|cgroup| contains(cgroup, std::process::id())) }
+    Node {
+        ebpf,
+        redirects_us: !ebpf || covered.iter().any(|cgroup| contains(cgroup, std::process::id())),
+    }
 }
 
 fn list(cgroups: &[PathBuf]) -> String {
-    let more = cgroups.len().checked_sub(2).filter(|&more| more > 0).map(|more| format!("{more} more"));
-    cgroups.iter().take(2).map(|path| path.display().to_string()).chain(more).collect::<Vec<_>>().join(", ")
+    let more =
+        cgroups.len().checked_sub(2).filter(|&more| more > 0).map(|more| format!("{more} more"));
+    cgroups
+        .iter()
+        .take(2)
+        .map(|path| path.display().to_string())
+        .chain(more)
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 fn contains(cgroup: &Path, pid: u32) -> bool {
@@ -91,26 +110,62 @@ fn contains(cgroup: &Path, pid: u32) -> bool {
 fn runtime(covered: &[PathBuf]) -> Step {
     let own_network = fs::read_link("/proc/self/ns/net").ok();
     let processes = fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(|entry| {
-        let (pid, name) = (entry.file_name().to_str()?.parse().ok()?, fs::read_to_string(entry.path().join("comm")).ok()?);
-        let ours = RUNTIMES.contains(&name.trim()) && fs::read_link(entry.path().join("ns/net")).ok() == own_network;
-        ours.then(|| (format!("{} (process {pid})", name.trim()), covered.iter().any(|cgroup| contains(cgroup, pid))))
+        let (pid, name) = (
+            entry.file_name().to_str()?.parse().ok()?,
+            fs::read_to_string(entry.path().join("comm")).ok()?,
+        );
+        let ours = RUNTIMES.contains(&name.trim())
+            && fs::read_link(entry.path().join("ns/net")).ok() == own_network;
+        ours.then(|| {
+            (
+                format!("{} (process {pid})", name.trim()),
+                covered.iter().any(|cgroup| contains(cgroup, pid)),
+            )
+        })
     });
     let mut found: Vec<_> = processes.collect();
-    if found.is_empty() && let Some(root) = cgroup::root() {
-        let named = RUNTIME_CGROUPS.iter().map(|name| (name, root.join(name))).filter(|(_, path)| path.is_dir());
-        found.extend(named.map(|(name, path)| (format!("the cgroup {name}"), covered.iter().any(|cgroup| path.starts_with(cgroup)))));
+    if found.is_empty()
+        && let Some(root) = cgroup::root()
+    {
+        let named = RUNTIME_CGROUPS
+            .iter()
+            .map(|name| (name, root.join(name)))
+            .filter(|(_, path)| path.is_dir());
+        found.extend(named.map(|(name, path)| {
+            (format!("the cgroup {name}"), covered.iter().any(|cgroup| path.starts_with(cgroup)))
+        }));
     }
     match found.iter().min_by_key(|(_, covered)| *covered) {
         Some((name, true)) => Step::ok("runtime", format!("{name} is covered")),
-        Some((name, false)) => Step::fail("runtime", format!("{name} is outside the covered cgroups"), "leave out --cgroup, or add the runtime's"),
-        None => Step::bad(Verdict::Warn, "runtime", "no container runtime is in sight", "make sure that it runs in a covered cgroup"),
+        Some((name, false)) => Step::fail(
+            "runtime",
+            format!("{name} is outside the covered cgroups"),
+            "leave out --cgroup, or add the runtime's",
+        ),
+        None => Step::bad(
+            Verdict::Warn,
+            "runtime",
+            "no container runtime is in sight",
+            "make sure that it runs in a covered cgroup",
+        ),
     }
 }
 
 fn neighbours(covered: &[PathBuf], attached: bool) -> Step {
     let count = |path: &PathBuf| sys::count_connect_programs(&File::open(path)?);
     match covered.iter().map(count).try_fold(0, |most, count| count.map(|count| count.max(most))) {
-        Ok(count) => Step::ok("hook", format!("other programs on the connect hook: {}", count.saturating_sub(attached.into()))),
-        Err(error) => Step::bad(Verdict::Warn, "hook", format!("cannot count its programs: {error}"), "run doctor with CAP_NET_ADMIN"),
+        Ok(count) => Step::ok(
+            "hook",
+            format!(
+                "other programs on the connect hook: {}",
+                count.saturating_sub(attached.into())
+            ),
+        ),
+        Err(error) => Step::bad(
+            Verdict::Warn,
+            "hook",
+            format!("cannot count its programs: {error}"),
+            "run doctor with CAP_NET_ADMIN",
+        ),
     }
 }

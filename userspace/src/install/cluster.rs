@@ -5,7 +5,9 @@ use std::{fmt, path::PathBuf, time::Duration};
 use anyhow::{Context, Result, anyhow};
 use kube::{
     Api, Client, Config,
-    api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams},
+    api::{
+        ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams,
+    },
     config::{KubeConfigOptions, Kubeconfig},
 };
 use serde_json::Value;
@@ -28,19 +30,32 @@ impl Connection {
     }
 
     async fn config(&self) -> Result<Config, ConfigError> {
-        let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
+        let options =
+            KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
         let loaded = match &self.kubeconfig {
-            Some(path) => async { Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await }.await,
+            Some(path) => {
+                async {
+                    Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await
+                }
+                .await
+            }
             None => Config::from_kubeconfig(&options).await,
         };
-        let in_pod = || Config::incluster().ok().filter(|_| self.kubeconfig.is_none() && self.context.is_none());
+        let in_pod = || {
+            Config::incluster().ok().filter(|_| self.kubeconfig.is_none() && self.context.is_none())
+        };
         loaded.or_else(|error| {
             // A parser's message may quote the file, which holds credentials.
             let cause = match error {
                 kube::config::KubeconfigError::Parse(_) => "it is not valid".to_owned(),
                 other => other.to_string(),
             };
-            in_pod().ok_or_else(|| ConfigError::new("kubeconfig", format!("{cause}; check --kubeconfig, KUBECONFIG and --context")))
+            in_pod().ok_or_else(|| {
+                ConfigError::new(
+                    "kubeconfig",
+                    format!("{cause}; check --kubeconfig, KUBECONFIG and --context"),
+                )
+            })
         })
     }
 }
@@ -56,12 +71,22 @@ pub struct Id {
 
 impl Id {
     pub fn new(api_version: &str, kind: &str, namespace: Option<&str>, name: &str) -> Self {
-        Self { api_version: api_version.into(), kind: kind.into(), namespace: namespace.map(Into::into), name: name.into() }
+        Self {
+            api_version: api_version.into(),
+            kind: kind.into(),
+            namespace: namespace.map(Into::into),
+            name: name.into(),
+        }
     }
 
     pub fn of(object: &Value) -> Self {
         let meta = &object["metadata"];
-        Self::new(word(&object["apiVersion"]), word(&object["kind"]), meta["namespace"].as_str(), word(&meta["name"]))
+        Self::new(
+            word(&object["apiVersion"]),
+            word(&object["kind"]),
+            meta["namespace"].as_str(),
+            word(&meta["name"]),
+        )
     }
 }
 
@@ -111,9 +136,12 @@ impl Cluster {
         config.connect_timeout = Some(Duration::from_secs(10));
         config.read_timeout = Some(Duration::from_secs(60));
         let host = config.cluster_url.host().unwrap_or("").to_owned();
-        let client = Client::try_from(config).context("the kubeconfig's credentials are unusable")?;
+        let client =
+            Client::try_from(config).context("the kubeconfig's credentials are unusable")?;
         let answer = client.apiserver_version().await;
-        answer.map_err(|error| anyhow!("cannot use the API server at {host}: {}", Refusal::from(error)))?;
+        answer.map_err(|error| {
+            anyhow!("cannot use the API server at {host}: {}", Refusal::from(error))
+        })?;
         Ok(Self { client, namespace: connection.namespace().to_owned() })
     }
 
@@ -138,7 +166,13 @@ impl Cluster {
     }
 
     /// Lists in pages. A kind that the cluster does not know has no objects.
-    pub async fn list(&self, api_version: &str, kind: &str, namespace: Option<&str>, labels: &str) -> Result<Vec<Value>, Refusal> {
+    pub async fn list(
+        &self,
+        api_version: &str,
+        kind: &str,
+        namespace: Option<&str>,
+        labels: &str,
+    ) -> Result<Vec<Value>, Refusal> {
         let (api, mut all) = (self.api(api_version, kind, namespace), Vec::new());
         let mut params = ListParams::default().labels(labels).limit(500);
         loop {
@@ -159,7 +193,12 @@ impl Cluster {
     }
 
     /// The objects of a kind that this installation made, in `namespace` or anywhere.
-    pub async fn owned(&self, api_version: &str, kind: &str, namespace: Option<&str>) -> Result<Vec<Value>, Refusal> {
+    pub async fn owned(
+        &self,
+        api_version: &str,
+        kind: &str,
+        namespace: Option<&str>,
+    ) -> Result<Vec<Value>, Refusal> {
         self.list(api_version, kind, namespace, &format!("{OWNER_LABEL}={}", self.namespace)).await
     }
 
@@ -169,19 +208,29 @@ impl Cluster {
 
     /// Server-side apply. Returns the object as admitted.
     pub async fn apply(&self, object: &Value, dry_run: bool) -> Result<Value, Refusal> {
-        let (id, params) = (Id::of(object), PatchParams { dry_run, ..PatchParams::apply("towline").force() });
-        Ok(serde_json::json!(self.api_of(&id).patch(&id.name, &params, &Patch::Apply(object)).await?))
+        let (id, params) =
+            (Id::of(object), PatchParams { dry_run, ..PatchParams::apply("towline").force() });
+        Ok(serde_json::json!(
+            self.api_of(&id).patch(&id.name, &params, &Patch::Apply(object)).await?
+        ))
     }
 
     pub async fn apply_all(&self, objects: &[Value]) -> Result<()> {
         for object in objects {
-            self.apply(object, false).await.with_context(|| format!("cannot apply {}", Id::of(object)))?;
+            self.apply(object, false)
+                .await
+                .with_context(|| format!("cannot apply {}", Id::of(object)))?;
         }
         Ok(())
     }
 
     pub async fn delete(&self, id: &Id) -> Result<()> {
-        match self.api_of(id).delete(&id.name, &DeleteParams::background()).await.map_err(Refusal::from) {
+        match self
+            .api_of(id)
+            .delete(&id.name, &DeleteParams::background())
+            .await
+            .map_err(Refusal::from)
+        {
             Ok(_) | Err(Refusal { code: 404, .. }) => Ok(()),
             Err(refusal) => Err(refusal).with_context(|| format!("cannot delete {id}")),
         }

@@ -19,7 +19,11 @@ pub const REVISION: &str = "towline/revision";
 
 macro_rules! render {
     ($name:literal) => {
-        serde_saphyr::from_multiple::<Value>(include_str!(concat!("../../../deploy/manifests/", $name, ".yaml")))?
+        serde_saphyr::from_multiple::<Value>(include_str!(concat!(
+            "../../../deploy/manifests/",
+            $name,
+            ".yaml"
+        )))?
     };
 }
 
@@ -84,7 +88,8 @@ impl Manifests {
             "Namespace" => self.foundation.push_mut(object)["metadata"]["name"] = namespace.into(),
             "ServiceAccount" => self.foundation.push(object),
             "SecurityContextConstraints" => {
-                self.foundation.push_mut(object)["users"] = json!([format!("system:serviceaccount:{namespace}:towline")]);
+                self.foundation.push_mut(object)["users"] =
+                    json!([format!("system:serviceaccount:{namespace}:towline")]);
             }
             "Role" | "RoleBinding" => {
                 for watched in choices.routes.config.namespaces() {
@@ -117,12 +122,14 @@ fn daemon_sets(mut set: Value, choices: &Choices) -> Result<Vec<Value>> {
     let mut sets = Vec::new();
     if let Some((payload, groups)) = &choices.airgap {
         pod["containers"][0]["command"][1] = payload.sha256.as_str().into();
-        let sources = payload.parts.iter().map(|(name, _)| json!({ "configMap": { "name": name } }));
+        let sources =
+            payload.parts.iter().map(|(name, _)| json!({ "configMap": { "name": name } }));
         volume(pod, "payload")?["projected"]["sources"] = sources.collect();
         for group in groups {
             let set = sets.push_mut(set.clone());
             set["metadata"]["name"] = group.name.as_str().into();
-            set["spec"]["selector"]["matchLabels"]["towline/daemonset"] = group.name.as_str().into();
+            set["spec"]["selector"]["matchLabels"]["towline/daemonset"] =
+                group.name.as_str().into();
             let template = &mut set["spec"]["template"];
             template["metadata"]["labels"]["towline/daemonset"] = group.name.as_str().into();
             template["spec"]["containers"][0]["image"] = group.image.as_str().into();
@@ -143,7 +150,9 @@ fn daemon_sets(mut set: Value, choices: &Choices) -> Result<Vec<Value>> {
 
 fn volume<'a>(pod: &'a mut Value, name: &str) -> Result<&'a mut Value> {
     let mut volumes = pod["volumes"].as_array_mut().into_iter().flatten();
-    volumes.find(|volume| volume["name"] == name).with_context(|| format!("the chart has no volume {name}"))
+    volumes
+        .find(|volume| volume["name"] == name)
+        .with_context(|| format!("the chart has no volume {name}"))
 }
 
 /// Makes to `target` the additions and changes that lead from `plain` to `variant`.
@@ -156,7 +165,9 @@ fn overlay(target: &mut Value, plain: &Value, variant: &Value) {
                 overlay(target.entry(name).or_insert(Value::Null), &plain[name], value);
             }
         }
-        (Value::Array(target), Value::Array(variant)) if variant.iter().all(|item| key(item) != key(&Value::Null)) => {
+        (Value::Array(target), Value::Array(variant))
+            if variant.iter().all(|item| key(item) != key(&Value::Null)) =>
+        {
             for item in variant {
                 let before = super::cluster::items(plain).iter().find(|old| key(old) == key(item));
                 match target.iter_mut().find(|own| key(own) == key(item)) {

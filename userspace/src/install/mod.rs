@@ -57,14 +57,19 @@ fn say(line: impl std::fmt::Display) {
 pub async fn dry_run(connection: &Connection, options: &Options, offline: bool) -> Result<String> {
     let cluster = if offline { None } else { Some(Cluster::connect(connection).await) };
     let cluster = cluster.and_then(|cluster| {
-        cluster.inspect_err(|error| say(format_args!("note: not detecting OpenShift, CRI-O or images: {error:#}"))).ok()
+        cluster
+            .inspect_err(|error| {
+                say(format_args!("note: not detecting OpenShift, CRI-O or images: {error:#}"))
+            })
+            .ok()
     });
     let facts = match &cluster {
         Some(cluster) => Facts::gather(cluster).await?,
         None => Facts::default(),
     };
     let manifests = plan(connection.namespace(), options, &facts)?;
-    let documents = manifests.all().map(|object| Ok(format!("---\n{}", serde_saphyr::to_string(object)?)));
+    let documents =
+        manifests.all().map(|object| Ok(format!("---\n{}", serde_saphyr::to_string(object)?)));
     documents.collect()
 }
 
@@ -83,7 +88,9 @@ pub async fn install(connection: &Connection, options: &Options) -> Result<()> {
     cluster.apply_all(&manifests.support).await?;
 
     // A node that moves to a new DaemonSet keeps its old pod until the new one is ready.
-    let known = |set: &&serde_json::Value| facts.daemon_sets.iter().any(|old| *old.name == set["metadata"]["name"]);
+    let known = |set: &&serde_json::Value| {
+        facts.daemon_sets.iter().any(|old| *old.name == set["metadata"]["name"])
+    };
     let new: Vec<_> = manifests.daemon_sets.iter().filter(|set| !known(set)).cloned().collect();
     let mut progress = rollout::Progress::new(&cluster, options.timeout);
     if !new.is_empty() && !facts.daemon_sets.is_empty() {
@@ -110,11 +117,14 @@ fn plan(namespace: &str, options: &Options, facts: &Facts) -> Result<Manifests> 
     };
     if let Some(folder) = node_trust {
         if options.routes.has_direct() {
-            let problem = "it cannot speak TLS to the runtime; use `mode: proxy`, or pass --no-node-trust";
+            let problem =
+                "it cannot speak TLS to the runtime; use `mode: proxy`, or pass --no-node-trust";
             return Err(ConfigError::new("mode: direct", problem).into());
         }
         let why = if facts.has_cri_o() { "CRI-O wants TLS on loopback. " } else { "" };
-        say(format_args!("{why}Mounting each node's {folder} and /var/lib/towline writable, for towline's certificate."));
+        say(format_args!(
+            "{why}Mounting each node's {folder} and /var/lib/towline writable, for towline's certificate."
+        ));
     }
     if let Some(openshift) = &facts.openshift {
         openshift.advise(options);

@@ -4,7 +4,7 @@ use std::{fs, io::Read, path::Path};
 
 use anyhow::{Result, bail};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use flate2::{Compression, read::GzEncoder};
+use flate2::{Compression, read::DeflateEncoder};
 use serde_json::{Value, json};
 
 use super::{cluster::word, detect::Facts, pods};
@@ -24,27 +24,45 @@ pub struct Payload {
 
 impl Payload {
     pub fn pack(given: Option<&Path>, facts: &Facts) -> Result<Self> {
-        let name = given.map_or_else(|| "this binary".to_owned(), |path| path.display().to_string());
+        let name =
+            given.map_or_else(|| "this binary".to_owned(), |path| path.display().to_string());
         let unfit = |problem: &str| {
-            ConfigError::new("--airgap", format!("{name} {problem}; pass --binary with a static build from `cargo xtask dist` for the nodes' architecture"))
+            ConfigError::new(
+                "--airgap",
+                format!(
+                    "{name} {problem}; pass --binary with a static build from `cargo xtask dist` for the nodes' architecture"
+                ),
+            )
         };
-        let file = fs::read(given.unwrap_or(Path::new("/proc/self/exe"))).map_err(|error| unfit(&format!("cannot be read ({error})")))?;
+        let file = fs::read(given.unwrap_or(Path::new("/proc/self/exe")))
+            .map_err(|error| unfit(&format!("cannot be read ({error})")))?;
         let architecture = static_architecture(&file).map_err(unfit)?;
         let (binary, launcher) = split(&file).ok_or_else(|| unfit("carries no launcher"))?;
         for node in &facts.nodes {
             let other = word(&node["status"]["nodeInfo"]["architecture"]);
             if !other.is_empty() && other != architecture {
-                let mixed = "--airgap serves one architecture, so a mixed cluster needs the image archives";
-                bail!(unfit(&format!("is for {architecture}, but the node {} is {other} ({mixed})", pods::name(node))));
+                let mixed =
+                    "--airgap serves one architecture, so a mixed cluster needs the image archives";
+                bail!(unfit(&format!(
+                    "is for {architecture}, but the node {} is {other} ({mixed})",
+                    pods::name(node)
+                )));
             }
         }
 
         let mut packed = Vec::new();
-        GzEncoder::new(binary, Compression::default()).read_to_end(&mut packed)?;
-        let chunks = packed.chunks(CHUNK).enumerate().map(|(number, chunk)| (format!("chunk-{number:03}-{}", text::sha256(chunk)), chunk));
+        DeflateEncoder::new(binary, Compression::default()).read_to_end(&mut packed)?;
+        let chunks = packed
+            .chunks(CHUNK)
+            .enumerate()
+            .map(|(number, chunk)| (format!("chunk-{number:03}-{}", text::sha256(chunk)), chunk));
         let files = std::iter::once(("launcher".to_owned(), launcher)).chain(chunks);
-        let data: Vec<_> = files.map(|(name, content)| json!({ name: BASE64_STANDARD.encode(content) })).collect();
-        Ok(Self { sha256: text::sha256(binary), parts: name_parts(&text::sha256(&file), &data, &facts.config_maps) })
+        let data: Vec<_> =
+            files.map(|(name, content)| json!({ name: BASE64_STANDARD.encode(content) })).collect();
+        Ok(Self {
+            sha256: text::sha256(binary),
+            parts: name_parts(&text::sha256(&file), &data, &facts.config_maps),
+        })
     }
 }
 
@@ -56,9 +74,13 @@ fn name_parts(sha256: &str, data: &[Value], existing: &[Value]) -> Vec<(String, 
         data.iter().enumerate().map(|(number, data)| (name(number), data.clone())).collect()
     };
     let found = |name: &str| existing.iter().find(|map| pods::name(map) == name);
-    let intact = |parts: &Vec<(String, Value)>| parts.iter().all(|(name, data)| found(name).is_none_or(|map| map["binaryData"] == *data));
+    let intact = |parts: &Vec<(String, Value)>| {
+        parts.iter().all(|(name, data)| found(name).is_none_or(|map| map["binaryData"] == *data))
+    };
     let editions = (0..=existing.len()).map(edition).filter(intact);
-    editions.min_by_key(|parts| parts.iter().filter(|(name, _)| found(name).is_none()).count()).unwrap_or_default()
+    editions
+        .min_by_key(|parts| parts.iter().filter(|(name, _)| found(name).is_none()).count())
+        .unwrap_or_default()
 }
 
 /// The program and its launcher.
@@ -96,18 +118,25 @@ mod tests {
 
     #[test]
     fn only_a_static_program_for_the_nodes_architecture_is_packed() {
-        let mut elf = [&b"\x7fELF\x02\x01"[..], &[0; 58], b"L", &1_u64.to_le_bytes(), LAUNCHER_MARK].concat();
+        let mut elf =
+            [&b"\x7fELF\x02\x01"[..], &[0; 58], b"L", &1_u64.to_le_bytes(), LAUNCHER_MARK].concat();
         elf[18] = 183;
         let pack = |content: &[u8], architecture| {
             let file = tempfile::NamedTempFile::new().unwrap();
             fs::write(&file, content).unwrap();
             let nodes = vec![json!({ "status": { "nodeInfo": { "architecture": architecture } } })];
-            Payload::pack(Some(file.path()), &Facts { nodes, ..Facts::default() }).map_err(|error| error.to_string())
+            Payload::pack(Some(file.path()), &Facts { nodes, ..Facts::default() })
+                .map_err(|error| error.to_string())
         };
         assert_eq!(pack(&elf, "arm64").unwrap().parts[0].1, json!({ "launcher": "TA==" }));
         assert!(pack(&elf, "amd64").err().unwrap().contains("is for arm64"));
-        assert!((0..elf.len()).all(|len| pack(&elf[..len], "arm64").err().unwrap().contains("--binary")));
-        assert!(pack(&fs::read("/bin/sh").unwrap(), "").err().unwrap().contains("linked dynamically"));
+        assert!(
+            (0..elf.len())
+                .all(|len| pack(&elf[..len], "arm64").err().unwrap().contains("--binary"))
+        );
+        assert!(
+            pack(&fs::read("/bin/sh").unwrap(), "").err().unwrap().contains("linked dynamically")
+        );
     }
 
     #[test]

@@ -10,8 +10,13 @@ use super::{
 };
 
 pub fn explain_rbac(refusal: Refusal) -> anyhow::Error {
-    let by_rbac = refusal.message.contains("is forbidden: User") || refusal.message.contains("attempting to grant");
-    if by_rbac { anyhow!("RBAC blocks it: {refusal}; use the kubeconfig of a cluster administrator") } else { refusal.into() }
+    let by_rbac = refusal.message.contains("is forbidden: User")
+        || refusal.message.contains("attempting to grant");
+    if by_rbac {
+        anyhow!("RBAC blocks it: {refusal}; use the kubeconfig of a cluster administrator")
+    } else {
+        refusal.into()
+    }
 }
 
 /// Checks that every object may be applied, and that none is someone else's.
@@ -23,16 +28,22 @@ pub async fn permissions(cluster: &Cluster, manifests: &Manifests) -> Result<()>
                 "{id} exists, and was not made by `towline install --namespace {}`; upgrade or remove it the way it was installed",
                 cluster.namespace
             ),
-            Some(old) if pods::is_leaving(&old) => bail!("{id} is still being deleted; try again in a moment"),
+            Some(old) if pods::is_leaving(&old) => {
+                bail!("{id} is still being deleted; try again in a moment")
+            }
             _ => {}
         }
         match (cluster.apply(object, true).await, &id.namespace) {
-            (Err(Refusal { code: 404, .. }), Some(missing)) if *missing != cluster.namespace => bail!(
-                "the namespace {missing} does not exist, so it can hold no Role; create it, or pass --cluster-wide for a read-only ClusterRole"
-            ),
+            (Err(Refusal { code: 404, .. }), Some(missing)) if *missing != cluster.namespace => {
+                bail!(
+                    "the namespace {missing} does not exist, so it can hold no Role; create it, or pass --cluster-wide for a read-only ClusterRole"
+                )
+            }
             // Our namespace, or the role that this binds, is yet to be made.
             (Ok(_) | Err(Refusal { code: 404, .. }), _) => {}
-            (Err(refusal), _) => return Err(explain_rbac(refusal).context(format!("cannot apply {id}"))),
+            (Err(refusal), _) => {
+                return Err(explain_rbac(refusal).context(format!("cannot apply {id}")));
+            }
         }
     }
     Ok(())
@@ -69,7 +80,9 @@ pub async fn admission(cluster: &Cluster, daemon_sets: &[Value]) -> Result<()> {
                  already on a node; run towline by its systemd unit, give an --image that nodes can pull, or turn the plugin off"
             );
         }
-        say(format_args!("note: AlwaysPullImages is on, so nodes must be able to pull {image} whenever towline starts."));
+        say(format_args!(
+            "note: AlwaysPullImages is on, so nodes must be able to pull {image} whenever towline starts."
+        ));
     }
     Ok(())
 }

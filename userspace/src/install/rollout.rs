@@ -41,8 +41,10 @@ impl<'a> Progress<'a> {
     pub async fn await_ready(&mut self, sets: &[Value]) -> Result<usize> {
         let mut fine_at = Instant::now();
         loop {
-            let snapshot = self.look(sets).await.unwrap_or_else(|refusal| {
-                Snapshot { awaited: 1, warnings: vec![refusal.message], ..Snapshot::default() }
+            let snapshot = self.look(sets).await.unwrap_or_else(|refusal| Snapshot {
+                awaited: 1,
+                warnings: vec![refusal.message],
+                ..Snapshot::default()
             });
             if snapshot.awaited == 0 {
                 return Ok(snapshot.ready);
@@ -52,8 +54,14 @@ impl<'a> Progress<'a> {
                 bail!("towline cannot start: {}", snapshot.faults.join("; "));
             }
             if Instant::now() >= self.deadline {
-                let why = snapshot.faults.iter().chain(&snapshot.warnings).fold(String::new(), |all, one| format!("{all} ({one})"));
-                bail!("--timeout ran out{why}; the rollout goes on, and `towline status --cluster` shows it");
+                let why = snapshot
+                    .faults
+                    .iter()
+                    .chain(&snapshot.warnings)
+                    .fold(String::new(), |all, one| format!("{all} ({one})"));
+                bail!(
+                    "--timeout ran out{why}; the rollout goes on, and `towline status --cluster` shows it"
+                );
             }
             sleep(Duration::from_secs(1)).await;
         }
@@ -67,26 +75,40 @@ impl<'a> Progress<'a> {
         let mut events = cluster.list("v1", "Event", namespace, "").await?;
         events.sort_by_key(|event| word(&event["lastTimestamp"]).to_owned());
         let warning = |object: &Value| {
-            let latest = events.iter().rfind(|event| event["involvedObject"]["uid"] == object["metadata"]["uid"]);
-            latest.filter(|event| event["type"] == "Warning").map(|event| format!("{}: {}", pods::name(object), word(&event["message"]).trim()))
+            let latest = events
+                .iter()
+                .rfind(|event| event["involvedObject"]["uid"] == object["metadata"]["uid"]);
+            latest
+                .filter(|event| event["type"] == "Warning")
+                .map(|event| format!("{}: {}", pods::name(object), word(&event["message"]).trim()))
         };
 
         for set in sets {
             let live = cluster.get(&Id::of(set)).await?.unwrap_or_default();
-            let own = all_pods.iter().filter(|pod| pod["metadata"]["ownerReferences"][0]["uid"] == live["metadata"]["uid"]);
+            let own = all_pods.iter().filter(|pod| {
+                pod["metadata"]["ownerReferences"][0]["uid"] == live["metadata"]["uid"]
+            });
             let mut by_node: BTreeMap<&str, Vec<&Value>> = BTreeMap::new();
-            own.filter(|pod| !pods::is_leaving(pod)).for_each(|pod| by_node.entry(pods::node_of(pod)).or_default().push(pod));
+            own.filter(|pod| !pods::is_leaving(pod))
+                .for_each(|pod| by_node.entry(pods::node_of(pod)).or_default().push(pod));
 
             let wanted = live["status"]["desiredNumberScheduled"].as_u64().unwrap_or(0);
             let unmade = wanted.saturating_sub(by_node.len() as u64);
-            snapshot.awaited += unmade + u64::from(live["status"]["observedGeneration"] != live["metadata"]["generation"]);
-            snapshot.faults.extend(warning(&live).filter(|message| unmade > 0 && message.contains("Error creating")));
+            snapshot.awaited += unmade
+                + u64::from(live["status"]["observedGeneration"] != live["metadata"]["generation"]);
+            snapshot.faults.extend(
+                warning(&live).filter(|message| unmade > 0 && message.contains("Error creating")),
+            );
 
             let revision = &set["spec"]["template"]["metadata"]["annotations"][REVISION];
             for (node, here) in by_node {
-                let new = here.iter().find(|pod| pod["metadata"]["annotations"][REVISION] == *revision);
+                let new =
+                    here.iter().find(|pod| pod["metadata"]["annotations"][REVISION] == *revision);
                 let state = match new {
-                    _ if !nodes.iter().any(|known| pods::name(known) == node && pods::is_ready(known)) => {
+                    _ if !nodes
+                        .iter()
+                        .any(|known| pods::name(known) == node && pods::is_ready(known)) =>
+                    {
                         "the node is not ready; not waiting for it".to_owned()
                     }
                     Some(pod) if pods::is_ready(pod) => {
@@ -97,8 +119,12 @@ impl<'a> Progress<'a> {
                         snapshot.awaited += 1;
                         snapshot.warnings.extend(new.and_then(|pod| warning(pod)));
                         let fault = new.and_then(|pod| pods::fault(pod));
-                        snapshot.faults.extend(fault.iter().map(|fault| format!("{node}: {fault}")));
-                        fault.unwrap_or_else(|| if new.is_some() { "starting" } else { "waiting for its turn" }.into())
+                        snapshot
+                            .faults
+                            .extend(fault.iter().map(|fault| format!("{node}: {fault}")));
+                        fault.unwrap_or_else(|| {
+                            if new.is_some() { "starting" } else { "waiting for its turn" }.into()
+                        })
                     }
                 };
                 if self.told.insert(node.to_owned(), state.clone()).as_ref() != Some(&state) {

@@ -37,9 +37,18 @@ pub struct Node {
 impl Survey {
     pub async fn take(connection: &Connection) -> Result<Self> {
         let cluster = Cluster::connect(connection).await?;
-        let mut own = cluster.list("v1", "Pod", connection.namespace.as_deref(), pods::TOWLINE).await.map_err(explain_rbac)?;
+        let mut own = cluster
+            .list("v1", "Pod", connection.namespace.as_deref(), pods::TOWLINE)
+            .await
+            .map_err(explain_rbac)?;
         // During an upgrade, the older pod is the one that serves.
-        own.sort_by_key(|pod| (pods::is_leaving(pod), !pods::is_ready(pod), word(&pod["metadata"]["creationTimestamp"]).to_owned()));
+        own.sort_by_key(|pod| {
+            (
+                pods::is_leaving(pod),
+                !pods::is_ready(pod),
+                word(&pod["metadata"]["creationTimestamp"]).to_owned(),
+            )
+        });
         let nodes = pods::linux_nodes(&cluster).await.map_err(explain_rbac)?;
         let visits = nodes.iter().map(|node| visit(&cluster, pods::name(node), &own));
         let nodes: Vec<_> = stream::iter(visits).buffered(16).collect().await;
@@ -47,7 +56,8 @@ impl Survey {
     }
 
     pub fn is_well(&self) -> bool {
-        self.problems.is_empty() && self.nodes.iter().all(|node| node.status.as_ref().is_some_and(|status| status.ready))
+        self.problems.is_empty()
+            && self.nodes.iter().all(|node| node.status.as_ref().is_some_and(|status| status.ready))
     }
 }
 
@@ -56,12 +66,21 @@ async fn visit(cluster: &Cluster, node: &str, own: &[Value]) -> Node {
     let outcome = match pod.map(|pod| (pod, pods::fault(pod))) {
         None => Err("towline is not running: the node has no pod of it".into()),
         Some((_, Some(fault))) => Err(format!("towline is not running: {fault}")),
-        Some((pod, None)) => match tokio::time::timeout(Duration::from_secs(20), ask(cluster, pod)).await {
-            Ok(status) => status.map_err(|error| format!("its pod cannot be asked: {}", crate::text::explain(error.as_ref()))),
-            Err(_) => Err("its pod does not answer".into()),
-        },
+        Some((pod, None)) => {
+            match tokio::time::timeout(Duration::from_secs(20), ask(cluster, pod)).await {
+                Ok(status) => status.map_err(|error| {
+                    format!("its pod cannot be asked: {}", crate::text::explain(error.as_ref()))
+                }),
+                Err(_) => Err("its pod does not answer".into()),
+            }
+        }
     };
-    Node { name: node.into(), pod: pod.map(|pod| pods::name(pod).into()), problem: outcome.as_ref().err().cloned(), status: outcome.ok() }
+    Node {
+        name: node.into(),
+        pod: pod.map(|pod| pods::name(pod).into()),
+        problem: outcome.as_ref().err().cloned(),
+        status: outcome.ok(),
+    }
 }
 
 async fn ask(cluster: &Cluster, pod: &Value) -> Result<Status> {
@@ -69,7 +88,8 @@ async fn ask(cluster: &Cluster, pod: &Value) -> Result<Status> {
     let binary = container["readinessProbe"]["exec"]["command"][0].as_str().unwrap_or("/towline");
     let api = Api::<Pod>::namespaced(cluster.client.clone(), word(&pod["metadata"]["namespace"]));
     let params = AttachParams::default().container(word(&container["name"])).stderr(false);
-    let mut process = api.exec(pods::name(pod), [binary, "status", "--output", "json"], &params).await?;
+    let mut process =
+        api.exec(pods::name(pod), [binary, "status", "--output", "json"], &params).await?;
     let mut json = Vec::new();
     process.stdout().context("it has no output")?.take(64 << 20).read_to_end(&mut json).await?;
     serde_json::from_slice(&json).context("`towline status` failed in it")
@@ -80,15 +100,34 @@ async fn deadlocks(cluster: &Cluster, nodes: &[Node]) -> Result<Vec<String>> {
     let routes = || nodes.iter().flat_map(|node| &node.status).flat_map(|status| &status.routes);
     let mut found = Vec::new();
     for pod in cluster.list("v1", "Pod", None, "").await.map_err(explain_rbac)? {
-        let containers = ["initContainerStatuses", "containerStatuses"].into_iter().flat_map(|list| items(&pod["status"][list]));
-        let mut stuck = containers.filter(|status| matches!(word(&status["state"]["waiting"]["reason"]), "ImagePullBackOff" | "ErrImagePull"));
-        let Some(port) = stuck.find_map(|status| pods::loopback_port(word(&status["image"]))) else { continue };
+        let containers = ["initContainerStatuses", "containerStatuses"]
+            .into_iter()
+            .flat_map(|list| items(&pod["status"][list]));
+        let mut stuck = containers.filter(|status| {
+            matches!(
+                word(&status["state"]["waiting"]["reason"]),
+                "ImagePullBackOff" | "ErrImagePull"
+            )
+        });
+        let Some(port) = stuck.find_map(|status| pods::loopback_port(word(&status["image"])))
+        else {
+            continue;
+        };
         let namespace = word(&pod["metadata"]["namespace"]);
         let serves = |service: &Value| {
-            let (selector, id) = (service["spec"]["selector"].as_object(), format!("{namespace}/{}", pods::name(service)));
-            let selects = selector.is_some_and(|labels| labels.iter().all(|(key, value)| pod["metadata"]["labels"][key] == *value));
-            let by_node_port = items(&service["spec"]["ports"]).iter().any(|exposed| exposed["nodePort"] == port);
-            selects && (by_node_port || routes().any(|route| route.port == port && route.service.as_ref() == Some(&id)))
+            let (selector, id) = (
+                service["spec"]["selector"].as_object(),
+                format!("{namespace}/{}", pods::name(service)),
+            );
+            let selects = selector.is_some_and(|labels| {
+                labels.iter().all(|(key, value)| pod["metadata"]["labels"][key] == *value)
+            });
+            let by_node_port =
+                items(&service["spec"]["ports"]).iter().any(|exposed| exposed["nodePort"] == port);
+            selects
+                && (by_node_port
+                    || routes()
+                        .any(|route| route.port == port && route.service.as_ref() == Some(&id)))
         };
         if cluster.list("v1", "Service", Some(namespace), "").await?.iter().any(serves) {
             found.push(format!(

@@ -57,7 +57,9 @@ impl Placement {
 
 /// The topmost cgroup that is mounted.
 pub fn root() -> Option<PathBuf> {
-    mounts_by_height(&fs::read_to_string("/proc/self/mountinfo").ok()?).into_iter().find(|path| is_cgroup2(path))
+    mounts_by_height(&fs::read_to_string("/proc/self/mountinfo").ok()?)
+        .into_iter()
+        .find(|path| is_cgroup2(path))
 }
 
 /// Checks a cgroup that the administrator named. On a hybrid host, `/sys/fs/cgroup` means its v2 part.

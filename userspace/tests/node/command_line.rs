@@ -55,8 +55,20 @@ fn version_help_and_completions_print() -> Result<()> {
 #[test]
 fn a_dry_run_needs_no_cluster_and_airgap_needs_a_static_binary() -> Result<()> {
     let yaml = towline("install", "--preset zarf --namespace edge --image a:b --dry-run")?.run()?;
-    expect_text(&yaml, &["kind: DaemonSet", "kind: ClusterRole", "namespace: edge", "a:b", "zarf.dev/agent: ignore"])?;
-    expect_text(&towline("install", "--preset zarf --airgap --dry-run")?.fails()?, &["linked dynamically", "--binary"])?;
+    expect_text(
+        &yaml,
+        &[
+            "kind: DaemonSet",
+            "kind: ClusterRole",
+            "namespace: edge",
+            "a:b",
+            "zarf.dev/agent: ignore",
+        ],
+    )?;
+    expect_text(
+        &towline("install", "--preset zarf --airgap --dry-run")?.fails()?,
+        &["linked dynamically", "--binary"],
+    )?;
     assert_eq!(towline("install", "--preset zarf")?.outcome(&[])?.code, Some(2));
     Ok(())
 }

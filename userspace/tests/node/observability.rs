@@ -10,15 +10,31 @@ use crate::support::*;
 fn status_shows_health_bytes_and_the_last_error() -> Result<()> {
     let rig = Rig::new()?;
     expect_text(&towline("status", "")?.fails()?, &["no towline answers at 127.0.0.1:9731"])?;
-    let _towline = run_for(&says(&rig, "12345")?, "--route 32000=http://10.99.0.3 --hold-timeout 200ms")?;
+    let _towline =
+        run_for(&says(&rig, "12345")?, "--route 32000=http://10.99.0.3 --hold-timeout 200ms")?;
     ask(ROUTED, GET_BLOB).and_then(|_| ask("127.0.0.1:32000", GET_BLOB))?;
 
     let text = towline("status", "")?.run()?;
-    expect_text(&text, &["ready, redirect ebpf", "healthy", "5 B", "--route 31999", "10.99.0.3:80 (failing)", "last error of 32000"])?;
+    expect_text(
+        &text,
+        &[
+            "ready, redirect ebpf",
+            "healthy",
+            "5 B",
+            "--route 31999",
+            "10.99.0.3:80 (failing)",
+            "last error of 32000",
+        ],
+    )?;
     let json: Value = serde_json::from_str(&towline("status", "--output json")?.run()?)?;
-    assert_eq!((&json["routes"][0]["bytes"], &json["routes"][1]["health"]), (&json!(5), &json!("failing")));
+    assert_eq!(
+        (&json["routes"][0]["bytes"], &json["routes"][1]["health"]),
+        (&json!(5), &json!("failing"))
+    );
 
-    let on_terminal = cmd!("script", "-qc", format!("{BINARY} status"), "/dev/null").env_remove("NO_COLOR").run()?;
+    let on_terminal = cmd!("script", "-qc", format!("{BINARY} status"), "/dev/null")
+        .env_remove("NO_COLOR")
+        .run()?;
     assert!(on_terminal.contains("\x1b[32mhealthy") && !text.contains('\x1b'));
     Ok(())
 }
@@ -26,28 +42,46 @@ fn status_shows_health_bytes_and_the_last_error() -> Result<()> {
 #[test]
 fn logs_are_json_on_request_and_a_flood_of_failures_is_cut_short() -> Result<()> {
     let rig = Rig::new()?;
-    let towline = run_for(&rig.script(|_, _, conn| conn.write("\x1b[31m\r\n\r\n"))?, "--log-format json --access-log")?;
+    let towline = run_for(
+        &rig.script(|_, _, conn| conn.write("\x1b[31m\r\n\r\n"))?,
+        "--log-format json --access-log",
+    )?;
     for _ in 0..30 {
         ask(ROUTED, "GET /v2/a\"b/tags/list?token=secret")?.expect(502)?;
     }
-    let lines: Vec<Value> = towline.log().lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
+    let lines: Vec<Value> =
+        towline.log().lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
     assert_eq!(lines.iter().filter(|line| line["level"] == "WARN").count(), 5);
-    assert_eq!(lines.iter().filter(|line| line["path"] == "/v2/a\"b/tags/list" && line["status"] == 502).count(), 30);
+    assert_eq!(
+        lines
+            .iter()
+            .filter(|line| line["path"] == "/v2/a\"b/tags/list" && line["status"] == 502)
+            .count(),
+        30
+    );
     assert!(!towline.log().contains("secret"));
     Ok(())
 }
 
 #[test]
 fn the_alert_rules_pass_their_tests() -> Result<()> {
-    expect_text(&cmd!("promtool", "test", "rules", xtask::root().join("deploy/alerts-test.yaml")).run()?, &["SUCCESS"])
+    expect_text(
+        &cmd!("promtool", "test", "rules", xtask::root().join("deploy/alerts-test.yaml")).run()?,
+        &["SUCCESS"],
+    )
 }
 
 #[test]
 fn prometheus_accepts_the_metrics_and_answers_every_query() -> Result<()> {
     let (rig, secure) = (Rig::new()?, Secure::new()?);
     // A Service route has `towline_endpoints`, even with no API server to ask.
-    let service = json!({ "routes": [{ "port": 1, "service": { "namespace": "a", "name": "b" } }] });
-    let flags = format!("{} --config {}", secure.flags(), scratch::file("config.yaml", service.to_string())?.display());
+    let service =
+        json!({ "routes": [{ "port": 1, "service": { "namespace": "a", "name": "b" } }] });
+    let flags = format!(
+        "{} --config {}",
+        secure.flags(),
+        scratch::file("config.yaml", service.to_string())?.display()
+    );
     let (_registry, towline) = (secure.start(&rig)?, Towline::spawn(&mut run_command(&flags)?)?);
     eventually(10, "the route", || secure.pull(""))?;
     let metrics = towline.admin("/metrics")?;
@@ -56,15 +90,31 @@ fn prometheus_accepts_the_metrics_and_answers_every_query() -> Result<()> {
 
     let job = json!({ "job_name": "towline", "scrape_interval": "200ms", "static_configs": [{ "targets": ["127.0.0.1:9731"] }] });
     let config = scratch::file("prometheus.yml", json!({ "scrape_configs": [job] }).to_string())?;
-    let mut server = cmd!("prometheus", "--web.listen-address=127.0.0.1:9090", "--config.file", config, "--storage.tsdb.path", scratch::folder("tsdb")?);
+    let mut server = cmd!(
+        "prometheus",
+        "--web.listen-address=127.0.0.1:9090",
+        "--config.file",
+        config,
+        "--storage.tsdb.path",
+        scratch::folder("tsdb")?
+    );
     let _prometheus = Process::serve(&mut server, "127.0.0.1:9090")?;
 
     let files = xtask::root().join("deploy/chart/files");
     let dashboard: Value = serde_json::from_slice(&fs::read(files.join("dashboard.json"))?)?;
-    let targets = dashboard["panels"].as_array().into_iter().flatten().flat_map(|panel| panel["targets"].as_array()).flatten();
-    let panels = targets.filter_map(|target| target["expr"].as_str()).map(|query| query.replace("$__rate_interval", "1m").replace("$instance", ".*"));
+    let targets = dashboard["panels"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .flat_map(|panel| panel["targets"].as_array())
+        .flatten();
+    let panels = targets
+        .filter_map(|target| target["expr"].as_str())
+        .map(|query| query.replace("$__rate_interval", "1m").replace("$instance", ".*"));
     let alerts = fs::read_to_string(files.join("alerts.yaml"))?;
-    let alerted = alerts.split(|c: char| !c.is_ascii_lowercase() && c != '_').filter(|word| word.starts_with("towline_"));
+    let alerted = alerts
+        .split(|c: char| !c.is_ascii_lowercase() && c != '_')
+        .filter(|word| word.starts_with("towline_"));
     let queries: Vec<_> = panels.chain(alerted.map(str::to_owned)).collect();
     assert!(queries.len() > 20);
     for query in queries {

@@ -43,19 +43,27 @@ pub struct ControlPlane {
 
 impl ControlPlane {
     pub fn start(options: &Options) -> Result<Self> {
-        let (net, ca, folder) = (Net::new()?, Pair::authority("Cluster CA")?, scratch::folder("control")?);
+        let (net, ca, folder) =
+            (Net::new()?, Pair::authority("Cluster CA")?, scratch::folder("control")?);
         net.sh(&format!("ip link add br0 address 02:77:00:00:00:fe up type bridge; ip addr add {ADDRESS}/24 dev br0"))?;
         let (server, client) = (ca.issue(NAMES)?, ca.issue_to("/O=system:masters/CN=admin", "")?);
-        let (admin, bin) = (folder.join("admin.conf"), tools::kubernetes("kubectl")?.with_file_name(""));
-        let mut plane = Self { api: None, helpers: Vec::new(), net, ca, server, admin, client, folder, bin };
+        let (admin, bin) =
+            (folder.join("admin.conf"), tools::kubernetes("kubectl")?.with_file_name(""));
+        let mut plane =
+            Self { api: None, helpers: Vec::new(), net, ca, server, admin, client, folder, bin };
         fs::write(&plane.admin, plane.kubeconfig("/O=system:masters/CN=admin")?)?;
         cmd!("openssl", "genrsa", "-out", plane.folder.join("tokens.key")).run()?;
 
         plane.helpers.push(plane.spawn("etcd --data-dir etcd --unsafe-no-fsync")?);
         plane.start_api(options)?;
         let common = "--kubeconfig admin.conf --leader-elect=false --secure-port 0";
-        let accounts = format!("--root-ca-file {} --service-account-private-key-file tokens.key", plane.ca.cert.display());
-        plane.helpers.push(plane.spawn(&format!("kube-controller-manager {common} {accounts} --use-service-account-credentials"))?);
+        let accounts = format!(
+            "--root-ca-file {} --service-account-private-key-file tokens.key",
+            plane.ca.cert.display()
+        );
+        plane.helpers.push(plane.spawn(&format!(
+            "kube-controller-manager {common} {accounts} --use-service-account-credentials"
+        ))?);
         plane.helpers.push(plane.spawn(&format!("kube-scheduler {common}"))?);
         eventually(120, "the controllers", || plane.kubectl("get serviceaccount default").run())?;
         Ok(plane)
@@ -73,7 +81,8 @@ impl ControlPlane {
     /// Gives the API server's next start a certificate from this CA, which the administrator trusts.
     pub fn reissue(&mut self, ca: &Pair) -> Result<()> {
         self.server = ca.issue(NAMES)?;
-        let (old, new) = (BASE64_STANDARD.encode(self.ca.pem()?), BASE64_STANDARD.encode(ca.pem()?));
+        let (old, new) =
+            (BASE64_STANDARD.encode(self.ca.pem()?), BASE64_STANDARD.encode(ca.pem()?));
         Ok(fs::write(&self.admin, fs::read_to_string(&self.admin)?.replace(&old, &new))?)
     }
 
@@ -84,8 +93,14 @@ impl ControlPlane {
         let plugins = json!([{ "name": "PodSecurity", "configuration": security }]);
         let admission = json!({ "apiVersion": "apiserver.config.k8s.io/v1", "kind": "AdmissionConfiguration", "plugins": plugins });
         fs::write(self.folder.join("admission.json"), admission.to_string())?;
-        let [cert, key, ca, client_cert, client_key] =
-            [&self.server.cert, &self.server.key, &self.ca.cert, &self.client.cert, &self.client.key].map(|path| path.display());
+        let [cert, key, ca, client_cert, client_key] = [
+            &self.server.cert,
+            &self.server.key,
+            &self.ca.cert,
+            &self.client.cert,
+            &self.client.key,
+        ]
+        .map(|path| path.display());
         let api = self.spawn(&format!(
             "kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address {ADDRESS}
              --service-cluster-ip-range 10.96.0.0/16,fd96::/112 --authorization-mode Node,RBAC
@@ -103,7 +118,9 @@ impl ControlPlane {
 
     /// The text of a kubeconfig for a subject like `/O=group/CN=user`.
     pub fn kubeconfig(&self, subject: &str) -> Result<String> {
-        let (user, data) = (self.ca.issue_to(subject, "")?, |path: &Path| fs::read(path).map(|bytes| BASE64_STANDARD.encode(bytes)));
+        let (user, data) = (self.ca.issue_to(subject, "")?, |path: &Path| {
+            fs::read(path).map(|bytes| BASE64_STANDARD.encode(bytes))
+        });
         let cluster = json!({ "server": format!("https://{ADDRESS}:6443"), "certificate-authority-data": data(&self.ca.cert)? });
         let config = json!({
             "apiVersion": "v1", "kind": "Config", "current-context": "e2e",
@@ -117,7 +134,10 @@ impl ControlPlane {
     /// A program, in the cluster's network and as its administrator.
     pub fn command(&self, program: &Path, arguments: &str) -> Command {
         let mut command = cmd!("nsenter", format!("--net={}", self.net.path()), program);
-        without_proxy(&mut command).env("KUBECONFIG", &self.admin).env("HOME", &self.folder).words(arguments);
+        without_proxy(&mut command)
+            .env("KUBECONFIG", &self.admin)
+            .env("HOME", &self.folder)
+            .words(arguments);
         command
     }
 
@@ -130,7 +150,9 @@ impl ControlPlane {
     }
 
     pub fn apply(&self, object: &Value) -> Result<()> {
-        self.kubectl("apply --server-side --force-conflicts -f -").feed(object.to_string().as_bytes()).map(drop)
+        self.kubectl("apply --server-side --force-conflicts -f -")
+            .feed(object.to_string().as_bytes())
+            .map(drop)
     }
 
     /// What `kubectl get` finds.
@@ -140,7 +162,11 @@ impl ControlPlane {
 
     /// Makes a namespace, and waits until it takes pods.
     pub fn namespace(&self, name: &str) -> Result<()> {
-        self.apply(&json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": { "name": name } }))?;
-        eventually(60, "a service account", || self.get(&format!("-n {name} serviceaccount default")).map(drop))
+        self.apply(
+            &json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": { "name": name } }),
+        )?;
+        eventually(60, "a service account", || {
+            self.get(&format!("-n {name} serviceaccount default")).map(drop)
+        })
     }
 }

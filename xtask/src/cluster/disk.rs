@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use crate::{cmd, cmd::Run, tools};
 
 const PACKAGES: &[tools::Need] = &[
-    ("/usr/share/doc/busybox-static", "busybox-static"),
+    ("/var/lib/dpkg/info/busybox-static.list", "busybox-static"),
     ("/usr/lib/cni/bridge", "containernetworking-plugins"),
     ("/etc/protocols", "netbase"),
     ("runc", "runc"),
@@ -104,21 +104,34 @@ pub fn guest(kernel: Kernel) -> Result<PathBuf> {
     const INIT: &str = "#!/bin/sh\nmount -t devtmpfs dev /dev; mount -t proc proc /proc\n\
         modprobe virtio_pci; modprobe virtio_blk; while [ ! -b /dev/vda ]; do sleep 0.1; done\n\
         tar -xf /dev/vda -C /node; exec sh /node/boot.sh guest\n";
-    ensure!(std::env::consts::ARCH == "x86_64", "scenarios with QEMU guests need an x86-64 machine");
+    ensure!(
+        std::env::consts::ARCH == "x86_64",
+        "scenarios with QEMU guests need an x86-64 machine"
+    );
     // Debian 12's own QEMU cannot be installed beside the qemu-utils of its backports.
     if tools::debian(&[("qemu-system-x86_64", "qemu-system-x86")]).is_err() {
-        let packages = "qemu-system-x86 qemu-system-common qemu-system-data qemu-utils seabios".replace(' ', "/bookworm-backports ");
-        let install = format!("install -y --no-install-recommends --no-remove {packages}/bookworm-backports");
+        let packages = "qemu-system-x86 qemu-system-common qemu-system-data qemu-utils seabios"
+            .replace(' ', "/bookworm-backports ");
+        let install =
+            format!("install -y --no-install-recommends --no-remove {packages}/bookworm-backports");
         tools::apt("bookworm-backports", "apt-get", &install)?.run()?;
     }
     let root = root()?;
     cached(&format!("guest-{}", kernel.version()), |folder| {
         let suite = if kernel == Kernel::V5_10 { "bullseye" } else { "bookworm-backports" };
-        let meta = if kernel == Kernel::V6_12 { "linux-image-6.12-cloud-amd64" } else { "linux-image-cloud-amd64" };
+        let meta = if kernel == Kernel::V6_12 {
+            "linux-image-6.12-cloud-amd64"
+        } else {
+            "linux-image-cloud-amd64"
+        };
         let versions = tools::apt(suite, "apt-cache", &format!("show {meta}"))?.run()?;
         let wanted = format!("Depends: linux-image-{}.", kernel.version());
-        let package = versions.lines().find(|line| line.starts_with(&wanted)).and_then(|line| line.split(' ').nth(1));
-        let package = package.with_context(|| format!("Debian offers no Linux {}", kernel.version()))?;
+        let package = versions
+            .lines()
+            .find(|line| line.starts_with(&wanted))
+            .and_then(|line| line.split(' ').nth(1));
+        let package =
+            package.with_context(|| format!("Debian offers no Linux {}", kernel.version()))?;
         tools::apt(suite, "apt-get", &format!("download {package}"))?.current_dir(folder).run()?;
         fs::write(folder.join("init"), INIT)?;
         let script = r#"dpkg -x linux-image-*.deb package; mv package/boot/vmlinuz-* vmlinuz

@@ -54,37 +54,61 @@ impl Node {
             Machine::Confined => {
                 fs::create_dir(&cgroup)?;
                 let net = Net::new()?;
-                control.net.sh(&format!("ip link add node{number} master br0 up type veth peer name eth0 netns {}", net.path()))?;
+                control.net.sh(&format!(
+                    "ip link add node{number} master br0 up type veth peer name eth0 netns {}",
+                    net.path()
+                ))?;
                 let unshare = "unshare --mount --pid --uts --ipc --cgroup --fork --kill-child";
-                let enter = format!("echo 0 >{}/cgroup.procs; exec {unshare} sh \"$@\"", cgroup.display());
-                let mut command = cmd!("sh", "-ec", enter, "sh", files.join("confine.sh"), disk::root()?, files);
-                command.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").current_dir(scratch::folder("node")?);
+                let enter =
+                    format!("echo 0 >{}/cgroup.procs; exec {unshare} sh \"$@\"", cgroup.display());
+                let mut command =
+                    cmd!("sh", "-ec", enter, "sh", files.join("confine.sh"), disk::root()?, files);
+                command
+                    .env_clear()
+                    .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")
+                    .current_dir(scratch::folder("node")?);
                 net.run(|| Process::start(&mut command))?
             }
             Machine::Guest(kernel) => {
-                control.net.sh(&format!("ip tuntap add node{number} mode tap; ip link set node{number} master br0 up"))?;
+                control.net.sh(&format!(
+                    "ip tuntap add node{number} mode tap; ip link set node{number} master br0 up"
+                ))?;
                 let mut command = qemu(&disk::guest(kernel)?, &files, number)?;
                 control.net.run(|| Process::start(&mut command))?
             }
         };
-        Ok(Self { name: format!("node{number}"), address, process, cgroup, net: control.net.try_clone()? })
+        Ok(Self {
+            name: format!("node{number}"),
+            address,
+            process,
+            cgroup,
+            net: control.net.try_clone()?,
+        })
     }
 
     pub fn await_ready(&self, control: &ControlPlane) -> Result<()> {
-        let wait = || control.kubectl(&format!("wait --timeout 10s --for condition=Ready node/{}", self.name)).run();
+        let wait = || {
+            control
+                .kubectl(&format!("wait --timeout 10s --for condition=Ready node/{}", self.name))
+                .run()
+        };
         self.process.until(400, "the node", wait).map(drop).with_context(|| self.logs())
     }
 
     pub fn logs(&self) -> String {
-        self.sh("tail -n 12 /var/log/kubelet /var/log/kube-proxy /var/log/containerd | cut -c-400").unwrap_or_default()
+        self.sh("tail -n 12 /var/log/kubelet /var/log/kube-proxy /var/log/containerd | cut -c-400")
+            .unwrap_or_default()
     }
 
     /// Runs a script on the node, as root.
     pub fn sh(&self, script: &str) -> Result<String> {
         let address = format!("{}:2222", self.address).parse()?;
-        let mut tcp = self.net.run(|| Ok(TcpStream::connect_timeout(&address, Duration::from_secs(10))?))?;
+        let mut tcp =
+            self.net.run(|| Ok(TcpStream::connect_timeout(&address, Duration::from_secs(10))?))?;
         tcp.set_read_timeout(Some(Duration::from_secs(180)))?;
-        tcp.write_all(format!("(set -e\n{script}\n) </dev/null; echo \"<exit $?\"; exit\n").as_bytes())?;
+        tcp.write_all(
+            format!("(set -e\n{script}\n) </dev/null; echo \"<exit $?\"; exit\n").as_bytes(),
+        )?;
         let mut output = String::new();
         for line in BufReader::new(tcp).lines() {
             output += &line?;
@@ -104,7 +128,11 @@ impl Node {
 
     /// One of this machine's programs, run in a confined node's network and cgroups.
     pub fn adopt(&self, command: &Command) -> Result<Command> {
-        let enter = format!("echo 0 >{}/init.scope/cgroup.procs; exec nsenter -n -t {} \"$@\"", self.cgroup.display(), self.init()?);
+        let enter = format!(
+            "echo 0 >{}/init.scope/cgroup.procs; exec nsenter -n -t {} \"$@\"",
+            self.cgroup.display(),
+            self.init()?
+        );
         let mut adopted = cmd!("sh", "-ec", enter, "sh", command.get_program());
         crate::rig::clients::without_proxy(adopted.args(command.get_args()));
         Ok(adopted)
@@ -131,7 +159,7 @@ fn files(control: &ControlPlane, number: u8, spec: &Spec) -> Result<PathBuf> {
         "cgroupsPerQOS": !confined, "localStorageCapacityIsolation": !confined, "enforceNodeAllocatable": [],
         "featureGates": { "KubeletInUserNamespace": confined },
     });
-    
+
     let containerd = format!(
         "version = 2\n[plugins.'io.containerd.grpc.v1.cri']\nsandbox_image = '{}'\ndisable_apparmor = true\n\
          disable_cgroup = {confined}\nrestrict_oom_score_adj = {confined}\ncni.bin_dir = '/opt/cni/bin'\n",
@@ -143,10 +171,16 @@ fn files(control: &ControlPlane, number: u8, spec: &Spec) -> Result<PathBuf> {
         ("boot.sh", include_str!("boot.sh").into()),
         ("confine.sh", include_str!("confine.sh").into()),
         ("ca.crt", control.ca.pem()?),
-        ("pods.conflist", json!({ "cniVersion": "1.0.0", "name": "pods", "plugins": [bridge] }).to_string()),
+        (
+            "pods.conflist",
+            json!({ "cniVersion": "1.0.0", "name": "pods", "plugins": [bridge] }).to_string(),
+        ),
         ("containerd.toml", containerd),
         ("kubelet.json", kubelet.to_string()),
-        ("kubelet.conf", control.kubeconfig(&format!("/O=system:nodes/CN=system:node:node{number}"))?),
+        (
+            "kubelet.conf",
+            control.kubeconfig(&format!("/O=system:nodes/CN=system:node:node{number}"))?,
+        ),
         ("kube-proxy.flags", format!("{proxy} --proxy-mode {}", spec.proxy)),
         ("kube-proxy.conf", control.kubeconfig("/CN=system:kube-proxy")?),
     ] {
@@ -164,13 +198,15 @@ fn qemu(guest: &Path, files: &Path, number: u8) -> Result<Command> {
     cmd!("tar", "-cf", archive, "-C", files, ".").run()?;
     let (disk, archive) = (guest.join("disk.img"), archive.display());
     let mut command = cmd!("qemu-system-x86_64", "-kernel", guest.join("vmlinuz"), "-append");
-    command.arg("root=/dev/nvme0n1 rw rootwait init=/init console=ttyS0 quiet mitigations=off").words(&format!(
-        "-accel tcg -m 2G -nodefaults -display none -serial stdio -device virtio-rng-pci
+    command
+        .arg("root=/dev/nvme0n1 rw rootwait init=/init console=ttyS0 quiet mitigations=off")
+        .words(&format!(
+            "-accel tcg -m 2G -nodefaults -display none -serial stdio -device virtio-rng-pci
          -drive if=none,id=disk,format=raw,snapshot=on,file={} -device nvme,drive=disk,serial=1
          -drive if=virtio,format=raw,readonly=on,file={archive}
          -netdev tap,id=net,script=no,downscript=no,ifname=node{number}
          -device virtio-net-pci,netdev=net,romfile=,mac=02:77:00:00:00:0{number}",
-        disk.display()
-    ));
+            disk.display()
+        ));
     Ok(command)
 }

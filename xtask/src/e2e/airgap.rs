@@ -22,14 +22,25 @@ pub fn run(images: &Images) -> Result<()> {
     guest.images = vec![images.pause.clone(), images.injector.clone()];
     World::with(images, &[guest, images.node(Machine::Confined, "nftables", true)], |world| {
         world.deploy_registry()?;
-        let config = json!({ "routes": world.values()?["routes"] }).to_string().replace("ca.crt", &world.ca.cert.to_string_lossy());
-        let install = format!("install --airgap --config {}", scratch::file("config.yaml", &config)?.display());
+        let config = json!({ "routes": world.values()?["routes"] })
+            .to_string()
+            .replace("ca.crt", &world.ca.cert.to_string_lossy());
+        let install = format!(
+            "install --airgap --config {}",
+            scratch::file("config.yaml", &config)?.display()
+        );
         await_images(world)?;
         world.towline(&install).run()?;
         world.expect_pulls(31999, "after an air-gapped install")?;
         let before = world.pods()?;
         world.towline(&install).run()?;
-        ensure!(world.pods()?.iter().zip(&before).all(|(now, before)| now["metadata"]["uid"] == before["metadata"]["uid"]));
+        ensure!(
+            world
+                .pods()?
+                .iter()
+                .zip(&before)
+                .all(|(now, before)| now["metadata"]["uid"] == before["metadata"]["uid"])
+        );
         shown("installing again changes nothing");
 
         upgrade(world, &install)?;
@@ -42,7 +53,12 @@ pub fn run(images: &Images) -> Result<()> {
 
 fn await_images(world: &World) -> Result<()> {
     world.nodes.iter().try_for_each(|node| {
-        eventually(90, "the node's images", || expect_text(&world.control.get(&format!("node {}", node.name))?.to_string(), &["/pause:"]))
+        eventually(90, "the node's images", || {
+            expect_text(
+                &world.control.get(&format!("node {}", node.name))?.to_string(),
+                &["/pause:"],
+            )
+        })
     })
 }
 
@@ -54,12 +70,17 @@ fn payload(world: &World) -> Result<Vec<String>> {
 fn upgrade(world: &mut World, install: &str) -> Result<()> {
     // Another release: the same program with one more byte ahead of the launcher.
     let mut binary = fs::read(&world.images.dist.binary)?;
-    let launcher = u64::from_le_bytes(*binary[..binary.len() - 16].last_chunk().context("no launcher")?);
+    let launcher =
+        u64::from_le_bytes(*binary[..binary.len() - 16].last_chunk().context("no launcher")?);
     binary.insert(binary.len() - 24 - usize::try_from(launcher)?, 0);
-    let (next, old) = (format!("{install} --binary {}", scratch::file("towline", binary)?.display()), payload(world)?);
+    let (next, old) = (
+        format!("{install} --binary {}", scratch::file("towline", binary)?.display()),
+        payload(world)?,
+    );
     world.under_load("an air-gapped upgrade that was interrupted once", |world| {
         let interrupted = xtask::rig::Process::start(&mut world.towline(&next))?;
-        interrupted.until(60, "the rollout to begin", || expect_text(&interrupted.log(), &["starting"]))?;
+        interrupted
+            .until(60, "the rollout to begin", || expect_text(&interrupted.log(), &["starting"]))?;
         drop(interrupted);
         world.towline(&next).run()?;
         eventually(200, "the old pods to go", || Ok(ensure!(world.pods()?.len() == 2)))
@@ -71,7 +92,9 @@ fn upgrade(world: &mut World, install: &str) -> Result<()> {
 fn collect_and_reboot(world: &World) -> Result<()> {
     let node = &world.nodes[0];
     node.sh("echo --image-gc-high-threshold 1 --image-gc-low-threshold 0 >/etc/kubelet.flags; kill $(pidof kubelet)")?;
-    eventually(400, "an unused image to be collected", || Ok(ensure!(!node.sh("ctr -n k8s.io images ls -q")?.contains(images::INJECTOR))))?;
+    eventually(400, "an unused image to be collected", || {
+        Ok(ensure!(!node.sh("ctr -n k8s.io images ls -q")?.contains(images::INJECTOR)))
+    })?;
     shown("the kubelet collected unused images");
 
     let boot = || node.sh("cat /proc/sys/kernel/random/boot_id");
@@ -86,24 +109,41 @@ fn damage(world: &World, install: &str) -> Result<()> {
     world.towline(install).run()?;
     let name = payload(world)?.pop().context("no chunk")?;
     let mut chunk = world.control.get(&format!("-n towline {name}"))?;
-    chunk["binaryData"].as_object_mut().into_iter().flatten().for_each(|(_, data)| *data = "AAAA".into());
+    chunk["binaryData"]
+        .as_object_mut()
+        .into_iter()
+        .flatten()
+        .for_each(|(_, data)| *data = "AAAA".into());
     world.control.kubectl("replace --force -f -").feed(chunk.to_string().as_bytes())?;
     // A restart empties the kubelet's cache of immutable objects.
     world.nodes[1].sh("kill $(pidof kubelet)")?;
     world.control.kubectl("-n towline delete pods --field-selector spec.nodeName=node2").run()?;
-    eventually(120, "the report", || expect_text(&world.towline("status --cluster").fails()?, &["node2: towline is not running", "of the payload is damaged"]))?;
+    eventually(120, "the report", || {
+        expect_text(
+            &world.towline("status --cluster").fails()?,
+            &["node2: towline is not running", "of the payload is damaged"],
+        )
+    })?;
     world.towline(install).run()?;
     world.expect_pulls(31999, "after a damaged chunk was named and replaced")
 }
 
 fn join(world: &mut World, install: &str) -> Result<()> {
     let mut spec = world.images.node(Machine::Confined, "nftables", true);
-    (spec.sandbox_image, spec.images) = (images::NEXT_PAUSE.into(), vec![world.images.next_pause.clone()]);
+    (spec.sandbox_image, spec.images) =
+        (images::NEXT_PAUSE.into(), vec![world.images.next_pause.clone()]);
     let node = Node::boot(&world.control, 3, &spec)?;
     node.await_ready(&world.control)?;
-    eventually(120, "the report", || expect_text(&world.towline("status --cluster").fails()?, &["node3: towline is not running: the node lacks the borrowed image"]))?;
+    eventually(120, "the report", || {
+        expect_text(
+            &world.towline("status --cluster").fails()?,
+            &["node3: towline is not running: the node lacks the borrowed image"],
+        )
+    })?;
     world.under_load("repairing a node that joined with another sandbox image", |world| {
-        eventually(90, "its images", || expect_text(&world.control.get("node node3")?.to_string(), &[images::NEXT_PAUSE]))?;
+        eventually(90, "its images", || {
+            expect_text(&world.control.get("node node3")?.to_string(), &[images::NEXT_PAUSE])
+        })?;
         world.towline(install).run().map(drop)
     })?;
     world.nodes.push(node);
@@ -113,23 +153,39 @@ fn join(world: &mut World, install: &str) -> Result<()> {
 
 fn always_pull_images(world: &mut World, install: &str, config: &str) -> Result<()> {
     world.towline("uninstall --force").run()?;
-    eventually(120, "the namespace to go", || world.control.kubectl("get namespace towline").fails())?;
+    eventually(120, "the namespace to go", || {
+        world.control.kubectl("get namespace towline").fails()
+    })?;
     world.control.start_api(&Options { always_pull_images: true })?;
     expect_text(&world.towline(install).fails()?, &["AlwaysPullImages", "systemd unit"])?;
     shown("install names AlwaysPullImages");
 
     // These nodes have no systemd, so the unit's command runs with its variables and capabilities.
     let unit = fs::read_to_string(xtask::root().join("deploy/systemd/towline.service"))?;
-    let setting = |key: &str| unit.lines().find_map(|line| line.strip_prefix(key)).context("the unit has changed");
-    let capabilities = setting("CapabilityBoundingSet=")?.to_lowercase().replace("cap_", ",+").replace(' ', "");
-    world.control.kubectl("-n registry create role towline --verb list,watch --resource services,endpointslices").run()?;
-    world.control.kubectl("-n registry create rolebinding towline --role towline --user towline").run()?;
+    let setting = |key: &str| {
+        unit.lines().find_map(|line| line.strip_prefix(key)).context("the unit has changed")
+    };
+    let capabilities =
+        setting("CapabilityBoundingSet=")?.to_lowercase().replace("cap_", ",+").replace(' ', "");
+    world
+        .control
+        .kubectl(
+            "-n registry create role towline --verb list,watch --resource services,endpointslices",
+        )
+        .run()?;
+    world
+        .control
+        .kubectl("-n registry create rolebinding towline --role towline --user towline")
+        .run()?;
     world.nodes.remove(0);
     for node in &world.nodes {
         node.sh("mkdir -p /etc/towline /usr/local/bin")?;
         fs::copy(&world.images.dist.binary, node.path("/usr/local/bin/towline")?)?;
         fs::write(node.path("/etc/towline/ca.crt")?, world.ca.pem()?)?;
-        fs::write(node.path("/etc/towline/config.yaml")?, config.replace(&*world.ca.cert.to_string_lossy(), "ca.crt"))?;
+        fs::write(
+            node.path("/etc/towline/config.yaml")?,
+            config.replace(&*world.ca.cert.to_string_lossy(), "ca.crt"),
+        )?;
         fs::write(node.path("/etc/towline/kubeconfig")?, world.control.kubeconfig("/CN=towline")?)?;
         let (variables, command) = (setting("Environment=")?, setting("ExecStart=")?);
         node.sh(&format!("{variables} /usr/bin/setpriv --bounding-set -all{capabilities} {command} >/var/log/towline 2>&1 &"))?;

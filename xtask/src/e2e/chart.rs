@@ -9,18 +9,32 @@ use xtask::{cluster::ControlPlane, cmd::Run, expect_text, rig::scratch};
 use super::{objects::object, shown};
 
 /// Teaches the API server a kind that an operator or OpenShift would bring.
-pub fn define(control: &ControlPlane, group: &str, kind: &str, plural: &str, scope: &str) -> Result<()> {
+pub fn define(
+    control: &ControlPlane,
+    group: &str,
+    kind: &str,
+    plural: &str,
+    scope: &str,
+) -> Result<()> {
     let schema = json!({ "openAPIV3Schema": { "type": "object", "x-kubernetes-preserve-unknown-fields": true } });
     let versions = json!([{ "name": "v1", "served": true, "storage": true, "schema": schema }]);
     let spec = json!({ "group": group, "scope": scope, "names": { "kind": kind, "plural": plural }, "versions": versions });
-    control.apply(&object("apiextensions.k8s.io/v1", "CustomResourceDefinition", &format!("{plural}.{group}"), json!({ "spec": spec })))?;
+    control.apply(&object(
+        "apiextensions.k8s.io/v1",
+        "CustomResourceDefinition",
+        &format!("{plural}.{group}"),
+        json!({ "spec": spec }),
+    ))?;
     xtask::eventually(20, kind, || control.get(&format!("{plural}.{group}")).map(drop))
 }
 
 /// Rendered YAML as objects, in the order of their kinds and names.
 pub fn parse(control: &ControlPlane, yaml: &str) -> Result<Vec<Value>> {
-    let json = control.kubectl("create --dry-run=client --validate=false -o json -f -").feed(yaml.as_bytes())?;
-    let mut objects = serde_json::Deserializer::from_str(&json).into_iter().collect::<Result<Vec<Value>, _>>()?;
+    let json = control
+        .kubectl("create --dry-run=client --validate=false -o json -f -")
+        .feed(yaml.as_bytes())?;
+    let mut objects =
+        serde_json::Deserializer::from_str(&json).into_iter().collect::<Result<Vec<Value>, _>>()?;
     objects.sort_by_key(|object| json!([object["kind"], object["metadata"]["name"]]).to_string());
     Ok(objects)
 }
@@ -31,7 +45,9 @@ pub fn values(control: &ControlPlane) -> Result<()> {
     ["registry", "zarf"].into_iter().try_for_each(|name| control.namespace(name))?;
     let render = |values: &str| {
         let mut helm = control.helm("template towline --namespace default --values");
-        helm.arg(scratch::file("values.yaml", values)?).arg(xtask::root().join("deploy/chart")).run()
+        helm.arg(scratch::file("values.yaml", values)?)
+            .arg(xtask::root().join("deploy/chart"))
+            .run()
     };
 
     let awkward = "a\"b: $(c)\n# {{ d }}";
@@ -47,7 +63,18 @@ pub fn values(control: &ControlPlane) -> Result<()> {
     let rendered = render(&everything.to_string())?;
     let objects = parse(control, &rendered)?;
     ensure!(objects[0]["data"]["ca.crt"] == awkward, "{}", objects[0]);
-    expect_text(&json!(objects).to_string(), &["PodMonitor", "TowlineDown", "grafana_dashboard", "NetworkPolicy", "own_t", "RuntimeDefault", "$$(c)"])?;
+    expect_text(
+        &json!(objects).to_string(),
+        &[
+            "PodMonitor",
+            "TowlineDown",
+            "grafana_dashboard",
+            "NetworkPolicy",
+            "own_t",
+            "RuntimeDefault",
+            "$$(c)",
+        ],
+    )?;
 
     let mut renders = vec![rendered];
     for page in fs::read_dir(xtask::root().join("docs"))?.flatten() {
@@ -59,9 +86,16 @@ pub fn values(control: &ControlPlane) -> Result<()> {
     for yaml in &renders {
         control.kubectl("apply --server-side --dry-run=server -f -").feed(yaml.as_bytes())?;
     }
-    for bad in ["redirect: iptables", "rotues: []", "routes: [{port: 1}]", "networkPolicy: {enabled: true}"] {
+    for bad in [
+        "redirect: iptables",
+        "rotues: []",
+        "routes: [{port: 1}]",
+        "networkPolicy: {enabled: true}",
+    ] {
         ensure!(render(bad).is_err(), "the chart accepts `{bad}`");
     }
-    shown("the API server accepts every value and the manual's examples, and the schema refuses mistakes");
+    shown(
+        "the API server accepts every value and the manual's examples, and the schema refuses mistakes",
+    );
     Ok(())
 }

@@ -32,7 +32,10 @@ struct Stage {
 }
 
 pub fn run(images: &Images) -> Result<()> {
-    let stage = Stage { control: ControlPlane::start(&Options::default())?, account: scratch::folder("account")? };
+    let stage = Stage {
+        control: ControlPlane::start(&Options::default())?,
+        account: scratch::folder("account")?,
+    };
     stage.control.net.try_clone()?.run(|| stage.play(images))
 }
 
@@ -42,14 +45,24 @@ impl Stage {
         fs::write(self.account.join("ca.crt"), self.control.ca.pem()?)?;
         fs::write(self.account.join("namespace"), "default")?;
         let folder = "/var/run/secrets/kubernetes.io";
-        let mount = format!("mount -t tmpfs run /run; mkdir -p {folder}; ln -s {} {folder}/serviceaccount", self.account.display());
+        let mount = format!(
+            "mount -t tmpfs run /run; mkdir -p {folder}; ln -s {} {folder}/serviceaccount",
+            self.account.display()
+        );
         let mut command = with_mounts(&mount, &images.dist.binary);
         Towline::confine(command.words("run --redirect ebpf --discover late --hold-timeout 3s"))?;
+        command.env("TOWLINE_CGROUP", &xtask::rig::Scratch::get()?.top);
         // Neither the API server nor a Service is reached through the proxy, which does not exist.
-        command.envs([("KUBERNETES_SERVICE_HOST", "10.77.0.1"), ("KUBERNETES_SERVICE_PORT", "6443")]);
-        let towline = Towline::spawn(command.envs(["HTTP_PROXY", "HTTPS_PROXY"].map(|name| (name, "http://10.77.0.1:9"))))?;
+        command
+            .envs([("KUBERNETES_SERVICE_HOST", "10.77.0.1"), ("KUBERNETES_SERVICE_PORT", "6443")]);
+        let towline = Towline::spawn(
+            command.envs(["HTTP_PROXY", "HTTPS_PROXY"].map(|name| (name, "http://10.77.0.1:9"))),
+        )?;
 
-        self.permissions(&towline).and_then(|()| self.endpoints(&towline)).and_then(|()| self.outage(&towline)).with_context(|| towline.log())?;
+        self.permissions(&towline)
+            .and_then(|()| self.endpoints(&towline))
+            .and_then(|()| self.outage(&towline))
+            .with_context(|| towline.log())?;
         towline.stop()
     }
 
@@ -57,11 +70,18 @@ impl Stage {
     fn renew_token(&self) -> Result<()> {
         self.control.kubectl("delete --ignore-not-found serviceaccount towline").run()?;
         self.control.kubectl("create serviceaccount towline").run()?;
-        Ok(fs::write(self.account.join("token"), self.control.kubectl("create token towline").run()?.trim())?)
+        Ok(fs::write(
+            self.account.join("token"),
+            self.control.kubectl("create token towline").run()?.trim(),
+        )?)
     }
 
     fn grant(&self, resource: &str) -> Result<()> {
-        self.control.kubectl(&format!("-n late create role {resource} --verb list,watch --resource {resource}")).run()?;
+        self.control
+            .kubectl(&format!(
+                "-n late create role {resource} --verb list,watch --resource {resource}"
+            ))
+            .run()?;
         self.control.kubectl(&format!("-n late create rolebinding {resource} --role {resource} --serviceaccount default:towline")).run().map(drop)
     }
 
@@ -69,15 +89,24 @@ impl Stage {
     fn serve(&self, ip: &str) -> Result<()> {
         self.control.net.sh(&format!("ip address add {ip} dev lo"))?;
         let name = ip.to_owned();
-        Script::serve(TcpListener::bind((ip, 5000))?, move |_, _, conn| conn.reply("200 OK", &name)).map(drop)
+        Script::serve(TcpListener::bind((ip, 5000))?, move |_, _, conn| conn.reply("200 OK", &name))
+            .map(drop)
     }
 
     fn slice(&self, name: &str, endpoints: &[(&str, bool)]) -> Result<()> {
         let family = if name == "six" { "IPv6" } else { "IPv4" };
-        let endpoints: Vec<_> = endpoints.iter().map(|(ip, ready)| json!({ "addresses": [ip], "conditions": { "ready": ready } })).collect();
+        let endpoints: Vec<_> = endpoints
+            .iter()
+            .map(|(ip, ready)| json!({ "addresses": [ip], "conditions": { "ready": ready } }))
+            .collect();
         let metadata = json!({ "labels": { "kubernetes.io/service-name": "registry" } });
         let slice = json!({ "metadata": metadata, "addressType": family, "ports": [{ "name": "", "port": 5000 }], "endpoints": endpoints });
-        self.control.apply(&object("discovery.k8s.io/v1", "EndpointSlice", &format!("late/{name}"), slice))
+        self.control.apply(&object(
+            "discovery.k8s.io/v1",
+            "EndpointSlice",
+            &format!("late/{name}"),
+            slice,
+        ))
     }
 
     fn permissions(&self, towline: &Towline) -> Result<()> {
@@ -86,7 +115,8 @@ impl Stage {
         self.control.namespace("late")?;
         self.grant("services")?;
         let mut service = objects::service("late/registry", None, 31999);
-        (service["spec"]["clusterIP"], service["spec"]["ipFamilyPolicy"]) = ("10.96.0.50".into(), "RequireDualStack".into());
+        (service["spec"]["clusterIP"], service["spec"]["ipFamilyPolicy"]) =
+            ("10.96.0.50".into(), "RequireDualStack".into());
         self.control.apply(&service)?;
         self.serve("10.96.0.50")?;
         eventually(30, "the ClusterIP", || answered_by(&["10.96.0.50"]))?;
@@ -97,21 +127,29 @@ impl Stage {
     }
 
     fn endpoints(&self, towline: &Towline) -> Result<()> {
-        ["10.1.0.1", "10.1.0.2", "10.1.0.3", "fd01::1"].into_iter().try_for_each(|ip| self.serve(ip))?;
+        ["10.1.0.1", "10.1.0.2", "10.1.0.3", "fd01::1"]
+            .into_iter()
+            .try_for_each(|ip| self.serve(ip))?;
         // Nothing listens on the last one.
         self.control.net.sh("ip address add 10.1.0.4 dev lo")?;
         self.slice("one", &[("10.1.0.1", true), ("10.1.0.3", false), ("10.1.0.4", true)])?;
         self.slice("two", &[("10.1.0.2", true)])?;
         self.slice("six", &[("fd01::1", true)])?;
         eventually(30, "the endpoints", || answered_by(&["10.1.0.1", "10.1.0.2"]))?;
-        ensure!(towline.metric("failures_total")? == 0 && towline.status()?.to_string().contains(r#""10.1.0.4:5000","failing":true"#));
+        ensure!(
+            towline.metric("failures_total")? == 0
+                && towline.status()?.to_string().contains(r#""10.1.0.4:5000","failing":true"#)
+        );
         self.control.kubectl("-n late delete endpointslices one two").run()?;
         eventually(2, "the other family", || answered_by(&["fd01::1"]))?;
         shown("requests spread over ready endpoints, avoid a failing one, and fall back to IPv6");
 
         self.slice("six", &[])?;
         eventually(2, "no endpoint", || Ok(ensure!(towline.metric("endpoints")? == 0)))?;
-        expect_text(&ask(ROUTED, "GET /v2/")?.expect(503)?.text(), &["late/registry has no ready endpoints"])?;
+        expect_text(
+            &ask(ROUTED, "GET /v2/")?.expect(503)?.text(),
+            &["late/registry has no ready endpoints"],
+        )?;
         let held = std::thread::spawn(|| ask(ROUTED, "GET /v2/")?.expect(200));
         self.slice("one", &[("10.1.0.3", true)])?;
         ensure!(held.join().is_ok_and(|answer| answer.is_ok()) && towline.admin("/readyz").is_ok());
@@ -146,6 +184,8 @@ impl Stage {
 
 /// Checks that exactly these servers answer a run of requests.
 fn answered_by(expected: &[&str]) -> Result<()> {
-    let answers = (0..8).map(|_| Ok(ask(ROUTED, "GET /v2/")?.expect(200)?.text())).collect::<Result<std::collections::BTreeSet<_>>>()?;
+    let answers = (0..8)
+        .map(|_| Ok(ask(ROUTED, "GET /v2/")?.expect(200)?.text()))
+        .collect::<Result<std::collections::BTreeSet<_>>>()?;
     Ok(ensure!(answers.iter().eq(expected), "{answers:?} answered"))
 }

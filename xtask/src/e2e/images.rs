@@ -40,7 +40,10 @@ impl Images {
             Ok(fs::write(root.join("data"), xtask::noise(1, 1 << 20))?)
         })?;
         let distribution = |root: &Path| {
-            fs::write(root.join("config.yml"), "{version: 0.1, log: {level: error}, http: {addr: ':5000'}, storage: {filesystem: {rootdirectory: /stored}}}")?;
+            fs::write(
+                root.join("config.yml"),
+                "{version: 0.1, log: {level: error}, http: {addr: ':5000'}, storage: {filesystem: {rootdirectory: /stored}}}",
+            )?;
             add_programs(root, ["docker-registry"])
         };
         let serve = "/usr/bin/docker-registry serve /config.yml";
@@ -50,13 +53,19 @@ impl Images {
             fs::rename(stocked.storage, root.join("stored"))?;
             distribution(root)
         })?;
-        let injector = image(INJECTOR, "socat TCP-LISTEN:5000,fork,reuseaddr EXEC:/injector.sh", |root| {
-            let seed = image("seed", serve, distribution)?;
-            fs::write(root.join("manifest-digest"), seed.digest)?;
-            fs::rename(seed.folder.join("blobs/sha256"), root.join("blobs"))?;
-            cmd!("install", scratch::file("injector", include_str!("injector.sh"))?, root.join("injector.sh")).run()?;
-            busybox_root(root).and_then(|()| add_programs(root, ["socat"]))
-        })?;
+        let injector =
+            image(INJECTOR, "socat TCP-LISTEN:5000,fork,reuseaddr EXEC:/injector.sh", |root| {
+                let seed = image("seed", serve, distribution)?;
+                fs::write(root.join("manifest-digest"), seed.digest)?;
+                fs::rename(seed.folder.join("blobs/sha256"), root.join("blobs"))?;
+                cmd!(
+                    "install",
+                    scratch::file("injector", include_str!("injector.sh"))?,
+                    root.join("injector.sh")
+                )
+                .run()?;
+                busybox_root(root).and_then(|()| add_programs(root, ["socat"]))
+            })?;
         // Like the real one, it has no shell, no C library and no CA roots.
         let pause = |name: &str| {
             archive(&image(name, "/sleep 1000d", |root| {
@@ -64,7 +73,14 @@ impl Images {
                 Ok(fs::copy("/bin/busybox", root.join("sleep")).map(drop)?)
             })?)
         };
-        Ok(Self { pause: pause(PAUSE)?, next_pause: pause(NEXT_PAUSE)?, registry: archive(&registry)?, injector: archive(&injector)?, dist, app })
+        Ok(Self {
+            pause: pause(PAUSE)?,
+            next_pause: pause(NEXT_PAUSE)?,
+            registry: archive(&registry)?,
+            injector: archive(&injector)?,
+            dist,
+            app,
+        })
     }
 }
 

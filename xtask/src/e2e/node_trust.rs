@@ -3,7 +3,9 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{Result, anyhow, ensure};
-use xtask::{cluster::Machine, cmd::Run, eventually, expect_text, rig::clients::containers_tool, tools};
+use xtask::{
+    cluster::Machine, cmd::Run, eventually, expect_text, rig::clients::containers_tool, tools,
+};
 
 use super::{images::Images, shown, world::World};
 
@@ -11,14 +13,19 @@ const CERTS: &str = "/etc/containers/certs.d";
 
 const CLIENTS: [(&str, &str); 2] = [
     ("skopeo", "copy -q docker://127.0.0.1:31999/app:1 dir:/run/pulled"),
-    ("podman", "--storage-driver vfs --cgroup-manager cgroupfs --events-backend none pull -q 127.0.0.1:31999/app:1"),
+    (
+        "podman",
+        "--storage-driver vfs --cgroup-manager cgroupfs --events-backend none pull -q 127.0.0.1:31999/app:1",
+    ),
 ];
 
 pub fn run(images: &Images) -> Result<()> {
     tools::debian(&[("podman", "podman")])?;
     World::with(images, &[images.node(Machine::Confined, "nftables", false)], |world| {
         let (world, node) = (&*world, &world.nodes[0]);
-        let pull = |(program, arguments)| node.adopt(containers_tool(program, Some(&node.path(CERTS)?)).words(arguments));
+        let pull = |(program, arguments)| {
+            node.adopt(containers_tool(program, Some(&node.path(CERTS)?)).words(arguments))
+        };
         world.deploy_registry()?;
         let mut values = world.values()?;
         world.helm(&values)?;
@@ -30,10 +37,12 @@ pub fn run(images: &Images) -> Result<()> {
         values["nodeTrust"]["dir"] = CERTS.into();
         world.helm(&values)?;
         world.expect_pulls(31999, "by containerd, with node trust on")?;
-        let (certificate, done) = (node.sh(&format!("cat {CERTS}/127.0.0.1:31999/towline.crt"))?, AtomicBool::new(false));
+        let (certificate, done) =
+            (node.sh(&format!("cat {CERTS}/127.0.0.1:31999/towline.crt"))?, AtomicBool::new(false));
         let count = std::thread::scope(|scope| {
             let pulls = scope.spawn(|| {
-                let clients = CLIENTS.into_iter().cycle().take(2000).take_while(|_| !done.load(Relaxed));
+                let clients =
+                    CLIENTS.into_iter().cycle().take(2000).take_while(|_| !done.load(Relaxed));
                 clients.map(|client| pull(client)?.run().map(|_| 1)).sum::<Result<u32>>()
             });
             values["podAnnotations"]["release"] = "next".into();
@@ -41,7 +50,10 @@ pub fn run(images: &Images) -> Result<()> {
             done.store(true, Relaxed);
             upgraded.and(pulls.join().map_err(|_| anyhow!("a client panicked"))?)
         })?;
-        ensure!(count > 2 && node.sh(&format!("cat {CERTS}/127.0.0.1:31999/towline.crt"))? == certificate);
+        ensure!(
+            count > 2
+                && node.sh(&format!("cat {CERTS}/127.0.0.1:31999/towline.crt"))? == certificate
+        );
         CLIENTS.into_iter().try_for_each(|client| pull(client)?.run().map(drop))?;
         shown(format_args!("with it, 0 of {count} pulls failed across an upgrade"));
 

@@ -20,7 +20,12 @@ pub fn pod(name: &str, node: &str, image: &str) -> Value {
     let policy = if image.starts_with("127.") { "Always" } else { "Never" };
     let container = json!({ "name": "main", "image": image, "imagePullPolicy": policy, "securityContext": security });
     let spec = json!({ "nodeName": node, "terminationGracePeriodSeconds": 1, "automountServiceAccountToken": false, "enableServiceLinks": false, "containers": [container] });
-    object("v1", "Pod", name, json!({ "metadata": { "labels": { "app": name.rsplit('/').next() } }, "spec": spec }))
+    object(
+        "v1",
+        "Pod",
+        name,
+        json!({ "metadata": { "labels": { "app": name.rsplit('/').next() } }, "spec": spec }),
+    )
 }
 
 /// Gives a registry's pod a readiness probe, these variables, and a volume at `/volume`.
@@ -28,9 +33,11 @@ pub fn serving(mut pod: Value, variables: &[(&str, &str)], mut volume: Value) ->
     volume["name"] = "volume".into();
     pod["spec"]["volumes"] = json!([volume]);
     let container = &mut pod["spec"]["containers"][0];
-    container["env"] = variables.iter().map(|(name, value)| json!({ "name": name, "value": value })).collect();
+    container["env"] =
+        variables.iter().map(|(name, value)| json!({ "name": name, "value": value })).collect();
     container["volumeMounts"] = json!([{ "name": "volume", "mountPath": "/volume" }]);
-    container["readinessProbe"] = json!({ "tcpSocket": { "port": 5000 }, "periodSeconds": 3, "timeoutSeconds": 10 });
+    container["readinessProbe"] =
+        json!({ "tcpSocket": { "port": 5000 }, "periodSeconds": 3, "timeoutSeconds": 10 });
     pod
 }
 

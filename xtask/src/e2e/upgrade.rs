@@ -19,16 +19,28 @@ pub fn run(images: &Images) -> Result<()> {
         world.expect_pulls(31999, "on both nodes")?;
 
         for node in &world.nodes {
-            node.sh(&format!("ctr -n k8s.io images tag {} localhost/towline:next", crate::dist::IMAGE))?;
+            node.sh(&format!(
+                "ctr -n k8s.io images tag {} localhost/towline:next",
+                crate::dist::IMAGE
+            ))?;
         }
         values["image"]["tag"] = "next".into();
         world.under_load("a rolling upgrade", |world| world.helm(&values))?;
-        ensure!(world.pods()?.iter().all(|pod| pod["spec"]["containers"][0]["image"] == "localhost/towline:next"));
+        ensure!(
+            world
+                .pods()?
+                .iter()
+                .all(|pod| pod["spec"]["containers"][0]["image"] == "localhost/towline:next")
+        );
 
         world.under_load("an API server outage", |world| {
-            let warnings = |world: &World| Ok::<_, anyhow::Error>(World::status(&world.nodes[0])?["warnings"].clone());
+            let warnings = |world: &World| {
+                Ok::<_, anyhow::Error>(World::status(&world.nodes[0])?["warnings"].clone())
+            };
             world.control.stop_api();
-            eventually(30, "towline to notice", || expect_text(&warnings(world)?.to_string(), &["keeping the last known"]))?;
+            eventually(30, "towline to notice", || {
+                expect_text(&warnings(world)?.to_string(), &["keeping the last known"])
+            })?;
             world.control.start_api(&Options::default())?;
             eventually(60, "towline to recover", || Ok(ensure!(warnings(world)? == json!([]))))
         })?;

@@ -1,6 +1,10 @@
 //! A cluster with nodes, and the things that scenarios do to one.
 
-use std::{fs, process::Command, sync::atomic::{AtomicU32, Ordering}};
+use std::{
+    fs,
+    process::Command,
+    sync::atomic::{AtomicU32, Ordering},
+};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
@@ -39,15 +43,31 @@ impl Images {
 
 impl<'a> World<'a> {
     /// Runs a scenario on a new cluster. If it fails, the error shows the cluster's state.
-    pub fn with(images: &'a Images, specs: &[Spec], scenario: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+    pub fn with(
+        images: &'a Images,
+        specs: &[Spec],
+        scenario: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
         let control = ControlPlane::start(&Options::default())?;
-        let nodes = (1..).zip(specs).map(|(number, spec)| Node::boot(&control, number, spec)).collect::<Result<Vec<_>>>()?;
+        let nodes = (1..)
+            .zip(specs)
+            .map(|(number, spec)| Node::boot(&control, number, spec))
+            .collect::<Result<Vec<_>>>()?;
         nodes.iter().try_for_each(|node| node.await_ready(&control))?;
         let mut world = Self { nodes, control, images, ca: Pair::authority("Registry CA")? };
         scenario(&mut world).inspect_err(|_| {
-            for what in ["get pods -A -o wide", "events -A --types Warning", "-n towline logs --prefix -l app.kubernetes.io/name=towline"] {
+            for what in [
+                "get pods -A -o wide",
+                "events -A --types Warning",
+                "-n towline logs --prefix -l app.kubernetes.io/name=towline",
+            ] {
                 let outcome = world.control.kubectl(what).outcome(&[]);
-                eprintln!("--- kubectl {what}\n{}", outcome.map(|outcome| xtask::cmd::tail(&outcome.text(), 25)).unwrap_or_default());
+                eprintln!(
+                    "--- kubectl {what}\n{}",
+                    outcome
+                        .map(|outcome| xtask::cmd::tail(&outcome.text(), 25))
+                        .unwrap_or_default()
+                );
             }
         })
     }
@@ -61,13 +81,21 @@ impl<'a> World<'a> {
         self.control.namespace("registry")?;
         let pair = self.ca.issue("DNS:registry.registry.svc.cluster.local")?;
         let data = json!({ "crt": pair.pem()?, "key": fs::read_to_string(&pair.key)? });
-        self.control.apply(&object("v1", "Secret", "registry/tls", json!({ "stringData": data })))?;
+        self.control.apply(&object(
+            "v1",
+            "Secret",
+            "registry/tls",
+            json!({ "stringData": data }),
+        ))?;
         self.control.apply(&objects::service("registry/registry", Some("registry"), 31999))?;
         self.add_replica("registry", self.nodes.last().context("no node")?)
     }
 
     pub fn add_replica(&self, name: &str, node: &Node) -> Result<()> {
-        let variables = [("REGISTRY_HTTP_TLS_CERTIFICATE", "/volume/crt"), ("REGISTRY_HTTP_TLS_KEY", "/volume/key")];
+        let variables = [
+            ("REGISTRY_HTTP_TLS_CERTIFICATE", "/volume/crt"),
+            ("REGISTRY_HTTP_TLS_KEY", "/volume/key"),
+        ];
         let mut pod = objects::pod(&format!("registry/{name}"), &node.name, images::REGISTRY);
         pod["metadata"]["labels"]["app"] = "registry".into();
         self.start(&objects::serving(pod, &variables, json!({ "secret": { "secretName": "tls" } })))
@@ -76,15 +104,23 @@ impl<'a> World<'a> {
     /// Creates a pod and waits until it is ready.
     pub fn start(&self, pod: &Value) -> Result<()> {
         self.control.apply(pod)?;
-        self.control.kubectl("wait --timeout 300s --for condition=Ready -f -").feed(pod.to_string().as_bytes()).map(drop)
+        self.control
+            .kubectl("wait --timeout 300s --for condition=Ready -f -")
+            .feed(pod.to_string().as_bytes())
+            .map(drop)
     }
 
     /// On every node, translates a NodePort for all local addresses and holds it open.
     pub fn imitate_ovn(&self, service: &str) -> Result<()> {
         let spec = &self.control.get(service)?["spec"];
-        let (port, ip) = (spec["ports"][0]["nodePort"].to_string().parse()?, spec["clusterIP"].as_str().context("no ClusterIP")?);
+        let (port, ip) = (
+            spec["ports"][0]["nodePort"].to_string().parse()?,
+            spec["clusterIP"].as_str().context("no ClusterIP")?,
+        );
         let hold = format!("socat TCP6-LISTEN:{port},ipv6only=0,fork /dev/null >/dev/null 2>&1 &");
-        self.nodes.iter().try_for_each(|node| node.sh(&format!("{}; {hold}", ovn_rule(port, &format!("{ip}:5000")))).map(drop))
+        self.nodes.iter().try_for_each(|node| {
+            node.sh(&format!("{}; {hold}", ovn_rule(port, &format!("{ip}:5000")))).map(drop)
+        })
     }
 
     /// The chart's values for the registry.
@@ -96,11 +132,20 @@ impl<'a> World<'a> {
     /// Installs or upgrades the chart, and waits until only its new pods are left.
     pub fn helm(&self, values: &Value) -> Result<()> {
         self.control.namespace("towline")?;
-        self.control.kubectl("label --overwrite namespace towline pod-security.kubernetes.io/enforce=privileged").run()?;
+        self.control
+            .kubectl(
+                "label --overwrite namespace towline pod-security.kubernetes.io/enforce=privileged",
+            )
+            .run()?;
         let mut helm = self.control.helm("upgrade --install --namespace towline towline");
-        helm.arg(xtask::root().join("deploy/chart")).arg("--values").arg(scratch::file("values.json", values.to_string())?).run()?;
+        helm.arg(xtask::root().join("deploy/chart"))
+            .arg("--values")
+            .arg(scratch::file("values.json", values.to_string())?)
+            .run()?;
         self.control.kubectl("-n towline rollout status --timeout 400s daemonset/towline").run()?;
-        eventually(200, "the old pods to go", || Ok(ensure!(self.pods()?.len() == self.nodes.len())))
+        eventually(200, "the old pods to go", || {
+            Ok(ensure!(self.pods()?.len() == self.nodes.len()))
+        })
     }
 
     /// towline's pods.
@@ -110,7 +155,9 @@ impl<'a> World<'a> {
 
     /// The daemon's status on a node.
     pub fn status(node: &Node) -> Result<Value> {
-        eventually(20, "the status", || Ok(serde_json::from_str(&node.sh("curl -fsS http://127.0.0.1:9731/status")?)?))
+        eventually(20, "the status", || {
+            Ok(serde_json::from_str(&node.sh("curl -fsS http://127.0.0.1:9731/status")?)?)
+        })
     }
 
     pub fn expect_redirect(&self, mode: &str) -> Result<()> {
@@ -122,7 +169,11 @@ impl<'a> World<'a> {
 
     fn app(node: &Node, port: u16) -> Value {
         static COUNT: AtomicU32 = AtomicU32::new(0);
-        objects::pod(&format!("default/app-{}", COUNT.fetch_add(1, Ordering::Relaxed)), &node.name, &format!("127.0.0.1:{port}/app:1"))
+        objects::pod(
+            &format!("default/app-{}", COUNT.fetch_add(1, Ordering::Relaxed)),
+            &node.name,
+            &format!("127.0.0.1:{port}/app:1"),
+        )
     }
 
     fn delete(&self, pod: &Value) -> Result<()> {
@@ -143,13 +194,19 @@ impl<'a> World<'a> {
         let pod = Self::app(&self.nodes[0], port);
         self.control.apply(&pod)?;
         let events = format!("events --for pod/{}", pod["metadata"]["name"].as_str().unwrap_or(""));
-        eventually(200, "a failed pull", || expect_text(&self.control.kubectl(&events).run()?, &["Failed to pull", cause]))?;
+        eventually(200, "a failed pull", || {
+            expect_text(&self.control.kubectl(&events).run()?, &["Failed to pull", cause])
+        })?;
         shown(format_args!("without towline, the pull fails: {cause}"));
         self.delete(&pod)
     }
 
     /// Does `work` while containerd pulls without pause on every node. No pull may fail.
-    pub fn under_load(&mut self, what: &str, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+    pub fn under_load(
+        &mut self,
+        what: &str,
+        work: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
         const LOOP: &str = "rm -f /run/stop /run/stopped; : >/run/pulls; image=127.0.0.1:31999/app:1
             (for _ in $(seq 5000); do
                ctr -n load content fetch --plain-http $image >/dev/null && echo pulled || echo FAILED
@@ -160,9 +217,15 @@ impl<'a> World<'a> {
         work(self)?;
         let mut count = 0;
         for node in &self.nodes {
-            let log = node.sh("touch /run/stop; while [ ! -e /run/stopped ]; do sleep 0.2; done; cat /run/pulls")?;
+            let log = node.sh(
+                "touch /run/stop; while [ ! -e /run/stopped ]; do sleep 0.2; done; cat /run/pulls",
+            )?;
             let other: Vec<_> = log.lines().filter(|line| *line != "pulled").collect();
-            ensure!(!log.contains("FAILED") && log.lines().count() > 2, "pulls failed on {}: {other:#?}", node.name);
+            ensure!(
+                !log.contains("FAILED") && log.lines().count() > 2,
+                "pulls failed on {}: {other:#?}",
+                node.name
+            );
             count += log.matches("pulled").count();
         }
         shown(format_args!("{what}: 0 of {count} pulls failed"));

@@ -23,20 +23,37 @@ pub fn run(images: &Images) -> Result<()> {
         node.images = vec![images.pause.clone(), images.injector.clone()];
         World::with(images, &[node], |world| {
             let ovn = proxy == OVN;
-            eventually(90, "the node's images", || expect_text(&world.control.get("nodes")?.to_string(), &[images::PAUSE]))?;
+            eventually(90, "the node's images", || {
+                expect_text(&world.control.get("nodes")?.to_string(), &[images::PAUSE])
+            })?;
             let report = world.towline("install --preset zarf --airgap").outcome(&[])?.text();
-            expect_text(&report, &[&format!("Borrowing {} on all nodes", images::PAUSE), "node1: ready", "Next: zarf init"])?;
+            expect_text(
+                &report,
+                &[
+                    &format!("Borrowing {} on all nodes", images::PAUSE),
+                    "node1: ready",
+                    "Next: zarf init",
+                ],
+            )?;
             world.expect_redirect("ebpf")?;
             ensure!(world.pods()?[0]["metadata"]["labels"]["zarf.dev/agent"] == "ignore");
-            shown(format_args!("installed with no image, on {}", if ovn { "the OVN imitation" } else { "IPVS" }));
+            shown(format_args!(
+                "installed with no image, on {}",
+                if ovn { "the OVN imitation" } else { "IPVS" }
+            ));
 
             init(world, ovn)?;
             world.control.kubectl("delete namespace zarf").run()?;
-            eventually(10, "the routes to go", || Ok(ensure!(World::status(&world.nodes[0])?["routes"] == json!([]))))?;
+            eventually(10, "the routes to go", || {
+                Ok(ensure!(World::status(&world.nodes[0])?["routes"] == json!([])))
+            })?;
             init(world, ovn)?;
             shown("a second init works after a destroy");
 
-            expect_text(&world.towline("uninstall").fails()?, &["images on routed ports", "--force"])?;
+            expect_text(
+                &world.towline("uninstall").fails()?,
+                &["images on routed ports", "--force"],
+            )?;
             world.towline("uninstall --force").run()?;
             world.expect_failed_pull(31999, "dial tcp 127.0.0.1:31999")
         })?;
@@ -56,25 +73,44 @@ fn init(world: &World, ovn: bool) -> Result<()> {
     };
     control.namespace("zarf")?;
     let seed_port = expose("zarf-injector", 0)?;
-    world.start(&objects::serving(objects::pod("zarf/zarf-injector", node, images::INJECTOR), &[], json!({ "emptyDir": {} })))?;
+    world.start(&objects::serving(
+        objects::pod("zarf/zarf-injector", node, images::INJECTOR),
+        &[],
+        json!({ "emptyDir": {} }),
+    ))?;
 
     let logins = cmd!("htpasswd", "-nbB", "zarf", "secret").run()?;
-    control.apply(&object("v1", "Secret", "zarf/logins", json!({ "stringData": { "htpasswd": logins } })))?;
+    control.apply(&object(
+        "v1",
+        "Secret",
+        "zarf/logins",
+        json!({ "stringData": { "htpasswd": logins } }),
+    ))?;
     let variables = [
         ("REGISTRY_AUTH_HTPASSWD_REALM", "Registry Realm"),
         ("REGISTRY_AUTH_HTPASSWD_PATH", "/volume/htpasswd"),
         ("REGISTRY_STORAGE_FILESYSTEM_ROOTDIRECTORY", "/dev/shm"),
     ];
     expose("zarf-docker-registry", 31999)?;
-    let registry = objects::pod("zarf/zarf-docker-registry", node, &format!("127.0.0.1:{seed_port}/library/registry:2"));
-    world.start(&objects::serving(registry, &variables, json!({ "secret": { "secretName": "logins" } })))?;
+    let registry = objects::pod(
+        "zarf/zarf-docker-registry",
+        node,
+        &format!("127.0.0.1:{seed_port}/library/registry:2"),
+    );
+    world.start(&objects::serving(
+        registry,
+        &variables,
+        json!({ "secret": { "secretName": "logins" } }),
+    ))?;
     control.kubectl("-n zarf delete pod,service zarf-injector").run()?;
     shown(format_args!("the registry's image came from the injector on port {seed_port}"));
 
     // Zarf pushes through a port-forward, which does not involve towline.
     let pod = control.get("-n zarf pod zarf-docker-registry")?;
     let target = format!("{}:5000/app:1", pod["status"]["podIP"].as_str().context("no address")?);
-    control.net.run(|| clients::push(&world.images.app, &target).words("--dest-creds zarf:secret").run())?;
+    control.net.run(|| {
+        clients::push(&world.images.app, &target).words("--dest-creds zarf:secret").run()
+    })?;
     let secret = "-n zarf create secret docker-registry pull --docker-server 127.0.0.1:31999 --docker-username zarf --docker-password secret";
     control.kubectl(secret).run()?;
     let mut workload = objects::pod("zarf/workload", node, "127.0.0.1:31999/app:1");

@@ -64,7 +64,8 @@ impl Rig {
 
     /// Limits what the far side sends to a `rate` like `1gbit`, until the result is dropped.
     pub fn shape(&self, rate: &str) -> Result<Shaped<'_>> {
-        self.far.sh(&format!("tc qdisc add dev eth0 root tbf rate {rate} burst 128k latency 50ms"))?;
+        self.far
+            .sh(&format!("tc qdisc add dev eth0 root tbf rate {rate} burst 128k latency 50ms"))?;
         Ok(Shaped(&self.far))
     }
 

@@ -21,8 +21,8 @@ impl Net {
     }
 
     pub fn try_clone(&self) -> Result<Self> {
- Ok(Self(self.0.try_clone()?))
-}
+        Ok(Self(self.0.try_clone()?))
+    }
 
     /// Moves this thread in, and so the sockets, threads and processes that it goes on to make.
     pub fn enter(&self) -> Result<()> {

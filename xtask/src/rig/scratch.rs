@@ -92,7 +92,9 @@ impl Scratch {
     /// Ends a program: cleans up, and reports its error if there is one.
     pub fn conclude(outcome: Result<()>) -> ExitCode {
         Self::finish();
-        outcome.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+        outcome
+            .inspect_err(|error| eprintln!("error: {error:#}"))
+            .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
     }
 
     /// Makes Ctrl-C and SIGTERM clean up before exiting.
