@@ -106,6 +106,7 @@ impl Proxy {
     }
 }
 
+#[derive(Clone, Copy)]
 pub enum Core {
     /// For the client and the origin.
     Load,

@@ -88,10 +88,8 @@ fn relay(mut client: TcpStream, config: Arc<ClientConfig>) -> Result<()> {
 fn set_low_water(tcp: &TcpStream, bytes: u32) -> Result<()> {
     use nix::libc::{SO_RCVLOWAT, SOL_SOCKET, setsockopt};
     // SAFETY: the pointer is to the four bytes that the last argument announces.
-    ensure!(
-        unsafe {
-            setsockopt(tcp.as_raw_fd(), SOL_SOCKET, SO_RCVLOWAT, (&raw const bytes).cast(), 4)
-        } == 0
-    );
-    Ok(())
+    let result = unsafe {
+        setsockopt(tcp.as_raw_fd(), SOL_SOCKET, SO_RCVLOWAT, (&raw const bytes).cast(), 4)
+    };
+    xtask::check!(result == 0)
 }

@@ -62,7 +62,7 @@ impl Admin {
                     Ok(listener) => break listener,
                     Err(_) if std::mem::replace(&mut reported, true) => {}
                     Err(error) => {
-                        tracing::warn!("cannot listen on {address} yet, still trying: {error}")
+                        tracing::warn!("cannot listen on {address} yet, still trying: {error}");
                     }
                 }
                 sleep(Duration::from_millis(250)).await;

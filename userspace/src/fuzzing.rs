@@ -78,8 +78,8 @@ pub fn rewriters(input: &[u8]) {
     let mut headers: HeaderMap = names.into_iter().map(|name| (name, value.clone())).collect();
     let dialled = Origin { scheme: Scheme::Http, host: "127.0.0.1".into(), port: 31999 };
     Rewriter { registry: &registry(), realm: None, dialled: &dialled }.apply(&mut headers);
-    let named = input.windows(5).any(|window| window.eq_ignore_ascii_case(b"//reg"));
-    assert!(named || headers.values().all(|new| *new == value));
+    let mentions = input.windows(5).any(|window| window.eq_ignore_ascii_case(b"//reg"));
+    assert!(mentions || headers.values().all(|new| *new == value));
 }
 
 /// No entry takes away from another.

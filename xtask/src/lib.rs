@@ -42,6 +42,15 @@ pub fn eventually<T>(
     }
 }
 
+/// Like `ensure!`, as an expression.
+#[macro_export]
+macro_rules! check {
+    ($($condition:tt)+) => {{
+        ::anyhow::ensure!($($condition)+);
+        Ok(())
+    }};
+}
+
 /// Fails unless `text` holds every one of `parts`.
 pub fn expect_text(text: &str, parts: &[&str]) -> Result<()> {
     match parts.iter().find(|part| !text.contains(**part)) {

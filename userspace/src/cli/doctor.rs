@@ -28,13 +28,13 @@ pub async fn show(args: &RunArgs, output: Output) -> anyhow::Result<bool> {
     Ok(ok)
 }
 
-fn describe(Step { step, verdict, detail, remedy, .. }: &Step) {
+fn describe(Step { name, verdict, detail, remedy, .. }: &Step) {
     let mark = match verdict {
         Verdict::Ok => Colour::Green.paint("ok  "),
         Verdict::Warn => Colour::Yellow.paint("warn"),
         Verdict::Fail => Colour::Red.paint("FAIL"),
     };
-    print(format_args!("{mark}  {step:<15}  {detail}"));
+    print(format_args!("{mark}  {name:<15}  {detail}"));
     if let Some(remedy) = remedy {
         print(format_args!("{:23}-> {remedy}", ""));
     }

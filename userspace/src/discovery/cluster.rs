@@ -48,7 +48,8 @@ pub struct Service {
 pub struct Port {
     pub name: String,
     pub number: u16,
-    pub node_port: Option<u16>,
+    /// Its NodePort.
+    pub on_nodes: Option<u16>,
     /// Whether it declares itself to be HTTPS.
     pub https: bool,
 }
@@ -65,7 +66,7 @@ impl From<core::Service> for Service {
             let name = port.name.unwrap_or_default();
             Some(Port {
                 number: port.port.try_into().ok()?,
-                node_port: port
+                on_nodes: port
                     .node_port
                     .and_then(|port| port.try_into().ok())
                     .filter(|&port| port != 0),

@@ -61,11 +61,12 @@ pub fn resolve<'a>(
         let view = &views[entry.namespace.as_str()];
         for (name, service) in &view.state.services.items {
             // A tenant can only ever get the NodePort that the API server gave it.
-            for (port, exposed) in service.ports.iter().filter_map(|p| Some((p.node_port?, p))) {
+            for (port, exposed) in service.ports.iter().filter_map(|p| Some((p.on_nodes?, p))) {
                 let source = format!("Service {}/{name}", view.name);
                 if routes.contains_key(&port) {
                     continue;
-                } else if routes.len() >= MAX_ROUTES as usize {
+                }
+                if routes.len() >= MAX_ROUTES as usize {
                     warnings.push(format!("{source} gets no route: the limit is {MAX_ROUTES}"));
                     continue;
                 }
@@ -192,10 +193,10 @@ mod tests {
 
     fn namespace(endpoints: &[&str]) -> Namespace {
         let mut state = Namespace::default();
-        let port = |name: &str, number, node_port| Port {
+        let port = |name: &str, number, on_nodes| Port {
             name: name.into(),
             number,
-            node_port,
+            on_nodes,
             https: name == "https",
         };
         let service = Service {

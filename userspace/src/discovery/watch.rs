@@ -133,7 +133,7 @@ async fn session<K: Watchable, T: From<K>>(
         match events.try_next().await {
             Ok(Some(Event::Init)) => listed.clear(),
             Ok(Some(Event::InitApply(object))) => {
-                _ = listed.insert(object.name_any(), object.into())
+                _ = listed.insert(object.name_any(), object.into());
             }
             Ok(Some(Event::InitDone)) => {
                 *synced_at = Some(Instant::now());
@@ -144,7 +144,7 @@ async fn session<K: Watchable, T: From<K>>(
             }
             Ok(Some(Event::Apply(object))) => {
                 shared.update(pick, |listing| {
-                    _ = listing.items.insert(object.name_any(), object.into())
+                    _ = listing.items.insert(object.name_any(), object.into());
                 });
             }
             Ok(Some(Event::Delete(object))) => {

@@ -33,7 +33,8 @@ pub enum Verdict {
 #[derive(Serialize)]
 pub struct Step {
     pub route: Option<u16>,
-    pub step: &'static str,
+    #[serde(rename = "step")]
+    pub name: &'static str,
     pub verdict: Verdict,
     pub detail: String,
     pub remedy: Option<String>,
@@ -43,7 +44,7 @@ impl Step {
     fn ok(step: &'static str, detail: impl AsRef<str>) -> Self {
         Self {
             route: None,
-            step,
+            name: step,
             verdict: Verdict::Ok,
             detail: text::one_line(detail.as_ref()),
             remedy: None,

@@ -62,7 +62,7 @@ pub async fn examine(peer: &Peer, local: &BTreeSet<IpAddr>, steps: &mut Vec<Step
     match (&peer.proxy, open.is_empty()) {
         (None, _) => steps.push(Step::ok("proxy", "none applies")),
         (Some(proxy), false) => {
-            steps.push(Step::ok("proxy", format!("through {}", proxy.origin.host_and_port())))
+            steps.push(Step::ok("proxy", format!("through {}", proxy.origin.host_and_port())));
         }
         (Some(proxy), true) => {
             let problem = error.unwrap_or_else(|| {

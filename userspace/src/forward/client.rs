@@ -63,9 +63,11 @@ impl Client {
     /// a response in transit, and after which containerd does not resume.
     pub async fn close(&self) {
         let _ = rustix::net::shutdown(&self.tcp, rustix::net::Shutdown::Write);
+        // In a closure, the buffer is on the stack rather than part of every connection's future.
+        let read = || self.tcp.try_read(&mut [0; 16 << 10]);
         let discard = async {
             while self.tcp.readable().await.is_ok() {
-                match self.tcp.try_read(&mut [0; 16 << 10]) {
+                match read() {
                     Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                     Ok(0) | Err(_) => break,
                     Ok(_) => tokio::task::coop::consume_budget().await,

@@ -79,7 +79,7 @@ async fn speak_tls(mut io: Io, session: Session) {
         Err(error) if error.kind() == std::io::ErrorKind::InvalidData => {
             session.route.record.warn(&format!(
                 "a client gave up its TLS handshake ({error}); does it read the --node-trust-dir?"
-            ))
+            ));
         }
         Err(_) => {}
     }

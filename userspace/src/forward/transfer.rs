@@ -28,7 +28,6 @@ struct Identity {
 
 impl Identity {
     fn of(kind: Kind, headers: &HeaderMap) -> Self {
-        // Copied, so that the response's other headers can be freed.
         let get = |name| headers.get(name).cloned();
         let digest = get(DIGEST).filter(|_| kind == Kind::Manifest);
         Self { encoding: get(header::CONTENT_ENCODING), digest }

@@ -59,7 +59,7 @@ pub async fn dry_run(connection: &Connection, options: &Options, offline: bool) 
     let cluster = cluster.and_then(|cluster| {
         cluster
             .inspect_err(|error| {
-                say(format_args!("note: not detecting OpenShift, CRI-O or images: {error:#}"))
+                say(format_args!("note: not detecting OpenShift, CRI-O or images: {error:#}"));
             })
             .ok()
     });

@@ -99,7 +99,7 @@ pub async fn uninstall(connection: &Connection, force: bool, dry_run: bool) -> R
             Ok(None) => delete(&home).await?,
             Ok(Some(stranger)) => say(format_args!("kept {home}, which holds {stranger}")),
             Err(error) => {
-                say(format_args!("kept {home}, as its content cannot be listed: {error:#}"))
+                say(format_args!("kept {home}, as its content cannot be listed: {error:#}"));
             }
         }
     }

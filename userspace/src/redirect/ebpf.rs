@@ -142,7 +142,7 @@ impl Ebpf {
                 Ok(links) => _ = self.links.insert(path, links),
                 Err(_) if matches!(self.placement, Placement::TopLevel(_)) && !path.exists() => {}
                 Err(error) => {
-                    outcome = Err(error.context(format!("cannot attach to {}", path.display())))
+                    outcome = Err(error.context(format!("cannot attach to {}", path.display())));
                 }
             }
         }

@@ -75,7 +75,7 @@ fn wreck(
         let reloads = || towline.metric(r#"reloads_total{kind="trust",result="success"}"#);
         let before = reloads()?;
         fs::rename(scratch::file("next.crt", pem)?, bundle)?;
-        eventually(5, "the reload", || Ok(ensure!(reloads()? > before)))
+        eventually(5, "the reload", || check!(reloads()? > before))
     };
     for _ in (0..500).take_while(|_| !done.load(Relaxed)) {
         let next = Pair::authority("Next CA")?;

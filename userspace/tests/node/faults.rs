@@ -170,7 +170,7 @@ fn a_request_is_held_until_the_registry_is_up() -> Result<()> {
     let (rig, secure) = (Rig::new()?, Secure::new()?);
     let (towline, mut conn) = (run(&secure.flags())?, Conn::open(ROUTED)?);
     conn.send("POST /v2/app/blobs/uploads/")?;
-    eventually(5, "the hold", || Ok(ensure!(towline.metric("held_requests_total")? == 1)))?;
+    eventually(5, "the hold", || check!(towline.metric("held_requests_total")? == 1))?;
     let _registry = secure.start(&rig)?;
     conn.receive()?.expect(202).map(drop)
 }
@@ -220,9 +220,7 @@ fn a_client_that_hangs_up_early_is_no_error() -> Result<()> {
     conn.send(&format!("{GET_BLOB}\nrange: bytes=5-"))?;
     conn.head()?.expect(206)?;
     drop(conn);
-    eventually(5, "the request to end", || {
-        Ok(ensure!(towline.metric("requests_in_flight")? == 0))
-    })?;
+    eventually(5, "the request to end", || check!(towline.metric("requests_in_flight")? == 0))?;
     assert_eq!((towline.metric("failures_total")?, towline.log().contains("WARN")), (0, false));
     Ok(())
 }

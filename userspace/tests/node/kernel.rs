@@ -163,7 +163,7 @@ fn nothing_stays_attached_after_sigkill() -> Result<()> {
     assert_eq!(attached(&cgroup)?, 4);
     towline.signal(Signal::SIGKILL)?;
     towline.wait(5)?;
-    eventually(5, "the links to go", || Ok(ensure!(attached(&cgroup)? == 0)))
+    eventually(5, "the links to go", || check!(attached(&cgroup)? == 0))
 }
 
 #[test]
@@ -184,5 +184,5 @@ fn on_a_hybrid_systemd_host_each_top_level_cgroup_is_covered() -> Result<()> {
     assert_eq!(towline.status()?["cgroups"], json!(["/sys/fs/cgroup/unified/system.slice"]));
     assert_eq!((attached(&root)?, attached(&root.join("system.slice"))?), (0, 4));
     fs::create_dir(root.join("user.slice"))?;
-    eventually(5, "the new cgroup", || Ok(ensure!(attached(&root.join("user.slice"))? == 4)))
+    eventually(5, "the new cgroup", || check!(attached(&root.join("user.slice"))? == 4))
 }

@@ -84,7 +84,7 @@ fn only_towlines_own_files_are_touched_and_they_come_back() -> Result<()> {
         state.display()
     );
     let exists =
-        |path: &Path, wanted| eventually(5, "the file", || Ok(ensure!(path.exists() == wanted)));
+        |path: &Path, wanted| eventually(5, "the file", || check!(path.exists() == wanted));
 
     let mut towline = run(&flags)?;
     fs::remove_file(folder.join("towline.crt"))?;

@@ -106,7 +106,7 @@ fn prometheus_accepts_the_metrics_and_answers_every_query() -> Result<()> {
         .as_array()
         .into_iter()
         .flatten()
-        .flat_map(|panel| panel["targets"].as_array())
+        .filter_map(|panel| panel["targets"].as_array())
         .flatten();
     let panels = targets
         .filter_map(|target| target["expr"].as_str())

@@ -117,7 +117,7 @@ fn token(signer: &Pair) -> Result<String> {
         "iss": "core", "aud": "registry", "exp": 1_u64 << 33,
         "access": [{ "type": "repository", "name": "app", "actions": ["pull"] }],
     });
-    let signed =
+    let message =
         [head, claims].map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
     let (random, key) = (SystemRandom::new(), BASE64_STANDARD.decode(der(&signer.key)?)?);
     let key = signature::EcdsaKeyPair::from_pkcs8(
@@ -125,8 +125,8 @@ fn token(signer: &Pair) -> Result<String> {
         &key,
         &random,
     );
-    let signature = key.ok().and_then(|key| key.sign(&random, signed.as_bytes()).ok());
-    Ok(format!("{signed}.{}", BASE64_URL_SAFE_NO_PAD.encode(signature.context("cannot sign")?)))
+    let signature = key.ok().and_then(|key| key.sign(&random, message.as_bytes()).ok());
+    Ok(format!("{message}.{}", BASE64_URL_SAFE_NO_PAD.encode(signature.context("cannot sign")?)))
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::{path::Path, process::Command};
 pub use anyhow::{Context, Result, bail, ensure};
 pub use serde_json::{Value, json};
 pub use xtask::{
-    cmd,
+    check, cmd,
     cmd::Run,
     eventually, expect_text, noise,
     oci::Image,

@@ -5,6 +5,7 @@ use std::fs;
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use xtask::{
+    check,
     cluster::{Kernel, Machine, Node, Options},
     cmd::Run,
     eventually, expect_text,
@@ -83,7 +84,7 @@ fn upgrade(world: &mut World, install: &str) -> Result<()> {
             .until(60, "the rollout to begin", || expect_text(&interrupted.log(), &["starting"]))?;
         drop(interrupted);
         world.towline(&next).run()?;
-        eventually(200, "the old pods to go", || Ok(ensure!(world.pods()?.len() == 2)))
+        eventually(200, "the old pods to go", || check!(world.pods()?.len() == 2))
     })?;
     ensure!(payload(world)?.iter().all(|name| !old.contains(name)), "old chunks remain");
     Ok(())
@@ -93,15 +94,15 @@ fn collect_and_reboot(world: &World) -> Result<()> {
     let node = &world.nodes[0];
     node.sh("echo --image-gc-high-threshold 1 --image-gc-low-threshold 0 >/etc/kubelet.flags; kill $(pidof kubelet)")?;
     eventually(400, "an unused image to be collected", || {
-        Ok(ensure!(!node.sh("ctr -n k8s.io images ls -q")?.contains(images::INJECTOR)))
+        check!(!node.sh("ctr -n k8s.io images ls -q")?.contains(images::INJECTOR))
     })?;
     shown("the kubelet collected unused images");
 
     let boot = || node.sh("cat /proc/sys/kernel/random/boot_id");
     let before = boot()?;
     node.sh("(sleep 1; sync; umount -ar; reboot -f) >/dev/null 2>&1 &")?;
-    eventually(300, "the reboot", || Ok(ensure!(boot()? != before)))?;
-    eventually(400, "towline to return", || Ok(ensure!(World::status(node)?["ready"] == true)))?;
+    eventually(300, "the reboot", || check!(boot()? != before))?;
+    eventually(400, "towline to return", || check!(World::status(node)?["ready"] == true))?;
     world.expect_pulls(31999, "after that and a reboot")
 }
 

@@ -5,6 +5,7 @@ use std::fs;
 use anyhow::{Result, ensure};
 use serde_json::json;
 use xtask::{
+    check,
     cluster::{Kernel, Machine},
     cmd::Run,
     eventually, expect_text,
@@ -149,7 +150,7 @@ fn routes_by_ebpf(world: &World, ovn: bool) -> Result<()> {
     {
         world.start(&pod)?;
         eventually(30, "the endpoint", || {
-            Ok(ensure!(World::status(node)?["routes"][0]["endpoints"][0].is_object()))
+            check!(World::status(node)?["routes"][0]["endpoints"][0].is_object())
         })?;
         world.expect_pulls(30500, circumstances)?;
         world.control.kubectl("-n plain delete pod registry").run()?;

@@ -9,6 +9,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use xtask::{
+    check,
     cluster::{ControlPlane, Options},
     cmd::Run,
     eventually, expect_text,
@@ -145,7 +146,7 @@ impl Stage {
         shown("requests spread over ready endpoints, avoid a failing one, and fall back to IPv6");
 
         self.slice("six", &[])?;
-        eventually(2, "no endpoint", || Ok(ensure!(towline.metric("endpoints")? == 0)))?;
+        eventually(2, "no endpoint", || check!(towline.metric("endpoints")? == 0))?;
         expect_text(
             &ask(ROUTED, "GET /v2/")?.expect(503)?.text(),
             &["late/registry has no ready endpoints"],
@@ -163,7 +164,7 @@ impl Stage {
         self.control.apply(&objects::service("late/another", None, 30500))?;
         eventually(seconds, "the new port", || Ok(TcpStream::connect("127.0.0.1:30500")?))?;
         self.control.kubectl("-n late delete --wait=false service another").run()?;
-        eventually(2, "its release", || Ok(ensure!(TcpStream::connect("127.0.0.1:30500").is_err())))
+        eventually(2, "its release", || check!(TcpStream::connect("127.0.0.1:30500").is_err()))
     }
 
     fn outage(&mut self, towline: &Towline) -> Result<()> {
@@ -187,5 +188,5 @@ fn answered_by(expected: &[&str]) -> Result<()> {
     let answers = (0..8)
         .map(|_| Ok(ask(ROUTED, "GET /v2/")?.expect(200)?.text()))
         .collect::<Result<std::collections::BTreeSet<_>>>()?;
-    Ok(ensure!(answers.iter().eq(expected), "{answers:?} answered"))
+    check!(answers.iter().eq(expected), "{answers:?} answered")
 }

@@ -6,6 +6,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use xtask::{
+    check,
     cluster::{ControlPlane, Options},
     cmd::Run,
     eventually, expect_text,
@@ -106,7 +107,7 @@ impl Stage<'_> {
         ensure!(owned()?.trim() == "namespace/edge");
         self.control.kubectl("-n edge delete secret mine").run()?;
         self.towline("uninstall --namespace edge").run()?;
-        eventually(60, "the namespace to go", || Ok(ensure!(owned()?.is_empty())))?;
+        eventually(60, "the namespace to go", || check!(owned()?.is_empty()))?;
         shown("an upgrade prunes, RBAC is minimal, and uninstall removes only what install made");
         Ok(())
     }

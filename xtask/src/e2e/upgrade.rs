@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use serde_json::json;
 use xtask::{
+    check,
     cluster::{Machine, Options},
     eventually, expect_text,
 };
@@ -42,7 +43,7 @@ pub fn run(images: &Images) -> Result<()> {
                 expect_text(&warnings(world)?.to_string(), &["keeping the last known"])
             })?;
             world.control.start_api(&Options::default())?;
-            eventually(60, "towline to recover", || Ok(ensure!(warnings(world)? == json!([]))))
+            eventually(60, "towline to recover", || check!(warnings(world)? == json!([])))
         })?;
 
         values["redirect"] = "bind".into();

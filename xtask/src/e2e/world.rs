@@ -9,6 +9,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use xtask::{
+    check,
     cluster::{ControlPlane, Machine, Node, Options, Spec},
     cmd::Run,
     eventually, expect_text,
@@ -143,9 +144,7 @@ impl<'a> World<'a> {
             .arg(scratch::file("values.json", values.to_string())?)
             .run()?;
         self.control.kubectl("-n towline rollout status --timeout 400s daemonset/towline").run()?;
-        eventually(200, "the old pods to go", || {
-            Ok(ensure!(self.pods()?.len() == self.nodes.len()))
-        })
+        eventually(200, "the old pods to go", || check!(self.pods()?.len() == self.nodes.len()))
     }
 
     /// towline's pods.
@@ -163,7 +162,7 @@ impl<'a> World<'a> {
     pub fn expect_redirect(&self, mode: &str) -> Result<()> {
         self.nodes.iter().try_for_each(|node| {
             let status = Self::status(node)?;
-            Ok(ensure!(status["redirect"] == mode && status["warnings"] == json!([]), "{status}"))
+            check!(status["redirect"] == mode && status["warnings"] == json!([]), "{status}")
         })
     }
 

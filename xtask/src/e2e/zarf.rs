@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use xtask::{
+    check,
     cluster::{Kernel, Machine},
     cmd,
     cmd::Run,
@@ -45,7 +46,7 @@ pub fn run(images: &Images) -> Result<()> {
             init(world, ovn)?;
             world.control.kubectl("delete namespace zarf").run()?;
             eventually(10, "the routes to go", || {
-                Ok(ensure!(World::status(&world.nodes[0])?["routes"] == json!([])))
+                check!(World::status(&world.nodes[0])?["routes"] == json!([]))
             })?;
             init(world, ovn)?;
             shown("a second init works after a destroy");
