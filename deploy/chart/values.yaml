@@ -35,7 +35,8 @@ trust:
   configMaps: []
   # Secrets with client certificates, each mounted at /etc/towline-trust/secrets/<name>/.
   secrets: []
-  # The node's own bundle, such as /etc/ssl/certs/ca-certificates.crt, to use as the system roots.
+  # The node's own bundle, to use as the system roots. Give the real file, not a link to it:
+  # /etc/ssl/certs/ca-certificates.crt, or on Red Hat /etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem.
   nodeBundle: ""
 
 # TLS toward the runtime, which CRI-O needs. Both folders are mounted writable from the node.

@@ -13,7 +13,7 @@ use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
 use install::{ClusterArgs, InstallArgs, UninstallArgs};
 use run::{AdminArgs, RunArgs};
 
-use crate::{config::ConfigError, daemon, text, trust};
+use crate::{config::ConfigError, daemon, sys, text, trust};
 
 /// Makes 127.0.0.1:<nodePort> reach an in-cluster registry, on every Kubernetes node
 #[derive(Parser)]
@@ -112,6 +112,7 @@ enum Probe {
 }
 
 pub fn main() -> ExitCode {
+    sys::tidy_no_proxy();
     let _ = trust::provider().as_ref().clone().install_default();
     match execute(Cli::parse().command) {
         Ok(true) => ExitCode::SUCCESS,

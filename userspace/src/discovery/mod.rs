@@ -1,5 +1,6 @@
 //! From flags, the config file and Kubernetes to the routes that should exist.
 
+pub mod api;
 mod cluster;
 mod resolve;
 mod watch;

@@ -160,10 +160,9 @@ async fn client() -> Result<Client, String> {
     let mut config = kube::Config::infer().await.map_err(|_| {
         "found neither a pod's service account nor a usable kubeconfig; set KUBECONFIG".to_owned()
     })?;
-    config.connect_timeout = Some(Duration::from_secs(10));
-    config.read_timeout = Some(Duration::from_secs((WATCH_SECONDS + 10).into()));
+
     config.default_retry = false;
-    Client::try_from(config).map_err(|error| text::explain(&error))
+    super::api::client(config, Duration::from_secs((WATCH_SECONDS + 10).into()))
 }
 
 fn ending(error: &watcher::Error) -> Ending {

@@ -54,11 +54,8 @@ pub async fn examine(peer: &Peer, local: &BTreeSet<IpAddr>, steps: &mut Vec<Step
             .collect()
     };
     let (open, silent) = (with(|outcome| matches!(outcome, Some(Ok(())))), with(Option::is_none));
-    let error = outcomes
-        .iter()
-        .flatten()
-        .find_map(|outcome| outcome.as_ref().err())
-        .map(ToString::to_string);
+    let mut errors = outcomes.iter().flatten().filter_map(|outcome| outcome.as_ref().err());
+    let error = errors.find(|error| !error.unroutable || open.is_empty()).map(ToString::to_string);
     match (&peer.proxy, open.is_empty()) {
         (None, _) => steps.push(Step::ok("proxy", "none applies")),
         (Some(proxy), false) => {
@@ -81,7 +78,7 @@ pub async fn examine(peer: &Peer, local: &BTreeSet<IpAddr>, steps: &mut Vec<Step
     let only_remote = addresses.iter().all(|address| is_local(address) != silent.contains(address));
     steps.push(match error {
         Some(problem) => Step::fail("TCP", problem, "check that the registry runs, and on this port"),
-        None if silent.is_empty() => Step::ok("TCP", "connected"),
+        None if silent.is_empty() => Step::ok("TCP", format!("connected to {}", list(&open))),
         None if only_remote && peer.backend.addresses != Addresses::Resolve => Step::fail(
             "TCP",
             format!("only the endpoints on other nodes time out: {}", list(&silent)),

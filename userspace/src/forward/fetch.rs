@@ -21,6 +21,8 @@ pub struct Fetch {
     pub request: Request,
     /// Whether it is for the route's `realm` rather than its registry.
     pub to_realm: bool,
+    /// Where redirects last led.
+    pub landed: Option<Box<Hop>>,
 }
 
 impl Fetch {
@@ -38,16 +40,20 @@ impl Fetch {
     }
 
     pub async fn send(
-        &self,
+        &mut self,
         deadline: Instant,
         mut upload: Option<&mut Upload>,
     ) -> Result<Response, Failure> {
-        let metrics = &self.route.metrics;
+        let route = self.route.clone();
+        let metrics = &route.metrics;
         let mut changes = self.route.plan.subscribe();
         let mut backoff = Backoff::default();
         loop {
             let error = match self.follow(deadline, upload.as_deref_mut()).await {
-                Ok(response) => return Ok(response),
+                Ok((response, landed)) => {
+                    self.landed = landed.map(Box::new);
+                    return Ok(response);
+                }
                 Err(error) => error,
             };
             let mendable =
@@ -76,7 +82,7 @@ impl Fetch {
         &self,
         deadline: Instant,
         upload: Option<&mut Upload>,
-    ) -> Result<Response, upstream::Error> {
+    ) -> Result<(Response, Option<Hop>), upstream::Error> {
         let permanent = |problem: String| upstream::Error::new(upstream::Kind::Permanent, problem);
         let (plan, kind) = (self.route.current(), self.kind());
         let first = Call {
@@ -105,7 +111,7 @@ impl Fetch {
                     response.headers.remove(header::WWW_AUTHENTICATE);
                     response.headers.remove(header::SET_COOKIE);
                 }
-                return Ok(response);
+                return Ok((response, hop));
             };
             if count == MAX_HOPS {
                 break;
@@ -122,24 +128,30 @@ impl Fetch {
             let digest = response.headers.remove(DIGEST);
             drop(response);
 
-            let foreign =
-                to.origin.clone().map(|origin| plan.registry.foreign(origin, &plan.policy.proxy));
-            let request = Request {
-                method: self.request.method.clone(),
-                target: to.target.clone(),
-                headers: match foreign {
-                    Some(_) => headers::for_other_origin(&self.request.headers),
-                    None => self.request.headers.clone(),
-                },
-            };
-            let peer = foreign.as_ref().unwrap_or(&plan.registry);
-            response = Box::pin(Call { peer, request: &request, ..first }.send(None)).await?;
+            response = Box::pin(self.send_to(&to, deadline)).await?;
             if let Some(digest) = digest {
                 response.headers.entry(DIGEST).or_insert(digest);
             }
             hop = Some(to);
         }
         Err(permanent(format!("a blob was redirected more than {MAX_HOPS} times")))
+    }
+
+    pub async fn send_to(&self, hop: &Hop, deadline: Instant) -> Result<Response, upstream::Error> {
+        let plan = self.route.current();
+        let foreign =
+            hop.origin.clone().map(|origin| plan.registry.foreign(origin, &plan.policy.proxy));
+        let request = &Request {
+            method: self.request.method.clone(),
+            target: hop.target.clone(),
+            headers: match foreign {
+                Some(_) => headers::for_other_origin(&self.request.headers),
+                None => self.request.headers.clone(),
+            },
+        };
+        let (peer, retries) =
+            (foreign.as_ref().unwrap_or(&plan.registry), &self.route.metrics.retries);
+        Call { pool: &self.pool, peer, request, pin: None, deadline, retries }.send(None).await
     }
 }
 

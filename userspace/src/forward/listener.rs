@@ -89,7 +89,16 @@ pub async fn self_test(address: SocketAddr) -> bool {
         tcp.write_all(request.as_bytes()).await?;
         let mut answer = String::new();
         tcp.take(1024).read_to_string(&mut answer).await?;
-        io::Result::Ok(answer.ends_with(service::SELF_TEST_ANSWER))
+        let Some((_, port)) = answer.split_once(service::SELF_TEST_ANSWER) else {
+            return Ok(false);
+        };
+        if port != address.port().to_string() {
+            // A predecessor's eBPF program took the connection, and will not be there for long. It
+            // leaves this address alone, while the rules that divert NodePorts do not.
+            let twin = tokio::net::TcpListener::bind(("127.0.0.2", address.port())).await?;
+            tokio::try_join!(TcpStream::connect(twin.local_addr()?), twin.accept())?;
+        }
+        io::Result::Ok(true)
     };
     matches!(tokio::time::timeout(Duration::from_secs(2), ask).await, Ok(Ok(true)))
 }

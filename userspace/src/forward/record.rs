@@ -62,7 +62,7 @@ impl Record {
         (state.health, state.last_error.clone())
     }
 
-    /// Remembers where on itself the registry hands out tokens.
+    /// Remembers the path at which clients get their tokens.
     pub fn set_token_path(&self, path: String) {
         self.lock().token_path = Some(path);
     }

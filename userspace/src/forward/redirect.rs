@@ -5,7 +5,7 @@ use crate::route::{Backend, Origin, Scheme, Url};
 pub const MAX_HOPS: usize = 5;
 
 /// A place that a request is sent to.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Hop {
     /// `None` is the registry itself.
     pub origin: Option<Origin>,

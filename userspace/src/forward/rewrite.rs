@@ -29,7 +29,7 @@ impl Rewriter<'_> {
             .any(|name| headers.contains_key(name))
     }
 
-    /// Returns the path of the token endpoint, if the registry names one on itself.
+    /// Returns the path of the token endpoint, if the registry names one that towline serves.
     pub fn apply(&self, headers: &mut HeaderMap) -> Option<String> {
         let mut token_path = None;
         for (name, value) in headers {
@@ -115,11 +115,13 @@ impl Rewriter<'_> {
     /// seldom that of the Service behind it.
     fn realm(&self, text: &str, token_path: &mut Option<String>) -> Option<String> {
         let Url { origin, rest } = Url::parse(text).ok()?;
-        if self.registry.is_known_as(&origin) {
-            *token_path = rest.split(['?', '#']).next().map(str::to_owned);
-            return Some(self.local("", rest));
-        }
-        self.realm.map(|_| self.local(REALM_PREFIX, rest))
+        let prefix = if self.registry.is_known_as(&origin) {
+            ""
+        } else {
+            self.realm.and(Some(REALM_PREFIX))?
+        };
+        *token_path = rest.split(['?', '#']).next().map(|path| format!("{prefix}{path}"));
+        Some(self.local(prefix, rest))
     }
 }
 

@@ -24,7 +24,7 @@ use crate::{
 };
 
 pub const SELF_TEST_PATH: &str = "/.towline/self-test";
-pub const SELF_TEST_ANSWER: &str = "this is towline\n";
+pub const SELF_TEST_ANSWER: &str = "this is towline, on port ";
 
 /// A body this short is written without asking the socket for room first.
 const ALWAYS_FITS: u64 = 32 << 10;
@@ -43,7 +43,8 @@ pub struct Session {
 pub async fn respond(session: &Session, request: http::Request<Incoming>) -> Response {
     let whole = |text: String| Either::Left(Full::from(text));
     if request.method() == Method::OPTIONS && request.uri().path() == SELF_TEST_PATH {
-        return Response::new(whole(SELF_TEST_ANSWER.into()));
+        let port = session.client.tcp.local_addr().map_or(0, |address| address.port());
+        return Response::new(whole(format!("{SELF_TEST_ANSWER}{port}")));
     }
     let route = &session.route;
     let mut response = forward(session, request).await.unwrap_or_else(|failure| {
@@ -69,7 +70,7 @@ async fn forward(session: &Session, request: http::Request<Incoming>) -> Result<
     // Only the path and query count. Nothing that a client sends chooses the destination.
     let target = uri.path_and_query().map_or("", |target| target.as_str());
     let relayed = target.strip_prefix(REALM_PREFIX).filter(|rest| rest.starts_with('/'));
-    let fetch = Fetch {
+    let mut fetch = Fetch {
         route: route.clone(),
         pool: session.pool.clone(),
         request: upstream::Request {
@@ -78,6 +79,7 @@ async fn forward(session: &Session, request: http::Request<Incoming>) -> Result<
             headers,
         },
         to_realm: relayed.is_some(),
+        landed: None,
     };
     let mut tally = Tally::begin(session, &fetch, uri.path());
 
@@ -87,7 +89,7 @@ async fn forward(session: &Session, request: http::Request<Incoming>) -> Result<
         started: false,
     });
     let answer = async {
-        admit(&fetch)?;
+        admit(&fetch, uri.path())?;
         fetch.send(fetch.deadline(), upload.as_mut()).await
     };
     let answer = answer.await;
@@ -122,7 +124,7 @@ async fn forward(session: &Session, request: http::Request<Incoming>) -> Result<
 }
 
 /// Refuses what must not be forwarded.
-fn admit(fetch: &Fetch) -> Result<(), Failure> {
+fn admit(fetch: &Fetch, path: &str) -> Result<(), Failure> {
     let upstream::Request { method, target, .. } = &fetch.request;
     if method == Method::CONNECT || !target.starts_with('/') {
         let problem = "this is a registry's address, not a proxy's; requests need a path";
@@ -131,7 +133,8 @@ fn admit(fetch: &Fetch) -> Result<(), Failure> {
     let plan = fetch.route.current();
     let peer = plan.realm.as_ref().filter(|_| fetch.to_realm).unwrap_or(&plan.registry);
     let pull_only = peer.backend.tls.files.identity.is_some() && !plan.policy.allow_push;
-    let pulls = method.is_safe() || method == Method::POST && fetch.kind() == Kind::Token;
+    let pulls =
+        method.is_safe() || method == Method::POST && fetch.route.record.is_token_path(path);
     if pull_only && !pulls {
         // A POST outside the registry API may be for a token endpoint that this instance has not
         // been told of yet. After a 405, containerd asks for its token by GET.

@@ -135,7 +135,17 @@ impl Transfer {
         self.fetch.request.headers.insert(header::RANGE, range);
 
         let (deadline, mut backoff) = (self.fetch.deadline(), Backoff::default());
+        // A part goes straight to storage while that URL holds, since the client's token may not. A
+        // resume goes through the registry, which may know a better place.
+        let shortcut = match self.fetch.landed.as_ref().filter(|_| self.fruitless == 0) {
+            Some(hop) => self.fetch.send_to(hop, deadline).await.ok(),
+            None => None,
+        };
+        let mut shortcut = shortcut.filter(|response| response.status.is_success());
         let Response { status, headers, body } = loop {
+            if let Some(response) = shortcut.take() {
+                break response;
+            }
             let response =
                 self.fetch.send(deadline, None).await.map_err(|failure| failure.message)?;
             let status = response.status;

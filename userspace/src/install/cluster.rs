@@ -12,7 +12,7 @@ use kube::{
 };
 use serde_json::Value;
 
-use crate::{config::ConfigError, text};
+use crate::{config::ConfigError, discovery::api, text};
 
 /// Marks what install made. Its value is the installation's namespace.
 pub const OWNER_LABEL: &str = "towline/installation";
@@ -132,12 +132,10 @@ pub struct Cluster {
 
 impl Cluster {
     pub async fn connect(connection: &Connection) -> Result<Self> {
-        let mut config = connection.config().await?;
-        config.connect_timeout = Some(Duration::from_secs(10));
-        config.read_timeout = Some(Duration::from_secs(60));
+        let config = connection.config().await?;
         let host = config.cluster_url.host().unwrap_or("").to_owned();
-        let client =
-            Client::try_from(config).context("the kubeconfig's credentials are unusable")?;
+        let client = api::client(config, Duration::from_secs(60))
+            .map_err(|problem| ConfigError::new("kubeconfig", problem))?;
         let answer = client.apiserver_version().await;
         answer.map_err(|error| {
             anyhow!("cannot use the API server at {host}: {}", Refusal::from(error))

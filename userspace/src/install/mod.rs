@@ -76,11 +76,7 @@ pub async fn dry_run(connection: &Connection, options: &Options, offline: bool) 
 pub async fn install(connection: &Connection, options: &Options) -> Result<()> {
     let cluster = Cluster::connect(connection).await?;
     let facts = Facts::gather(&cluster).await?;
-    let mut manifests = plan(&cluster.namespace, options, &facts)?;
-    if facts.has_foreign_namespace {
-        // Its Pod Security level is its owner's decision.
-        manifests.foundation.retain(|object| object["kind"] != "Namespace");
-    }
+    let manifests = plan(&cluster.namespace, options, &facts)?;
 
     preflight::permissions(&cluster, &manifests).await?;
     cluster.apply_all(&manifests.foundation).await?;
@@ -140,7 +136,7 @@ fn plan(namespace: &str, options: &Options, facts: &Facts) -> Result<Manifests> 
     } else {
         None
     };
-    Manifests::build(&Choices {
+    let mut manifests = Manifests::build(&Choices {
         namespace,
         routes: &options.routes,
         cluster_wide: options.cluster_wide || options.zarf,
@@ -149,5 +145,10 @@ fn plan(namespace: &str, options: &Options, facts: &Facts) -> Result<Manifests> 
         node_trust,
         image: options.image.as_deref(),
         airgap,
-    })
+    })?;
+    if facts.has_foreign_namespace {
+        // Its Pod Security level is its owner's decision.
+        manifests.foundation.retain(|object| object["kind"] != "Namespace");
+    }
+    Ok(manifests)
 }

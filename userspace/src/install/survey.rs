@@ -16,7 +16,7 @@ use super::{
     pods,
     preflight::explain_rbac,
 };
-use crate::status::Status;
+use crate::status::{Health, Status};
 
 #[derive(Serialize)]
 pub struct Survey {
@@ -57,7 +57,12 @@ impl Survey {
 
     pub fn is_well(&self) -> bool {
         self.problems.is_empty()
-            && self.nodes.iter().all(|node| node.status.as_ref().is_some_and(|status| status.ready))
+            && self.nodes.iter().all(|node| {
+                node.status.as_ref().is_some_and(|status| {
+                    status.ready
+                        && status.routes.iter().all(|route| route.health != Health::Failing)
+                })
+            })
     }
 }
 

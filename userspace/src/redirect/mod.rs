@@ -77,8 +77,8 @@ impl Redirect {
         let v4 = open(Ipv4Addr::LOCALHOST.into()).with_context(|| match self {
             Self::Ebpf(_) => "cannot open a private listener on 127.0.0.1".to_owned(),
             Self::Bind { .. } => format!(
-                "cannot bind 127.0.0.1:{port}; where something holds the port, as OVN does, only \
-                 --redirect ebpf works"
+                "cannot bind 127.0.0.1:{port}; if an older towline holds it as another user, delete \
+                 that pod; where OVN holds it, only --redirect ebpf works"
             ),
         })?;
         Ok(std::iter::once(v4).chain(open(Ipv6Addr::LOCALHOST.into())).collect())

@@ -17,18 +17,15 @@ pub struct Egress {
 impl Egress {
     /// Fails with the name of a bad variable, and its problem.
     pub fn read(lookup: impl Fn(&str) -> Option<String>) -> Result<Self, (String, String)> {
-        let either_case = |upper: &str| {
-            [upper.to_owned(), upper.to_lowercase()].into_iter().find_map(|name| {
-                lookup(&name).filter(|value| !value.trim().is_empty()).map(|value| (name, value))
-            })
-        };
         let proxy = |upper| {
-            either_case(upper).map(|(name, url)| url.parse().map_err(|why| (name, why))).transpose()
+            either_case(upper, &lookup)
+                .map(|(name, url)| url.parse().map_err(|why| (name, why)))
+                .transpose()
         };
         Ok(Self {
             http: proxy("HTTP_PROXY")?,
             https: proxy("HTTPS_PROXY")?,
-            exempt: NoProxy::parse(&either_case("NO_PROXY").unwrap_or_default().1),
+            exempt: NoProxy::read(&lookup),
         })
     }
 
@@ -39,6 +36,13 @@ impl Egress {
         };
         proxy.filter(|_| !self.exempt.matches(&origin.host, origin.port))
     }
+}
+
+/// The name and value of the variable that counts.
+fn either_case(upper: &str, lookup: impl Fn(&str) -> Option<String>) -> Option<(String, String)> {
+    [upper.to_owned(), upper.to_lowercase()].into_iter().find_map(|name| {
+        lookup(&name).filter(|value| !value.trim().is_empty()).map(|value| (name, value))
+    })
 }
 
 #[derive(Debug, Default)]
@@ -56,6 +60,10 @@ enum Hosts {
 }
 
 impl NoProxy {
+    pub fn read(lookup: impl Fn(&str) -> Option<String>) -> Self {
+        Self::parse(&either_case("NO_PROXY", lookup).unwrap_or_default().1)
+    }
+
     /// Like Go, passes over entries that it cannot read.
     pub fn parse(list: &str) -> Self {
         let entries = list.split(',').map(|entry| entry.trim().to_ascii_lowercase());

@@ -11,6 +11,8 @@ use crate::trust::Refusal;
 pub struct Error {
     pub kind: Kind,
     message: String,
+    /// The node has no way to this address, as to IPv6 where it has only IPv4.
+    pub unroutable: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,7 +29,23 @@ pub enum Kind {
 
 impl Error {
     pub fn new(kind: Kind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), unroutable: false }
+    }
+
+    /// One error for those of all addresses. Waiting is worth it if any of them might recover, but
+    /// must not hide what is wrong with the others.
+    pub(super) fn verdict(mut errors: Vec<Self>) -> Self {
+        errors.sort_by_key(|error| (error.unroutable, error.kind == Kind::Permanent));
+        let mut errors = errors.into_iter();
+        let Some(mut first) = errors.next() else {
+            return Self::new(Kind::Unreachable, "the host has no address");
+        };
+        if let Some(other) =
+            errors.find(|other| other.kind == Kind::Permanent && first.kind != other.kind)
+        {
+            first.message = format!("{first}, and {other}");
+        }
+        first
     }
 
     /// Explains an I/O error with `server`. It is of `kind` unless it proves permanent.
@@ -45,7 +63,11 @@ impl Error {
             (None, _) if kind == Kind::Unreachable => (kind, format!("cannot be reached: {error}")),
             (None, _) => (kind, format!("broke the connection: {error}")),
         };
-        Self::new(kind, format!("{server} {what}"))
+        let unroutable = matches!(
+            error.raw_os_error(),
+            Some(libc::ENETUNREACH | libc::EADDRNOTAVAIL | libc::EAFNOSUPPORT)
+        );
+        Self { kind, message: format!("{server} {what}"), unroutable }
     }
 }
 

@@ -25,6 +25,7 @@ pub use endpoints::Endpoints;
 pub use error::{Error, Kind};
 pub use exchange::Upload;
 use exchange::UploadError;
+use futures_util::{StreamExt, stream::FuturesUnordered};
 use http::{HeaderMap, StatusCode, header};
 pub use http1::Request;
 use hyper::body::Body as _;
@@ -59,78 +60,98 @@ pub struct Call<'a> {
 impl Call<'_> {
     /// Tries each address once, for as long as that is safe. A request with an `upload`, even an
     /// empty one, is never sent twice.
-    pub async fn send(&self, mut upload: Option<&mut Upload>) -> Result<Response, Error> {
+    pub async fn send(&self, upload: Option<&mut Upload>) -> Result<Response, Error> {
         let unresolved =
             |_| self.peer.error(Kind::Unreachable, None, &io::Error::other("DNS does not answer"));
         let found =
             timeout_at(self.deadline, self.peer.addresses()).await.map_err(unresolved)??;
-        let Some(mut addresses) = found else { return self.attempt(None, true, upload).await };
-        match self.pin {
-            Some(key) => endpoints::pin(&mut addresses, key),
-            None => self.peer.endpoints.spread(&mut addresses),
-        }
-
-        let mut verdict: Option<Error> = None;
-        for (index, &address) in addresses.iter().enumerate() {
-            if index > 0 {
-                self.retries.inc();
+        let addresses: Vec<_> = found.map_or(vec![None], |mut addresses| {
+            match self.pin {
+                Some(key) => endpoints::pin(&mut addresses, key),
+                None => self.peer.endpoints.spread(&mut addresses),
             }
-            let last = index + 1 == addresses.len();
-            let error = match self.attempt(Some(address), last, upload.as_deref_mut()).await {
-                Ok(response) => return Ok(response),
-                Err(error) if upload.as_ref().is_some_and(|upload| upload.started) => {
-                    return Err(error);
-                }
-                Err(error) => error,
-            };
-            // Waiting is worth it if any address might recover.
-            if verdict.as_ref().is_none_or(|earlier| earlier.kind == Kind::Permanent) {
-                verdict = Some(error);
+            addresses.into_iter().map(Some).collect()
+        });
+        match upload {
+            Some(upload) => Box::pin(self.send_once(&addresses, upload)).await,
+            None => self.race(&addresses).await,
+        }
+    }
+
+    async fn send_once(
+        &self,
+        addresses: &[Option<SocketAddr>],
+        upload: &mut Upload,
+    ) -> Result<Response, Error> {
+        let mut errors = Vec::new();
+        for (index, &address) in addresses.iter().enumerate() {
+            self.retries.inc_by((index > 0).into());
+            match self.attempt(address, index + 1 == addresses.len(), false, Some(upload)).await {
+                Err(error) if !upload.started => errors.push(error),
+                outcome => return outcome,
             }
             if Instant::now() >= self.deadline {
                 break;
             }
         }
-        Err(verdict.unwrap_or_else(|| Error::new(Kind::Unreachable, "the host has no address")))
+        Err(Error::verdict(errors))
     }
 
+    /// A silent server may be slow or gone. So the next attempt starts beside the one that waits,
+    /// and the first answer wins.
+    async fn race(&self, addresses: &[Option<SocketAddr>]) -> Result<Response, Error> {
+        let (mut running, mut errors) = (FuturesUnordered::new(), Vec::new());
+        // The extra turn is for a pooled connection that was dropped without a word.
+        for (index, &address) in addresses.iter().chain(addresses.first()).enumerate() {
+            let (now, extra) = (Instant::now(), index == addresses.len());
+            if index > 0 && now >= self.deadline || extra && running.is_empty() {
+                break;
+            }
+            self.retries.inc_by((index > 0).into());
+            running.push(self.attempt(address, index + 1 >= addresses.len(), !extra, None));
+            match timeout_at(now + self.deadline.saturating_duration_since(now) / 4, running.next())
+                .await
+            {
+                Ok(Some(Ok(response))) => return Ok(response),
+                Ok(failed) => errors.extend(failed.and_then(Result::err)),
+                Err(_) => Blame(self.peer.endpoints.clone(), address).failed(),
+            }
+        }
+        while let Some(outcome) = running.next().await {
+            match outcome {
+                Ok(response) => return Ok(response),
+                Err(error) => errors.push(error),
+            }
+        }
+        Err(Error::verdict(errors))
+    }
+
+    /// A pooled connection may prove stale, so only what can be repeated may `reuse` one.
     async fn attempt(
         &self,
         address: Option<SocketAddr>,
         last: bool,
+        reuse: bool,
         upload: Option<&mut Upload>,
     ) -> Result<Response, Error> {
         let (peer, clients) = (self.peer, self.peer.trust.current());
         let key = pool::Key { peer: peer.pool_name.clone(), address, trust: clients.generation };
         let (slot, blame) = (self.pool.slot(key), Blame(peer.endpoints.clone(), address));
 
-        // An address that hangs must leave time for the next.
-        let now = Instant::now();
-        let (connect_by, answer_by) = if last {
-            (self.deadline, self.deadline)
-        } else {
-            let half = self.deadline.saturating_duration_since(now) / 2;
-            (now + half.min(CONNECT_PATIENCE), now + half)
-        };
-
         let outcome = async {
-            // A pooled connection may prove stale, so only what can be repeated uses one.
-            if upload.is_none()
-                && let Some(conn) = slot.take()
-            {
-                // A connection that was dropped silently must leave time for a fresh one.
-                let by = now + answer_by.saturating_duration_since(now) / 2;
-                if let Ok(answer) = self.exchange(conn, address, by, None).await {
-                    return Ok(answer);
+            if reuse && let Some(conn) = slot.take() {
+                match self.exchange(conn, address, None).await {
+                    Err(_) if Instant::now() < self.deadline => _ = self.retries.inc(),
+                    outcome => return outcome,
                 }
-                self.retries.inc();
             }
-            let patience = connect_by - now;
-            let connecting = Box::pin(peer.connect(address, &clients));
-            let conn = timeout_at(answer_by.min(Instant::now() + patience), connecting).await;
+            let now = Instant::now();
+            let patience = (self.deadline.saturating_duration_since(now) / 2).min(CONNECT_PATIENCE);
+            let by = if last { self.deadline } else { now + patience };
+            let conn = timeout_at(by, Box::pin(peer.connect(address, &clients))).await;
             let conn =
                 conn.map_err(|late| peer.error(Kind::Unreachable, address, &late.into()))??;
-            self.exchange(conn, address, answer_by, upload).await
+            self.exchange(conn, address, upload).await
         };
         match outcome.await {
             Ok(Answer { conn, head, framing, unread }) => {
@@ -152,7 +173,6 @@ impl Call<'_> {
         &self,
         mut conn: Conn,
         address: Option<SocketAddr>,
-        answer_by: Instant,
         upload: Option<&mut Upload>,
     ) -> Result<Answer, Error> {
         let failed = |error| self.peer.error(Kind::Interrupted, address, &error);
@@ -171,7 +191,7 @@ impl Call<'_> {
                 }
             })?
         } else {
-            let head = timeout_at(answer_by, exchange::read_head(&mut conn, &mut unread)).await;
+            let head = timeout_at(self.deadline, exchange::read_head(&mut conn, &mut unread)).await;
             head.map_err(io::Error::from).flatten().map_err(failed)?
         };
         if self.plain_proxy().is_some() && head.status == StatusCode::PROXY_AUTHENTICATION_REQUIRED

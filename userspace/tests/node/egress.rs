@@ -87,3 +87,17 @@ fn a_bad_proxy_url_is_an_error_at_start() -> Result<()> {
     assert_eq!((outcome.code, outcome.stderr.contains("hunter2")), (Some(2), false));
     expect_text(&outcome.stderr, &["https_proxy", "port"])
 }
+
+#[test]
+fn kubectls_proxy_settings_work_for_the_api_server() -> Result<()> {
+    let rig = Rig::new()?;
+    let proxy = rig.script(|_, _, conn| conn.reply("403 No", ""))?;
+    let cluster = json!([{ "name": "c", "cluster": { "server": "https://10.99.0.3:6443" } }]);
+    let config = json!({ "clusters": cluster, "contexts": [{ "name": "c", "context": { "cluster": "c" } }], "current-context": "c" });
+    let mut command = towline("uninstall", "--kubeconfig")?;
+    command.arg(scratch::file("kubeconfig", config.to_string())?).env("NO_PROXY", "a.example,,");
+    let error = command.env("HTTPS_PROXY", format!("ann:hunter2@{}", proxy.address)).fails()?;
+    assert!(error.contains("cannot use the API server") && !error.contains("hunter2"), "{error}");
+    assert_eq!(proxy.seen()[0].line, "CONNECT 10.99.0.3:6443 HTTP/1.1");
+    Ok(())
+}

@@ -224,3 +224,32 @@ fn a_client_that_hangs_up_early_is_no_error() -> Result<()> {
     assert_eq!((towline.metric("failures_total")?, towline.log().contains("WARN")), (0, false));
     Ok(())
 }
+
+#[test]
+fn a_slow_answer_is_waited_for_and_a_silent_replica_is_overtaken() -> Result<()> {
+    let rig = Rig::new()?;
+    let _silent = rig.script_at("10.99.0.2:80", |_, _, conn| stall(conn))?;
+    let _slow = rig.script_at("10.99.0.3:80", |_, request, conn| {
+        std::thread::sleep(Duration::from_millis(request.target()[1..].parse()?));
+        conn.reply("200 OK", "")
+    })?;
+    let flags = "run --route 31999=http://registry.test --hold-timeout 6s";
+    let _towline = Towline::start(&mut with_hosts(
+        "10.99.0.2 registry.test\n10.99.0.3 registry.test\n",
+        flags,
+    )?)?;
+    let mut conn = Conn::open(ROUTED)?;
+    ["GET /0", "GET /0", "GET /3500"]
+        .into_iter()
+        .try_for_each(|request| conn.ask(request)?.expect(200).map(drop))
+}
+
+#[test]
+fn a_pooled_connection_that_went_silent_is_overtaken() -> Result<()> {
+    let rig = Rig::new()?;
+    let script = rig.script(
+        |number, _, conn| if number == 1 { stall(conn) } else { conn.reply("200 OK", "") },
+    )?;
+    let (_towline, mut conn) = (run_for(&script, "--hold-timeout 4s")?, Conn::open(ROUTED)?);
+    (0..2).try_for_each(|_| conn.ask("GET /v2/")?.expect(200).map(drop))
+}

@@ -186,3 +186,13 @@ fn on_a_hybrid_systemd_host_each_top_level_cgroup_is_covered() -> Result<()> {
     fs::create_dir(root.join("user.slice"))?;
     eventually(5, "the new cgroup", || check!(attached(&root.join("user.slice"))? == 4))
 }
+
+#[test]
+fn a_predecessors_redirect_does_not_make_a_useless_bind_look_ready() -> Result<()> {
+    let (rig, flags) = (Rig::new()?, "--route 31999=http://10.99.0.2");
+    let _old = run(flags)?;
+    let new = run(&format!("{flags} --redirect bind"))?;
+    rig.node.sh(&xtask::rig::ovn_rule(31999, REGISTRY))?;
+    new.await_log(&["receives nothing"])?;
+    check!(new.admin("/readyz").is_err())
+}

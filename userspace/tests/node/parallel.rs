@@ -61,3 +61,19 @@ fn containerd_pulls_ranges_from_distribution() -> Result<()> {
     assert_eq!((towline.metric("resumes_total")?, towline.metric("failures_total")?), (0, 0));
     Ok(())
 }
+
+#[test]
+fn parts_from_storage_outlive_the_clients_token() -> Result<()> {
+    let (rig, blob) = (Rig::new()?, Arc::new(noise(1, 30 * MIB)));
+    let served = blob.clone();
+    let storage =
+        rig.script(move |_, request, conn| send_blob(conn, request, &served, usize::MAX))?;
+    let moved = format!("307 Moved\nlocation: {}/signed", storage.url());
+    let registry = rig.script(move |number, _, conn| {
+        conn.reply(if number == 0 { &moved } else { "401 Expired" }, "")
+    })?;
+    let _towline = run_route(json!({ "upstream": registry.url(), "parallelRanges": 4 }))?;
+    expect_blob(&blob)?;
+    assert_eq!((registry.seen().len(), storage.seen().len()), (1, 8));
+    Ok(())
+}

@@ -182,3 +182,19 @@ fn nothing_a_client_sends_chooses_the_destination() -> Result<()> {
     assert!(other.seen().is_empty());
     Ok(())
 }
+
+#[test]
+fn a_pull_only_realm_takes_a_post_for_tokens_alone() -> Result<()> {
+    let (rig, client) = (Rig::new()?, Pair::authority("client")?);
+    let registry = rig.script(|_, _, conn| {
+        conn.reply("401 No\nwww-authenticate: Bearer realm=\"https://core/token\"", "")
+    })?;
+    let _core = Registry::new()?.tls(&client.issue(FAR_NAMES)?).start(&rig.far, REGISTRY)?;
+    let tls = json!({ "caFile": client.cert, "certFile": client.cert, "keyFile": client.key });
+    let _towline = run_route(
+        json!({ "upstream": registry.url(), "realm": { "upstream": format!("https://{REGISTRY}"), "tls": tls } }),
+    )?;
+    ask(ROUTED, "GET /v2/")?;
+    ask(ROUTED, "POST /.towline/realm/token")?.expect(404)?;
+    ask(ROUTED, "POST /.towline/realm/v2/a/blobs/uploads/")?.expect(403).map(drop)
+}

@@ -100,3 +100,19 @@ fn trust_follows_a_symlink_swap_and_outlives_a_broken_one() -> Result<()> {
     towline.await_log(&["no certificate found", "does not match", "keeping the last good one"])?;
     secure.pull("")
 }
+
+#[test]
+fn an_unreachable_address_does_not_hide_a_bad_certificate() -> Result<()> {
+    let (rig, secure) = (Rig::new()?, Secure::new()?);
+    let _registry = secure.start(&rig)?;
+    // The node has no route to the first; the second might come back.
+    for (other, status) in [("fd98::1", 502), ("10.99.0.3", 503)] {
+        let hosts = format!("{other} registry.test\n10.99.0.2 registry.test\n");
+        let _towline = Towline::start(&mut with_hosts(
+            &hosts,
+            "run --route 31999=https://registry.test:5000 --hold-timeout 2s",
+        )?)?;
+        expect_failure(status, &["unknown issuer"])?;
+    }
+    Ok(())
+}
