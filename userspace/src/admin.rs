@@ -61,6 +61,11 @@ impl Admin {
                 match TcpListener::bind(address).await {
                     Ok(listener) => break listener,
                     Err(_) if std::mem::replace(&mut reported, true) => {}
+                    Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
+                        tracing::info!(
+                            "{address} is in use, as during an upgrade; listening there once it is free"
+                        );
+                    }
                     Err(error) => {
                         tracing::warn!("cannot listen on {address} yet, still trying: {error}");
                     }

@@ -9,7 +9,7 @@ use std::{
 use crate::{
     forward::{self, Forwarder, Listener, Workers},
     redirect::Redirect,
-    route::{Addresses, Mode, Route, Scheme},
+    route::{Addresses, Backend, Mode, Route, Scheme},
     status::{EndpointStatus, Health, RouteStatus},
 };
 
@@ -131,10 +131,11 @@ impl Live {
         }
         self.verified = true;
         if self.problem.take().is_some() {
-            tracing::info!(
-                "route {port}: 127.0.0.1:{port} leads to {}",
-                self.route.registry.origin
-            );
+            let Backend { origin, service, .. } = &self.route.registry;
+            let to = service
+                .as_ref()
+                .map_or_else(|| origin.to_string(), |name| format!("the Service {name}"));
+            tracing::info!("route {port}: 127.0.0.1:{port} leads to {to}");
         }
         let follows_dns = self.route.policy.mode == Mode::Direct
             && self.route.registry.addresses == Addresses::Resolve;

@@ -26,7 +26,7 @@ const WORTH_LENDING: usize = 48 << 10;
 
 /// With this many buffers stuck behind clients, reads become small. That bounds memory even when
 /// the kernel, short of socket memory, takes less than it offered.
-const MAX_LENT: usize = 32;
+const MAX_LENT: usize = 16;
 
 const MAX_SPARE: usize = 4;
 

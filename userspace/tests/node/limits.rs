@@ -65,3 +65,29 @@ fn running_out_of_descriptors_spares_a_pull_in_flight_and_passes() -> Result<()>
     // The flood's idle connections make way, though their client keeps them open.
     eventually(10, "room", || expect_blob(&blob))
 }
+
+#[test]
+fn streams_spread_over_the_cores_that_towline_may_use() -> Result<()> {
+    let rig = Rig::new()?;
+    let script =
+        rig.script(|_, _, conn| conn.reply("200 OK", conn.tcp().peer_addr()?.to_string()))?;
+    let allowed = std::fs::read_to_string("/proc/self/status")?;
+    let allowed = allowed
+        .lines()
+        .find_map(|line| line.strip_prefix("Cpus_allowed_list:\t"))
+        .context("no CPUs")?;
+    let first = allowed.split([',', '-']).next().unwrap_or(allowed);
+    for (cores, threads) in
+        [(first, 1), (allowed, std::thread::available_parallelism()?.get().min(4))]
+    {
+        let _towline = Towline::start(&mut wrapped(
+            &format!("taskset -c {cores}"),
+            &format!("run --route 31999={}", script.url()),
+        )?)?;
+        // Each thread has a pool of its own, and so its own connection to the registry.
+        let mut clients = (0..8).map(|_| Conn::open(ROUTED)).collect::<Result<Vec<_>>>()?;
+        let pools = clients.iter_mut().map(|conn| Ok(conn.ask("GET /v2/")?.text()));
+        assert_eq!(pools.collect::<Result<std::collections::HashSet<_>>>()?.len(), threads);
+    }
+    Ok(())
+}

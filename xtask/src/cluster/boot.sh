@@ -9,6 +9,7 @@ if [ "$1" = guest ]; then
   /usr/bin/mount -t cgroup2 cgroup2 /sys/fs/cgroup
   modprobe -a virtio_net virtio-rng overlay br_netfilter veth dummy nf_conntrack ip_vs ip_vs_rr
 fi
+ln -s /proc/self/fd /dev/fd
 mkdir -p /dev/pts /dev/shm /etc/cni/net.d
 /usr/bin/mount -t tmpfs run /run
 /usr/bin/mount -t devpts pts /dev/pts

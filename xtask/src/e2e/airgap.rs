@@ -100,7 +100,7 @@ fn collect_and_reboot(world: &World) -> Result<()> {
 
     let boot = || node.sh("cat /proc/sys/kernel/random/boot_id");
     let before = boot()?;
-    node.sh("(sleep 1; sync; umount -ar; reboot -f) >/dev/null 2>&1 &")?;
+    node.sh("(sleep 1; sync; reboot -f) >/dev/null 2>&1 &")?;
     eventually(300, "the reboot", || check!(boot()? != before))?;
     eventually(400, "towline to return", || check!(World::status(node)?["ready"] == true))?;
     world.expect_pulls(31999, "after that and a reboot")

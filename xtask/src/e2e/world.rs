@@ -59,7 +59,7 @@ impl<'a> World<'a> {
         scenario(&mut world).inspect_err(|_| {
             for what in [
                 "get pods -A -o wide",
-                "events -A --types Warning",
+                "get events -A --field-selector type=Warning,reason!=MissingClusterDNS",
                 "-n towline logs --prefix -l app.kubernetes.io/name=towline",
             ] {
                 let outcome = world.control.kubectl(what).outcome(&[]);
