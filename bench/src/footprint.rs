@@ -1,6 +1,6 @@
 //! Memory, and how cost grows with load.
 
-use std::{net::TcpStream, time::Duration};
+use std::{fs, net::TcpStream, time::Duration};
 
 use anyhow::{Context, Result};
 use serde_json::json;
@@ -23,6 +23,17 @@ pub fn memory(bench: &Bench, report: &mut Report) -> Result<()> {
     if !bench.quick {
         idle(bench, report)?;
     }
+    // By default a thousand stalled streams use up the TCP memory of the whole machine, whoever
+    // forwards them. These settings are the throwaway namespace's own.
+    let buffers = ["/proc/sys/net/ipv4/tcp_rmem", "/proc/sys/net/ipv4/tcp_wmem"];
+    let defaults = buffers.map(fs::read);
+    buffers.iter().try_for_each(|setting| fs::write(setting, "4096 65536 524288"))?;
+    slow_streams(bench, report)?;
+    buffers.iter().zip(defaults).try_for_each(|(setting, default)| fs::write(setting, default?))?;
+    blob_sizes(bench, report)
+}
+
+fn slow_streams(bench: &Bench, report: &mut Report) -> Result<()> {
     let mut pss = Table::start("Memory (PSS), 1,000 slow streams".into(), "MiB");
     let mut sockets = Table::new("Socket buffers, 1,000 slow streams".into(), "MiB");
     interleave(
@@ -51,7 +62,10 @@ pub fn memory(bench: &Bench, report: &mut Report) -> Result<()> {
     )?;
     report.add(pss, &[Target::below("towline", 64.0)]);
     report.add(sockets, &[]);
+    Ok(())
+}
 
+fn blob_sizes(bench: &Bench, report: &mut Report) -> Result<()> {
     let mut table = Table::start("Memory (PSS), one blob".into(), "MiB");
     interleave(bench.pick(1, 3), &[("1 GiB", 1), ("10 GiB", 10)], |&(name, size)| {
         let towline = Contender::start(bench, "towline", origin::ADDRESS)?;

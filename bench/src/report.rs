@@ -1,6 +1,6 @@
 //! Samples, the ratios between them, and the files that they are written to.
 
-use std::{fmt::Write, fs, path::Path};
+use std::{fs, path::Path};
 
 use anyhow::Result;
 use serde::Serialize;
@@ -48,6 +48,19 @@ impl Table {
 
     pub fn highest(&self, names: &[&'static str]) -> &'static str {
         names.iter().copied().max_by(|a, b| self.median(a).total_cmp(&self.median(b))).unwrap_or("")
+    }
+
+    fn row(&self) -> String {
+        let median = |(name, _): &(&str, _)| format!("{name}: {}", figure(self.median(name)));
+        let medians: Vec<_> = self.samples.iter().map(median).collect();
+        let verdicts: Vec<_> = self.verdicts.iter().map(Verdict::describe).collect();
+        format!(
+            "| {} ({}) | {} | {} |\n",
+            self.title,
+            self.unit,
+            medians.join("; "),
+            verdicts.join("; ")
+        )
     }
 
     /// A contender's largest sample over its median.
@@ -152,6 +165,7 @@ impl Report {
 
     pub fn add(&mut self, mut table: Table, targets: &[Target]) {
         table.verdicts = targets.iter().map(|target| target.judge(&table)).collect();
+        eprint!("{}", table.row());
         self.tables.push(table);
     }
 
@@ -161,20 +175,7 @@ impl Report {
             self.machine
         );
         for table in &self.tables {
-            let medians: Vec<_> = table
-                .samples
-                .iter()
-                .map(|(name, _)| format!("{name}: {}", figure(table.median(name))))
-                .collect();
-            let verdicts: Vec<_> = table.verdicts.iter().map(Verdict::describe).collect();
-            writeln!(
-                text,
-                "| {} ({}) | {} | {} |",
-                table.title,
-                table.unit,
-                medians.join("; "),
-                verdicts.join("; ")
-            )?;
+            text += &table.row();
         }
         fs::create_dir_all(folder)?;
         fs::write(folder.join("results.json"), serde_json::to_string_pretty(self)?)?;
