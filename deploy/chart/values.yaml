@@ -12,6 +12,8 @@ image:
 
 # auto, ebpf or bind. With bind, pods have no root user, no capability and no hostPath.
 redirect: auto
+# For Linux before 5.11, where eBPF counts as locked memory: adds SYS_RESOURCE, to lift that limit.
+raiseMemlock: false
 # How long pulls in flight get to finish when a pod stops.
 drainSeconds: 120
 

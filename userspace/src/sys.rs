@@ -70,15 +70,6 @@ pub fn raise_file_limit() -> u64 {
     }
 }
 
-/// Before Linux 5.11, eBPF maps count as locked memory. Failing to lift the limit shows later, if
-/// it matters.
-pub fn raise_locked_memory_limit() {
-    let maximum = rustix::process::getrlimit(Resource::Memlock).maximum;
-    let set =
-        |to| rustix::process::setrlimit(Resource::Memlock, Rlimit { current: to, maximum: to });
-    let _ = set(None).or_else(|_| set(maximum));
-}
-
 /// The calling thread's effective capabilities.
 pub fn capabilities() -> CapabilitySet {
     rustix::thread::capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective)

@@ -42,3 +42,7 @@ labels:
 {{- $needed := or .Values.nodeTrust.dir (and .Values.openshift.enabled (ne .Values.redirect "bind")) }}
 {{- .Values.seLinuxType | default (ternary "spc_t" "" (not (empty $needed))) }}
 {{- end }}
+
+{{- define "towline.capabilities" -}}
+BPF, NET_ADMIN{{ if .Values.raiseMemlock }}, SYS_RESOURCE{{ end }}
+{{- end }}

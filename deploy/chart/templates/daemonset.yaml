@@ -75,7 +75,7 @@ spec:
             capabilities:
               drop: [ALL]
               {{- if not $bind }}
-              add: [BPF, NET_ADMIN]
+              add: [{{ include "towline.capabilities" . }}]
               {{- end }}
             {{- with include "towline.seLinuxType" . }}
             seLinuxOptions: {type: {{ quote . }}}

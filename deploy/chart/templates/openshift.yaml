@@ -17,7 +17,7 @@ allowHostPorts: false
 allowPrivilegedContainer: false
 allowPrivilegeEscalation: false
 readOnlyRootFilesystem: true
-allowedCapabilities: [{{ if not $bind }}BPF, NET_ADMIN{{ end }}]
+allowedCapabilities: [{{ if not $bind }}{{ include "towline.capabilities" . }}{{ end }}]
 requiredDropCapabilities: [ALL]
 seccompProfiles: [runtime/default]
 runAsUser: {type: RunAsAny}

@@ -111,10 +111,7 @@ impl Live {
         }
         let port = self.route.port;
         let outcome = match (redirect.ebpf(), finding.reachable) {
-            (Some(ebpf), true) => ebpf
-                .maps
-                .set(port, &self.addresses(), &finding.direct)
-                .map_err(|e| format!("{e:#}")),
+            (Some(ebpf), true) => ebpf.route(port, &self.addresses(), &finding.direct),
             (None, true) => Ok(()),
             (Some(_), false) => {
                 self.listeners.clear();

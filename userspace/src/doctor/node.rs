@@ -66,6 +66,8 @@ pub fn examine(
     let capable = ebpf::check_capabilities();
     let (kernel, release) = (ebpf::check_kernel(), sys::kernel_release());
     let loads = match capable {
+        // A second copy might not fit in the locked memory that old kernels allow.
+        _ if running == Some(true) => Ok(format!("Linux {release} accepts the eBPF programs")),
         Ok(()) => {
             Programs::load(false).map(|_| format!("Linux {release} accepts the eBPF programs"))
         }

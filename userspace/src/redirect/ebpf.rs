@@ -22,7 +22,7 @@ use rustix::thread::CapabilitySet;
 use socket2::{Domain, Socket, Type};
 use towline_common::Scope;
 
-use super::{cgroup::Placement, maps::Maps};
+use super::{cgroup::Placement, maps::Maps, memlock};
 use crate::sys;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("towline.bpf.o");
@@ -36,19 +36,27 @@ pub struct Programs {
     object: aya::Ebpf,
     names: [&'static str; 4],
     log: Option<aya_log::EbpfLogger<&'static dyn log::Log>>,
+    /// Whether the locked-memory limit left room for small maps alone.
+    cramped: bool,
 }
 
 impl Programs {
     pub fn load(log: bool) -> anyhow::Result<Self> {
         check_kernel()?;
         check_capabilities()?;
-        sys::raise_locked_memory_limit();
+        let (programs, cramped) = memlock::within_limit(|loader| Self::load_with(loader, log))?;
+        Ok(Self { cramped, ..programs })
+    }
+
+    fn load_with(loader: &mut aya::EbpfLoader, log: bool) -> anyhow::Result<Self> {
         let names = if log { LOGGING } else { QUIET };
-        let mut object = aya::Ebpf::load(OBJECT).context(
+        let mut object = loader.load(OBJECT).context(
             "the kernel refused towline's maps; a seccomp, SELinux or AppArmor policy may deny bpf()",
         )?;
         let log = log.then(|| aya_log::EbpfLogger::init(&mut object)).transpose()?;
-        let mut programs = Self { object, names, log };
+        // Without a logger nothing needs the ring, and its pages may be short.
+        drop(object.take_map("AYA_LOGS"));
+        let mut programs = Self { object, names, log, cramped: false };
         for name in names {
             match programs.get(name)?.load() {
                 // The verifier's log is long, and its last lines hold the verdict.
@@ -125,6 +133,9 @@ impl Ebpf {
             })?,
             loaded => loaded?,
         };
+        if programs.cramped {
+            tracing::warn!("{}", memlock::shortage());
+        }
         let maps = Maps::take(&mut programs.object)?;
         let placement = Placement::find(cgroups)?;
         let mut ebpf = Self { links: BTreeMap::new(), programs, maps, placement };
@@ -188,6 +199,18 @@ impl Ebpf {
                 .context("the programs are attached, but a test connection was not redirected")?;
         }
         Ok(())
+    }
+
+    /// Like [`Maps::set`], with a failure explained for the operator.
+    pub fn route(
+        &mut self,
+        port: u16,
+        listeners: &[SocketAddr],
+        direct: &[SocketAddr],
+    ) -> Result<(), String> {
+        self.maps.set(port, listeners, direct).map_err(|error| {
+            if self.programs.cramped { memlock::shortage() } else { format!("{error:#}") }
+        })
     }
 
     pub fn detach(&mut self) {

@@ -3,6 +3,7 @@
 pub mod cgroup;
 pub mod ebpf;
 mod maps;
+mod memlock;
 
 use std::{
     io,

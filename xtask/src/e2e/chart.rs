@@ -55,7 +55,7 @@ pub fn values(control: &ControlPlane) -> Result<()> {
         "discover": [{ "namespace": "registry" }], "image": { "pullSecrets": ["mirror"] }, "log": { "access": true },
         "trust": { "files": { "ca.crt": awkward }, "configMaps": ["corp.ca"], "secrets": ["client"], "nodeBundle": "/etc/ssl/certs/ca.crt" },
         "proxy": { "https": "http://proxy", "noProxy": awkward, "secret": "proxy" }, "nodeTrust": { "dir": "/etc/containers/certs.d" },
-        "seLinuxType": "own_t", "appArmorProfile": { "type": "RuntimeDefault" }, "openshift": { "enabled": true },
+        "raiseMemlock": true, "seLinuxType": "own_t", "appArmorProfile": { "type": "RuntimeDefault" }, "openshift": { "enabled": true },
         "networkPolicy": { "enabled": true, "namespace": "registry", "nodeCIDRs": ["10.0.0.0/8"], "ports": [5000, "https"] },
         "metrics": { "podMonitor": true, "rules": true, "dashboard": true, "labels": { "release": "1" } },
         "podLabels": { "team": "1" }, "podAnnotations": { "note": awkward }, "extraEnv": [{ "name": "A", "value": "1" }],
@@ -71,6 +71,7 @@ pub fn values(control: &ControlPlane) -> Result<()> {
             "grafana_dashboard",
             "NetworkPolicy",
             "own_t",
+            "SYS_RESOURCE",
             "RuntimeDefault",
             "$$(c)",
         ],
@@ -84,7 +85,9 @@ pub fn values(control: &ControlPlane) -> Result<()> {
     }
     ensure!(renders.len() > 2, "the manual's examples were not found");
     for yaml in &renders {
-        control.kubectl("apply --server-side --dry-run=server -f -").feed(yaml.as_bytes())?;
+        control
+            .kubectl("apply --server-side --force-conflicts --dry-run=server -f -")
+            .feed(yaml.as_bytes())?;
     }
     for bad in [
         "redirect: iptables",
