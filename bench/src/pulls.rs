@@ -23,8 +23,8 @@ use crate::{
 
 const MIB: usize = 1 << 20;
 
-/// What an object store gives one connection, in bytes per second.
-const CONNECTION_RATE: f64 = 50e6;
+/// Limits on one connection in MB/s, standing for a near object store and a far one.
+const CONNECTION_RATES: [f64; 2] = [50.0, 20.0];
 
 #[derive(clap::Args)]
 pub struct Own {
@@ -149,37 +149,38 @@ pub fn images(bench: &Bench, report: &mut Report) -> Result<()> {
 }
 
 pub fn parallel(bench: &Bench, report: &mut Report) -> Result<()> {
-    let (registry, limited, size) =
-        (Registry::new()?.tls(&bench.server), "10.99.0.4:5000", bench.pick(256, 1024));
+    let (registry, size) = (Registry::new()?.tls(&bench.server), bench.pick(128, 1024));
     let images = store(&registry, 3, 1, &[size * MIB])?;
     let _registry = registry.start(&bench.rig.far, REGISTRY)?;
-    bench.rig.far.run(|| {
-        let listener = TcpListener::bind(limited)?;
-        std::thread::spawn(move || listener.incoming().flatten().try_for_each(throttle));
-        Ok(())
-    })?;
-    let (upstream, tls) =
-        (format!("https://{limited}"), format!("--tlscacert {}", bench.ca.cert.display()));
-    let _towline = route(
-        &bench.binary,
-        json!({ "upstream": upstream, "tls": { "caFile": bench.ca.cert }, "parallelRanges": 4 }),
-    )?;
-    let mut table = Table::start(
-        format!("Pull, one {size} MiB layer, 50 MB/s per connection, parallelRanges: 4"),
-        "s",
-    );
-    time(
-        &mut table,
-        bench.pick(1, 3),
-        &[("direct", limited, &tls), ("towline", ROUTED, "--plain-http")],
-        &images,
-    )?;
-    report.add(table, &[Target::at_most("towline", 0.35, "direct")]);
+    let tls = format!("--tlscacert {}", bench.ca.cert.display());
+    for &rate in &CONNECTION_RATES[bench.pick(1, 0)..] {
+        let listener = bench.rig.far.run(|| Ok(TcpListener::bind("10.99.0.4:0")?))?;
+        let limited = listener.local_addr()?.to_string();
+        let relay = move || listener.incoming().flatten().try_for_each(|tcp| throttle(tcp, rate));
+        bench.rig.far.run(|| Ok(std::thread::spawn(relay)))?;
+        let upstream = format!("https://{limited}");
+        let _towline = route(
+            &bench.binary,
+            json!({ "upstream": upstream, "tls": { "caFile": bench.ca.cert }, "parallelRanges": 4 }),
+        )?;
+        let mut table = Table::start(
+            format!("Pull, one {size} MiB layer, {rate} MB/s per connection, parallelRanges: 4"),
+            "s",
+        );
+        // Without the limit, a pull takes as long as containerd needs to hash, store and unpack.
+        let ways = [
+            ("direct", &*limited, &*tls),
+            ("towline", ROUTED, "--plain-http"),
+            ("unlimited", REGISTRY, &*tls),
+        ];
+        time(&mut table, bench.pick(1, 3), &ways, &images)?;
+        report.add(table, &[Target::at_most("towline", 0.35, "direct")]);
+    }
     Ok(())
 }
 
-/// Relays a connection to the registry at [`CONNECTION_RATE`]. An idle one saves up 10 ms at most.
-fn throttle(mut client: TcpStream) -> Result<()> {
+/// Relays a connection to the registry at `rate` MB/s. An idle one saves up 10 ms at most.
+fn throttle(mut client: TcpStream, rate: f64) -> Result<()> {
     let mut server = TcpStream::connect(REGISTRY)?;
     client.set_nodelay(true).and(server.set_nodelay(true))?;
     let (mut from_client, mut to_server) = (client.try_clone()?, server.try_clone()?);
@@ -191,7 +192,7 @@ fn throttle(mut client: TcpStream) -> Result<()> {
         let (mut buffer, mut due) = (vec![0; 128 << 10], Instant::now());
         while let len @ 1.. = server.read(&mut buffer)? {
             let earliest = Instant::now().checked_sub(Duration::from_millis(10)).unwrap_or(due);
-            due = due.max(earliest) + Duration::from_secs_f64(len as f64 / CONNECTION_RATE);
+            due = due.max(earliest) + Duration::from_secs_f64(len as f64 / (rate * 1e6));
             std::thread::sleep(due.saturating_duration_since(Instant::now()));
             client.write_all(&buffer[..len])?;
         }

@@ -23,13 +23,16 @@ pub struct Client {
     requests: AtomicU32,
     /// Whether hyper still has bytes that the socket would not take.
     blocked: AtomicBool,
+    /// Whether the client's FIN has been read.
+    finished: AtomicBool,
     last_request: Mutex<Instant>,
 }
 
 impl Client {
     pub fn new(tcp: TcpStream) -> Arc<Self> {
         let last_request = Mutex::new(Instant::now());
-        Arc::new(Self { tcp, requests: 0.into(), blocked: false.into(), last_request })
+        let (blocked, finished) = Default::default();
+        Arc::new(Self { tcp, requests: 0.into(), blocked, finished, last_request })
     }
 
     /// Waits until the socket has room for a large write.
@@ -59,9 +62,23 @@ impl Client {
         self.requests.load(Relaxed) == 0 && !self.blocked.load(Relaxed) && since.elapsed() >= time
     }
 
+    /// Notes a read that got only `len` bytes, so that no system call has to learn the same again.
+    fn emptied(&self, len: usize) {
+        if len == 0 {
+            self.finished.store(true, Relaxed);
+        } else {
+            // This clears tokio's readiness. Only this thread sets it, so no event is lost.
+            let _ =
+                self.tcp.try_io::<()>(Interest::READABLE, || Err(io::ErrorKind::WouldBlock.into()));
+        }
+    }
+
     /// Ends with a FIN. Closing a socket with unread input sends a reset instead, which can destroy
     /// a response in transit, and after which containerd does not resume.
     pub async fn close(&self) {
+        if self.finished.load(Relaxed) {
+            return;
+        }
         let _ = rustix::net::shutdown(&self.tcp, rustix::net::Shutdown::Write);
         // In a closure, the buffer is on the stack rather than part of every connection's future.
         let read = || self.tcp.try_read(&mut [0; 16 << 10]);
@@ -92,7 +109,13 @@ impl AsyncRead for Io {
             // `try_read_buf` leaves hyper's spare capacity untouched, and so unmapped.
             match self.0.tcp.try_read_buf(buf) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                done => return Poll::Ready(done.map(drop)),
+                Err(error) => return Poll::Ready(Err(error)),
+                Ok(len) => {
+                    if buf.remaining() > 0 {
+                        self.0.emptied(len);
+                    }
+                    return Poll::Ready(Ok(()));
+                }
             }
         }
     }
