@@ -39,10 +39,13 @@ fn check(result: libc::c_int) -> io::Result<()> {
     if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
-/// Whether the socket has room now. A "no" also makes the kernel signal epoll once it has.
-pub fn is_writable(socket: impl AsFd) -> bool {
-    let mut fds = [PollFd::new(&socket, PollFlags::OUT)];
-    rustix::event::poll(&mut fds, Some(&Timespec::default())) != Ok(0)
+/// Fails with `WouldBlock` unless the socket is ready now. Asking a full socket for room also makes
+/// the kernel signal epoll once it has some.
+pub fn check_ready(socket: impl AsFd, event: PollFlags) -> io::Result<()> {
+    match rustix::event::poll(&mut [PollFd::new(&socket, event)], Some(&Timespec::default())) {
+        Ok(0) => Err(io::ErrorKind::WouldBlock.into()),
+        _ => Ok(()),
+    }
 }
 
 /// Lets the current runtime wait for a descriptor to become readable.

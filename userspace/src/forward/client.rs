@@ -11,6 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use rustix::event::PollFlags;
 use tokio::{
     io::{AsyncRead, AsyncWrite, Interest, ReadBuf},
     net::TcpStream,
@@ -40,9 +41,7 @@ impl Client {
     /// Reading from upstream only then is what keeps a slow client cheap: its backlog stays in the
     /// kernel's buffers, and no buffer of ours waits with it.
     pub async fn room(&self) {
-        let check = || {
-            if sys::is_writable(&self.tcp) { Ok(()) } else { Err(io::ErrorKind::WouldBlock.into()) }
-        };
+        let check = || sys::check_ready(&self.tcp, PollFlags::OUT);
         // A broken socket shows in the write that follows.
         let _ = self.tcp.async_io(Interest::WRITABLE, check).await;
     }

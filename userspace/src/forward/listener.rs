@@ -2,6 +2,7 @@
 
 use std::{io, net::SocketAddr, os::fd::OwnedFd, sync::Arc, time::Duration};
 
+use rustix::{event::PollFlags, net::SocketFlags};
 use socket2::SockRef;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, Interest},
@@ -75,7 +76,8 @@ impl Listener {
 }
 
 fn accept(socket: &OwnedFd) -> io::Result<std::net::TcpStream> {
-    use rustix::net::SocketFlags;
+    // An `accept` that finds the queue empty has first made a whole socket in vain.
+    sys::check_ready(socket, PollFlags::IN)?;
     Ok(rustix::net::accept_with(socket, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC)?.into())
 }
 
