@@ -22,6 +22,7 @@ use crate::{
 pub fn memory(bench: &Bench, report: &mut Report) -> Result<()> {
     if !bench.quick {
         idle(bench, report)?;
+        blob_sizes(bench, report)?;
     }
     // By default a thousand stalled streams use up the TCP memory of the whole machine, whoever
     // forwards them. These settings are the throwaway namespace's own.
@@ -29,8 +30,10 @@ pub fn memory(bench: &Bench, report: &mut Report) -> Result<()> {
     let defaults = buffers.map(fs::read);
     buffers.iter().try_for_each(|setting| fs::write(setting, "4096 65536 524288"))?;
     slow_streams(bench, report)?;
-    buffers.iter().zip(defaults).try_for_each(|(setting, default)| fs::write(setting, default?))?;
-    blob_sizes(bench, report)
+    buffers
+        .iter()
+        .zip(defaults)
+        .try_for_each(|(setting, default)| Ok(fs::write(setting, default?)?))
 }
 
 fn slow_streams(bench: &Bench, report: &mut Report) -> Result<()> {
@@ -67,7 +70,7 @@ fn slow_streams(bench: &Bench, report: &mut Report) -> Result<()> {
 
 fn blob_sizes(bench: &Bench, report: &mut Report) -> Result<()> {
     let mut table = Table::start("Memory (PSS), one blob".into(), "MiB");
-    interleave(bench.pick(1, 3), &[("1 GiB", 1), ("10 GiB", 10)], |&(name, size)| {
+    interleave(3, &[("1 GiB", 1), ("10 GiB", 10)], |&(name, size)| {
         let towline = Contender::start(bench, "towline", origin::ADDRESS)?;
         let (mut client, mut peak) = (Client::through(bench, &towline)?, 0.0_f64);
         client.request("live/blobs", size << 30)?;

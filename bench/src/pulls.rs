@@ -104,7 +104,7 @@ fn store(registry: &Registry, seed: u64, count: u64, sizes: &[usize]) -> Result<
 
 pub fn images(bench: &Bench, report: &mut Report) -> Result<()> {
     let registry = Registry::new()?;
-    let mut loads = vec![("5 MiB", store(&registry, 1, 1, &[5 * MIB])?, 15)];
+    let mut loads = vec![("5 MiB", store(&registry, 1, 1, &[5 * MIB])?, bench.pick(5, 15))];
     if !bench.quick {
         loads.push(("500 MiB in 8 layers", store(&registry, 2, 1, &[500 * MIB / 8; 8])?, 5));
         loads.push(("one 1 GiB layer", store(&registry, 3, 1, &[1024 * MIB])?, 5));
@@ -149,7 +149,7 @@ pub fn images(bench: &Bench, report: &mut Report) -> Result<()> {
 }
 
 pub fn parallel(bench: &Bench, report: &mut Report) -> Result<()> {
-    let (registry, size) = (Registry::new()?.tls(&bench.server), bench.pick(128, 1024));
+    let (registry, size) = (Registry::new()?.tls(&bench.server), bench.pick(96, 1024));
     let images = store(&registry, 3, 1, &[size * MIB])?;
     let _registry = registry.start(&bench.rig.far, REGISTRY)?;
     let tls = format!("--tlscacert {}", bench.ca.cert.display());

@@ -18,8 +18,8 @@ pub fn measure(bench: &Bench, report: &mut Report) -> Result<()> {
     let names = ["direct", "socat", "nginx", "HAProxy", "towline", "floor"];
     let contenders = Contender::start_pinned(bench, &names, origin::ADDRESS)?;
     for (link, total, rounds) in [
-        ("saturated", bench.pick(GIB / 2, GIB), bench.pick(3, 9)),
-        ("at 1 Gbit/s", bench.pick(GIB / 16, GIB / 4), bench.pick(2, 5)),
+        ("saturated", bench.pick(GIB / 4, GIB), bench.pick(3, 9)),
+        ("at 1 Gbit/s", bench.pick(GIB / 32, GIB / 4), bench.pick(2, 5)),
     ] {
         let _shaped = (link != "saturated").then(|| bench.rig.shape("1gbit")).transpose()?;
         for (count, streams) in [(1, "1 stream"), (8, "8 streams")] {
