@@ -60,12 +60,13 @@ fn time(table: &mut Table, rounds: usize, ways: &[Way], images: &[String]) -> Re
     interleave(rounds, ways, |&(name, address, options)| {
         let references: Vec<_> = images.iter().map(|image| format!("{address}/{image}")).collect();
         let pull = |reference: &String| {
-            let outcome =
-                containerd.ctr(&format!("images pull {options} {reference}")).outcome(&[])?;
+            // `--debug` turns off the progress display, whose 100 ms ticks would round times up.
+            let arguments = format!("--debug images pull {options} {reference}");
+            let outcome = containerd.ctr(&arguments).outcome(&[])?;
             // The command line may hold a password.
             (outcome.code == Some(0))
                 .then_some(())
-                .with_context(|| format!("{name}: {}", outcome.stderr))
+                .with_context(|| format!("{name}: {}", outcome.stderr.lines().last().unwrap_or("")))
         };
         let start = Instant::now();
         std::thread::scope(|scope| {
