@@ -65,12 +65,11 @@ pub fn examine(
 
     let capable = ebpf::check_capabilities();
     let (kernel, release) = (ebpf::check_kernel(), sys::kernel_release());
+    let accepts = format!("Linux {release} accepts the eBPF programs");
     let loads = match capable {
         // A second copy might not fit in the locked memory that old kernels allow.
-        _ if running == Some(true) => Ok(format!("Linux {release} accepts the eBPF programs")),
-        Ok(()) => {
-            Programs::load(false).map(|_| format!("Linux {release} accepts the eBPF programs"))
-        }
+        _ if running == Some(true) => Ok(accepts),
+        Ok(()) => Programs::load(false).map(|_| accepts),
         Err(_) => kernel.map(|()| format!("Linux {release} is recent enough")),
     };
     let mut usable = passes("kernel", loads);

@@ -44,11 +44,10 @@ impl Programs {
     pub fn load(log: bool) -> anyhow::Result<Self> {
         check_kernel()?;
         check_capabilities()?;
-        let (programs, cramped) = memlock::within_limit(|loader| Self::load_with(loader, log))?;
-        Ok(Self { cramped, ..programs })
+        memlock::within_limit(|loader, cramped| Self::load_with(loader, cramped, log))
     }
 
-    fn load_with(loader: &mut aya::EbpfLoader, log: bool) -> anyhow::Result<Self> {
+    fn load_with(loader: &mut aya::EbpfLoader, cramped: bool, log: bool) -> anyhow::Result<Self> {
         let names = if log { LOGGING } else { QUIET };
         let mut object = loader.load(OBJECT).context(
             "the kernel refused towline's maps; a seccomp, SELinux or AppArmor policy may deny bpf()",
@@ -56,7 +55,7 @@ impl Programs {
         let log = log.then(|| aya_log::EbpfLogger::init(&mut object)).transpose()?;
         // Without a logger nothing needs the ring, and its pages may be short.
         drop(object.take_map("AYA_LOGS"));
-        let mut programs = Self { object, names, log, cramped: false };
+        let mut programs = Self { object, names, log, cramped };
         for name in names {
             match programs.get(name)?.load() {
                 // The verifier's log is long, and its last lines hold the verdict.

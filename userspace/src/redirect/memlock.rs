@@ -21,12 +21,12 @@ pub fn shortage() -> String {
 }
 
 /// Calls `load` for full-sized maps or, where the limit may be why that fails, for small ones.
-/// Returns what was loaded, and whether its maps are small.
+/// Its second argument says whether they are small.
 pub fn within_limit<T>(
-    load: impl Fn(&mut EbpfLoader) -> anyhow::Result<T>,
-) -> anyhow::Result<(T, bool)> {
+    load: impl Fn(&mut EbpfLoader, bool) -> anyhow::Result<T>,
+) -> anyhow::Result<T> {
     let limit = raise();
-    let mut outcome = load(&mut EbpfLoader::new()).map(|loaded| (loaded, false));
+    let mut outcome = load(&mut EbpfLoader::new(), false);
     let Some(limit) = limit else { return outcome };
 
     let entries = FEW_ROUTES + 1;
@@ -42,7 +42,7 @@ pub fn within_limit<T>(
             .map_max_entries("ENDPOINTS", 2 * entries)
             .map_max_entries("COUNTS", entries)
             .map_max_entries("AYA_LOGS", 1);
-        outcome = load(&mut small).map(|loaded| (loaded, true));
+        outcome = load(&mut small, true);
     }
     outcome.with_context(|| {
         format!("this kernel counts eBPF against {} KiB of locked memory; {REMEDY}", limit >> 10)
