@@ -30,7 +30,9 @@ pub fn tls_config(ca: &Path) -> Result<Arc<ClientConfig>> {
     roots.add(CertificateDer::from_pem_file(ca)?)?;
     let builder = ClientConfig::builder_with_provider(origin::provider())
         .with_protocol_versions(&[&rustls::version::TLS13])?;
-    Ok(Arc::new(builder.with_root_certificates(roots).with_no_client_auth()))
+    Ok(Arc::new(
+        builder.with_root_certificates(roots).with_no_client_auth(),
+    ))
 }
 
 impl Client {
@@ -41,13 +43,19 @@ impl Client {
         }
         tcp.set_nodelay(true)?;
         let tls = ClientConnection::new(tls_config(&bench.ca.cert)?, "registry.test".try_into()?)?;
-        Ok(Self { stream: Box::new(StreamOwned::new(tls, tcp)), received: None })
+        Ok(Self {
+            stream: Box::new(StreamOwned::new(tls, tcp)),
+            received: None,
+        })
     }
 
     pub fn plain(tcp: TcpStream) -> Result<Self> {
         tcp.set_nodelay(true)?;
         tcp.set_read_timeout(Some(Duration::from_secs(60)))?;
-        Ok(Self { stream: Box::new(tcp), received: None })
+        Ok(Self {
+            stream: Box::new(tcp),
+            received: None,
+        })
     }
 
     /// `kind` is like `live/blobs`.
@@ -64,7 +72,11 @@ impl Client {
         ensure!(len > 0, "the body ended early");
         let mut data = &buffer[..len];
         if self.received.is_none() {
-            ensure!(data.starts_with(b"HTTP/1.1 200"), "{:.200}", String::from_utf8_lossy(data));
+            ensure!(
+                data.starts_with(b"HTTP/1.1 200"),
+                "{:.200}",
+                String::from_utf8_lossy(data)
+            );
             data = &data[data
                 .windows(4)
                 .position(|end| end == b"\r\n\r\n")
@@ -75,7 +87,10 @@ impl Client {
         while !data.is_empty() {
             let expected = &PATTERN[*received % PATTERN.len()..];
             let len = expected.len().min(data.len());
-            ensure!(data[..len] == expected[..len], "wrong bytes after {received}");
+            ensure!(
+                data[..len] == expected[..len],
+                "wrong bytes after {received}"
+            );
             (*received, data) = (*received + len, &data[len..]);
         }
         Ok(*received)

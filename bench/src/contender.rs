@@ -32,7 +32,13 @@ pub struct Proxy {
 impl Contender {
     pub fn start(bench: &Bench, name: &'static str, registry: &str) -> Result<Self> {
         let address = match name {
-            "direct" => return Ok(Self { name, address: registry.into(), proxy: None }),
+            "direct" => {
+                return Ok(Self {
+                    name,
+                    address: registry.into(),
+                    proxy: None,
+                });
+            }
             "towline" => ROUTED,
             "socat" => "127.0.0.1:5001",
             "nginx" => "127.0.0.1:5002",
@@ -41,7 +47,10 @@ impl Contender {
         };
         let ca = bench.ca.cert.display().to_string();
         let fill = |config: &str| {
-            config.replace("@LISTEN@", address).replace("@REGISTRY@", registry).replace("@CA@", &ca)
+            config
+                .replace("@LISTEN@", address)
+                .replace("@REGISTRY@", registry)
+                .replace("@CA@", &ca)
         };
         let process = match name {
             "towline" => {
@@ -56,14 +65,21 @@ impl Contender {
             }
             "socat" => {
                 let to = format!("OPENSSL:{registry},cafile={ca},verify=1");
-                Process::serve(&mut cmd!("socat", "TCP-LISTEN:5001,fork,reuseaddr", to), address)?
+                Process::serve(
+                    &mut cmd!("socat", "TCP-LISTEN:5001,fork,reuseaddr", to),
+                    address,
+                )?
             }
             _ => Process::serve(
                 &mut cmd!(std::env::current_exe()?, "--floor", address, ca),
                 address,
             )?,
         };
-        Ok(Self { name, address: address.into(), proxy: Some(Proxy::account(process)?) })
+        Ok(Self {
+            name,
+            address: address.into(),
+            proxy: Some(Proxy::account(process)?),
+        })
     }
 
     /// Starts proxies on a core of their own, and moves this thread to another.
@@ -73,7 +89,10 @@ impl Contender {
         registry: &str,
     ) -> Result<Vec<Self>> {
         pin(Core::Proxy)?;
-        let all = names.iter().map(|name| Self::start(bench, name, registry)).collect();
+        let all = names
+            .iter()
+            .map(|name| Self::start(bench, name, registry))
+            .collect();
         pin(Core::Load)?;
         all
     }
@@ -135,7 +154,12 @@ pub fn interleave<T>(
     mut measure: impl FnMut(&T) -> Result<()>,
 ) -> Result<()> {
     for round in 0..rounds {
-        items.iter().cycle().skip(round).take(items.len()).try_for_each(&mut measure)?;
+        items
+            .iter()
+            .cycle()
+            .skip(round)
+            .take(items.len())
+            .try_for_each(&mut measure)?;
         eprint!(".");
     }
     eprintln!();

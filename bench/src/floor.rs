@@ -35,7 +35,10 @@ fn relay(mut client: TcpStream, config: Arc<ClientConfig>) -> Result<()> {
     let mut request = vec![0; 1024];
     let len = client.read(&mut request)?;
     request.truncate(len);
-    let path = std::str::from_utf8(&request)?.split(' ').nth(1).context("no request")?;
+    let path = std::str::from_utf8(&request)?
+        .split(' ')
+        .nth(1)
+        .context("no request")?;
     let mut left: usize = path.rsplit('/').next().unwrap_or("").parse()?;
 
     let mut tcp = TcpStream::connect(origin::ADDRESS)?;
@@ -89,7 +92,13 @@ fn set_low_water(tcp: &TcpStream, bytes: u32) -> Result<()> {
     use nix::libc::{SO_RCVLOWAT, SOL_SOCKET, setsockopt};
     // SAFETY: the pointer is to the four bytes that the last argument announces.
     let result = unsafe {
-        setsockopt(tcp.as_raw_fd(), SOL_SOCKET, SO_RCVLOWAT, (&raw const bytes).cast(), 4)
+        setsockopt(
+            tcp.as_raw_fd(),
+            SOL_SOCKET,
+            SO_RCVLOWAT,
+            (&raw const bytes).cast(),
+            4,
+        )
     };
     xtask::check!(result == 0)
 }

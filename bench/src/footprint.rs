@@ -28,7 +28,9 @@ pub fn memory(bench: &Bench, report: &mut Report) -> Result<()> {
     // forwards them. These settings are the throwaway namespace's own.
     let buffers = ["/proc/sys/net/ipv4/tcp_rmem", "/proc/sys/net/ipv4/tcp_wmem"];
     let defaults = buffers.map(fs::read);
-    buffers.iter().try_for_each(|setting| fs::write(setting, "4096 65536 524288"))?;
+    buffers
+        .iter()
+        .try_for_each(|setting| fs::write(setting, "4096 65536 524288"))?;
     slow_streams(bench, report)?;
     buffers
         .iter()
@@ -41,7 +43,10 @@ fn slow_streams(bench: &Bench, report: &mut Report) -> Result<()> {
     let mut sockets = Table::new("Socket buffers, 1,000 slow streams".into(), "MiB");
     interleave(
         1,
-        bench.pick(&["nginx", "towline"][..], &["socat", "nginx", "HAProxy", "towline"]),
+        bench.pick(
+            &["nginx", "towline"][..],
+            &["socat", "nginx", "HAProxy", "towline"],
+        ),
         |name| {
             let contender = Contender::start(bench, name, origin::ADDRESS)?;
             let mut clients = Vec::new();
@@ -88,10 +93,14 @@ fn blob_sizes(bench: &Bench, report: &mut Report) -> Result<()> {
 fn idle(bench: &Bench, report: &mut Report) -> Result<()> {
     let mut table = Table::start("Memory (PSS), idle with discovery".into(), "MiB");
     let control = ControlPlane::start(&Options::default())?;
-    control.kubectl("create service nodeport registry --tcp 5000").run()?;
+    control
+        .kubectl("create service nodeport registry --tcp 5000")
+        .run()?;
     interleave(3, &["towline"], |name| {
         let mut command = Towline::command(&bench.binary, "run")?;
-        command.words("--redirect ebpf --discover default").env("KUBECONFIG", &control.admin);
+        command
+            .words("--redirect ebpf --discover default")
+            .env("KUBECONFIG", &control.admin);
         let towline = Proxy::account(control.net.run(|| Towline::start(&mut command))?.into())?;
         std::thread::sleep(Duration::from_secs(2));
         table.add(name, towline.mebibytes());
@@ -105,33 +114,55 @@ fn idle(bench: &Bench, report: &mut Report) -> Result<()> {
 fn socket_mebibytes(contender: &Contender) -> Result<f64> {
     let port = contender.address.rsplit(':').next().context("no port")?;
     // The clients' sockets are those that the proxy's listener is the peer of.
-    let private = cmd!("ss", "-Htln", "src", "127.0.0.1", "and", "not", "sport", "9731").run()?;
+    let private = cmd!(
+        "ss",
+        "-Htln",
+        "src",
+        "127.0.0.1",
+        "and",
+        "not",
+        "sport",
+        "9731"
+    )
+    .run()?;
     let port = private
         .split_whitespace()
         .nth(3)
         .and_then(|local| local.rsplit(':').next())
         .unwrap_or(port);
     let list = cmd!("ss", "-Htm", "not", "dport", port).run()?;
-    let fields = list.split("skmem:(").skip(1).flat_map(|memory| memory.split(','));
-    Ok(fields.filter_map(|field| field.strip_prefix(['r', 'w'])?.parse::<f64>().ok()).sum::<f64>()
+    let fields = list
+        .split("skmem:(")
+        .skip(1)
+        .flat_map(|memory| memory.split(','));
+    Ok(fields
+        .filter_map(|field| field.strip_prefix(['r', 'w'])?.parse::<f64>().ok())
+        .sum::<f64>()
         / 1_048_576.0)
 }
 
 /// Starts with so many routes, and serves a request on each of ten times as many open connections.
 pub fn scale(bench: &Bench, report: &mut Report) -> Result<()> {
-    const LOADS: [(&str, u16); 2] =
-        [("100 routes, 1,000 connections", 100), ("1,000 routes, 10,000 connections", 1000)];
+    const LOADS: [(&str, u16); 2] = [
+        ("100 routes, 1,000 connections", 100),
+        ("1,000 routes, 10,000 connections", 1000),
+    ];
     let mut cpu = Table::start("CPU under ten times the load".into(), "s");
     let mut pss = Table::new("Memory (PSS) under ten times the load".into(), "MiB");
     interleave(bench.pick(1, 5), &LOADS, |&(name, count)| {
-        let (ports, upstream) = (20_000..20_000 + count, format!("https://{}", origin::ADDRESS));
+        let (ports, upstream) = (
+            20_000..20_000 + count,
+            format!("https://{}", origin::ADDRESS),
+        );
         let route = |port| json!({ "port": port, "upstream": upstream, "tls": { "caFile": bench.ca.cert } });
         let config = scratch::file(
             "config.yaml",
             json!({ "routes": ports.clone().map(route).collect::<Vec<_>>() }).to_string(),
         )?;
         let towline = Towline::start(
-            Towline::command(&bench.binary, "run")?.words("--redirect ebpf --config").arg(config),
+            Towline::command(&bench.binary, "run")?
+                .words("--redirect ebpf --config")
+                .arg(config),
         )?;
         let mut clients = Vec::new();
         for port in ports.cycle().take(usize::from(count) * 10) {

@@ -58,14 +58,18 @@ pub fn unrelated_connect(bench: &Bench, report: &mut Report) -> Result<()> {
     fs::create_dir(&outside)?;
     let sockets_in = |cgroup: &std::path::Path| -> Result<Vec<Socket>> {
         fs::write(cgroup.join("cgroup.procs"), std::process::id().to_string())?;
-        (0..1000).map(|_| Ok(Socket::new(Domain::IPV4, Type::STREAM, None)?)).collect()
+        (0..1000)
+            .map(|_| Ok(Socket::new(Domain::IPV4, Type::STREAM, None)?))
+            .collect()
     };
     let mut table = Table::start("An unrelated connect()".into(), "µs");
     interleave(bench.pick(5, 21), &[()], |()| {
         let mut sockets = [sockets_in(&outside)?, sockets_in(&scratch.cgroup)?];
         let mut times = [Vec::new(), Vec::new()];
         for which in [0, 1, 1, 0].repeat(500) {
-            let Some(socket) = sockets[which].pop() else { break };
+            let Some(socket) = sockets[which].pop() else {
+                break;
+            };
             socket.set_linger(Some(Duration::ZERO))?;
             let start = Instant::now();
             socket.connect(&address.into())?;

@@ -1,6 +1,9 @@
 //! towline beside its peers: `cargo xtask bench`. `docs/performance.md` explains the method.
 
-#![expect(clippy::cast_precision_loss, reason = "counts of bytes stay far below 2^52")]
+#![expect(
+    clippy::cast_precision_loss,
+    reason = "counts of bytes stay far below 2^52"
+)]
 
 mod chart;
 mod client;
@@ -83,7 +86,11 @@ fn run(options: Options) -> Result<()> {
     }
     tools::require_root("bench")?;
     tools::debian(tools::RIG)?;
-    tools::debian(&[("nginx", "nginx-light"), ("haproxy", "haproxy"), ("socat", "socat")])?;
+    tools::debian(&[
+        ("nginx", "nginx-light"),
+        ("haproxy", "haproxy"),
+        ("socat", "socat"),
+    ])?;
     let binary = options.binary.map_or_else(Towline::build, Ok)?;
     Scratch::finish_on_signal()?;
 
@@ -117,5 +124,9 @@ fn run(options: Options) -> Result<()> {
             bench.rig.node.run(|| measure(&bench, &mut report))?;
         }
     }
-    report.write(&options.out.unwrap_or_else(|| xtask::target_dir().join("bench")))
+    report.write(
+        &options
+            .out
+            .unwrap_or_else(|| xtask::target_dir().join("bench")),
+    )
 }

@@ -60,7 +60,11 @@ pub fn start(bench: &Bench) -> Result<()> {
     );
     let builder = ServerConfig::builder_with_provider(provider())
         .with_protocol_versions(&[&rustls::version::TLS13])?;
-    let config = Arc::new(builder.with_no_client_auth().with_single_cert(vec![cert], key)?);
+    let config = Arc::new(
+        builder
+            .with_no_client_auth()
+            .with_single_cert(vec![cert], key)?,
+    );
     let listener = bench.rig.far.run(|| Ok(TcpListener::bind(ADDRESS)?))?;
     socket2::SockRef::from(&listener).listen(4096)?;
     std::thread::spawn(move || -> Result<()> {
@@ -104,7 +108,10 @@ fn serve(mut tls: ServerConnection, tcp: TcpStream) -> Result<()> {
         while let Ok(left @ 1..) = usize::try_from(end - sent) {
             sendfile(&*sock, &file, Some(&mut sent), left)?;
         }
-        FILES.lock().unwrap_or_else(PoisonError::into_inner).push(file);
+        FILES
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .push(file);
     }
 }
 
@@ -114,7 +121,8 @@ fn encrypt(tls: &mut ServerConnection, size: usize, to: &mut impl Write) -> Resu
     );
     tls.writer().write_all(head.as_bytes())?;
     for start in (0..size).step_by(PATTERN.len()) {
-        tls.writer().write_all(&PATTERN[..PATTERN.len().min(size - start)])?;
+        tls.writer()
+            .write_all(&PATTERN[..PATTERN.len().min(size - start)])?;
         while tls.wants_write() {
             tls.write_tls(to)?;
         }

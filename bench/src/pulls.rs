@@ -58,7 +58,10 @@ type Way<'a> = (&'static str, &'a str, &'a str);
 fn time(table: &mut Table, rounds: usize, ways: &[Way], images: &[String]) -> Result<()> {
     let containerd = Containerd::start()?;
     interleave(rounds, ways, |&(name, address, options)| {
-        let references: Vec<_> = images.iter().map(|image| format!("{address}/{image}")).collect();
+        let references: Vec<_> = images
+            .iter()
+            .map(|image| format!("{address}/{image}"))
+            .collect();
         let pull = |reference: &String| {
             // `--debug` turns off the progress display, whose 100 ms ticks would round times up.
             let arguments = format!("--debug images pull {options} {reference}");
@@ -70,8 +73,10 @@ fn time(table: &mut Table, rounds: usize, ways: &[Way], images: &[String]) -> Re
         };
         let start = Instant::now();
         std::thread::scope(|scope| {
-            let pulls: Vec<_> =
-                references.iter().map(|reference| scope.spawn(|| pull(reference))).collect();
+            let pulls: Vec<_> = references
+                .iter()
+                .map(|reference| scope.spawn(|| pull(reference)))
+                .collect();
             pulls
                 .into_iter()
                 .try_for_each(|pull| pull.join().map_err(|_| anyhow!("a pull panicked"))?)
@@ -94,8 +99,10 @@ fn route(binary: &Path, mut route: Value) -> Result<Towline> {
 /// Stores `count` images with layers of these sizes, and returns their names.
 fn store(registry: &Registry, seed: u64, count: u64, sizes: &[usize]) -> Result<Vec<String>> {
     let store = |seed| {
-        let (name, image) =
-            (format!("bench:{seed}"), Image::random(&scratch::folder("image")?, seed, sizes)?);
+        let (name, image) = (
+            format!("bench:{seed}"),
+            Image::random(&scratch::folder("image")?, seed, sizes)?,
+        );
         registry.store(&[(&name, &image)])?;
         std::fs::remove_dir_all(image.folder)?;
         Ok(name)
@@ -105,13 +112,28 @@ fn store(registry: &Registry, seed: u64, count: u64, sizes: &[usize]) -> Result<
 
 pub fn images(bench: &Bench, report: &mut Report) -> Result<()> {
     let registry = Registry::new()?;
-    let mut loads = vec![("5 MiB", store(&registry, 1, 1, &[5 * MIB])?, bench.pick(5, 15))];
+    let mut loads = vec![(
+        "5 MiB",
+        store(&registry, 1, 1, &[5 * MIB])?,
+        bench.pick(5, 15),
+    )];
     if !bench.quick {
-        loads.push(("500 MiB in 8 layers", store(&registry, 2, 1, &[500 * MIB / 8; 8])?, 5));
+        loads.push((
+            "500 MiB in 8 layers",
+            store(&registry, 2, 1, &[500 * MIB / 8; 8])?,
+            5,
+        ));
         loads.push(("one 1 GiB layer", store(&registry, 3, 1, &[1024 * MIB])?, 5));
-        loads.push(("20 of 10 MiB at once", store(&registry, 4, 20, &[10 * MIB])?, 5));
+        loads.push((
+            "20 of 10 MiB at once",
+            store(&registry, 4, 20, &[10 * MIB])?,
+            5,
+        ));
     }
-    let _secure = registry.clone().tls(&bench.server).start(&bench.rig.far, REGISTRY)?;
+    let _secure = registry
+        .clone()
+        .tls(&bench.server)
+        .start(&bench.rig.far, REGISTRY)?;
     let proxies = [
         Contender::start(bench, "nginx", REGISTRY)?,
         Contender::start(bench, "towline", REGISTRY)?,
@@ -126,7 +148,12 @@ pub fn images(bench: &Bench, report: &mut Report) -> Result<()> {
         let _shaped = shaped.then(|| bench.rig.shape("1gbit")).transpose()?;
         for (load, images, rounds) in &loads {
             let mut table = Table::start(format!("Pull, {load}, {link}"), "s");
-            time(&mut table, if shaped { rounds * 3 / 5 } else { *rounds }, &ways, images)?;
+            time(
+                &mut table,
+                if shaped { rounds * 3 / 5 } else { *rounds },
+                &ways,
+                images,
+            )?;
             let target = Target::at_most("towline", table.spread("direct"), "direct");
             report.add(table, &[if shaped { target.unbounded() } else { target }]);
         }
@@ -135,13 +162,18 @@ pub fn images(bench: &Bench, report: &mut Report) -> Result<()> {
 
     let (address, (load, images, rounds)) = ("10.99.0.2:5001", &loads[bench.pick(0, 1)]);
     let _plain = registry.start(&bench.rig.far, address)?;
-    let _towline =
-        route(&bench.binary, json!({ "upstream": format!("http://{address}"), "mode": "direct" }))?;
+    let _towline = route(
+        &bench.binary,
+        json!({ "upstream": format!("http://{address}"), "mode": "direct" }),
+    )?;
     let mut table = Table::start(format!("Pull, {load}, plain HTTP, mode: direct"), "s");
     time(
         &mut table,
         *rounds,
-        &[("direct", address, "--plain-http"), ("towline", ROUTED, "--plain-http")],
+        &[
+            ("direct", address, "--plain-http"),
+            ("towline", ROUTED, "--plain-http"),
+        ],
         images,
     )?;
     let target = Target::at_most("towline", table.spread("direct"), "direct");
@@ -155,9 +187,17 @@ pub fn parallel(bench: &Bench, report: &mut Report) -> Result<()> {
     let _registry = registry.start(&bench.rig.far, REGISTRY)?;
     let tls = format!("--tlscacert {}", bench.ca.cert.display());
     for &rate in &CONNECTION_RATES[bench.pick(1, 0)..] {
-        let listener = bench.rig.far.run(|| Ok(TcpListener::bind("10.99.0.4:0")?))?;
+        let listener = bench
+            .rig
+            .far
+            .run(|| Ok(TcpListener::bind("10.99.0.4:0")?))?;
         let limited = listener.local_addr()?.to_string();
-        let relay = move || listener.incoming().flatten().try_for_each(|tcp| throttle(tcp, rate));
+        let relay = move || {
+            listener
+                .incoming()
+                .flatten()
+                .try_for_each(|tcp| throttle(tcp, rate))
+        };
         bench.rig.far.run(|| Ok(std::thread::spawn(relay)))?;
         let upstream = format!("https://{limited}");
         let _towline = route(
@@ -192,7 +232,9 @@ fn throttle(mut client: TcpStream, rate: f64) -> Result<()> {
     std::thread::spawn(move || -> Result<()> {
         let (mut buffer, mut due) = (vec![0; 128 << 10], Instant::now());
         while let len @ 1.. = server.read(&mut buffer)? {
-            let earliest = Instant::now().checked_sub(Duration::from_millis(10)).unwrap_or(due);
+            let earliest = Instant::now()
+                .checked_sub(Duration::from_millis(10))
+                .unwrap_or(due);
             due = due.max(earliest) + Duration::from_secs_f64(len as f64 / (rate * 1e6));
             std::thread::sleep(due.saturating_duration_since(Instant::now()));
             client.write_all(&buffer[..len])?;
@@ -204,16 +246,27 @@ fn throttle(mut client: TcpStream, rate: f64) -> Result<()> {
 
 /// This stays in the machine's network, to reach the registry. Only its own processes are redirected.
 pub fn own(own: &Own, binary: &Path, report: &mut Report) -> Result<()> {
-    let (url, image) =
-        own.registry.as_ref().zip(own.image.as_ref()).context("give --registry and --image")?;
+    let (url, image) = own
+        .registry
+        .as_ref()
+        .zip(own.image.as_ref())
+        .context("give --registry and --image")?;
     let (scheme, address) = url
         .trim_end_matches('/')
         .split_once("://")
         .context("--registry must start with https:// or http://")?;
     let mut entry = json!({ "upstream": url, "parallelRanges": own.parallel_ranges });
-    let login = own.login.as_ref().map(|login| format!("--user {login}")).unwrap_or_default();
+    let login = own
+        .login
+        .as_ref()
+        .map(|login| format!("--user {login}"))
+        .unwrap_or_default();
     let plain = format!("{login} --plain-http");
-    let mut direct = if scheme == "http" { plain.clone() } else { login };
+    let mut direct = if scheme == "http" {
+        plain.clone()
+    } else {
+        login
+    };
     if let Some(ca) = &own.ca_file {
         entry["tls"] = json!({ "caFile": std::path::absolute(ca)? });
         direct = format!("{direct} --tlscacert {}", ca.display());

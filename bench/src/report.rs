@@ -18,7 +18,12 @@ pub struct Table {
 
 impl Table {
     pub fn new(title: String, unit: &'static str) -> Self {
-        Self { title, unit, samples: Vec::new(), verdicts: Vec::new() }
+        Self {
+            title,
+            unit,
+            samples: Vec::new(),
+            verdicts: Vec::new(),
+        }
     }
 
     /// Like [`Table::new`], and shows that this is being measured.
@@ -35,7 +40,10 @@ impl Table {
     }
 
     fn of(&self, name: &str) -> &[f64] {
-        self.samples.iter().find(|(known, _)| *known == name).map_or(&[], |(_, samples)| samples)
+        self.samples
+            .iter()
+            .find(|(known, _)| *known == name)
+            .map_or(&[], |(_, samples)| samples)
     }
 
     pub fn median(&self, name: &str) -> f64 {
@@ -43,11 +51,19 @@ impl Table {
     }
 
     pub fn lowest(&self, names: &[&'static str]) -> &'static str {
-        names.iter().copied().min_by(|a, b| self.median(a).total_cmp(&self.median(b))).unwrap_or("")
+        names
+            .iter()
+            .copied()
+            .min_by(|a, b| self.median(a).total_cmp(&self.median(b)))
+            .unwrap_or("")
     }
 
     pub fn highest(&self, names: &[&'static str]) -> &'static str {
-        names.iter().copied().max_by(|a, b| self.median(a).total_cmp(&self.median(b))).unwrap_or("")
+        names
+            .iter()
+            .copied()
+            .max_by(|a, b| self.median(a).total_cmp(&self.median(b)))
+            .unwrap_or("")
     }
 
     fn row(&self) -> String {
@@ -81,33 +97,59 @@ pub struct Target {
 
 impl Target {
     pub fn at_most(subject: &'static str, bound: f64, reference: &'static str) -> Self {
-        Self { subject, reference: Some(reference), bound: Some(bound), at_least: false }
+        Self {
+            subject,
+            reference: Some(reference),
+            bound: Some(bound),
+            at_least: false,
+        }
     }
 
     pub fn at_least(subject: &'static str, bound: f64, reference: &'static str) -> Self {
-        Self { at_least: true, ..Self::at_most(subject, bound, reference) }
+        Self {
+            at_least: true,
+            ..Self::at_most(subject, bound, reference)
+        }
     }
 
     pub fn below(subject: &'static str, bound: f64) -> Self {
-        Self { reference: None, ..Self::at_most(subject, bound, "") }
+        Self {
+            reference: None,
+            ..Self::at_most(subject, bound, "")
+        }
     }
 
     /// Only shows the ratio.
     pub fn unbounded(self) -> Self {
-        Self { bound: None, ..self }
+        Self {
+            bound: None,
+            ..self
+        }
     }
 
     fn judge(self, table: &Table) -> Verdict {
         let mut values = table.of(self.subject).to_vec();
-        for (value, reference) in
-            values.iter_mut().zip(self.reference.map_or(&[][..], |name| table.of(name)))
+        for (value, reference) in values
+            .iter_mut()
+            .zip(self.reference.map_or(&[][..], |name| table.of(name)))
         {
             *value /= reference;
         }
         let [min, median, max] = [0.0, 0.5, 1.0].map(|at| quantile(&values, at));
-        let met =
-            self.bound.map(|bound| if self.at_least { median >= bound } else { median <= bound });
-        Verdict { target: self, min, median, max, met }
+        let met = self.bound.map(|bound| {
+            if self.at_least {
+                median >= bound
+            } else {
+                median <= bound
+            }
+        });
+        Verdict {
+            target: self,
+            min,
+            median,
+            max,
+            met,
+        }
     }
 }
 
@@ -123,7 +165,13 @@ struct Verdict {
 
 impl Verdict {
     fn describe(&self) -> String {
-        let Self { target, min, median, max, met } = self;
+        let Self {
+            target,
+            min,
+            median,
+            max,
+            met,
+        } = self;
         let ratio = target
             .reference
             .map(|name| format!("{median:.2}× {name} ({min:.2}–{max:.2}) "))
@@ -133,7 +181,11 @@ impl Verdict {
             format!(
                 "{sign} {} {}",
                 figure(bound),
-                if *met == Some(true) { "met" } else { "**missed**" }
+                if *met == Some(true) {
+                    "met"
+                } else {
+                    "**missed**"
+                }
             )
         });
         (ratio + &bound.unwrap_or_default()).trim_end().to_owned()
@@ -150,7 +202,9 @@ pub struct Report {
 impl Report {
     pub fn new(quick: bool) -> Result<Self> {
         let cpus = fs::read_to_string("/proc/cpuinfo")?;
-        let model = cpus.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+        let model = cpus
+            .lines()
+            .find_map(|line| line.strip_prefix("model name")?.split_once(": "));
         let (cores, kernel) = (
             std::thread::available_parallelism()?,
             fs::read_to_string("/proc/sys/kernel/osrelease")?,
@@ -160,7 +214,11 @@ impl Report {
             "{cores} cores of {}, Linux {kernel}",
             model.map_or(std::env::consts::ARCH, |(_, model)| model)
         );
-        Ok(Self { machine, quick, tables: Vec::new() })
+        Ok(Self {
+            machine,
+            quick,
+            tables: Vec::new(),
+        })
     }
 
     pub fn add(&mut self, mut table: Table, targets: &[Target]) {
@@ -178,7 +236,10 @@ impl Report {
             text += &table.row();
         }
         fs::create_dir_all(folder)?;
-        fs::write(folder.join("results.json"), serde_json::to_string_pretty(self)?)?;
+        fs::write(
+            folder.join("results.json"),
+            serde_json::to_string_pretty(self)?,
+        )?;
         fs::write(folder.join("results.md"), &text)?;
         fs::write(folder.join("performance.svg"), chart::draw(&self.tables)?)?;
         println!("\n{text}\nWritten to {}.", folder.display());
@@ -187,7 +248,11 @@ impl Report {
 }
 
 /// The sample at this fraction of the sorted samples; between two, their weighted mean.
-#[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it is an index")]
+#[expect(
+    clippy::cast_possible_truncation,
+    clippy::cast_sign_loss,
+    reason = "it is an index"
+)]
 pub fn quantile(samples: &[f64], fraction: f64) -> f64 {
     let mut sorted = samples.to_vec();
     sorted.sort_by(f64::total_cmp);
@@ -198,7 +263,10 @@ pub fn quantile(samples: &[f64], fraction: f64) -> f64 {
 
 /// About three significant digits.
 pub fn figure(value: f64) -> String {
-    let decimals = [100.0, 10.0, 0.5].iter().take_while(|&&step| value < step).count();
+    let decimals = [100.0, 10.0, 0.5]
+        .iter()
+        .take_while(|&&step| value < step)
+        .count();
     format!("{value:.decimals$}")
 }
 
@@ -214,6 +282,9 @@ mod tests {
             table.add("theirs", theirs);
         }
         let verdict = Target::at_most("ours", 0.8, "theirs").judge(&table);
-        assert_eq!(verdict.describe(), "0.90× theirs (0.50–1.25) ≤ 0.80 **missed**");
+        assert_eq!(
+            verdict.describe(),
+            "0.90× theirs (0.50–1.25) ≤ 0.80 **missed**"
+        );
     }
 }

@@ -19,9 +19,15 @@ pub fn measure(bench: &Bench, report: &mut Report) -> Result<()> {
     let contenders = Contender::start_pinned(bench, &names, origin::ADDRESS)?;
     for (link, total, rounds) in [
         ("saturated", bench.pick(GIB / 4, GIB), bench.pick(3, 9)),
-        ("at 1 Gbit/s", bench.pick(GIB / 32, GIB / 4), bench.pick(2, 5)),
+        (
+            "at 1 Gbit/s",
+            bench.pick(GIB / 32, GIB / 4),
+            bench.pick(2, 5),
+        ),
     ] {
-        let _shaped = (link != "saturated").then(|| bench.rig.shape("1gbit")).transpose()?;
+        let _shaped = (link != "saturated")
+            .then(|| bench.rig.shape("1gbit"))
+            .transpose()?;
         for (count, streams) in [(1, "1 stream"), (8, "8 streams")] {
             let mut cpu = Table::start(format!("CPU, {streams}, {link}"), "s/GiB");
             let mut speed = Table::new(format!("Throughput, {streams}, {link}"), "GiB/s");
@@ -66,16 +72,23 @@ fn transfer(
     let (before, ready) = (cpu()?, origin::expect(streams));
     let mut clients = Vec::new();
     for _ in 0..streams {
-        clients.push_mut(Client::through(bench, contender)?).request("prepared/blobs", size)?;
+        clients
+            .push_mut(Client::through(bench, contender)?)
+            .request("prepared/blobs", size)?;
     }
     ready.wait();
     let start = Instant::now();
     std::thread::scope(|scope| {
-        let readers: Vec<_> =
-            clients.iter_mut().map(|client| scope.spawn(|| client.finish(size))).collect();
+        let readers: Vec<_> = clients
+            .iter_mut()
+            .map(|client| scope.spawn(|| client.finish(size)))
+            .collect();
         readers
             .into_iter()
             .try_for_each(|reader| reader.join().map_err(|_| anyhow!("a client panicked"))?)
     })?;
-    Ok((start.elapsed().as_secs_f64(), cpu()?.zip(before).map(|(after, before)| after - before)))
+    Ok((
+        start.elapsed().as_secs_f64(),
+        cpu()?.zip(before).map(|(after, before)| after - before),
+    ))
 }

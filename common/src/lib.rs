@@ -82,7 +82,10 @@ pub struct Counts {
 }
 
 #[cfg(feature = "user")]
-#[expect(unsafe_code, reason = "aya needs a promise that map entries are plain data")]
+#[expect(
+    unsafe_code,
+    reason = "aya needs a promise that map entries are plain data"
+)]
 mod pod {
     macro_rules! plain_data {
         ($($name:ident),*) => {$(

@@ -10,9 +10,18 @@
 //! statement only with `CAP_PERFMON`.
 
 #![cfg_attr(target_arch = "bpf", no_std, no_main)]
-#![expect(unsafe_code, reason = "contexts, maps and helpers are raw kernel interfaces")]
-#![expect(clippy::needless_pass_by_value, reason = "aya fixes the signature of a program")]
-#![expect(clippy::inline_always, reason = "each hook may touch only its own family's fields")]
+#![expect(
+    unsafe_code,
+    reason = "contexts, maps and helpers are raw kernel interfaces"
+)]
+#![expect(
+    clippy::needless_pass_by_value,
+    reason = "aya fixes the signature of a program"
+)]
+#![expect(
+    clippy::inline_always,
+    reason = "each hook may touch only its own family's fields"
+)]
 
 mod socket;
 
@@ -76,11 +85,17 @@ fn connect<const V6: bool>(ctx: &SockAddrContext) -> Option<Detour> {
     }
 
     #[expect(clippy::cast_possible_truncation, reason = "a port has 16 bits")]
-    let key = RouteKey { port: dialled.port as u16, family };
+    let key = RouteKey {
+        port: dialled.port as u16,
+        family,
+    };
     // SAFETY: the entry is copied at once, and RCU keeps a replaced one alive until we return.
     let route = *unsafe { ROUTES.get(key) }?;
     let endpoint = pick_endpoint(key, route);
-    let reached = endpoint.unwrap_or(Address { ip: dialled.ip, port: route.listener.into() });
+    let reached = endpoint.unwrap_or(Address {
+        ip: dialled.ip,
+        port: route.listener.into(),
+    });
     socket.set_address(reached);
 
     let detour = Detour { dialled, reached };
@@ -89,7 +104,10 @@ fn connect<const V6: bool>(ctx: &SockAddrContext) -> Option<Detour> {
         *stored = detour;
     }
     // SAFETY: the entry belongs to this CPU.
-    if let Some(counts) = COUNTS.get_ptr_mut(key.port).and_then(|at| unsafe { at.as_mut() }) {
+    if let Some(counts) = COUNTS
+        .get_ptr_mut(key.port)
+        .and_then(|at| unsafe { at.as_mut() })
+    {
         counts.direct += u64::from(endpoint.is_some());
         counts.proxied += u64::from(endpoint.is_none());
     }
@@ -124,7 +142,9 @@ fn pick_endpoint(key: RouteKey, route: Route) -> Option<Address> {
 #[inline(always)]
 fn getpeername<const V6: bool>(ctx: &SockAddrContext) {
     // SAFETY: the storage is null or this socket's own.
-    let Some(detour) = (unsafe { DETOURS.get_ptr_mut(ctx).as_ref() }) else { return };
+    let Some(detour) = (unsafe { DETOURS.get_ptr_mut(ctx).as_ref() }) else {
+        return;
+    };
     let socket = Socket::<V6>(ctx);
     let peer = socket.address();
     // A socket whose first attempt failed may since have been connected elsewhere.
@@ -142,7 +162,10 @@ fn same(a: [u32; 4], b: [u32; 4]) -> bool {
 #[inline(always)]
 fn connect_and_log<const V6: bool>(ctx: &SockAddrContext) {
     if let Some(Detour { dialled, reached }) = connect::<V6>(ctx) {
-        info!(ctx, "redirected a connection from port {} to port {}", dialled.port, reached.port);
+        info!(
+            ctx,
+            "redirected a connection from port {} to port {}", dialled.port, reached.port
+        );
     }
 }
 

@@ -33,7 +33,10 @@ macro_rules! store {
     }};
 }
 
-#[expect(clippy::cast_possible_truncation, reason = "ports travel in the low half of a word")]
+#[expect(
+    clippy::cast_possible_truncation,
+    reason = "ports travel in the low half of a word"
+)]
 impl<const V6: bool> Socket<'_, V6> {
     #[inline(always)]
     pub fn address(&self) -> Address {
@@ -47,7 +50,10 @@ impl<const V6: bool> Socket<'_, V6> {
         } else {
             [0, 0, MAPPED, load!(self.user_ip4)]
         };
-        Address { ip, port: u16::from_be(load!(self.user_port) as u16).into() }
+        Address {
+            ip,
+            port: u16::from_be(load!(self.user_port) as u16).into(),
+        }
     }
 
     #[inline(always)]

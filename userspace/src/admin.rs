@@ -49,7 +49,10 @@ pub struct Admin {
 
 impl Admin {
     pub fn new(subject: impl Subject, metrics: Arc<Metrics>) -> Self {
-        Self { subject: Arc::new(subject), metrics }
+        Self {
+            subject: Arc::new(subject),
+            metrics,
+        }
     }
 
     /// Serves on `address` as soon as that is free. During an upgrade, the predecessor has it.
@@ -75,7 +78,11 @@ impl Admin {
             let mut connections = JoinSet::new();
             loop {
                 admin
-                    .serve(listener.accept().await.map(|(tcp, _)| tcp), access, &mut connections)
+                    .serve(
+                        listener.accept().await.map(|(tcp, _)| tcp),
+                        access,
+                        &mut connections,
+                    )
                     .await;
             }
         });
@@ -106,7 +113,9 @@ impl Admin {
     where
         S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
     {
-        let Ok(stream) = accepted else { return sleep(Duration::from_millis(100)).await };
+        let Ok(stream) = accepted else {
+            return sleep(Duration::from_millis(100)).await;
+        };
         let admin = self.clone();
         connections.spawn(async move {
             let service = service_fn(|request| {
@@ -130,7 +139,11 @@ impl Admin {
             }
             "/metrics" => {
                 self.subject.status();
-                (StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", self.metrics.encode())
+                (
+                    StatusCode::OK,
+                    "text/plain; version=0.0.4; charset=utf-8",
+                    self.metrics.encode(),
+                )
             }
             _ if access == Access::Metrics => {
                 (StatusCode::NOT_FOUND, TEXT, "try /metrics\n".into())
@@ -148,13 +161,17 @@ impl Admin {
                 let json = serde_json::to_string(&self.subject.status()).unwrap_or_default();
                 (StatusCode::OK, "application/json", json)
             }
-            _ => {
-                (StatusCode::NOT_FOUND, TEXT, "try /healthz, /readyz, /status or /metrics\n".into())
-            }
+            _ => (
+                StatusCode::NOT_FOUND,
+                TEXT,
+                "try /healthz, /readyz, /status or /metrics\n".into(),
+            ),
         };
         let mut response = Response::new(body);
         *response.status_mut() = status;
-        response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(kind));
+        response
+            .headers_mut()
+            .insert(header::CONTENT_TYPE, HeaderValue::from_static(kind));
         response
     }
 }
@@ -169,10 +186,16 @@ impl Address {
     /// Whether the answer was 200, and its body.
     pub fn get(&self, path: &str) -> anyhow::Result<(bool, String)> {
         let (name, address, domain) = match self {
-            Self::Tcp(at) => (at.to_string(), (*at).into(), socket2::Domain::for_address(*at)),
-            Self::Unix(at) => {
-                (at.display().to_string(), socket2::SockAddr::unix(at)?, socket2::Domain::UNIX)
-            }
+            Self::Tcp(at) => (
+                at.to_string(),
+                (*at).into(),
+                socket2::Domain::for_address(*at),
+            ),
+            Self::Unix(at) => (
+                at.display().to_string(),
+                socket2::SockAddr::unix(at)?,
+                socket2::Domain::UNIX,
+            ),
         };
         let ask = || {
             let mut socket = socket2::Socket::new(domain, socket2::Type::STREAM, None)?;

@@ -14,7 +14,11 @@ use crate::{
 
 pub(crate) fn registry() -> Backend {
     Backend::at(
-        Origin { scheme: Scheme::Https, host: "reg".into(), port: 443 },
+        Origin {
+            scheme: Scheme::Https,
+            host: "reg".into(),
+            port: 443,
+        },
         TlsSettings::default(),
     )
 }
@@ -64,7 +68,10 @@ pub fn url(input: &[u8]) {
     if let Ok(origin) = text.parse::<Origin>() {
         assert_eq!(origin.to_string().parse(), Ok(origin));
     }
-    let start = Hop { origin: None, target: "/v2/a/blobs/b".into() };
+    let start = Hop {
+        origin: None,
+        target: "/v2/a/blobs/b".into(),
+    };
     if let Ok(Hop { origin, target }) = start.follow(input, &registry(), false) {
         assert!(origin.is_none_or(|origin| origin.scheme == Scheme::Https));
         assert!(target.starts_with('/') && target.bytes().all(|byte| byte > b' '));
@@ -73,12 +80,28 @@ pub fn url(input: &[u8]) {
 
 /// A header changes only if it names the registry.
 pub fn rewriters(input: &[u8]) {
-    let Ok(value) = HeaderValue::from_bytes(input) else { return };
+    let Ok(value) = HeaderValue::from_bytes(input) else {
+        return;
+    };
     let names = [header::LOCATION, header::LINK, header::WWW_AUTHENTICATE];
-    let mut headers: HeaderMap = names.into_iter().map(|name| (name, value.clone())).collect();
-    let dialled = Origin { scheme: Scheme::Http, host: "127.0.0.1".into(), port: 31999 };
-    Rewriter { registry: &registry(), realm: None, dialled: &dialled }.apply(&mut headers);
-    let mentions = input.windows(5).any(|window| window.eq_ignore_ascii_case(b"//reg"));
+    let mut headers: HeaderMap = names
+        .into_iter()
+        .map(|name| (name, value.clone()))
+        .collect();
+    let dialled = Origin {
+        scheme: Scheme::Http,
+        host: "127.0.0.1".into(),
+        port: 31999,
+    };
+    Rewriter {
+        registry: &registry(),
+        realm: None,
+        dialled: &dialled,
+    }
+    .apply(&mut headers);
+    let mentions = input
+        .windows(5)
+        .any(|window| window.eq_ignore_ascii_case(b"//reg"));
     assert!(mentions || headers.values().all(|new| *new == value));
 }
 
@@ -86,7 +109,9 @@ pub fn rewriters(input: &[u8]) {
 pub fn no_proxy(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     let (host, list) = text.split_once('\n').unwrap_or(("a.example", &text));
-    let any = list.split(',').any(|entry| NoProxy::parse(entry).matches(host, 443));
+    let any = list
+        .split(',')
+        .any(|entry| NoProxy::parse(entry).matches(host, 443));
     assert_eq!(NoProxy::parse(list).matches(host, 443), any);
 }
 

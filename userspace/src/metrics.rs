@@ -58,9 +58,13 @@ impl Metrics {
                 registered(&mut registry, $name, $help, $metric)
             };
         }
-        let build: Family<[(&str, &str); 2], Gauge> =
-            register!("build_info", "Always 1; the labels give the version and redirect mode");
-        build.get_or_create(&[("version", crate::VERSION), ("redirect", redirect)]).set(1);
+        let build: Family<[(&str, &str); 2], Gauge> = register!(
+            "build_info",
+            "Always 1; the labels give the version and redirect mode"
+        );
+        build
+            .get_or_create(&[("version", crate::VERSION), ("redirect", redirect)])
+            .set(1);
         let metrics = Self {
             requests: register!("requests", "Requests answered, by kind and status"),
             response_bytes: register!("response_bytes", "Body bytes sent to clients"),
@@ -76,10 +80,16 @@ impl Metrics {
                 ByRoute::<Histogram>::new_with_constructor(|| buckets(0.025))
             ),
             in_flight: register!("requests_in_flight", "Requests being served"),
-            failures: register!("failures", "Requests that towline failed or had to cut short"),
+            failures: register!(
+                "failures",
+                "Requests that towline failed or had to cut short"
+            ),
             resumes: register!("resumes", "Broken or stalled bodies that were resumed"),
             retries: register!("retries", "Attempts after the first to reach an upstream"),
-            held: register!("held_requests", "Requests that had to wait for the registry"),
+            held: register!(
+                "held_requests",
+                "Requests that had to wait for the registry"
+            ),
             endpoints: register!("endpoints", "Ready endpoints of a route's Service"),
             redirects: register!(
                 "kernel_redirects",
@@ -98,7 +108,9 @@ impl Metrics {
         // A series that starts at 1 is invisible to `increase`.
         for kind in ["config", "trust"] {
             for result in ["success", "failure"] {
-                metrics.reloads.get_or_create_owned(&[("kind", kind), ("result", result)]);
+                metrics
+                    .reloads
+                    .get_or_create_owned(&[("kind", kind), ("result", result)]);
             }
         }
         Arc::new(metrics)
@@ -106,7 +118,9 @@ impl Metrics {
 
     pub fn count_reload(&self, kind: &'static str, succeeded: bool) {
         let result = if succeeded { "success" } else { "failure" };
-        self.reloads.get_or_create(&[("kind", kind), ("result", result)]).inc();
+        self.reloads
+            .get_or_create(&[("kind", kind), ("result", result)])
+            .inc();
     }
 
     pub fn route(self: &Arc<Self>, port: u16) -> RouteMetrics {
@@ -188,12 +202,24 @@ pub struct RouteMetrics {
 
 impl RouteMetrics {
     pub fn count_request(&self, kind: &'static str, status: u16) {
-        let labels = RequestLabels { route: self.port, kind, status };
-        if self.all.requests.get(&labels).map(|counter| counter.inc()).is_some() {
+        let labels = RequestLabels {
+            route: self.port,
+            kind,
+            status,
+        };
+        if self
+            .all
+            .requests
+            .get(&labels)
+            .map(|counter| counter.inc())
+            .is_some()
+        {
             return;
         }
-        if let Some(series) =
-            &mut *self.request_series.lock().unwrap_or_else(PoisonError::into_inner)
+        if let Some(series) = &mut *self
+            .request_series
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
         {
             self.all.requests.get_or_create(&labels).inc();
             series.insert(labels);
@@ -210,14 +236,23 @@ impl RouteMetrics {
 
     /// Copies in a total that the kernel keeps. `mode` is `proxy` or `direct`.
     pub fn set_redirects(&self, mode: &str, total: u64) {
-        let counter = self.all.redirects.get_or_create_owned(&self.labels("mode", mode));
+        let counter = self
+            .all
+            .redirects
+            .get_or_create_owned(&self.labels("mode", mode));
         counter.inc_by(total.saturating_sub(counter.get()));
     }
 
     /// `role` is `ca`, `client` or `node`.
     pub fn set_expiry(&self, role: &str, time: Option<i64>) {
         match time {
-            Some(time) => _ = self.all.expiry.get_or_create(&self.labels("role", role)).set(time),
+            Some(time) => {
+                _ = self
+                    .all
+                    .expiry
+                    .get_or_create(&self.labels("role", role))
+                    .set(time)
+            }
             None => _ = self.all.expiry.remove(&self.labels("role", role)),
         }
     }
@@ -229,12 +264,19 @@ impl RouteMetrics {
     /// Removes the series of a route that is gone, since NodePorts may come and go without end.
     pub fn retire(&self) {
         let (all, route) = (&self.all, [("route", self.port)]);
-        let series = self.request_series.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let series = self
+            .request_series
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .take();
         for labels in series.iter().flatten() {
             all.requests.remove(labels);
         }
         let counters = [&all.response_bytes, &all.request_bytes, &all.failures];
-        for family in counters.into_iter().chain([&all.resumes, &all.retries, &all.held]) {
+        for family in counters
+            .into_iter()
+            .chain([&all.resumes, &all.retries, &all.held])
+        {
             family.remove(&route);
         }
         all.first_byte.remove(&route);
@@ -263,7 +305,10 @@ mod tests {
         route.set_redirects("proxy", 3);
         route.set_expiry("ca", Some(1));
         let text = metrics.encode();
-        assert!(text.contains("# TYPE towline_requests_total counter\n"), "{text}");
+        assert!(
+            text.contains("# TYPE towline_requests_total counter\n"),
+            "{text}"
+        );
         assert!(
             text.contains(r#"towline_requests_total{route="31999",kind="blob",status="200"} 1"#)
         );

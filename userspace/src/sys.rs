@@ -36,13 +36,20 @@ pub fn netns_cookie(socket: impl AsFd) -> io::Result<u64> {
 }
 
 fn check(result: libc::c_int) -> io::Result<()> {
-    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    if result == 0 {
+        Ok(())
+    } else {
+        Err(io::Error::last_os_error())
+    }
 }
 
 /// Fails with `WouldBlock` unless the socket is ready now. Asking a full socket for room also makes
 /// the kernel signal epoll once it has some.
 pub fn check_ready(socket: impl AsFd, event: PollFlags) -> io::Result<()> {
-    match rustix::event::poll(&mut [PollFd::new(&socket, event)], Some(&Timespec::default())) {
+    match rustix::event::poll(
+        &mut [PollFd::new(&socket, event)],
+        Some(&Timespec::default()),
+    ) {
         Ok(0) => Err(io::ErrorKind::WouldBlock.into()),
         _ => Ok(()),
     }
@@ -67,7 +74,13 @@ pub fn trim_heap() {
 pub fn raise_file_limit() -> u64 {
     let Rlimit { current, maximum } = rustix::process::getrlimit(Resource::Nofile);
     let wanted = maximum.map_or(MAX_OPEN_FILES, |most| most.min(MAX_OPEN_FILES));
-    match rustix::process::setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum }) {
+    match rustix::process::setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: Some(wanted),
+            maximum,
+        },
+    ) {
         Ok(()) => wanted,
         Err(_) => current.unwrap_or(wanted),
     }
@@ -105,13 +118,20 @@ pub fn drop_capabilities() -> io::Result<()> {
 
 /// The running kernel's release, as `uname -r` prints it.
 pub fn kernel_release() -> String {
-    rustix::system::uname().release().to_string_lossy().into_owned()
+    rustix::system::uname()
+        .release()
+        .to_string_lossy()
+        .into_owned()
 }
 
 /// What Kubernetes calls this node: the chart's `NODE_NAME`, or else the host's name.
 pub fn node_name() -> String {
-    std::env::var("NODE_NAME")
-        .unwrap_or_else(|_| rustix::system::uname().nodename().to_string_lossy().to_lowercase())
+    std::env::var("NODE_NAME").unwrap_or_else(|_| {
+        rustix::system::uname()
+            .nodename()
+            .to_string_lossy()
+            .to_lowercase()
+    })
 }
 
 /// How many programs run on an IPv4 `connect` in this cgroup, inherited ones included. aya's query
@@ -132,8 +152,14 @@ pub fn count_connect_programs(cgroup: impl AsFd) -> io::Result<u32> {
         EFFECTIVE,
     ]);
     // SAFETY: the kernel reads and writes within `query`, whose pointers are all null.
-    let result =
-        unsafe { libc::syscall(libc::SYS_bpf, PROG_QUERY, &raw mut query, size_of::<Query>()) };
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_bpf,
+            PROG_QUERY,
+            &raw mut query,
+            size_of::<Query>(),
+        )
+    };
     check((result != 0).into()).map(|()| query.0[COUNT])
 }
 
@@ -141,8 +167,13 @@ pub fn count_connect_programs(cgroup: impl AsFd) -> io::Result<u32> {
 /// only while this is the one thread.
 pub fn tidy_no_proxy() {
     for name in ["NO_PROXY", "no_proxy"] {
-        let Ok(list) = std::env::var(name) else { continue };
-        let entries: Vec<_> = list.split(',').filter(|entry| !entry.trim().is_empty()).collect();
+        let Ok(list) = std::env::var(name) else {
+            continue;
+        };
+        let entries: Vec<_> = list
+            .split(',')
+            .filter(|entry| !entry.trim().is_empty())
+            .collect();
         if std::fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() == 1) {
             // SAFETY: no other thread exists that could read the environment.
             unsafe { std::env::set_var(name, entries.join(",")) };

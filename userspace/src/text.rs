@@ -12,7 +12,10 @@ pub fn read_limited(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     File::open(path)?.take(limit + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > limit {
-        return Err(io::Error::other(format!("it is larger than {} MiB", limit >> 20)));
+        return Err(io::Error::other(format!(
+            "it is larger than {} MiB",
+            limit >> 20
+        )));
     }
     Ok(bytes)
 }
@@ -21,7 +24,14 @@ pub fn read_limited(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
 /// Anything else becomes U+FFFD, which is harmless in a comment.
 pub fn decode(bytes: &[u8]) -> String {
     let utf16 = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&bytes.as_chunks().0.iter().map(|&b| unit(b)).collect::<Vec<_>>())
+        String::from_utf16_lossy(
+            &bytes
+                .as_chunks()
+                .0
+                .iter()
+                .map(|&b| unit(b))
+                .collect::<Vec<_>>(),
+        )
     };
     let text = match bytes {
         [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => utf16(u16::from_le_bytes),
@@ -89,7 +99,13 @@ mod tests {
         let units = || "\u{feff}port: é".encode_utf16();
         let little: Vec<u8> = units().flat_map(u16::to_le_bytes).collect();
         let big: Vec<u8> = units().flat_map(u16::to_be_bytes).collect();
-        for bytes in [&little, &little[2..], &big, &big[2..], "\u{feff}port: é".as_bytes()] {
+        for bytes in [
+            &little,
+            &little[2..],
+            &big,
+            &big[2..],
+            "\u{feff}port: é".as_bytes(),
+        ] {
             assert_eq!(decode(bytes), "port: é");
         }
     }

@@ -65,7 +65,11 @@ pub trait Run {
     /// What it said as it failed. It is an error if it succeeds.
     fn fails(&mut self) -> Result<String> {
         let outcome = self.outcome(&[])?;
-        ensure!(outcome.code != Some(0), "expected a failure, but got: {}", outcome.text());
+        ensure!(
+            outcome.code != Some(0),
+            "expected a failure, but got: {}",
+            outcome.text()
+        );
         Ok(outcome.text())
     }
     /// Runs it on our terminal.
@@ -76,7 +80,9 @@ pub trait Run {
 
 impl Run for Command {
     fn outcome(&mut self, input: &[u8]) -> Result<Outcome> {
-        self.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        self.stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
         let mut child = self.spawn().with_context(|| cannot_start(self))?;
         let stdin = child.stdin.take();
         let output = std::thread::scope(|scope| {
@@ -93,7 +99,12 @@ impl Run for Command {
 
     fn feed(&mut self, input: &[u8]) -> Result<String> {
         let outcome = self.outcome(input)?;
-        ensure!(outcome.code == Some(0), "`{}` failed: {}", line(self), tail(&outcome.text(), 30));
+        ensure!(
+            outcome.code == Some(0),
+            "`{}` failed: {}",
+            line(self),
+            tail(&outcome.text(), 30)
+        );
         Ok(outcome.stdout)
     }
 
@@ -120,7 +131,10 @@ pub fn cannot_start(command: &Command) -> String {
 
 fn line(command: &Command) -> String {
     let words = std::iter::once(command.get_program()).chain(command.get_args());
-    words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ")
+    words
+        .map(|word| word.to_string_lossy())
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 pub fn tail(text: &str, count: usize) -> String {

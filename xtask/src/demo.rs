@@ -23,8 +23,10 @@ pub fn run() -> Result<()> {
     let rig = Rig::new()?;
     let ca = Pair::authority("Demo CA")?;
     let registry = Registry::new()?.tls(&ca.issue(FAR_NAMES)?);
-    registry
-        .store(&[("demo:1", &Image::random(&scratch::folder("image")?, 1, &[16 << 20; 4])?)])?;
+    registry.store(&[(
+        "demo:1",
+        &Image::random(&scratch::folder("image")?, 1, &[16 << 20; 4])?,
+    )])?;
     let _registry = registry.start(&rig.far, REGISTRY)?;
     let containerd = Containerd::start()?;
 
@@ -33,12 +35,21 @@ pub fn run() -> Result<()> {
 
     let image = format!("{ROUTED}/demo:1");
     println!("3. ctr images pull {image}");
-    ensure!(Process::start(&mut containerd.pull(&image))?.wait(5).is_err(), "the pull should hang");
+    ensure!(
+        Process::start(&mut containerd.pull(&image))?
+            .wait(5)
+            .is_err(),
+        "the pull should hang"
+    );
     println!("   FAILED: no answer in 5 s");
 
     println!("4. towline run --route 31999=https://{REGISTRY} --ca-file ca.crt");
     let route = format!("--redirect ebpf --route 31999=https://{REGISTRY} --ca-file");
-    let towline = Towline::start(Towline::command(&binary, "run")?.words(&route).arg(&ca.cert))?;
+    let towline = Towline::start(
+        Towline::command(&binary, "run")?
+            .words(&route)
+            .arg(&ca.cert),
+    )?;
 
     println!("5. ctr images pull {image}");
     let start = Instant::now();

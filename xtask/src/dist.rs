@@ -31,7 +31,10 @@ pub struct Dist {
 }
 
 pub fn build() -> Result<Dist> {
-    let host = cmd!("rustc", "--print", "host-tuple").run()?.trim().to_owned();
+    let host = cmd!("rustc", "--print", "host-tuple")
+        .run()?
+        .trim()
+        .to_owned();
     let mut binary = build_static(&host, "towline", "release")?;
     let launcher = build_static(&host, "towline-launcher", "launcher")?;
     ensure!(
@@ -39,11 +42,21 @@ pub fn build() -> Result<Dist> {
         "the launcher has {} bytes, which no ConfigMap holds",
         launcher.len()
     );
-    binary.extend([&launcher, &(launcher.len() as u64).to_le_bytes()[..], LAUNCHER_MARK].concat());
+    binary.extend(
+        [
+            &launcher,
+            &(launcher.len() as u64).to_le_bytes()[..],
+            LAUNCHER_MARK,
+        ]
+        .concat(),
+    );
 
     let folder = xtask::target_dir().join("dist");
     let _ = fs::remove_dir_all(&folder);
-    let dist = Dist { binary: folder.join("towline"), archive: folder.join("towline-image.tar") };
+    let dist = Dist {
+        binary: folder.join("towline"),
+        archive: folder.join("towline-image.tar"),
+    };
     let config = json!({ "Entrypoint": ["/towline"], "Cmd": ["run"], "User": "65532:65532", "Env": ["PATH=/"] });
     let image = Builder::new(&folder.join("layout"))?
         .files(&[("towline", &binary)], Compression::default())?
@@ -52,7 +65,10 @@ pub fn build() -> Result<Dist> {
     fs::remove_dir_all(image.folder)?;
     fs::write(&dist.binary, binary)?;
     fs::set_permissions(&dist.binary, fs::Permissions::from_mode(0o755))?;
-    fs::write(folder.join("towline.cdx.json"), serde_json::to_string_pretty(&sbom(&host)?)?)?;
+    fs::write(
+        folder.join("towline.cdx.json"),
+        serde_json::to_string_pretty(&sbom(&host)?)?,
+    )?;
 
     let mut sums = String::new();
     for name in ["towline", "towline-image.tar", "towline.cdx.json"] {
@@ -65,10 +81,14 @@ pub fn build() -> Result<Dist> {
 
 /// With an explicit target, the flag spares build scripts and macros, which cannot be static.
 fn build_static(target: &str, package: &str, profile: &str) -> Result<Vec<u8>> {
-    cargo(&format!("build --locked --target {target} --package {package} --profile {profile}"))
-        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static")
-        .show()?;
-    Ok(fs::read(xtask::target_dir().join(Path::new(target).join(profile).join(package)))?)
+    cargo(&format!(
+        "build --locked --target {target} --package {package} --profile {profile}"
+    ))
+    .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static")
+    .show()?;
+    Ok(fs::read(
+        xtask::target_dir().join(Path::new(target).join(profile).join(package)),
+    )?)
 }
 
 /// Every crate in the binary, the launcher and the eBPF object, in CycloneDX.
@@ -79,18 +99,25 @@ fn sbom(target: &str) -> Result<Value> {
     let listing = cargo(&tree).args(["--format", "{p}|{l}|"]).run()?;
     let mut crates = BTreeSet::new();
     for line in listing.lines().filter(|line| !line.is_empty()) {
-        let (name, rest) = line.split_once(" v").context("unexpected output of cargo tree")?;
+        let (name, rest) = line
+            .split_once(" v")
+            .context("unexpected output of cargo tree")?;
         crates.insert((name, rest.split([' ', '|']).next(), rest.split('|').nth(1)));
     }
     let component = |(name, version, license): (&str, Option<&str>, Option<&str>)| {
-        let (version, license) =
-            (version.unwrap_or(""), license.unwrap_or("").replace('/', " OR "));
+        let (version, license) = (
+            version.unwrap_or(""),
+            license.unwrap_or("").replace('/', " OR "),
+        );
         let purl = format!("pkg:cargo/{name}@{}", version.replace('+', "%2B"));
         json!({ "type": "library", "name": name, "version": version, "purl": purl, "licenses": [{ "expression": license }] })
     };
     let mut components: Vec<_> = crates.into_iter().map(component).collect();
-    if let Some(version) =
-        cmd!("getconf", "GNU_LIBC_VERSION").run().unwrap_or_default().trim().strip_prefix("glibc ")
+    if let Some(version) = cmd!("getconf", "GNU_LIBC_VERSION")
+        .run()
+        .unwrap_or_default()
+        .trim()
+        .strip_prefix("glibc ")
     {
         components.push(json!({ "type": "library", "name": "glibc", "version": version, "licenses": [{ "expression": "LGPL-2.1-or-later" }] }));
     }

@@ -35,7 +35,10 @@ pub fn run(check: bool) -> Result<()> {
 
 fn build() -> Result<Vec<u8>> {
     tools::debian(&[
-        ("/usr/lib/llvm-22/include/llvm/Config/llvm-config.h", "llvm-22-dev"),
+        (
+            "/usr/lib/llvm-22/include/llvm/Config/llvm-config.h",
+            "llvm-22-dev",
+        ),
         ("/usr/lib/llvm-22/lib/libPolly.a", "libpolly-22-dev"),
         ("/usr/include/zstd.h", "libzstd-dev"),
     ])?;
@@ -47,13 +50,17 @@ fn build() -> Result<Vec<u8>> {
         .context("HOME is not set")?;
 
     // BTF names source files, which must not depend on where anything is installed.
-    let mut flags = vec!["-Clink-arg=--btf".to_owned(), format!("-Clinker={}", linker.display())];
+    let mut flags = vec![
+        "-Clink-arg=--btf".to_owned(),
+        format!("-Clinker={}", linker.display()),
+    ];
     let sources = fs::read_dir(cargo_home.join("registry/src"))?
         .flatten()
         .map(|entry| (entry.path(), "crates"));
-    for (from, to) in
-        sources.chain([(xtask::root().to_owned(), "towline"), (library.clone(), "library")])
-    {
+    for (from, to) in sources.chain([
+        (xtask::root().to_owned(), "towline"),
+        (library.clone(), "library"),
+    ]) {
         flags.push(format!("--remap-path-prefix={}={to}", from.display()));
     }
     pinned(cmd::cargo("build --locked --package towline-ebpf --profile ebpf --target bpfel-unknown-none -Z build-std=core"))?
@@ -76,7 +83,10 @@ fn build() -> Result<Vec<u8>> {
 /// Makes a command use the one compiler release whose LLVM the linker matches.
 fn pinned(mut command: Command) -> Result<Command> {
     if !cmd!("rustc", "--version").run()?.contains(RUST) {
-        cmd::words(&format!("rustup toolchain install {RUST} --profile minimal")).show()?;
+        cmd::words(&format!(
+            "rustup toolchain install {RUST} --profile minimal"
+        ))
+        .show()?;
         command.env("RUSTUP_TOOLCHAIN", RUST).env_remove("RUSTC");
     }
     Ok(command)
@@ -85,7 +95,9 @@ fn pinned(mut command: Command) -> Result<Command> {
 fn linker() -> Result<PathBuf> {
     let own = tools::cache()?.join("bpf-linker");
     let fits = |linker: &PathBuf| {
-        cmd!(linker, "--version").run().is_ok_and(|version| version.contains(LINKER))
+        cmd!(linker, "--version")
+            .run()
+            .is_ok_and(|version| version.contains(LINKER))
     };
     if let Some(linker) = [Some(own.join("bin/bpf-linker")), tools::find("bpf-linker")]
         .into_iter()

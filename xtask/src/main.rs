@@ -58,12 +58,12 @@ fn run(task: Task) -> Result<()> {
     match task {
         Task::Demo => Scratch::finish_on_signal().and_then(|()| demo::run()),
         Task::Test { filter } => test(filter),
-        Task::Bench { options } => {
-            Err(cargo("run --profile measure --locked --package towline-bench --")
-                .args(options)
-                .exec()
-                .into())
-        }
+        Task::Bench { options } => Err(cargo(
+            "run --profile measure --locked --package towline-bench --",
+        )
+        .args(options)
+        .exec()
+        .into()),
         Task::E2e(options) => Scratch::finish_on_signal().and_then(|()| e2e::run(&options)),
         Task::Dist => dist::build().map(drop),
         Task::Manifests { check } => manifests::run(check),

@@ -7,31 +7,55 @@ use xtask::{cmd, cmd::Run, tools};
 
 const RENDERS: [(&str, &str); 8] = [
     ("towline", ""),
-    ("variants/airgap", "payload.configMaps={payload},payload.sha256=SHA256"),
+    (
+        "variants/airgap",
+        "payload.configMaps={payload},payload.sha256=SHA256",
+    ),
     ("variants/bind", "redirect=bind"),
     ("variants/discover", "discover[0].namespace=registry"),
-    ("variants/node-trust", "nodeTrust.dir=/etc/containers/certs.d"),
+    (
+        "variants/node-trust",
+        "nodeTrust.dir=/etc/containers/certs.d",
+    ),
     ("variants/openshift", "openshift.enabled=true"),
-    ("variants/zarf", "discover[0].namespace=zarf,rbac.clusterWide=true"),
-    ("variants/zarf-scc", "openshift.enabled=true,openshift.zarfGrant=true"),
+    (
+        "variants/zarf",
+        "discover[0].namespace=zarf,rbac.clusterWide=true",
+    ),
+    (
+        "variants/zarf-scc",
+        "openshift.enabled=true,openshift.zarfGrant=true",
+    ),
 ];
 
 /// The chart with these values, as `--set` takes them.
 pub fn render(values: &str) -> Result<String> {
-    let mut helm =
-        cmd!(tools::kubernetes("helm")?, "template", "towline", xtask::root().join("deploy/chart"));
+    let mut helm = cmd!(
+        tools::kubernetes("helm")?,
+        "template",
+        "towline",
+        xtask::root().join("deploy/chart")
+    );
     let text = helm
         .words("--namespace towline --set")
         .arg(format!("namespace.create=true,{values}"))
         .run()?;
     // Releases of Helm differ in blank lines.
-    Ok(text.lines().filter(|line| !line.trim().is_empty()).flat_map(|line| [line, "\n"]).collect())
+    Ok(text
+        .lines()
+        .filter(|line| !line.trim().is_empty())
+        .flat_map(|line| [line, "\n"])
+        .collect())
 }
 
 pub fn run(check: bool) -> Result<()> {
     let folder = xtask::root().join("deploy/manifests");
     for (name, values) in RENDERS {
-        let with = if values.is_empty() { "its default values" } else { values };
+        let with = if values.is_empty() {
+            "its default values"
+        } else {
+            values
+        };
         let text = format!(
             "# Rendered by `cargo xtask manifests` from deploy/chart, with {with}\n{}",
             render(values)?

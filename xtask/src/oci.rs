@@ -30,7 +30,11 @@ pub struct Builder {
 impl Builder {
     pub fn new(folder: &Path) -> Result<Self> {
         fs::create_dir_all(folder.join("blobs/sha256"))?;
-        Ok(Self { folder: folder.to_owned(), layers: Vec::new(), diff_ids: Vec::new() })
+        Ok(Self {
+            folder: folder.to_owned(),
+            layers: Vec::new(),
+            diff_ids: Vec::new(),
+        })
     }
 
     /// Adds a layer of executable files, owned by root and without dates.
@@ -54,7 +58,8 @@ impl Builder {
         let mut gzip = GzEncoder::new(Vec::new(), level);
         gzip.write_all(archive)?;
         self.diff_ids.push(format!("sha256:{}", sha256(archive)));
-        self.layers.push(self.blob("layer.v1.tar+gzip", &gzip.finish()?)?);
+        self.layers
+            .push(self.blob("layer.v1.tar+gzip", &gzip.finish()?)?);
         Ok(self)
     }
 
@@ -75,7 +80,10 @@ impl Builder {
             self.folder.join("index.json"),
             json!({ "schemaVersion": 2, "manifests": [entry] }).to_string(),
         )?;
-        fs::write(self.folder.join("oci-layout"), r#"{"imageLayoutVersion":"1.0.0"}"#)?;
+        fs::write(
+            self.folder.join("oci-layout"),
+            r#"{"imageLayoutVersion":"1.0.0"}"#,
+        )?;
 
         let digest = |blob: &Value| blob["digest"].as_str().unwrap_or_default().to_owned();
         let layers = self
@@ -83,7 +91,11 @@ impl Builder {
             .iter()
             .map(|blob| (digest(blob), blob["size"].as_u64().unwrap_or(0)))
             .collect();
-        Ok(Image { folder: self.folder, digest: digest(&entry), layers })
+        Ok(Image {
+            folder: self.folder,
+            digest: digest(&entry),
+            layers,
+        })
     }
 
     fn blob(&self, kind: &str, content: &[u8]) -> Result<Value> {
@@ -118,8 +130,10 @@ impl Image {
     /// Packs it into a reproducible archive, for `ctr images import` or `podman load`.
     pub fn archive(&self, to: &Path) -> Result<()> {
         let blobs = fs::read_dir(self.folder.join("blobs/sha256"))?;
-        let mut names: Vec<PathBuf> =
-            blobs.flatten().map(|blob| Path::new("blobs/sha256").join(blob.file_name())).collect();
+        let mut names: Vec<PathBuf> = blobs
+            .flatten()
+            .map(|blob| Path::new("blobs/sha256").join(blob.file_name()))
+            .collect();
         names.extend(["index.json", "oci-layout"].map(PathBuf::from));
         names.sort();
         let mut archive = tar::Builder::new(File::create(to)?);

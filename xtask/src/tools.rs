@@ -28,7 +28,9 @@ pub const RIG: &[Need] = &[
 
 pub fn find(program: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
-    std::env::split_paths(&path).map(|folder| folder.join(program)).find(|file| file.is_file())
+    std::env::split_paths(&path)
+        .map(|folder| folder.join(program))
+        .find(|file| file.is_file())
 }
 
 pub fn require_root(task: &str) -> Result<()> {
@@ -42,8 +44,11 @@ pub fn require_root(task: &str) -> Result<()> {
 }
 
 pub fn debian(needs: &[Need]) -> Result<()> {
-    let mut missing: Vec<_> =
-        needs.iter().filter(|(file, _)| find(file).is_none()).map(|need| need.1).collect();
+    let mut missing: Vec<_> = needs
+        .iter()
+        .filter(|(file, _)| find(file).is_none())
+        .map(|need| need.1)
+        .collect();
     missing.dedup();
     if missing.is_empty() {
         return Ok(());
@@ -64,7 +69,9 @@ pub fn debian(needs: &[Need]) -> Result<()> {
     // An unrelated source that is out of reach fails the update, but need not fail the install.
     let _ = cmd!("apt-get", "update", "-qq").run();
     let install = format!("apt-get install -yqq --no-install-recommends --no-remove {list}");
-    let installed = cmd::words(&install).env("DEBIAN_FRONTEND", "noninteractive").run();
+    let installed = cmd::words(&install)
+        .env("DEBIAN_FRONTEND", "noninteractive")
+        .run();
     if ours {
         fs::remove_file(policy)?;
     }
@@ -91,7 +98,10 @@ pub fn apt(suite: &str, program: &str, arguments: &str) -> Result<Command> {
         fs::create_dir_all(folder.join("lists/partial"))
             .and(fs::create_dir_all(folder.join("archives/partial")))?;
         let key = "signed-by=/usr/share/keyrings/debian-archive-keyring.gpg";
-        fs::write(folder.join("list"), format!("deb [{key}] {mirror} {suite} main\n"))?;
+        fs::write(
+            folder.join("list"),
+            format!("deb [{key}] {mirror} {suite} main\n"),
+        )?;
         // As in `debian`, an unrelated source may fail the update.
         let _ = cmd::words(&format!("apt-get {options} update")).run();
         fs::write(folder.join("updated"), "")?;
@@ -104,8 +114,12 @@ pub fn apt(suite: &str, program: &str, arguments: &str) -> Result<Command> {
 /// Where downloads are kept between runs.
 pub fn cache() -> Result<PathBuf> {
     let home = || std::env::home_dir().map(|home| home.join(".cache"));
-    let base = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).or_else(home);
-    let cache = base.context("neither HOME nor XDG_CACHE_HOME is set")?.join("towline");
+    let base = std::env::var_os("XDG_CACHE_HOME")
+        .map(PathBuf::from)
+        .or_else(home);
+    let cache = base
+        .context("neither HOME nor XDG_CACHE_HOME is set")?
+        .join("towline");
     fs::create_dir_all(&cache)?;
     Ok(cache)
 }

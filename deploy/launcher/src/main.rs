@@ -22,8 +22,12 @@ const REMEDY: &str = "run `towline install --airgap` again to replace the payloa
 
 /// Returns only if it fails, with the reason.
 fn launch(arguments: &[String]) -> String {
-    let [_, sha256, folder, command @ ..] = arguments else { return "too few arguments".into() };
-    let Some(target) = command.first() else { return "no target is given".into() };
+    let [_, sha256, folder, command @ ..] = arguments else {
+        return "too few arguments".into();
+    };
+    let Some(target) = command.first() else {
+        return "no target is given".into();
+    };
     let chunks = read_chunks(folder).map_err(|error| format!("cannot read {folder}: {error}"));
     let binary = chunks.and_then(|chunks| unpack(chunks, sha256));
     match binary.map(|binary| write(target, &binary)) {
@@ -35,7 +39,10 @@ fn launch(arguments: &[String]) -> String {
 
 /// Each chunk's `<number>-<sha256>` and content.
 fn read_chunks(folder: &str) -> io::Result<Vec<(String, Vec<u8>)>> {
-    let (folder, mut chunks) = (fs::open(folder, OFlags::CLOEXEC, Mode::empty())?, Vec::new());
+    let (folder, mut chunks) = (
+        fs::open(folder, OFlags::CLOEXEC, Mode::empty())?,
+        Vec::new(),
+    );
     for entry in fs::Dir::read_from(&folder)? {
         let entry = entry?;
         if let Some(name) = entry.file_name().to_string_lossy().strip_prefix("chunk-") {
@@ -73,7 +80,10 @@ fn digest(content: &[u8]) -> String {
 
 /// By renaming, since a probe may be running the copy from before a restart.
 fn write(target: &str, mut content: &[u8]) -> io::Result<()> {
-    let (fresh, flags) = (format!("{target}.new"), OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC);
+    let (fresh, flags) = (
+        format!("{target}.new"),
+        OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC,
+    );
     let file = fs::open(&*fresh, flags, Mode::from(0o755))?;
     while !content.is_empty() {
         content = &content[io::write(&file, content)?..];
@@ -92,20 +102,35 @@ mod tests {
 
     #[test]
     fn only_the_whole_and_expected_payload_is_unpacked() {
-        let (packed, sum) =
-            (miniz_oxide::deflate::compress_to_vec(b"binary", 6), digest(b"binary"));
+        let (packed, sum) = (
+            miniz_oxide::deflate::compress_to_vec(b"binary", 6),
+            digest(b"binary"),
+        );
         let chunk = |number, named: &[u8], content: &[u8]| {
             (format!("00{number}-{}", digest(named)), content.to_vec())
         };
         let (start, end) = packed.split_at(4);
-        let (first, second, damaged) =
-            (chunk(0, start, start), chunk(1, end, end), chunk(1, end, start));
-        assert_eq!(unpack(vec![second.clone(), first.clone()], &sum).unwrap(), b"binary");
-        assert!(unpack(vec![first.clone(), second], "other").unwrap_err().contains("SHA-256"));
+        let (first, second, damaged) = (
+            chunk(0, start, start),
+            chunk(1, end, end),
+            chunk(1, end, start),
+        );
+        assert_eq!(
+            unpack(vec![second.clone(), first.clone()], &sum).unwrap(),
+            b"binary"
+        );
+        assert!(
+            unpack(vec![first.clone(), second], "other")
+                .unwrap_err()
+                .contains("SHA-256")
+        );
         assert_eq!(
             unpack(vec![first.clone(), damaged], &sum).unwrap_err(),
             "chunk 001 of the payload is damaged"
         );
-        assert_eq!(unpack(vec![first], &sum).unwrap_err(), "a chunk of the payload is missing");
+        assert_eq!(
+            unpack(vec![first], &sum).unwrap_err(),
+            "a chunk of the payload is missing"
+        );
     }
 }

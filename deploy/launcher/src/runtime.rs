@@ -7,8 +7,11 @@ use alloc::{format, string::String, vec::Vec};
 /// Replaces this process. Returns the error number if that fails.
 pub fn exec(command: &[String]) -> i32 {
     let strings: Vec<_> = command.iter().map(|word| format!("{word}\0")).collect();
-    let pointers: Vec<_> =
-        strings.iter().map(|word| word.as_ptr().cast()).chain([core::ptr::null()]).collect();
+    let pointers: Vec<_> = strings
+        .iter()
+        .map(|word| word.as_ptr().cast())
+        .chain([core::ptr::null()])
+        .collect();
     // SAFETY: the strings end in NUL and their list in null; `errno` is this thread's.
     unsafe {
         libc::execv(pointers[0], pointers.as_ptr());
@@ -36,10 +39,15 @@ mod bare {
     #[unsafe(no_mangle)]
     extern "C" fn main(count: c_int, words: *const *const c_char) -> c_int {
         // SAFETY: the C library passes `count` strings that end in NUL.
-        let word =
-            |index| unsafe { CStr::from_ptr(*words.add(index)) }.to_string_lossy().into_owned();
+        let word = |index| {
+            unsafe { CStr::from_ptr(*words.add(index)) }
+                .to_string_lossy()
+                .into_owned()
+        };
         super::fail(&crate::launch(
-            &(0..count.unsigned_abs() as usize).map(word).collect::<alloc::vec::Vec<_>>(),
+            &(0..count.unsigned_abs() as usize)
+                .map(word)
+                .collect::<alloc::vec::Vec<_>>(),
         ))
     }
 

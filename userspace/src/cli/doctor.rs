@@ -11,8 +11,9 @@ pub async fn show(args: &RunArgs, output: Output) -> anyhow::Result<bool> {
     let mut steps: Vec<Step> = Vec::new();
     let report = |step: Step| {
         if output == Output::Text {
-            if let Some(port) =
-                step.route.filter(|_| steps.last().is_none_or(|last| last.route != step.route))
+            if let Some(port) = step
+                .route
+                .filter(|_| steps.last().is_none_or(|last| last.route != step.route))
             {
                 print(format_args!("\nroute {port}"));
             }
@@ -28,7 +29,15 @@ pub async fn show(args: &RunArgs, output: Output) -> anyhow::Result<bool> {
     Ok(ok)
 }
 
-fn describe(Step { name, verdict, detail, remedy, .. }: &Step) {
+fn describe(
+    Step {
+        name,
+        verdict,
+        detail,
+        remedy,
+        ..
+    }: &Step,
+) {
     let mark = match verdict {
         Verdict::Ok => Colour::Green.paint("ok  "),
         Verdict::Warn => Colour::Yellow.paint("warn"),

@@ -28,8 +28,18 @@ pub struct ClusterArgs {
 }
 
 impl From<ClusterArgs> for Connection {
-    fn from(ClusterArgs { kubeconfig, context, namespace }: ClusterArgs) -> Self {
-        Self { kubeconfig, context, namespace }
+    fn from(
+        ClusterArgs {
+            kubeconfig,
+            context,
+            namespace,
+        }: ClusterArgs,
+    ) -> Self {
+        Self {
+            kubeconfig,
+            context,
+            namespace,
+        }
     }
 }
 
@@ -73,7 +83,12 @@ pub struct InstallArgs {
     binary: Option<PathBuf>,
 
     /// The image to run it in [default: each node's sandbox image]
-    #[arg(long, env = "TOWLINE_HOST_IMAGE", value_name = "IMAGE", requires = "airgap")]
+    #[arg(
+        long,
+        env = "TOWLINE_HOST_IMAGE",
+        value_name = "IMAGE",
+        requires = "airgap"
+    )]
     host_image: Option<String>,
 
     /// towline's image [default: the one in the image archive]
@@ -115,15 +130,26 @@ impl InstallArgs {
             self.routes
                 .sources(Policy::default(), false)?
                 .load()
-                .map(|config| config.discover.iter().any(|entry| entry.namespace == "zarf"))
+                .map(|config| {
+                    config
+                        .discover
+                        .iter()
+                        .any(|entry| entry.namespace == "zarf")
+                })
         };
         if zarf && !names_zarf()? {
             self.routes.discover.push("zarf".into());
         }
-        let detected = if self.no_node_trust { NodeTrust::Off } else { NodeTrust::Detect };
+        let detected = if self.no_node_trust {
+            NodeTrust::Off
+        } else {
+            NodeTrust::Detect
+        };
         let options = Options {
             routes: Routes::read(
-                &self.routes.sources(Policy::default(), self.node_trust_dir.is_some())?,
+                &self
+                    .routes
+                    .sources(Policy::default(), self.node_trust_dir.is_some())?,
             )?,
             zarf,
             grant_zarf_scc: self.grant_zarf_scc,
@@ -157,8 +183,12 @@ pub struct UninstallArgs {
 
 impl UninstallArgs {
     pub async fn execute(self) -> anyhow::Result<()> {
-        install::uninstall(&self.cluster.into(), self.force, self.mode.dry_run != DryRun::None)
-            .await
+        install::uninstall(
+            &self.cluster.into(),
+            self.force,
+            self.mode.dry_run != DryRun::None,
+        )
+        .await
     }
 }
 

@@ -32,19 +32,27 @@ pub struct LogArgs {
 impl LogArgs {
     pub fn start(&self) {
         // Libraries stay silent: their errors come back to us, and their lines may hold URLs.
-        let access = if self.access_log { LevelFilter::INFO } else { LevelFilter::OFF };
-        let targets =
-            Targets::new().with_target("towline", LevelFilter::INFO).with_target("access", access);
+        let access = if self.access_log {
+            LevelFilter::INFO
+        } else {
+            LevelFilter::OFF
+        };
+        let targets = Targets::new()
+            .with_target("towline", LevelFilter::INFO)
+            .with_target("access", access);
         let lines = tracing_subscriber::fmt::layer()
             .with_writer(std::io::stderr)
             .with_target(false)
             .log_internal_errors(false);
         let lines = match self.log_format {
-            Format::Text => {
-                lines.with_ansi(super::paint::wanted(std::io::stderr().is_terminal())).boxed()
-            }
+            Format::Text => lines
+                .with_ansi(super::paint::wanted(std::io::stderr().is_terminal()))
+                .boxed(),
             Format::Json => lines.json().flatten_event(true).boxed(),
         };
-        tracing_subscriber::registry().with(lines).with(targets).init();
+        tracing_subscriber::registry()
+            .with(lines)
+            .with(targets)
+            .init();
     }
 }

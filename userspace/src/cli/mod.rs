@@ -95,7 +95,13 @@ enum Command {
 #[derive(clap::Args)]
 struct OutputArgs {
     /// The format of the result
-    #[arg(long, short, env = "TOWLINE_OUTPUT", value_enum, default_value = "text")]
+    #[arg(
+        long,
+        short,
+        env = "TOWLINE_OUTPUT",
+        value_enum,
+        default_value = "text"
+    )]
     output: Output,
 }
 
@@ -118,7 +124,11 @@ pub fn main() -> ExitCode {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::FAILURE,
         Err(error) => {
-            let _ = writeln!(std::io::stderr(), "error: {}", text::explain(error.as_ref()));
+            let _ = writeln!(
+                std::io::stderr(),
+                "error: {}",
+                text::explain(error.as_ref())
+            );
             ExitCode::from(if error.is::<ConfigError>() { 2 } else { 1 })
         }
     }
@@ -134,9 +144,12 @@ fn execute(command: Command) -> anyhow::Result<bool> {
             args.log.start();
             daemon::run(args.settings()?).map(|()| true)
         }
-        Command::Status { cluster: true, connection, output, .. } => {
-            block_on(status::show_cluster(&connection.into(), output.output))
-        }
+        Command::Status {
+            cluster: true,
+            connection,
+            output,
+            ..
+        } => block_on(status::show_cluster(&connection.into(), output.output)),
         Command::Status { admin, output, .. } => status::show(&admin.address(), output.output),
         Command::Doctor { run, output } => block_on(doctor::show(&run, output.output)),
         Command::Install(args) => block_on(args.execute()).map(|()| true),
@@ -159,7 +172,9 @@ fn execute(command: Command) -> anyhow::Result<bool> {
 }
 
 fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     let outcome = runtime.block_on(work);
     // A DNS lookup may still be hanging.
     runtime.shutdown_background();
@@ -175,7 +190,10 @@ mod tests {
         let mut cli = Cli::command();
         cli.build();
         for flag in cli.get_subcommands().flat_map(clap::Command::get_arguments) {
-            if let Some(long) = flag.get_long().filter(|long| !["help", "version"].contains(long)) {
+            if let Some(long) = flag
+                .get_long()
+                .filter(|long| !["help", "version"].contains(long))
+            {
                 let expected = format!("TOWLINE_{}", long.to_uppercase().replace('-', "_"));
                 assert_eq!(flag.get_env(), Some(expected.as_ref()));
             }

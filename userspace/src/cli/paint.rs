@@ -40,8 +40,12 @@ pub fn table<const N: usize>(
     let heading = heading.map(|title| (Colour::Plain, title.to_owned()));
     let rows = rows.map(|row| row.map(|(colour, cell)| (colour, text::one_line(&cell))));
     let rows: Vec<_> = std::iter::once(heading).chain(rows).collect();
-    let width =
-        |column: usize| rows.iter().map(|row| row[column].1.chars().count()).max().unwrap_or(0);
+    let width = |column: usize| {
+        rows.iter()
+            .map(|row| row[column].1.chars().count())
+            .max()
+            .unwrap_or(0)
+    };
     let widths: [usize; N] = std::array::from_fn(width);
     let line = |row: &[(Colour, String); N]| {
         let cells = row.iter().zip(widths).map(|((colour, cell), width)| {
@@ -67,7 +71,10 @@ pub fn bytes(count: u64) -> String {
         0 => format!("{count} B"),
         power => {
             let unit = ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power as usize - 1];
-            format!("{:.1} {unit}", count as f64 / (1_u64 << (10 * power)) as f64)
+            format!(
+                "{:.1} {unit}",
+                count as f64 / (1_u64 << (10 * power)) as f64
+            )
         }
     }
 }

@@ -47,7 +47,12 @@ pub struct RunArgs {
     cgroup: Vec<PathBuf>,
 
     /// Also speak TLS to the runtime, and keep a certificate for that in DIR/<host:port>/
-    #[arg(long, env = "TOWLINE_NODE_TRUST_DIR", value_name = "DIR", help_heading = "Node")]
+    #[arg(
+        long,
+        env = "TOWLINE_NODE_TRUST_DIR",
+        value_name = "DIR",
+        help_heading = "Node"
+    )]
     node_trust_dir: Option<PathBuf>,
 
     /// Where the key for --node-trust-dir is kept
@@ -86,7 +91,12 @@ pub struct AdminArgs {
     admin_listen: SocketAddr,
 
     /// A Unix socket with the same content, which belongs to one instance alone
-    #[arg(long, env = "TOWLINE_ADMIN_SOCKET", value_name = "PATH", help_heading = "Observing")]
+    #[arg(
+        long,
+        env = "TOWLINE_ADMIN_SOCKET",
+        value_name = "PATH",
+        help_heading = "Observing"
+    )]
     admin_socket: Option<PathBuf>,
 }
 
@@ -101,7 +111,12 @@ impl AdminArgs {
 #[derive(Args)]
 pub struct RouteArgs {
     /// A YAML file of routes, reloaded when it changes
-    #[arg(long, env = "TOWLINE_CONFIG", value_name = "FILE", help_heading = "Routes")]
+    #[arg(
+        long,
+        env = "TOWLINE_CONFIG",
+        value_name = "FILE",
+        help_heading = "Routes"
+    )]
     pub config: Option<PathBuf>,
 
     /// Lead 127.0.0.1:PORT to the registry at URL; repeatable
@@ -120,7 +135,12 @@ pub struct RouteArgs {
     pub discover: Vec<String>,
 
     /// The CAs to trust for the --route routes, in place of the system's
-    #[arg(long, env = "TOWLINE_CA_FILE", value_name = "FILE", help_heading = "Routes")]
+    #[arg(
+        long,
+        env = "TOWLINE_CA_FILE",
+        value_name = "FILE",
+        help_heading = "Routes"
+    )]
     ca_file: Option<PathBuf>,
 
     /// A client certificate for the --route routes, which makes them pull-only
@@ -156,7 +176,10 @@ impl RouteArgs {
     pub fn sources(&self, defaults: Policy, node_trust: bool) -> Result<Sources, ConfigError> {
         let identity = self.cert_file.clone().zip(self.key_file.clone());
         let tls = TlsSettings {
-            files: TrustFiles { ca: self.ca_file.clone(), identity },
+            files: TrustFiles {
+                ca: self.ca_file.clone(),
+                identity,
+            },
             server_name: self.server_name.clone(),
         };
 
@@ -171,10 +194,14 @@ impl RouteArgs {
                 )
             })?;
             let place = format!("--route {port}");
-            let origin: Origin =
-                url.parse().map_err(|problem| ConfigError::new(&place, problem))?;
+            let origin: Origin = url
+                .parse()
+                .map_err(|problem| ConfigError::new(&place, problem))?;
             let tls = (origin.scheme == Scheme::Https).then(|| tls.clone());
-            let registry = Target { location: Location::Url(origin), tls };
+            let registry = Target {
+                location: Location::Url(origin),
+                tls,
+            };
             flags.routes.push(RouteConfig {
                 place,
                 port,
@@ -185,15 +212,25 @@ impl RouteArgs {
         }
         if tls != TlsSettings::default() && flags.tls_settings().next().is_none() {
             let problem = "they apply to https:// --route routes, and there is none; other routes take `tls` in the config file";
-            return Err(ConfigError::new("--ca-file, --cert-file and --server-name", problem));
+            return Err(ConfigError::new(
+                "--ca-file, --cert-file and --server-name",
+                problem,
+            ));
         }
-        flags.discover.extend(self.discover.iter().map(|namespace| DiscoverConfig {
-            place: format!("--discover {namespace}"),
-            namespace: namespace.clone(),
-            tls: None,
-            policy: defaults.clone(),
-        }));
-        Ok(Sources { flags, file: self.config.clone(), defaults, node_trust })
+        flags
+            .discover
+            .extend(self.discover.iter().map(|namespace| DiscoverConfig {
+                place: format!("--discover {namespace}"),
+                namespace: namespace.clone(),
+                tls: None,
+                policy: defaults.clone(),
+            }));
+        Ok(Sources {
+            flags,
+            file: self.config.clone(),
+            defaults,
+            node_trust,
+        })
     }
 }
 
@@ -203,7 +240,9 @@ impl RunArgs {
         defaults.hold_timeout = self.hold_timeout.unwrap_or(defaults.hold_timeout);
         defaults.stall_timeout = self.stall_timeout.unwrap_or(defaults.stall_timeout);
         Ok(Settings {
-            sources: self.routes.sources(defaults, self.node_trust_dir.is_some())?,
+            sources: self
+                .routes
+                .sources(defaults, self.node_trust_dir.is_some())?,
             redirect: self.redirect,
             cgroups: self.cgroup.clone(),
             ebpf_log: self.ebpf_log,

@@ -84,12 +84,24 @@ pub fn parse(path: &Path, text: &str, defaults: &Policy) -> Result<Config, Confi
         })?;
 
     let reader = |list: &str, index: usize, entry: &Spanned<Entry>| Reader {
-        place: format!("{} line {}, {list}[{index}]", path.display(), entry.referenced.line()),
+        place: format!(
+            "{} line {}, {list}[{index}]",
+            path.display(),
+            entry.referenced.line()
+        ),
         folder: path.parent().unwrap_or(Path::new("")),
         defaults,
     };
-    let routes = documents.iter().flat_map(|document| &document.routes).flatten().enumerate();
-    let discover = documents.iter().flat_map(|document| &document.discover).flatten().enumerate();
+    let routes = documents
+        .iter()
+        .flat_map(|document| &document.routes)
+        .flatten()
+        .enumerate();
+    let discover = documents
+        .iter()
+        .flat_map(|document| &document.discover)
+        .flatten()
+        .enumerate();
     Ok(Config {
         routes: routes
             .map(|(i, e)| reader("routes", i, e).route(&e.value))
@@ -115,7 +127,10 @@ impl Reader<'_> {
     }
 
     fn within(&self, key: &str) -> Self {
-        Self { place: format!("{}.{key}", self.place), ..self.clone() }
+        Self {
+            place: format!("{}.{key}", self.place),
+            ..self.clone()
+        }
     }
 
     fn value<T, E: Display>(
@@ -124,7 +139,8 @@ impl Reader<'_> {
         text: Option<&String>,
         parse: impl Fn(&str) -> Result<T, E>,
     ) -> Result<Option<T>, ConfigError> {
-        text.map(|text| parse(text).map_err(|problem| self.within(key).error(problem))).transpose()
+        text.map(|text| parse(text).map_err(|problem| self.within(key).error(problem)))
+            .transpose()
     }
 
     fn route(self, entry: &Entry) -> Result<RouteConfig, ConfigError> {
@@ -132,9 +148,16 @@ impl Reader<'_> {
             return Err(self.error("`namespace` belongs under `service`, or in a `discover` entry"));
         }
         let port = self.value("port", entry.port.as_ref(), parse_port)?;
-        let realm = entry.realm.as_ref().map(|Realm { upstream, service, tls }| {
-            self.within("realm").target(upstream.as_ref(), service.as_ref(), tls.as_ref())
-        });
+        let realm = entry.realm.as_ref().map(
+            |Realm {
+                 upstream,
+                 service,
+                 tls,
+             }| {
+                self.within("realm")
+                    .target(upstream.as_ref(), service.as_ref(), tls.as_ref())
+            },
+        );
         Ok(RouteConfig {
             port: port.ok_or_else(|| self.error("`port` is missing"))?,
             registry: self.target(
@@ -161,7 +184,11 @@ impl Reader<'_> {
         let namespace = self.value("namespace", entry.namespace.as_ref(), parse_name)?;
         Ok(DiscoverConfig {
             namespace: namespace.ok_or_else(|| self.error("`namespace` is missing"))?,
-            tls: entry.tls.as_ref().map(|tls| self.within("tls").tls(tls)).transpose()?,
+            tls: entry
+                .tls
+                .as_ref()
+                .map(|tls| self.within("tls").tls(tls))
+                .transpose()?,
             policy: self.policy(entry)?,
             place: self.place,
         })
@@ -173,14 +200,24 @@ impl Reader<'_> {
         service: Option<&Service>,
         tls: Option<&Tls>,
     ) -> Result<Target, ConfigError> {
-        let location = match (self.value("upstream", upstream, str::parse::<Origin>)?, service) {
+        let location = match (
+            self.value("upstream", upstream, str::parse::<Origin>)?,
+            service,
+        ) {
             (Some(origin), None) if origin.scheme == Scheme::Http && tls.is_some() => {
                 return Err(
                     self.error("`tls` is set but the upstream is http://; make it https://")
                 );
             }
             (Some(origin), None) => Location::Url(origin),
-            (None, Some(Service { namespace, name, port })) => {
+            (
+                None,
+                Some(Service {
+                    namespace,
+                    name,
+                    port,
+                }),
+            ) => {
                 let checked = |text| parse_name(text).map_err(|e| self.within("service").error(e));
                 let port = port.as_ref().map(|port| port.trim().to_owned());
                 Location::Service(ServiceRef {
@@ -191,7 +228,10 @@ impl Reader<'_> {
             }
             _ => return Err(self.error("give exactly one of `upstream` and `service`")),
         };
-        Ok(Target { location, tls: tls.map(|tls| self.within("tls").tls(tls)).transpose()? })
+        Ok(Target {
+            location,
+            tls: tls.map(|tls| self.within("tls").tls(tls)).transpose()?,
+        })
     }
 
     fn tls(&self, tls: &Tls) -> Result<TlsSettings, ConfigError> {
@@ -201,7 +241,10 @@ impl Reader<'_> {
         }
         let identity = path(&tls.cert_file).zip(path(&tls.key_file));
         Ok(TlsSettings {
-            files: TrustFiles { ca: path(&tls.ca_file), identity },
+            files: TrustFiles {
+                ca: path(&tls.ca_file),
+                identity,
+            },
             server_name: self.value("serverName", tls.server_name.as_ref(), parse_server_name)?,
         })
     }
@@ -238,6 +281,10 @@ fn parse_switch(text: &str) -> Result<bool, &'static str> {
 }
 
 fn parse_parallel_ranges(text: &str) -> Result<u16, String> {
-    let count = text.trim().parse().ok().filter(|count| (1..=MAX_PARALLEL_RANGES).contains(count));
+    let count = text
+        .trim()
+        .parse()
+        .ok()
+        .filter(|count| (1..=MAX_PARALLEL_RANGES).contains(count));
     count.ok_or_else(|| format!("it must be a number from 1 to {MAX_PARALLEL_RANGES}"))
 }

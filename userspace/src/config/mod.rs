@@ -98,7 +98,9 @@ impl Sources {
 
     /// The file's bytes; none if there is no file.
     pub fn read(&self) -> Result<Vec<u8>, ConfigError> {
-        let Some(path) = &self.file else { return Ok(Vec::new()) };
+        let Some(path) = &self.file else {
+            return Ok(Vec::new());
+        };
         text::read_limited(path, MAX_FILE_SIZE)
             .map_err(|error| ConfigError::new(path.display(), format!("cannot read it: {error}")))
     }
@@ -124,18 +126,31 @@ impl RouteConfig {
 impl Config {
     /// The namespaces that have to be watched.
     pub fn namespaces(&self) -> BTreeSet<String> {
-        let named = self.routes.iter().flat_map(RouteConfig::targets).filter_map(|target| {
-            let Location::Service(service) = &target.location else { return None };
-            Some(service.namespace.clone())
-        });
-        named.chain(self.discover.iter().map(|entry| entry.namespace.clone())).collect()
+        let named = self
+            .routes
+            .iter()
+            .flat_map(RouteConfig::targets)
+            .filter_map(|target| {
+                let Location::Service(service) = &target.location else {
+                    return None;
+                };
+                Some(service.namespace.clone())
+            });
+        named
+            .chain(self.discover.iter().map(|entry| entry.namespace.clone()))
+            .collect()
     }
 
     /// All TLS settings, each with the place that it was given in.
     pub fn tls_settings(&self) -> impl Iterator<Item = (&str, &TlsSettings)> {
-        let routes = self.routes.iter().flat_map(|r| r.targets().map(|t| (&r.place, &t.tls)));
+        let routes = self
+            .routes
+            .iter()
+            .flat_map(|r| r.targets().map(|t| (&r.place, &t.tls)));
         let discovered = self.discover.iter().map(|entry| (&entry.place, &entry.tls));
-        routes.chain(discovered).filter_map(|(place, tls)| Some((place.as_str(), tls.as_ref()?)))
+        routes
+            .chain(discovered)
+            .filter_map(|(place, tls)| Some((place.as_str(), tls.as_ref()?)))
     }
 
     fn validate(&self, node_trust: bool) -> Result<(), ConfigError> {
@@ -143,14 +158,24 @@ impl Config {
             let problem = format!("towline serves at most {MAX_ROUTES} routes");
             return Err(ConfigError::new(&extra.place, problem));
         }
-        let ports = unique("port", self.routes.iter().map(|route| (route.port, &route.place)))?;
-        unique("namespace", self.discover.iter().map(|entry| (&entry.namespace, &entry.place)))?;
+        let ports = unique(
+            "port",
+            self.routes.iter().map(|route| (route.port, &route.place)),
+        )?;
+        unique(
+            "namespace",
+            self.discover
+                .iter()
+                .map(|entry| (&entry.namespace, &entry.place)),
+        )?;
 
         for route in &self.routes {
             let fail = |problem: String| ConfigError::new(&route.place, problem);
             let mut encrypted = route.registry.tls.is_some();
             for target in route.targets() {
-                let Location::Url(origin) = &target.location else { continue };
+                let Location::Url(origin) = &target.location else {
+                    continue;
+                };
                 encrypted |= origin.scheme == Scheme::Https;
                 if guard::is_redirected_host(&origin.host) && ports.contains_key(&origin.port) {
                     return Err(fail(format!(
@@ -187,12 +212,21 @@ fn unique<'a, K: std::hash::Hash + Eq + Copy + fmt::Display>(
 fn check_direct(policy: &Policy, tls: bool, realm: bool, node_trust: bool) -> Result<(), String> {
     let conflicts = [
         (tls, "speak TLS to the registry"),
-        (node_trust, "speak TLS to the runtime, as --node-trust-dir asks"),
+        (
+            node_trust,
+            "speak TLS to the runtime, as --node-trust-dir asks",
+        ),
         (realm, "relay a realm"),
         (policy.parallel_ranges > 1, "fetch parallelRanges"),
-        (matches!(policy.proxy, crate::route::ProxyChoice::Via(_)), "use a proxy"),
+        (
+            matches!(policy.proxy, crate::route::ProxyChoice::Via(_)),
+            "use a proxy",
+        ),
     ];
-    match conflicts.iter().find(|(applies, _)| *applies && policy.mode == Mode::Direct) {
+    match conflicts
+        .iter()
+        .find(|(applies, _)| *applies && policy.mode == Mode::Direct)
+    {
         Some((_, task)) => Err(format!(
             "with `mode: direct` no byte passes through towline, so it cannot {task}; use `mode: proxy`"
         )),
@@ -209,7 +243,9 @@ pub fn parse_port(text: &str) -> Result<u16, String> {
 /// Reads `20s`, `1m 30s`, or a bare number of seconds.
 pub fn parse_duration(text: &str) -> Result<std::time::Duration, String> {
     let seconds = text.trim().parse().map(std::time::Duration::from_secs);
-    let duration = seconds.ok().or_else(|| humantime::parse_duration(text.trim()).ok());
+    let duration = seconds
+        .ok()
+        .or_else(|| humantime::parse_duration(text.trim()).ok());
     duration
         .filter(|duration| duration.as_secs() <= 24 * 60 * 60)
         .ok_or_else(|| format!("{text:?} is not a duration of up to a day, such as 20s or 5m"))
@@ -217,7 +253,9 @@ pub fn parse_duration(text: &str) -> Result<std::time::Duration, String> {
 
 /// Like [`parse_duration`], where zero would fail every request.
 pub fn parse_timeout(text: &str) -> Result<std::time::Duration, String> {
-    Some(parse_duration(text)?).filter(|d| !d.is_zero()).ok_or_else(|| "it must not be zero".into())
+    Some(parse_duration(text)?)
+        .filter(|d| !d.is_zero())
+        .ok_or_else(|| "it must not be zero".into())
 }
 
 /// Reads the name of a namespace or Service, which ends up in API paths.
@@ -227,7 +265,9 @@ pub fn parse_name(text: &str) -> Result<String, String> {
     if (1..=63).contains(&name.len()) && name.bytes().all(legal) && name.trim_matches('-') == name {
         Ok(name.to_owned())
     } else {
-        Err(format!("{text:?} is not a Kubernetes name: up to 63 lower-case letters, digits and -"))
+        Err(format!(
+            "{text:?} is not a Kubernetes name: up to 63 lower-case letters, digits and -"
+        ))
     }
 }
 

@@ -3,7 +3,11 @@ use std::fmt::Write;
 use super::*;
 
 fn load(yaml: impl AsRef<[u8]>) -> Result<Config, ConfigError> {
-    Sources { file: Some("/etc/t/c.yaml".into()), ..Sources::default() }.combine(yaml.as_ref())
+    Sources {
+        file: Some("/etc/t/c.yaml".into()),
+        ..Sources::default()
+    }
+    .combine(yaml.as_ref())
 }
 
 const PLAIN: &str =
@@ -12,15 +16,19 @@ const PLAIN: &str =
 #[test]
 fn yaml_as_people_save_it_reads_the_same() {
     let expected = load(PLAIN).unwrap();
-    let utf16: Vec<u8> =
-        format!("\u{feff}{PLAIN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let utf16: Vec<u8> = format!("\u{feff}{PLAIN}")
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect();
     assert_eq!(load(utf16).unwrap(), expected);
     for variant in [
         format!("\u{feff}{PLAIN}"),
         PLAIN.replace('\n', "\r\n"),
         PLAIN.replace('\n', "\r"),
         PLAIN.replace('\n', "  # note\n"),
-        PLAIN.replace("31999", "\"31999\"").replace("true", "'True'"),
+        PLAIN
+            .replace("31999", "\"31999\"")
+            .replace("true", "'True'"),
         PLAIN.replace(":5000", ":5000/"),
         format!("{PLAIN}discover:\n"),
         format!("{PLAIN}---\n"),
@@ -39,12 +47,21 @@ fn an_empty_file_has_no_routes() {
 #[test]
 fn relative_files_lie_beside_the_config() {
     let config = load("discover: [{namespace: a, tls: {caFile: ca.crt}}]").unwrap();
-    assert_eq!(config.discover[0].tls.as_ref().unwrap().files.ca, Some("/etc/t/ca.crt".into()));
+    assert_eq!(
+        config.discover[0].tls.as_ref().unwrap().files.ca,
+        Some("/etc/t/ca.crt".into())
+    );
 }
 
 #[test]
 fn a_bare_tls_key_asks_for_tls() {
-    assert!(load("discover:\n- namespace: a\n  tls:\n").unwrap().discover[0].tls.is_some());
+    assert!(
+        load("discover:\n- namespace: a\n  tls:\n")
+            .unwrap()
+            .discover[0]
+            .tls
+            .is_some()
+    );
 }
 
 #[test]
@@ -52,25 +69,67 @@ fn mistakes_name_their_place_and_cause() {
     for (yaml, parts) in [
         ("routes:\n- port: 1\n  upstrem: x", ["line 3", "upstrem"]),
         ("rotues: []", ["line 1", "rotues"]),
-        ("routes:\n- {port: 0, upstream: 'http://a'}", ["line 2, routes[0].port", "1 to 65535"]),
-        ("routes: [{port: 1, upstream: 'a:5000'}]", ["routes[0].upstream", "https://"]),
+        (
+            "routes:\n- {port: 0, upstream: 'http://a'}",
+            ["line 2, routes[0].port", "1 to 65535"],
+        ),
+        (
+            "routes: [{port: 1, upstream: 'a:5000'}]",
+            ["routes[0].upstream", "https://"],
+        ),
         ("routes: [{port: 1}]", ["routes[0]", "exactly one"]),
-        ("routes: [{upstream: 'http://a'}]", ["routes[0]", "`port` is missing"]),
+        (
+            "routes: [{upstream: 'http://a'}]",
+            ["routes[0]", "`port` is missing"],
+        ),
         ("routes: [{port: 1, port: 2}]", ["line 1", "port"]),
-        ("routes: [{port: 1, upstream: 'http://a', tls: {}}]", ["routes[0]", "https://"]),
-        ("routes: [{port: 7, upstream: 'http://localhost:7'}]", ["routes[0]", "loop"]),
-        ("routes: [{port: 7, upstream: 'http://[::ffff:7f00:1]:7'}]", ["routes[0]", "loop"]),
-        ("routes: [{port: 1, upstream: 'https://a', mode: direct}]", ["routes[0]", "TLS"]),
-        ("routes: [&r {port: 9, upstream: 'http://a'}, *r]", ["routes[1]", "duplicate port 9"]),
-        ("discover: [{namespace: A/b}]", ["discover[0].namespace", "Kubernetes name"]),
-        ("discover: [{namespace: a, port: 1}]", ["discover[0]", "`port` belongs"]),
-        ("discover: [{namespace: a, tls: {certFile: c}}]", ["discover[0].tls", "keyFile"]),
-        ("discover: [{namespace: a, holdTimeout: soon}]", ["holdTimeout", "20s"]),
-        ("discover: [{namespace: a, parallelRanges: 99}]", ["parallelRanges", "1 to 16"]),
+        (
+            "routes: [{port: 1, upstream: 'http://a', tls: {}}]",
+            ["routes[0]", "https://"],
+        ),
+        (
+            "routes: [{port: 7, upstream: 'http://localhost:7'}]",
+            ["routes[0]", "loop"],
+        ),
+        (
+            "routes: [{port: 7, upstream: 'http://[::ffff:7f00:1]:7'}]",
+            ["routes[0]", "loop"],
+        ),
+        (
+            "routes: [{port: 1, upstream: 'https://a', mode: direct}]",
+            ["routes[0]", "TLS"],
+        ),
+        (
+            "routes: [&r {port: 9, upstream: 'http://a'}, *r]",
+            ["routes[1]", "duplicate port 9"],
+        ),
+        (
+            "discover: [{namespace: A/b}]",
+            ["discover[0].namespace", "Kubernetes name"],
+        ),
+        (
+            "discover: [{namespace: a, port: 1}]",
+            ["discover[0]", "`port` belongs"],
+        ),
+        (
+            "discover: [{namespace: a, tls: {certFile: c}}]",
+            ["discover[0].tls", "keyFile"],
+        ),
+        (
+            "discover: [{namespace: a, holdTimeout: soon}]",
+            ["holdTimeout", "20s"],
+        ),
+        (
+            "discover: [{namespace: a, parallelRanges: 99}]",
+            ["parallelRanges", "1 to 16"],
+        ),
     ] {
         let error = load(yaml).unwrap_err().to_string();
         assert!(error.starts_with("/etc/t/c.yaml"), "{error}");
-        assert!(parts.iter().all(|part| error.contains(part)), "{yaml}: {error}");
+        assert!(
+            parts.iter().all(|part| error.contains(part)),
+            "{yaml}: {error}"
+        );
     }
 }
 
@@ -81,14 +140,22 @@ fn errors_never_quote_a_password() {
         "routes: [{port: 1, proxy: 'http://u:hunter2@p', typo: 1}]",
         "routes: [{port: 1, upstream: 'http://a', proxy: 'ftp://u:hunter2@p'}]",
     ] {
-        assert!(!load(yaml).unwrap_err().to_string().contains("hunter2"), "{yaml}");
+        assert!(
+            !load(yaml).unwrap_err().to_string().contains("hunter2"),
+            "{yaml}"
+        );
     }
 }
 
 #[test]
 fn direct_mode_is_refused_with_node_trust() {
-    let sources = Sources { node_trust: true, ..Sources::default() };
-    let error = sources.combine(b"discover: [{namespace: a, mode: direct}]").unwrap_err();
+    let sources = Sources {
+        node_trust: true,
+        ..Sources::default()
+    };
+    let error = sources
+        .combine(b"discover: [{namespace: a, mode: direct}]")
+        .unwrap_err();
     assert!(error.to_string().contains("--node-trust-dir"), "{error}");
 }
 
@@ -96,28 +163,48 @@ fn direct_mode_is_refused_with_node_trust() {
 fn the_route_limit_is_reachable_and_named() {
     let routes = |count| {
         (1..=count).fold("routes:\n".to_owned(), |mut yaml, port| {
-            writeln!(yaml, "- {{port: {port}, upstream: 'https://a', tls: {{caFile: c}}}}")
-                .unwrap();
+            writeln!(
+                yaml,
+                "- {{port: {port}, upstream: 'https://a', tls: {{caFile: c}}}}"
+            )
+            .unwrap();
             yaml
         })
     };
     assert_eq!(load(routes(MAX_ROUTES)).unwrap().routes.len(), 4096);
-    assert!(load(routes(MAX_ROUTES + 1)).unwrap_err().to_string().contains("at most 4096"));
+    assert!(
+        load(routes(MAX_ROUTES + 1))
+            .unwrap_err()
+            .to_string()
+            .contains("at most 4096")
+    );
 }
 
 #[test]
 fn every_example_in_the_manual_loads() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
-    let pages = std::fs::read_dir(root.join("docs")).unwrap().map(|entry| entry.unwrap().path());
+    let pages = std::fs::read_dir(root.join("docs"))
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
     let mut examples = 0;
-    for page in
-        pages.chain([root.join("README.md")]).filter(|p| p.extension() == Some("md".as_ref()))
+    for page in pages
+        .chain([root.join("README.md")])
+        .filter(|p| p.extension() == Some("md".as_ref()))
     {
         let text = std::fs::read_to_string(&page).unwrap();
-        for block in text.split("```yaml\n").skip(1).filter_map(|rest| rest.split("```").next()) {
+        for block in text
+            .split("```yaml\n")
+            .skip(1)
+            .filter_map(|rest| rest.split("```").next())
+        {
             // The chart's own tests cover these.
             if !block.starts_with("# values.yaml") {
-                assert_ne!(load(block).unwrap(), Config::default(), "{}", page.display());
+                assert_ne!(
+                    load(block).unwrap(),
+                    Config::default(),
+                    "{}",
+                    page.display()
+                );
                 examples += 1;
             }
         }

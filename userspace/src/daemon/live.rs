@@ -42,7 +42,15 @@ pub struct Finding {
 impl Live {
     pub fn new(route: Route, forwarder: Arc<Forwarder>) -> Self {
         let (problem, due) = (Some("it is starting".into()), Some(Instant::now()));
-        Self { route, forwarder, listeners: Vec::new(), problem, due, checks: 0, verified: false }
+        Self {
+            route,
+            forwarder,
+            listeners: Vec::new(),
+            problem,
+            due,
+            checks: 0,
+            verified: false,
+        }
     }
 
     pub fn check_soon(&mut self) {
@@ -57,15 +65,23 @@ impl Live {
         is_routed: &dyn Fn(u16) -> bool,
     ) -> Option<impl Future<Output = Finding> + use<>> {
         let (port, binds) = (self.route.port, redirect.ebpf().is_none());
-        let taken =
-            !binds && self.listeners.iter().any(|listener| is_routed(listener.address.port()));
+        let taken = !binds
+            && self
+                .listeners
+                .iter()
+                .any(|listener| is_routed(listener.address.port()));
         if !taken {
             self.due.filter(|due| *due <= Instant::now())?;
         }
         self.due = None;
         if self.listeners.is_empty() || taken {
-            let serve =
-                |socket| Ok(Listener::serve(socket, self.forwarder.clone(), workers.clone())?);
+            let serve = |socket| {
+                Ok(Listener::serve(
+                    socket,
+                    self.forwarder.clone(),
+                    workers.clone(),
+                )?)
+            };
             let opened = redirect
                 .listen(port, is_routed)
                 .and_then(|all| all.into_iter().map(serve).collect());
@@ -83,8 +99,11 @@ impl Live {
         }
 
         self.checks += 1;
-        let test =
-            self.listeners.first().map(|first| first.address).filter(|_| binds || !self.verified);
+        let test = self
+            .listeners
+            .first()
+            .map(|first| first.address)
+            .filter(|_| binds || !self.verified);
         let (check, forwarder) = (self.checks, self.forwarder.clone());
         Some(async move {
             let reachable = match test {
@@ -98,9 +117,19 @@ impl Live {
             {
                 let found =
                     tokio::time::timeout(Duration::from_secs(2), plan.registry.addresses()).await;
-                direct = found.ok().and_then(Result::ok).flatten().unwrap_or_default();
+                direct = found
+                    .ok()
+                    .and_then(Result::ok)
+                    .flatten()
+                    .unwrap_or_default();
             }
-            Finding { port, check, forwarder, reachable, direct }
+            Finding {
+                port,
+                check,
+                forwarder,
+                reachable,
+                direct,
+            }
         })
     }
 
@@ -115,8 +144,10 @@ impl Live {
             (None, true) => Ok(()),
             (Some(_), false) => {
                 self.listeners.clear();
-                Err("its private listener receives nothing; a firewall rule diverts loopback ports"
-                    .into())
+                Err(
+                    "its private listener receives nothing; a firewall rule diverts loopback ports"
+                        .into(),
+                )
             }
             (None, false) => Err(format!(
                 "127.0.0.1:{port} is bound but receives nothing, because a NAT rule diverts it, as \
@@ -128,7 +159,9 @@ impl Live {
         }
         self.verified = true;
         if self.problem.take().is_some() {
-            let Backend { origin, service, .. } = &self.route.registry;
+            let Backend {
+                origin, service, ..
+            } = &self.route.registry;
             let to = service
                 .as_ref()
                 .map_or_else(|| origin.to_string(), |name| format!("the Service {name}"));
@@ -146,18 +179,35 @@ impl Live {
             tracing::warn!("route {}: {problem}", self.route.port);
         }
         self.problem = Some(problem);
-        self.due =
-            Some(Instant::now() + if self.listeners.is_empty() { RECHECK / 5 } else { RECHECK });
+        self.due = Some(
+            Instant::now()
+                + if self.listeners.is_empty() {
+                    RECHECK / 5
+                } else {
+                    RECHECK
+                },
+        );
     }
 
     fn addresses(&self) -> Vec<SocketAddr> {
-        self.listeners.iter().map(|listener| listener.address).collect()
+        self.listeners
+            .iter()
+            .map(|listener| listener.address)
+            .collect()
     }
 
     /// The route's state. Taking it also brings the metrics up to date that nothing else sets.
     pub fn status(&self, redirect: &mut Redirect, node_expiry: Option<i64>) -> RouteStatus {
-        let (Route { port, source, registry, policy, .. }, metrics) =
-            (&self.route, &self.forwarder.metrics);
+        let (
+            Route {
+                port,
+                source,
+                registry,
+                policy,
+                ..
+            },
+            metrics,
+        ) = (&self.route, &self.forwarder.metrics);
         let plan = self.forwarder.current();
         let counts = redirect.ebpf().map(|ebpf| ebpf.maps.counts(*port));
         if let Some(counts) = counts {
@@ -168,16 +218,19 @@ impl Live {
         }
         let clients = plan.registry.trust.current();
         metrics.set_expiry("ca", clients.ca_expiry);
-        metrics.set_expiry("client", clients.identity.as_ref().map(|identity| identity.not_after));
+        metrics.set_expiry(
+            "client",
+            clients.identity.as_ref().map(|identity| identity.not_after),
+        );
         metrics.set_expiry("node", node_expiry);
 
         let (mut health, last_error) = self.forwarder.record.summary();
         let known = &plan.registry.endpoints;
         let addresses = match &registry.addresses {
-            Addresses::Resolve => registry
-                .origin
-                .ip()
-                .map_or_else(|| known.resolved(), |ip| vec![(ip, registry.origin.port).into()]),
+            Addresses::Resolve => registry.origin.ip().map_or_else(
+                || known.resolved(),
+                |ip| vec![(ip, registry.origin.port).into()],
+            ),
             Addresses::Endpoints(endpoints) => endpoints.clone(),
             Addresses::Missing(_) => {
                 health = Health::Failing;
@@ -197,7 +250,11 @@ impl Live {
             upstream: registry.origin.to_string(),
             service: registry.service.clone(),
             endpoints: addresses.into_iter().map(endpoint).collect(),
-            health: if self.problem.is_some() { Health::Failing } else { health },
+            health: if self.problem.is_some() {
+                Health::Failing
+            } else {
+                health
+            },
             in_flight: metrics.in_flight.get(),
             bytes: metrics.response_bytes.get(),
             redirects: counts.map_or(0, |counts| counts.proxied + counts.direct),

@@ -63,7 +63,14 @@ impl Inputs {
         let mut trust =
             TrustStore::new().map_err(|error| ConfigError::new("SSL_CERT_FILE", error))?;
         let checked = Checked::new(config, &mut trust)?;
-        Ok(Self { checked, trust, network: Arc::new(Network { egress, ..Network::default() }) })
+        Ok(Self {
+            checked,
+            trust,
+            network: Arc::new(Network {
+                egress,
+                ..Network::default()
+            }),
+        })
     }
 }
 
@@ -87,12 +94,20 @@ impl admin::Subject for Shared {
 }
 
 pub fn run(settings: Settings) -> anyhow::Result<()> {
-    let Inputs { checked, trust, network } = Inputs::read(&settings.sources)?;
+    let Inputs {
+        checked,
+        trust,
+        network,
+    } = Inputs::read(&settings.sources)?;
     for path in &settings.cgroups {
         redirect::cgroup::check(path).map_err(|error| ConfigError::new("--cgroup", error))?;
     }
     let open_trust = |folder: &PathBuf| NodeTrust::open(folder, &settings.state_dir);
-    let node_trust = settings.node_trust_dir.as_ref().map(open_trust).transpose()?;
+    let node_trust = settings
+        .node_trust_dir
+        .as_ref()
+        .map(open_trust)
+        .transpose()?;
 
     // No thread exists yet, so all of them inherit the reduced capabilities.
     let file_limit = sys::raise_file_limit();
@@ -100,17 +115,29 @@ pub fn run(settings: Settings) -> anyhow::Result<()> {
     sys::drop_capabilities().context("cannot drop capabilities")?;
     // The loader parsed the kernel's BTF, which is megabytes.
     sys::trim_heap();
-    tracing::info!(version = crate::VERSION, redirect = redirect.name(), "starting");
+    tracing::info!(
+        version = crate::VERSION,
+        redirect = redirect.name(),
+        "starting"
+    );
 
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     let outcome = runtime.block_on(async {
         if let Some(ebpf) = redirect.ebpf() {
             ebpf.relay_log()?;
         }
         let metrics = Metrics::new(redirect.name());
         let workers = Workers::start(file_limit, metrics.refused.clone())?;
-        let table =
-            Table::new(redirect, trust, node_trust, network, workers.clone(), metrics.clone());
+        let table = Table::new(
+            redirect,
+            trust,
+            node_trust,
+            network,
+            workers.clone(),
+            metrics.clone(),
+        );
         let table = Shared(Arc::new(Mutex::new(table)));
 
         let admin = admin::Admin::new(table.clone(), metrics.clone());
@@ -175,8 +202,10 @@ fn stop_on_signal(
     workers: &Workers,
     limit: Duration,
 ) -> std::io::Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}

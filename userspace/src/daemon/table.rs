@@ -53,8 +53,11 @@ impl Table {
         workers: Arc<Workers>,
         metrics: Arc<Metrics>,
     ) -> Self {
-        let fallback =
-            if let Redirect::Bind { fallback } = &redirect { fallback.clone() } else { None };
+        let fallback = if let Redirect::Bind { fallback } = &redirect {
+            fallback.clone()
+        } else {
+            None
+        };
         let mut table = Self {
             redirect,
             trust,
@@ -72,7 +75,15 @@ impl Table {
         table
     }
 
-    pub fn reconcile(&mut self, Desired { mut routes, unsynced, mut warnings, .. }: Desired) {
+    pub fn reconcile(
+        &mut self,
+        Desired {
+            mut routes,
+            unsynced,
+            mut warnings,
+            ..
+        }: Desired,
+    ) {
         match self.phase {
             // Pulls in flight still want current endpoints, but nothing new opens.
             Phase::Draining => routes.retain(|port, _| self.live.contains_key(port)),
@@ -80,7 +91,10 @@ impl Table {
             _ => self.phase = Phase::Synced,
         }
         let mut ports_changed = false;
-        for (port, gone) in self.live.extract_if(.., |port, _| !routes.contains_key(port)) {
+        for (port, gone) in self
+            .live
+            .extract_if(.., |port, _| !routes.contains_key(port))
+        {
             if let Some(ebpf) = self.redirect.ebpf() {
                 ebpf.maps.remove(port);
             }
@@ -89,13 +103,17 @@ impl Table {
             ports_changed = true;
             tracing::info!("route {port}: released");
         }
-        *self.network.routed.write().unwrap_or_else(PoisonError::into_inner) =
-            routes.keys().copied().collect();
+        *self
+            .network
+            .routed
+            .write()
+            .unwrap_or_else(PoisonError::into_inner) = routes.keys().copied().collect();
 
         for (port, route) in routes {
             if route.policy.mode == Mode::Direct && self.redirect.ebpf().is_none() {
-                warnings
-                    .push(format!("route {port}: `mode: direct` needs eBPF; forwarding instead"));
+                warnings.push(format!(
+                    "route {port}: `mode: direct` needs eBPF; forwarding instead"
+                ));
             }
             if self.live.get(&port).is_some_and(|live| live.route == route) {
                 continue;
@@ -121,16 +139,29 @@ impl Table {
     }
 
     fn plan(&mut self, route: &Route) -> Result<Plan, TrustError> {
-        let old = self.live.get(&route.port).map(|live| live.forwarder.current());
+        let old = self
+            .live
+            .get(&route.port)
+            .map(|live| live.forwarder.current());
         let mut peer = |backend: &Backend, old: Option<&Peer>| {
             let trust = self.trust.get(&backend.tls.files)?;
             let learnt = old.map(|old| old.endpoints.clone()).unwrap_or_default();
-            Ok(Peer::new(backend.clone(), trust, &route.policy.proxy, learnt, self.network.clone()))
+            Ok(Peer::new(
+                backend.clone(),
+                trust,
+                &route.policy.proxy,
+                learnt,
+                self.network.clone(),
+            ))
         };
         let old_realm = old.as_ref().and_then(|old| old.realm.as_ref());
         Ok(Plan {
             registry: peer(&route.registry, old.as_ref().map(|old| &old.registry))?,
-            realm: route.realm.as_ref().map(|realm| peer(realm, old_realm)).transpose()?,
+            realm: route
+                .realm
+                .as_ref()
+                .map(|realm| peer(realm, old_realm))
+                .transpose()?,
             policy: route.policy.clone(),
             server: self.node_trust.as_ref().map(NodeTrust::server),
         })
@@ -143,21 +174,33 @@ impl Table {
         if self.phase == Phase::Draining || findings.len() > AT_ONCE / 2 {
             return;
         }
-        let routed = self.network.routed.read().unwrap_or_else(PoisonError::into_inner);
+        let routed = self
+            .network
+            .routed
+            .read()
+            .unwrap_or_else(PoisonError::into_inner);
         let waits = |live: &Live| {
             live.listeners.is_empty() && self.unpublished.contains_key(&live.route.port)
         };
-        let due = self.live.values_mut().filter(|live| !waits(live)).filter_map(|live| {
-            live.check(&mut self.redirect, &self.workers, &|port| routed.contains(&port))
-        });
+        let due = self
+            .live
+            .values_mut()
+            .filter(|live| !waits(live))
+            .filter_map(|live| {
+                live.check(&mut self.redirect, &self.workers, &|port| {
+                    routed.contains(&port)
+                })
+            });
         for check in due.take(AT_ONCE / 2) {
             findings.spawn(check);
         }
     }
 
     pub fn conclude(&mut self, finding: &Finding) {
-        if let Some(live) =
-            self.live.get_mut(&finding.port).filter(|_| self.phase != Phase::Draining)
+        if let Some(live) = self
+            .live
+            .get_mut(&finding.port)
+            .filter(|_| self.phase != Phase::Draining)
         {
             live.conclude(finding, &mut self.redirect);
         }
@@ -170,33 +213,59 @@ impl Table {
         }
         self.report("trust", self.trust.warnings());
         self.publish_certificates();
-        if let Some(ebpf) = self.redirect.ebpf().filter(|_| self.phase != Phase::Draining) {
+        if let Some(ebpf) = self
+            .redirect
+            .ebpf()
+            .filter(|_| self.phase != Phase::Draining)
+        {
             self.attach_error = ebpf.attach().err().map(|error| format!("{error:#}"));
             self.report("attach", self.attach_error.clone());
         }
     }
 
     fn publish_certificates(&mut self) {
-        let Some(node_trust) = &mut self.node_trust else { return };
+        let Some(node_trust) = &mut self.node_trust else {
+            return;
+        };
         let (ports, before): (Vec<u16>, _) =
             (self.live.keys().copied().collect(), node_trust.server());
         self.unpublished = node_trust.sync(&ports).unwrap_or_else(|error| {
-            ports.iter().map(|&port| (port, format!("{error:#}"))).collect()
+            ports
+                .iter()
+                .map(|&port| (port, format!("{error:#}")))
+                .collect()
         });
         if !Arc::ptr_eq(&before, &node_trust.server()) {
-            for route in self.live.values().map(|live| live.route.clone()).collect::<Vec<_>>() {
+            for route in self
+                .live
+                .values()
+                .map(|live| live.route.clone())
+                .collect::<Vec<_>>()
+            {
                 if let Ok(plan) = self.plan(&route) {
-                    self.live[&route.port].forwarder.plan.send_replace(Arc::new(plan));
+                    self.live[&route.port]
+                        .forwarder
+                        .plan
+                        .send_replace(Arc::new(plan));
                 }
             }
         }
-        self.report("node trust", self.unpublished.values().take(5).cloned().collect::<Vec<_>>());
+        self.report(
+            "node trust",
+            self.unpublished
+                .values()
+                .take(5)
+                .cloned()
+                .collect::<Vec<_>>(),
+        );
     }
 
     /// Replaces one reporter's warnings, and logs those that are new.
     fn report(&mut self, reporter: &'static str, warnings: impl IntoIterator<Item = String>) {
-        let (old, new) =
-            (self.warnings.entry(reporter).or_default(), BTreeSet::from_iter(warnings));
+        let (old, new) = (
+            self.warnings.entry(reporter).or_default(),
+            BTreeSet::from_iter(warnings),
+        );
         for warning in new.difference(old) {
             tracing::warn!("{}", crate::text::one_line(warning));
         }
@@ -210,7 +279,10 @@ impl Table {
             ebpf.detach();
         }
         self.live.values().for_each(|live| live.forwarder.close());
-        self.live.values_mut().flat_map(|live| std::mem::take(&mut live.listeners)).collect()
+        self.live
+            .values_mut()
+            .flat_map(|live| std::mem::take(&mut live.listeners))
+            .collect()
     }
 
     /// Withdraws the node's certificate, unless a successor relies on it.
@@ -228,15 +300,24 @@ impl Table {
         reasons.extend(self.attach_error.clone());
         reasons.extend(self.live.iter().filter_map(|(port, live)| {
             let problem = live.problem.as_ref()?;
-            Some(format!("route {port}: {}", self.unpublished.get(port).unwrap_or(problem)))
+            Some(format!(
+                "route {port}: {}",
+                self.unpublished.get(port).unwrap_or(problem)
+            ))
         }));
         reasons
     }
 
     pub fn status(&mut self) -> Status {
-        let (waiting_for, expiry) =
-            (self.waiting_for(), self.node_trust.as_ref().map(NodeTrust::expiry));
-        let cgroups = self.redirect.ebpf().into_iter().flat_map(|ebpf| ebpf.cgroups());
+        let (waiting_for, expiry) = (
+            self.waiting_for(),
+            self.node_trust.as_ref().map(NodeTrust::expiry),
+        );
+        let cgroups = self
+            .redirect
+            .ebpf()
+            .into_iter()
+            .flat_map(|ebpf| ebpf.cgroups());
         let status = Status {
             version: crate::VERSION.into(),
             cgroups: cgroups.map(|path| path.display().to_string()).collect(),
@@ -251,7 +332,9 @@ impl Table {
                 .collect(),
         };
         self.metrics.ready.set(status.ready.into());
-        self.metrics.warnings.set(status.warnings.len().try_into().unwrap_or(i64::MAX));
+        self.metrics
+            .warnings
+            .set(status.warnings.len().try_into().unwrap_or(i64::MAX));
         status
     }
 }

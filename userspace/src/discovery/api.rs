@@ -17,9 +17,15 @@ pub fn client(mut config: Config, read_timeout: Duration) -> Result<Client, Stri
 /// all, when it does not know the scheme.
 fn proxy(config: &Config, exempt: &NoProxy) -> Result<Option<http::Uri>, String> {
     let server = &config.cluster_url;
-    let host = server.host().unwrap_or("").trim_matches(['[', ']']).to_ascii_lowercase();
+    let host = server
+        .host()
+        .unwrap_or("")
+        .trim_matches(['[', ']'])
+        .to_ascii_lowercase();
     let applies = |_: &&http::Uri| !exempt.matches(&host, server.port_u16().unwrap_or(443));
-    let Some(url) = config.proxy_url.as_ref().filter(applies) else { return Ok(None) };
+    let Some(url) = config.proxy_url.as_ref().filter(applies) else {
+        return Ok(None);
+    };
     let usable = match url.scheme_str() {
         Some("http" | "https") => Some(url.clone()),
         Some(_) => None,
@@ -47,6 +53,10 @@ mod tests {
             via("ann:hunter2@proxy:3128", "other"),
             Ok(Some("http://ann:hunter2@proxy:3128/".into()))
         );
-        assert!(!via("socks5://ann:hunter2@proxy", "").unwrap_err().contains("hunter2"));
+        assert!(
+            !via("socks5://ann:hunter2@proxy", "")
+                .unwrap_err()
+                .contains("hunter2")
+        );
     }
 }

@@ -32,7 +32,12 @@ impl<T> Listing<T> {
 
 impl<T> Default for Listing<T> {
     fn default() -> Self {
-        Self { items: BTreeMap::new(), synced: false, forbidden: false, problem: None }
+        Self {
+            items: BTreeMap::new(),
+            synced: false,
+            forbidden: false,
+            problem: None,
+        }
     }
 }
 
@@ -70,13 +75,24 @@ impl From<core::Service> for Service {
                     .node_port
                     .and_then(|port| port.try_into().ok())
                     .filter(|&port| port != 0),
-                https: port.app_protocol.as_ref().unwrap_or(&name).eq_ignore_ascii_case("https"),
+                https: port
+                    .app_protocol
+                    .as_ref()
+                    .unwrap_or(&name)
+                    .eq_ignore_ascii_case("https"),
                 name,
             })
         });
-        let cluster_ips =
-            spec.cluster_ips.iter().flatten().filter_map(|ip| ip.parse().ok()).collect();
-        Self { cluster_ips, ports: ports.collect() }
+        let cluster_ips = spec
+            .cluster_ips
+            .iter()
+            .flatten()
+            .filter_map(|ip| ip.parse().ok())
+            .collect();
+        Self {
+            cluster_ips,
+            ports: ports.collect(),
+        }
     }
 }
 
@@ -91,8 +107,10 @@ pub struct Slice {
 
 impl From<discovery::EndpointSlice> for Slice {
     fn from(slice: discovery::EndpointSlice) -> Self {
-        let service =
-            slice.metadata.labels.and_then(|mut l| l.remove("kubernetes.io/service-name"));
+        let service = slice
+            .metadata
+            .labels
+            .and_then(|mut l| l.remove("kubernetes.io/service-name"));
         let ips: Vec<IpAddr> = slice
             .endpoints
             .iter()
@@ -107,8 +125,17 @@ impl From<discovery::EndpointSlice> for Slice {
             }
         }
         let node = Some(crate::sys::node_name());
-        let here = slice.endpoints.iter().filter(|endpoint| endpoint.node_name == node);
-        let local = here.filter_map(|endpoint| endpoint.addresses.first()?.parse().ok()).collect();
-        Self { service: service.unwrap_or_default(), ready, local }
+        let here = slice
+            .endpoints
+            .iter()
+            .filter(|endpoint| endpoint.node_name == node);
+        let local = here
+            .filter_map(|endpoint| endpoint.addresses.first()?.parse().ok())
+            .collect();
+        Self {
+            service: service.unwrap_or_default(),
+            ready,
+            local,
+        }
     }
 }

@@ -26,10 +26,15 @@ pub struct Checked {
 impl Checked {
     pub fn new(config: Config, store: &mut TrustStore) -> Result<Self, ConfigError> {
         let load = |(place, tls): (&str, &crate::route::TlsSettings)| {
-            store.get(&tls.files).map_err(|error| ConfigError::new(place, error))
+            store
+                .get(&tls.files)
+                .map_err(|error| ConfigError::new(place, error))
         };
         let trust = config.tls_settings().map(load).collect::<Result<_, _>>()?;
-        Ok(Self { config, _trust: trust })
+        Ok(Self {
+            config,
+            _trust: trust,
+        })
     }
 }
 
@@ -47,8 +52,14 @@ impl Discovery {
     /// Needs a runtime.
     pub fn start(sources: Sources, checked: Checked) -> Self {
         let (seen, watches) = ((Ok(Vec::new()), false), BTreeMap::new());
-        let mut discovery =
-            Self { sources, checked, seen, broken: None, watches, changed: Arc::default() };
+        let mut discovery = Self {
+            sources,
+            checked,
+            seen,
+            broken: None,
+            watches,
+            changed: Arc::default(),
+        };
         discovery.sync_watches();
         discovery
     }
@@ -67,14 +78,19 @@ impl Discovery {
     }
 
     pub fn desired(&self) -> Desired {
-        let states: Vec<_> =
-            self.watches.iter().map(|(name, watch)| (name.as_str(), watch.state())).collect();
+        let states: Vec<_> = self
+            .watches
+            .iter()
+            .map(|(name, watch)| (name.as_str(), watch.state()))
+            .collect();
         let mut desired = resolve::resolve(
             &self.checked.config,
             states.iter().map(|(name, state)| (*name, &**state)),
         );
         desired.warnings.extend(
-            self.broken.iter().map(|error| format!("{error}; keeping the last good config")),
+            self.broken
+                .iter()
+                .map(|error| format!("{error}; keeping the last good config")),
         );
         desired
     }

@@ -27,24 +27,43 @@ pub fn resolve<'a>(
     config: &Config,
     namespaces: impl Iterator<Item = (&'a str, &'a Namespace)>,
 ) -> Desired {
-    let views: BTreeMap<&str, View> =
-        namespaces.map(|(name, state)| (name, View::new(name, state))).collect();
+    let views: BTreeMap<&str, View> = namespaces
+        .map(|(name, state)| (name, View::new(name, state)))
+        .collect();
     let mut desired = Desired::default();
     for (name, View { state, .. }) in &views {
         if !state.services.synced || !(state.slices.synced || state.slices.forbidden) {
-            let why = state.services.problem.as_ref().or(state.slices.problem.as_ref());
+            let why = state
+                .services
+                .problem
+                .as_ref()
+                .or(state.slices.problem.as_ref());
             let why = why.map_or("no answer yet", String::as_str);
-            desired.unsynced.push(format!("the first list of the namespace {name}: {why}"));
+            desired
+                .unsynced
+                .push(format!("the first list of the namespace {name}: {why}"));
         }
-        desired.local.extend(state.slices.items.values().flat_map(|slice| &slice.local));
-        desired.warnings.extend(state.services.problem.clone());
-        let instead = if state.slices.forbidden { "; using ClusterIPs instead" } else { "" };
         desired
-            .warnings
-            .extend(state.slices.problem.as_ref().map(|problem| format!("{problem}{instead}")));
+            .local
+            .extend(state.slices.items.values().flat_map(|slice| &slice.local));
+        desired.warnings.extend(state.services.problem.clone());
+        let instead = if state.slices.forbidden {
+            "; using ClusterIPs instead"
+        } else {
+            ""
+        };
+        desired.warnings.extend(
+            state
+                .slices
+                .problem
+                .as_ref()
+                .map(|problem| format!("{problem}{instead}")),
+        );
     }
 
-    let Desired { routes, warnings, .. } = &mut desired;
+    let Desired {
+        routes, warnings, ..
+    } = &mut desired;
     for route in &config.routes {
         let mut backend = |Target { location, tls }: &Target| match location {
             Location::Url(origin) => Backend::at(origin.clone(), tls.clone().unwrap_or_default()),
@@ -54,7 +73,16 @@ pub fn resolve<'a>(
         };
         let (registry, realm) = (backend(&route.registry), route.realm.as_ref().map(backend));
         let (port, source, policy) = (route.port, route.place.clone(), route.policy.clone());
-        routes.insert(port, Route { port, source, registry, realm, policy });
+        routes.insert(
+            port,
+            Route {
+                port,
+                source,
+                registry,
+                realm,
+                policy,
+            },
+        );
     }
 
     for entry in &config.discover {
@@ -73,7 +101,13 @@ pub fn resolve<'a>(
                 let registry = view.backend(name, service, exposed, entry.tls.as_ref(), warnings);
                 routes.insert(
                     port,
-                    Route { port, source, registry, realm: None, policy: entry.policy.clone() },
+                    Route {
+                        port,
+                        source,
+                        registry,
+                        realm: None,
+                        policy: entry.policy.clone(),
+                    },
                 );
             }
         }
@@ -92,9 +126,16 @@ impl<'a> View<'a> {
     fn new(name: &'a str, state: &'a Namespace) -> Self {
         let mut slices: HashMap<_, Vec<_>> = HashMap::new();
         for slice in state.slices.items.values() {
-            slices.entry(slice.service.as_str()).or_default().push(slice);
+            slices
+                .entry(slice.service.as_str())
+                .or_default()
+                .push(slice);
         }
-        Self { name, state, slices }
+        Self {
+            name,
+            state,
+            slices,
+        }
     }
 
     fn named(
@@ -103,7 +144,11 @@ impl<'a> View<'a> {
         tls: Option<&TlsSettings>,
         warnings: &mut Vec<String>,
     ) -> Backend {
-        let ServiceRef { namespace, name, port } = wanted;
+        let ServiceRef {
+            namespace,
+            name,
+            port,
+        } = wanted;
         let missing = |why: String| Backend {
             addresses: Addresses::Missing(why),
             service: Some(format!("{namespace}/{name}")),
@@ -120,13 +165,17 @@ impl<'a> View<'a> {
             });
         };
         let matches = |p: &&Port| {
-            port.as_ref().is_none_or(|port| *port == p.name || *port == p.number.to_string())
+            port.as_ref()
+                .is_none_or(|port| *port == p.name || *port == p.number.to_string())
         };
         if let [only] = service.ports.iter().filter(matches).collect::<Vec<_>>()[..] {
             return self.backend(name, service, only, tls, warnings);
         }
-        let offered: Vec<_> =
-            service.ports.iter().map(|p| format!("{} {}", p.name, p.number)).collect();
+        let offered: Vec<_> = service
+            .ports
+            .iter()
+            .map(|p| format!("{} {}", p.name, p.number))
+            .collect();
         let problem = format!(
             "`service.port` must name one TCP port of the Service {namespace}/{name}, which has [{}]",
             offered.join(", ")
@@ -136,11 +185,23 @@ impl<'a> View<'a> {
     }
 
     fn origin(&self, name: &str, port: &Port, tls: Option<&TlsSettings>) -> Origin {
-        let scheme = if tls.is_some() || port.https { Scheme::Https } else { Scheme::Http };
+        let scheme = if tls.is_some() || port.https {
+            Scheme::Https
+        } else {
+            Scheme::Http
+        };
         let host = tls.and_then(|tls| tls.server_name.clone());
         let host = host.unwrap_or_else(|| format!("{name}.{}.svc", self.name));
         let unknown = if scheme == Scheme::Https { 443 } else { 80 };
-        Origin { scheme, host, port: if port.number == 0 { unknown } else { port.number } }
+        Origin {
+            scheme,
+            host,
+            port: if port.number == 0 {
+                unknown
+            } else {
+                port.number
+            },
+        }
     }
 
     fn backend(
@@ -153,10 +214,21 @@ impl<'a> View<'a> {
     ) -> Backend {
         let namespace = self.name;
         let mut endpoints: Vec<SocketAddr> = if self.state.slices.forbidden {
-            service.cluster_ips.iter().map(|&ip| (ip, port.number).into()).collect()
+            service
+                .cluster_ips
+                .iter()
+                .map(|&ip| (ip, port.number).into())
+                .collect()
         } else {
-            let all = self.slices.get(name).into_iter().flatten().flat_map(|slice| &slice.ready);
-            all.filter(|(of, _)| *of == port.name).map(|(_, address)| *address).collect()
+            let all = self
+                .slices
+                .get(name)
+                .into_iter()
+                .flatten()
+                .flat_map(|slice| &slice.ready);
+            all.filter(|(of, _)| *of == port.name)
+                .map(|(_, address)| *address)
+                .collect()
         };
         endpoints.retain(|endpoint| {
             let refuse = |why| format!("ignoring the endpoint {endpoint} of the Service {namespace}/{name}, which is {why}");
@@ -178,7 +250,9 @@ impl<'a> View<'a> {
             aliases: hosts.map(|host| (host, port.number)).collect(),
             tls: tls.cloned().unwrap_or_default(),
             addresses: if endpoints.is_empty() {
-                Addresses::Missing(format!("the Service {namespace}/{name} has no ready endpoints"))
+                Addresses::Missing(format!(
+                    "the Service {namespace}/{name} has no ready endpoints"
+                ))
             } else {
                 Addresses::Endpoints(endpoints)
             },
@@ -203,23 +277,36 @@ mod tests {
             cluster_ips: vec!["fd00:96::9".parse().unwrap()],
             ports: vec![port("http", 80, Some(31999)), port("https", 443, None)],
         };
-        let ready =
-            endpoints.iter().map(|address| ("http".to_owned(), address.parse().unwrap())).collect();
+        let ready = endpoints
+            .iter()
+            .map(|address| ("http".to_owned(), address.parse().unwrap()))
+            .collect();
         state.services.items.insert("reg".into(), service);
-        state
-            .slices
-            .items
-            .insert("reg-1".into(), Slice { service: "reg".into(), ready, local: Vec::new() });
+        state.slices.items.insert(
+            "reg-1".into(),
+            Slice {
+                service: "reg".into(),
+                ready,
+                local: Vec::new(),
+            },
+        );
         (state.services.synced, state.slices.synced) = (true, true);
         state
     }
 
     fn desired(yaml: &str, state: &Namespace) -> Desired {
-        resolve(&Sources::default().combine(yaml.as_bytes()).unwrap(), [("ns", state)].into_iter())
+        resolve(
+            &Sources::default().combine(yaml.as_bytes()).unwrap(),
+            [("ns", state)].into_iter(),
+        )
     }
 
     fn endpoints(list: &[&str]) -> Addresses {
-        Addresses::Endpoints(list.iter().map(|address| address.parse().unwrap()).collect())
+        Addresses::Endpoints(
+            list.iter()
+                .map(|address| address.parse().unwrap())
+                .collect(),
+        )
     }
 
     #[test]
@@ -242,22 +329,36 @@ mod tests {
     fn a_configured_port_beats_a_discovered_one() {
         let yaml =
             "{routes: [{port: 31999, upstream: 'https://own'}], discover: [{namespace: ns}]}";
-        assert_eq!(desired(yaml, &namespace(&[])).routes[&31999].registry.origin.host, "own");
+        assert_eq!(
+            desired(yaml, &namespace(&[])).routes[&31999]
+                .registry
+                .origin
+                .host,
+            "own"
+        );
     }
 
     #[test]
     fn a_port_called_https_is_never_spoken_to_in_the_clear() {
         let yaml = "routes: [{port: 1, service: {namespace: ns, name: reg, port: 443}}]";
         assert_eq!(
-            desired(yaml, &namespace(&[])).routes[&1].registry.origin.to_string(),
+            desired(yaml, &namespace(&[])).routes[&1]
+                .registry
+                .origin
+                .to_string(),
             "https://reg.ns.svc"
         );
     }
 
     #[test]
     fn an_ambiguous_port_lists_the_choices() {
-        let desired =
-            desired("routes: [{port: 1, service: {namespace: ns, name: reg}}]", &namespace(&[]));
-        assert!(desired.warnings[0].ends_with("which has [http 80, https 443]"), "{desired:?}");
+        let desired = desired(
+            "routes: [{port: 1, service: {namespace: ns, name: reg}}]",
+            &namespace(&[]),
+        );
+        assert!(
+            desired.warnings[0].ends_with("which has [http 80, https 443]"),
+            "{desired:?}"
+        );
     }
 }

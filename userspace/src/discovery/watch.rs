@@ -43,15 +43,29 @@ struct Shared {
 
 impl Watch {
     pub fn start(name: String, changed: Arc<Notify>) -> Self {
-        let shared = Arc::new(Shared { name, state: Mutex::default(), changed });
+        let shared = Arc::new(Shared {
+            name,
+            state: Mutex::default(),
+            changed,
+        });
         let mut tasks = JoinSet::new();
-        tasks.spawn(follow::<Service, _>(shared.clone(), |state| &mut state.services));
-        tasks.spawn(follow::<EndpointSlice, _>(shared.clone(), |state| &mut state.slices));
-        Self { shared, _tasks: tasks }
+        tasks.spawn(follow::<Service, _>(shared.clone(), |state| {
+            &mut state.services
+        }));
+        tasks.spawn(follow::<EndpointSlice, _>(shared.clone(), |state| {
+            &mut state.slices
+        }));
+        Self {
+            shared,
+            _tasks: tasks,
+        }
     }
 
     pub fn state(&self) -> MutexGuard<'_, Namespace> {
-        self.shared.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.shared
+            .state
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -59,7 +73,9 @@ type Pick<T> = fn(&mut Namespace) -> &mut Listing<T>;
 
 impl Shared {
     fn update<T>(&self, pick: Pick<T>, change: impl FnOnce(&mut Listing<T>)) {
-        change(pick(&mut self.state.lock().unwrap_or_else(PoisonError::into_inner)));
+        change(pick(
+            &mut self.state.lock().unwrap_or_else(PoisonError::into_inner),
+        ));
         self.changed.notify_one();
     }
 }
@@ -124,9 +140,13 @@ async fn session<K: Watchable, T: From<K>>(
         Ok(client) => client,
         Err(why) => return Ending::Failed(why),
     };
-    let settings = watcher::Config::default().any_semantic().timeout(WATCH_SECONDS);
-    let mut events =
-        std::pin::pin!(watcher::watcher(Api::<K>::namespaced(client, &shared.name), settings));
+    let settings = watcher::Config::default()
+        .any_semantic()
+        .timeout(WATCH_SECONDS);
+    let mut events = std::pin::pin!(watcher::watcher(
+        Api::<K>::namespaced(client, &shared.name),
+        settings
+    ));
     // A list replaces what we have only once it is whole.
     let mut listed = BTreeMap::new();
     loop {
@@ -139,7 +159,11 @@ async fn session<K: Watchable, T: From<K>>(
                 *synced_at = Some(Instant::now());
                 let items = std::mem::take(&mut listed);
                 shared.update(pick, |listing| {
-                    *listing = Listing { items, synced: true, ..Listing::default() }
+                    *listing = Listing {
+                        items,
+                        synced: true,
+                        ..Listing::default()
+                    }
                 });
             }
             Ok(Some(Event::Apply(object))) => {

@@ -16,10 +16,16 @@ const UNTOUCHED: &str = "without towline";
 pub async fn untouched(port: u16, node: &Node, served: bool) -> Step {
     let address = SocketAddr::from(([127, 0, 0, 1], port));
     if served && !node.ebpf {
-        return Step::ok(UNTOUCHED, format!("not tried, since towline itself binds {address}"));
+        return Step::ok(
+            UNTOUCHED,
+            format!("not tried, since towline itself binds {address}"),
+        );
     }
-    let held = TcpSocket::new_v4()
-        .and_then(|socket| socket.set_reuseaddr(true).and_then(|()| socket.bind(address)));
+    let held = TcpSocket::new_v4().and_then(|socket| {
+        socket
+            .set_reuseaddr(true)
+            .and_then(|()| socket.bind(address))
+    });
     let held = held.is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse);
     let (what, bindable) = match ask(address, served, PATIENCE).await {
         Ok(line) if line.starts_with("HTTP/") => {
@@ -42,7 +48,11 @@ pub async fn untouched(port: u16, node: &Node, served: bool) -> Step {
     };
     let finding = format!(
         "{address} {what}{}",
-        if held { ", and another process holds the port" } else { "" }
+        if held {
+            ", and another process holds the port"
+        } else {
+            ""
+        }
     );
     if node.ebpf || bindable {
         return Step::ok(UNTOUCHED, finding);
@@ -57,13 +67,21 @@ pub async fn untouched(port: u16, node: &Node, served: bool) -> Step {
 pub async fn through_towline(port: u16) -> Step {
     const STEP: &str = "with towline";
     // Long enough for a held request's 503, which names its cause.
-    match ask(([127, 0, 0, 1], port).into(), false, Duration::from_secs(25)).await {
+    match ask(
+        ([127, 0, 0, 1], port).into(),
+        false,
+        Duration::from_secs(25),
+    )
+    .await
+    {
         Ok(line) if matches!(line.split(' ').nth(1), Some("200" | "401")) => {
             Step::ok(STEP, format!("GET /v2/ answers {}", line.trim()))
         }
-        Ok(line) => {
-            Step::fail(STEP, format!("GET /v2/ answers {}", line.trim()), "see the daemon's log")
-        }
+        Ok(line) => Step::fail(
+            STEP,
+            format!("GET /v2/ answers {}", line.trim()),
+            "see the daemon's log",
+        ),
         Err(error) => Step::fail(
             STEP,
             format!("127.0.0.1:{port} fails: {error}"),
@@ -84,7 +102,9 @@ async fn ask(address: SocketAddr, bypass: bool, limit: Duration) -> io::Result<S
             format!("GET /v2/ HTTP/1.1\r\nhost: {address}\r\nconnection: close\r\n\r\n").as_bytes(),
         )
         .await?;
-        BufReader::new(tcp.take(600)).read_until(b'\n', &mut line).await?;
+        BufReader::new(tcp.take(600))
+            .read_until(b'\n', &mut line)
+            .await?;
         Ok(String::from_utf8_lossy(&line).into_owned())
     };
     timeout(limit, exchange).await?

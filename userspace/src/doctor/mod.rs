@@ -58,9 +58,15 @@ impl Step {
         problem: impl AsRef<str>,
         otherwise: &str,
     ) -> Self {
-        let (detail, remedy) =
-            problem.as_ref().split_once("; ").unwrap_or((problem.as_ref(), otherwise));
-        Self { verdict, remedy: Some(text::one_line(remedy)), ..Self::ok(step, detail) }
+        let (detail, remedy) = problem
+            .as_ref()
+            .split_once("; ")
+            .unwrap_or((problem.as_ref(), otherwise));
+        Self {
+            verdict,
+            remedy: Some(text::one_line(remedy)),
+            ..Self::ok(step, detail)
+        }
     }
 
     fn fail(step: &'static str, problem: impl AsRef<str>, otherwise: &str) -> Self {
@@ -74,27 +80,48 @@ pub async fn examine(
     admin: &admin::Address,
     mut report: impl FnMut(Step),
 ) -> anyhow::Result<()> {
-    let Inputs { checked, mut trust, network } = Inputs::read(&settings.sources)?;
+    let Inputs {
+        checked,
+        mut trust,
+        network,
+    } = Inputs::read(&settings.sources)?;
     let daemon = admin.status().ok();
     let node = node::examine(&settings, daemon.as_ref(), &mut report);
-    describe_daemon(daemon.as_ref()).into_iter().for_each(&mut report);
+    describe_daemon(daemon.as_ref())
+        .into_iter()
+        .for_each(&mut report);
 
     let desired = discover(Discovery::start(settings.sources, checked)).await;
     for problem in &desired.unsynced {
-        let cause = problem.split_once(": ").map_or(problem.as_str(), |(_, cause)| cause);
-        report(Step::fail("discovery", cause, "check the API server, and grant what it refuses"));
+        let cause = problem
+            .split_once(": ")
+            .map_or(problem.as_str(), |(_, cause)| cause);
+        report(Step::fail(
+            "discovery",
+            cause,
+            "check the API server, and grant what it refuses",
+        ));
     }
-    for warning in desired
-        .warnings
-        .iter()
-        .filter(|warning| !desired.unsynced.iter().any(|known| known.ends_with(*warning)))
-    {
-        report(Step::bad(Verdict::Warn, "discovery", warning, "check the Service"));
+    for warning in desired.warnings.iter().filter(|warning| {
+        !desired
+            .unsynced
+            .iter()
+            .any(|known| known.ends_with(*warning))
+    }) {
+        report(Step::bad(
+            Verdict::Warn,
+            "discovery",
+            warning,
+            "check the Service",
+        ));
     }
 
     // Without routes of its own, doctor still tries the daemon's from the outside.
-    let served: Vec<_> =
-        daemon.iter().flat_map(|status| &status.routes).map(|route| route.port).collect();
+    let served: Vec<_> = daemon
+        .iter()
+        .flat_map(|status| &status.routes)
+        .map(|route| route.port)
+        .collect();
     let mut routes: std::collections::BTreeMap<_, _> =
         served.iter().map(|&port| (port, None)).collect();
     for (port, route) in &desired.routes {
@@ -128,7 +155,10 @@ pub async fn examine(
         {
             steps.push(loopback::through_towline(port).await);
         }
-        stream::iter(steps.into_iter().map(move |step| Step { route: Some(port), ..step }))
+        stream::iter(steps.into_iter().map(move |step| Step {
+            route: Some(port),
+            ..step
+        }))
     };
     stream::iter(routes)
         .map(examine)
@@ -152,12 +182,17 @@ fn describe_daemon(daemon: Option<&Status>) -> Vec<Step> {
         )];
     };
     let state = match status.waiting_for.first() {
-        Some(reason) => {
-            Step::fail("daemon", format!("not ready, waiting for {reason}"), "see the steps below")
-        }
+        Some(reason) => Step::fail(
+            "daemon",
+            format!("not ready, waiting for {reason}"),
+            "see the steps below",
+        ),
         None => Step::ok(
             "daemon",
-            format!("towline {} is ready, with redirect {}", status.version, status.redirect),
+            format!(
+                "towline {} is ready, with redirect {}",
+                status.version, status.redirect
+            ),
         ),
     };
     let warnings = status

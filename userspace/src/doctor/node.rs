@@ -47,8 +47,14 @@ pub fn examine(
     report: &mut impl FnMut(Step),
 ) -> Node {
     if settings.redirect == Choice::Bind {
-        report(Step::ok("kernel", "--redirect bind needs no eBPF, capability or cgroup"));
-        return Node { ebpf: false, redirects_us: true };
+        report(Step::ok(
+            "kernel",
+            "--redirect bind needs no eBPF, capability or cgroup",
+        ));
+        return Node {
+            ebpf: false,
+            redirects_us: true,
+        };
     }
     let running = daemon.map(|status| status.redirect == "ebpf");
     // `auto` falls back, and what doctor itself lacks does not harm a daemon that has it.
@@ -73,13 +79,19 @@ pub fn examine(
         Err(_) => kernel.map(|()| format!("Linux {release} is recent enough")),
     };
     let mut usable = passes("kernel", loads);
-    usable &= passes("capabilities", capable.map(|()| "BPF and NET_ADMIN are there".into()));
+    usable &= passes(
+        "capabilities",
+        capable.map(|()| "BPF and NET_ADMIN are there".into()),
+    );
     let cgroups = match daemon.filter(|_| running == Some(true)) {
         Some(status) => Ok(status.cgroups.iter().map(PathBuf::from).collect()),
         None => Placement::find(&settings.cgroups).map(|placement| placement.cgroups()),
     };
     let covered: Vec<PathBuf> = cgroups.as_ref().map_or_else(|_| Vec::new(), Clone::clone);
-    usable &= passes("cgroup", cgroups.map(|all| format!("cgroup v2, covering {}", list(&all))));
+    usable &= passes(
+        "cgroup",
+        cgroups.map(|all| format!("cgroup v2, covering {}", list(&all))),
+    );
 
     let ebpf = running.unwrap_or(usable);
     if ebpf {
@@ -88,13 +100,19 @@ pub fn examine(
     }
     Node {
         ebpf,
-        redirects_us: !ebpf || covered.iter().any(|cgroup| contains(cgroup, std::process::id())),
+        redirects_us: !ebpf
+            || covered
+                .iter()
+                .any(|cgroup| contains(cgroup, std::process::id())),
     }
 }
 
 fn list(cgroups: &[PathBuf]) -> String {
-    let more =
-        cgroups.len().checked_sub(2).filter(|&more| more > 0).map(|more| format!("{more} more"));
+    let more = cgroups
+        .len()
+        .checked_sub(2)
+        .filter(|&more| more > 0)
+        .map(|more| format!("{more} more"));
     cgroups
         .iter()
         .take(2)
@@ -105,25 +123,32 @@ fn list(cgroups: &[PathBuf]) -> String {
 }
 
 fn contains(cgroup: &Path, pid: u32) -> bool {
-    cgroup::holds(cgroup, pid) || cgroup::children(cgroup).iter().any(|child| contains(child, pid))
+    cgroup::holds(cgroup, pid)
+        || cgroup::children(cgroup)
+            .iter()
+            .any(|child| contains(child, pid))
 }
 
 fn runtime(covered: &[PathBuf]) -> Step {
     let own_network = fs::read_link("/proc/self/ns/net").ok();
-    let processes = fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(|entry| {
-        let (pid, name) = (
-            entry.file_name().to_str()?.parse().ok()?,
-            fs::read_to_string(entry.path().join("comm")).ok()?,
-        );
-        let ours = RUNTIMES.contains(&name.trim())
-            && fs::read_link(entry.path().join("ns/net")).ok() == own_network;
-        ours.then(|| {
-            (
-                format!("{} (process {pid})", name.trim()),
-                covered.iter().any(|cgroup| contains(cgroup, pid)),
-            )
-        })
-    });
+    let processes = fs::read_dir("/proc")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| {
+            let (pid, name) = (
+                entry.file_name().to_str()?.parse().ok()?,
+                fs::read_to_string(entry.path().join("comm")).ok()?,
+            );
+            let ours = RUNTIMES.contains(&name.trim())
+                && fs::read_link(entry.path().join("ns/net")).ok() == own_network;
+            ours.then(|| {
+                (
+                    format!("{} (process {pid})", name.trim()),
+                    covered.iter().any(|cgroup| contains(cgroup, pid)),
+                )
+            })
+        });
     let mut found: Vec<_> = processes.collect();
     if found.is_empty()
         && let Some(root) = cgroup::root()
@@ -133,7 +158,10 @@ fn runtime(covered: &[PathBuf]) -> Step {
             .map(|name| (name, root.join(name)))
             .filter(|(_, path)| path.is_dir());
         found.extend(named.map(|(name, path)| {
-            (format!("the cgroup {name}"), covered.iter().any(|cgroup| path.starts_with(cgroup)))
+            (
+                format!("the cgroup {name}"),
+                covered.iter().any(|cgroup| path.starts_with(cgroup)),
+            )
         }));
     }
     match found.iter().min_by_key(|(_, covered)| *covered) {
@@ -154,7 +182,11 @@ fn runtime(covered: &[PathBuf]) -> Step {
 
 fn neighbours(covered: &[PathBuf], attached: bool) -> Step {
     let count = |path: &PathBuf| sys::count_connect_programs(&File::open(path)?);
-    match covered.iter().map(count).try_fold(0, |most, count| count.map(|count| count.max(most))) {
+    match covered
+        .iter()
+        .map(count)
+        .try_fold(0, |most, count| count.map(|count| count.max(most)))
+    {
         Ok(count) => Step::ok(
             "hook",
             format!(

@@ -41,10 +41,17 @@ pub async fn examine(peer: &Peer, local: &BTreeSet<IpAddr>, steps: &mut Vec<Step
             ));
         }
     };
-    steps.push(Step::ok("endpoints", format!("{origin} at {}", list(&addresses))));
+    steps.push(Step::ok(
+        "endpoints",
+        format!("{origin} at {}", list(&addresses)),
+    ));
 
-    let outcomes =
-        join_all(addresses.iter().map(|&address| peer.probe_tcp(address, PATIENCE))).await;
+    let outcomes = join_all(
+        addresses
+            .iter()
+            .map(|&address| peer.probe_tcp(address, PATIENCE)),
+    )
+    .await;
     let with = |wanted: fn(&Option<Result<(), _>>) -> bool| -> Vec<_> {
         addresses
             .iter()
@@ -53,13 +60,24 @@ pub async fn examine(peer: &Peer, local: &BTreeSet<IpAddr>, steps: &mut Vec<Step
             .map(|(address, _)| *address)
             .collect()
     };
-    let (open, silent) = (with(|outcome| matches!(outcome, Some(Ok(())))), with(Option::is_none));
-    let mut errors = outcomes.iter().flatten().filter_map(|outcome| outcome.as_ref().err());
-    let error = errors.find(|error| !error.unroutable || open.is_empty()).map(ToString::to_string);
+    let (open, silent) = (
+        with(|outcome| matches!(outcome, Some(Ok(())))),
+        with(Option::is_none),
+    );
+    let mut errors = outcomes
+        .iter()
+        .flatten()
+        .filter_map(|outcome| outcome.as_ref().err());
+    let error = errors
+        .find(|error| !error.unroutable || open.is_empty())
+        .map(ToString::to_string);
     match (&peer.proxy, open.is_empty()) {
         (None, _) => steps.push(Step::ok("proxy", "none applies")),
         (Some(proxy), false) => {
-            steps.push(Step::ok("proxy", format!("through {}", proxy.origin.host_and_port())));
+            steps.push(Step::ok(
+                "proxy",
+                format!("through {}", proxy.origin.host_and_port()),
+            ));
         }
         (Some(proxy), true) => {
             let problem = error.unwrap_or_else(|| {
@@ -75,7 +93,9 @@ pub async fn examine(peer: &Peer, local: &BTreeSet<IpAddr>, steps: &mut Vec<Step
 
     let is_local =
         |address: &Option<SocketAddr>| address.is_some_and(|address| local.contains(&address.ip()));
-    let only_remote = addresses.iter().all(|address| is_local(address) != silent.contains(address));
+    let only_remote = addresses
+        .iter()
+        .all(|address| is_local(address) != silent.contains(address));
     steps.push(match error {
         Some(problem) => Step::fail("TCP", problem, "check that the registry runs, and on this port"),
         None if silent.is_empty() => Step::ok("TCP", format!("connected to {}", list(&open))),
@@ -97,7 +117,10 @@ pub async fn examine(peer: &Peer, local: &BTreeSet<IpAddr>, steps: &mut Vec<Step
 
 fn list(addresses: &[Option<SocketAddr>]) -> String {
     let name = |address: &Option<SocketAddr>| {
-        address.map_or_else(|| "what the proxy resolves".into(), |address| address.to_string())
+        address.map_or_else(
+            || "what the proxy resolves".into(),
+            |address| address.to_string(),
+        )
     };
     addresses.iter().map(name).collect::<Vec<_>>().join(", ")
 }
@@ -105,8 +128,12 @@ fn list(addresses: &[Option<SocketAddr>]) -> String {
 /// Tries every endpoint, since replicas may differ in the middle of a rotation.
 async fn tls(peer: &Peer, addresses: &[Option<SocketAddr>]) -> Step {
     let mut certificates = Vec::new();
-    for outcome in
-        join_all(addresses.iter().map(|&address| timeout(PATIENCE, peer.probe_tls(address)))).await
+    for outcome in join_all(
+        addresses
+            .iter()
+            .map(|&address| timeout(PATIENCE, peer.probe_tls(address))),
+    )
+    .await
     {
         match outcome {
             Ok(Ok(certificate)) => certificates.extend(certificate),
@@ -122,7 +149,10 @@ async fn tls(peer: &Peer, addresses: &[Option<SocketAddr>]) -> Step {
             }
         }
     }
-    let Some(first) = certificates.iter().min_by_key(|certificate| certificate.not_after) else {
+    let Some(first) = certificates
+        .iter()
+        .min_by_key(|certificate| certificate.not_after)
+    else {
         return Step::ok("TLS", "verified");
     };
     let facts = format!(
@@ -139,7 +169,10 @@ async fn tls(peer: &Peer, addresses: &[Option<SocketAddr>]) -> Step {
 }
 
 async fn ping(peer: &Peer) -> Step {
-    let request = Request { target: "/v2/".into(), ..Request::default() };
+    let request = Request {
+        target: "/v2/".into(),
+        ..Request::default()
+    };
     let (pool, deadline) = (Pool::default(), Instant::now() + 2 * PATIENCE);
     let call = Call {
         pool: &pool,
@@ -158,9 +191,11 @@ async fn ping(peer: &Peer) -> Step {
             format!("answers {status} to plain HTTP"),
             "it probably wants TLS: use https://, or give `tls`",
         ),
-        Ok(status) if status.is_server_error() => {
-            Step::fail("/v2/", format!("answers {status}"), "see the registry's log")
-        }
+        Ok(status) if status.is_server_error() => Step::fail(
+            "/v2/",
+            format!("answers {status}"),
+            "see the registry's log",
+        ),
         Ok(status) => Step::fail(
             "/v2/",
             format!("answers {status}, which no registry does"),

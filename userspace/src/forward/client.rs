@@ -33,7 +33,13 @@ impl Client {
     pub fn new(tcp: TcpStream) -> Arc<Self> {
         let last_request = Mutex::new(Instant::now());
         let (blocked, finished) = Default::default();
-        Arc::new(Self { tcp, requests: 0.into(), blocked, finished, last_request })
+        Arc::new(Self {
+            tcp,
+            requests: 0.into(),
+            blocked,
+            finished,
+            last_request,
+        })
     }
 
     /// Waits until the socket has room for a large write.
@@ -52,12 +58,18 @@ impl Client {
 
     pub fn end_request(&self) {
         self.requests.fetch_sub(1, Relaxed);
-        *self.last_request.lock().unwrap_or_else(PoisonError::into_inner) = Instant::now();
+        *self
+            .last_request
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner) = Instant::now();
     }
 
     /// Whether it has had no request in hand for this long, so that closing it loses nothing.
     pub fn is_idle_for(&self, time: Duration) -> bool {
-        let since = *self.last_request.lock().unwrap_or_else(PoisonError::into_inner);
+        let since = *self
+            .last_request
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
         self.requests.load(Relaxed) == 0 && !self.blocked.load(Relaxed) && since.elapsed() >= time
     }
 
@@ -67,8 +79,9 @@ impl Client {
             self.finished.store(true, Relaxed);
         } else {
             // This clears tokio's readiness. Only this thread sets it, so no event is lost.
-            let _ =
-                self.tcp.try_io::<()>(Interest::READABLE, || Err(io::ErrorKind::WouldBlock.into()));
+            let _ = self
+                .tcp
+                .try_io::<()>(Interest::READABLE, || Err(io::ErrorKind::WouldBlock.into()));
         }
     }
 

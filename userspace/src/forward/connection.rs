@@ -25,7 +25,9 @@ use crate::{route::Scheme, upstream::http1::MAX_HEAD};
 const TLS_HANDSHAKE: u8 = 0x16;
 
 pub async fn serve(tcp: std::net::TcpStream, route: Arc<Forwarder>, ipv6: bool, seat: Seat) {
-    let Ok(tcp) = tokio::net::TcpStream::from_std(tcp) else { return };
+    let Ok(tcp) = tokio::net::TcpStream::from_std(tcp) else {
+        return;
+    };
     let client = Client::new(tcp);
     let mut sweep = seat.workers.sweep.subscribe();
     let idle =
@@ -70,7 +72,10 @@ async fn speak_tls(mut io: Io, session: Session) {
         // containerd tries TLS first, and falls back only on an answer that starts with "HTTP/".
         let problem = "this port speaks plain HTTP; for TLS, run towline with --node-trust-dir";
         let _ = io
-            .write_all(&canned(&Failure::new(StatusCode::BAD_REQUEST, problem), session.route.port))
+            .write_all(&canned(
+                &Failure::new(StatusCode::BAD_REQUEST, problem),
+                session.route.port,
+            ))
             .await;
         return;
     };
@@ -107,7 +112,10 @@ pub fn refuse(mut tcp: &std::net::TcpStream, port: u16, file_limit: u64) {
     let problem =
         format!("too many connections for the limit of {file_limit} open files; try again");
     let _ = tcp.read(&mut [0; 8192]);
-    let _ = tcp.write(&canned(&Failure::new(StatusCode::SERVICE_UNAVAILABLE, problem), port));
+    let _ = tcp.write(&canned(
+        &Failure::new(StatusCode::SERVICE_UNAVAILABLE, problem),
+        port,
+    ));
     let _ = tcp.shutdown(std::net::Shutdown::Write);
 }
 

@@ -12,7 +12,10 @@ pub struct Failure {
 
 impl Failure {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into() }
+        Self {
+            status,
+            message: message.into(),
+        }
     }
 
     pub fn to_json(&self, port: u16) -> String {
@@ -30,15 +33,27 @@ impl Failure {
         let mut response = Response::new(self.to_json(port));
         *response.status_mut() = self.status;
         let headers = response.headers_mut();
-        headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        headers.insert(
+            header::CONTENT_TYPE,
+            HeaderValue::from_static("application/json"),
+        );
         if self.status == StatusCode::SERVICE_UNAVAILABLE {
             headers.insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
         }
         // A pull starts with HEAD, whose answer has no body. What containerd then shows in the
         // pod's events is the status line, so the cause goes there too.
-        let printable = |c: char| if c == ' ' || c.is_ascii_graphic() { c } else { '?' };
+        let printable = |c: char| {
+            if c == ' ' || c.is_ascii_graphic() {
+                c
+            } else {
+                '?'
+            }
+        };
         let cause: String = self.message.chars().map(printable).take(400).collect();
-        let phrase = format!("{} (towline: {cause})", self.status.canonical_reason().unwrap_or(""));
+        let phrase = format!(
+            "{} (towline: {cause})",
+            self.status.canonical_reason().unwrap_or("")
+        );
         if let Ok(phrase) = hyper::ext::ReasonPhrase::try_from(phrase) {
             response.extensions_mut().insert(phrase);
         }

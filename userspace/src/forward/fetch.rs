@@ -56,8 +56,10 @@ impl Fetch {
                 }
                 Err(error) => error,
             };
-            let mendable =
-                matches!(error.kind, upstream::Kind::Unreachable | upstream::Kind::Interrupted);
+            let mendable = matches!(
+                error.kind,
+                upstream::Kind::Unreachable | upstream::Kind::Interrupted
+            );
             if !mendable || upload.as_ref().is_some_and(|upload| upload.started) {
                 return Err(error.into());
             }
@@ -95,7 +97,11 @@ impl Fetch {
             request: &self.request,
             // An upload's state may be known to one replica only. It has no id before its first
             // response, so its repository stands in.
-            pin: if let Kind::Upload { repository } = kind { Some(repository) } else { None },
+            pin: if let Kind::Upload { repository } = kind {
+                Some(repository)
+            } else {
+                None
+            },
             deadline,
             retries: &self.route.metrics.retries,
         };
@@ -106,7 +112,13 @@ impl Fetch {
         for count in 0..=MAX_HOPS {
             let moved = follows && matches!(response.status.as_u16(), 301..=303 | 307 | 308);
             let Some(location) = response.headers.get(header::LOCATION).filter(|_| moved) else {
-                if matches!(hop, Some(Hop { origin: Some(_), .. })) {
+                if matches!(
+                    hop,
+                    Some(Hop {
+                        origin: Some(_),
+                        ..
+                    })
+                ) {
                     // The client would answer a challenge from storage with the registry's login.
                     response.headers.remove(header::WWW_AUTHENTICATE);
                     response.headers.remove(header::SET_COOKIE);
@@ -116,8 +128,10 @@ impl Fetch {
             if count == MAX_HOPS {
                 break;
             }
-            let from =
-                hop.unwrap_or_else(|| Hop { origin: None, target: self.request.target.clone() });
+            let from = hop.unwrap_or_else(|| Hop {
+                origin: None,
+                target: self.request.target.clone(),
+            });
             let to = from
                 .follow(
                     location.as_bytes(),
@@ -134,13 +148,17 @@ impl Fetch {
             }
             hop = Some(to);
         }
-        Err(permanent(format!("a blob was redirected more than {MAX_HOPS} times")))
+        Err(permanent(format!(
+            "a blob was redirected more than {MAX_HOPS} times"
+        )))
     }
 
     pub async fn send_to(&self, hop: &Hop, deadline: Instant) -> Result<Response, upstream::Error> {
         let plan = self.route.current();
-        let foreign =
-            hop.origin.clone().map(|origin| plan.registry.foreign(origin, &plan.policy.proxy));
+        let foreign = hop
+            .origin
+            .clone()
+            .map(|origin| plan.registry.foreign(origin, &plan.policy.proxy));
         let request = &Request {
             method: self.request.method.clone(),
             target: hop.target.clone(),
@@ -149,9 +167,20 @@ impl Fetch {
                 None => self.request.headers.clone(),
             },
         };
-        let (peer, retries) =
-            (foreign.as_ref().unwrap_or(&plan.registry), &self.route.metrics.retries);
-        Call { pool: &self.pool, peer, request, pin: None, deadline, retries }.send(None).await
+        let (peer, retries) = (
+            foreign.as_ref().unwrap_or(&plan.registry),
+            &self.route.metrics.retries,
+        );
+        Call {
+            pool: &self.pool,
+            peer,
+            request,
+            pin: None,
+            deadline,
+            retries,
+        }
+        .send(None)
+        .await
     }
 }
 
@@ -170,6 +199,10 @@ impl Backoff {
         self.0 = (self.0 * 2).clamp(Duration::from_millis(25), Duration::from_millis(500));
         // An attempt with no time left would only replace the real cause with a timeout.
         let wake = Instant::now() + self.0;
-        sleep_until(if wake + Duration::from_millis(100) < deadline { wake } else { deadline })
+        sleep_until(if wake + Duration::from_millis(100) < deadline {
+            wake
+        } else {
+            deadline
+        })
     }
 }

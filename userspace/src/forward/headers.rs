@@ -6,8 +6,9 @@ use crate::upstream::http1::tokens;
 
 /// Removes what concerns one connection only (RFC 9110, section 7.6.1).
 pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
-    let named: Vec<HeaderName> =
-        tokens(headers, &header::CONNECTION).filter_map(|name| name.parse().ok()).collect();
+    let named: Vec<HeaderName> = tokens(headers, &header::CONNECTION)
+        .filter_map(|name| name.parse().ok())
+        .collect();
     remove_where(headers, |name| {
         let fixed = matches!(
             name.as_str(),
@@ -41,8 +42,10 @@ pub fn strip_inbound(headers: &mut HeaderMap) {
 pub fn for_other_origin(headers: &HeaderMap) -> HeaderMap {
     let mut kept = headers.clone();
     remove_where(&mut kept, |name| {
-        !matches!(name.as_str(), "accept" | "accept-encoding" | "range" | "user-agent")
-            && !is_conditional(name)
+        !matches!(
+            name.as_str(),
+            "accept" | "accept-encoding" | "range" | "user-agent"
+        ) && !is_conditional(name)
     });
     kept
 }
@@ -55,7 +58,11 @@ pub fn is_conditional(name: &HeaderName) -> bool {
 }
 
 pub fn remove_where(headers: &mut HeaderMap, unwanted: impl Fn(&HeaderName) -> bool) {
-    let names: Vec<HeaderName> = headers.keys().filter(|name| unwanted(name)).cloned().collect();
+    let names: Vec<HeaderName> = headers
+        .keys()
+        .filter(|name| unwanted(name))
+        .cloned()
+        .collect();
     for name in names {
         headers.remove(name);
     }

@@ -65,7 +65,11 @@ impl Listener {
             // Closing would reset the connections that the kernel has already completed.
             std::iter::from_fn(|| accept(socket.get_ref()).ok()).for_each(assign);
         });
-        Ok(Self { address, stop, task })
+        Ok(Self {
+            address,
+            stop,
+            task,
+        })
     }
 
     /// Empties the accept queue, then closes the socket.
@@ -86,8 +90,10 @@ fn accept(socket: &OwnedFd) -> io::Result<std::net::TcpStream> {
 pub async fn self_test(address: SocketAddr) -> bool {
     let ask = async {
         let mut tcp = TcpStream::connect(address).await?;
-        let request =
-            format!("OPTIONS {} HTTP/1.0\r\nhost: {address}\r\n\r\n", service::SELF_TEST_PATH);
+        let request = format!(
+            "OPTIONS {} HTTP/1.0\r\nhost: {address}\r\n\r\n",
+            service::SELF_TEST_PATH
+        );
         tcp.write_all(request.as_bytes()).await?;
         let mut answer = String::new();
         tcp.take(1024).read_to_string(&mut answer).await?;
@@ -102,5 +108,8 @@ pub async fn self_test(address: SocketAddr) -> bool {
         }
         io::Result::Ok(true)
     };
-    matches!(tokio::time::timeout(Duration::from_secs(2), ask).await, Ok(Ok(true)))
+    matches!(
+        tokio::time::timeout(Duration::from_secs(2), ask).await,
+        Ok(Ok(true))
+    )
 }

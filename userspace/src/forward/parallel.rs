@@ -57,7 +57,11 @@ impl Parallel {
     /// Gives the transfer back if it is not worth splitting.
     pub fn new(stream: Transfer, width: u16) -> Result<Box<Self>, Box<Transfer>> {
         match stream.span {
-            Some(Span { next, end: Some(end), .. }) if width > 1 && end - next > 2 * PART => {
+            Some(Span {
+                next,
+                end: Some(end),
+                ..
+            }) if width > 1 && end - next > 2 * PART => {
                 let connections = Arc::new(Semaphore::new(width.into()));
                 let streaming = connections.clone().try_acquire_owned().ok();
                 let (parts, width, state) = (VecDeque::new(), width.into(), State::Untried);
@@ -116,7 +120,9 @@ impl Parallel {
     /// Asks for the second part. Only if that comes as a range is the first response cut short.
     async fn split(&mut self) {
         self.state = State::Sequential;
-        let Ok(memory) = BUDGET.try_acquire() else { return };
+        let Ok(memory) = BUDGET.try_acquire() else {
+            return;
+        };
         let start = self.next + PART;
         let mut second = self.stream.part(start, start + PART);
         let opened = tokio::time::timeout(std::time::Duration::from_secs(2), second.open()).await;
@@ -134,7 +140,9 @@ impl Parallel {
         while self.state == State::Parallel && self.parts.len() < 2 * self.width {
             let streamed = self.next + self.stream.remaining().unwrap_or(0);
             let start = self.parts.back().map_or(streamed, |part| part.end);
-            let Some(memory) = (start < self.end).then(|| BUDGET.try_acquire().ok()).flatten()
+            let Some(memory) = (start < self.end)
+                .then(|| BUDGET.try_acquire().ok())
+                .flatten()
             else {
                 return;
             };
@@ -154,6 +162,11 @@ impl Parallel {
                 let _ = sender.send(Bytes::copy_from_slice(&piece));
             }
         });
-        self.parts.push_back(Part { end, pieces, task: task.abort_handle(), _memory: memory });
+        self.parts.push_back(Part {
+            end,
+            pieces,
+            task: task.abort_handle(),
+            _memory: memory,
+        });
     }
 }

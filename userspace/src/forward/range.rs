@@ -30,7 +30,11 @@ impl Span {
         length: Option<u64>,
     ) -> Result<Self, Mismatch> {
         match status {
-            StatusCode::OK => Ok(Self { next: 0, end: length, total: length }),
+            StatusCode::OK => Ok(Self {
+                next: 0,
+                end: length,
+                total: length,
+            }),
             StatusCode::PARTIAL_CONTENT => headers
                 .get(header::CONTENT_RANGE)
                 .and_then(|value| Self::parse(value.to_str().ok()?))
@@ -46,10 +50,18 @@ impl Span {
         let (range, total) = rest.trim_start().split_once('/')?;
         let (first, last) = range.split_once('-')?;
         let (next, end) = (parse_number(first)?, parse_number(last)? + 1);
-        let total = if total == "*" { None } else { Some(parse_number(total)?) };
+        let total = if total == "*" {
+            None
+        } else {
+            Some(parse_number(total)?)
+        };
         let sound =
             unit.eq_ignore_ascii_case("bytes") && next < end && total.is_none_or(|t| end <= t);
-        sound.then_some(Self { next, end: Some(end), total })
+        sound.then_some(Self {
+            next,
+            end: Some(end),
+            total,
+        })
     }
 
     pub fn remaining(&self) -> Option<u64> {
@@ -88,7 +100,9 @@ impl Span {
     pub fn is_ended_by(&self, headers: &HeaderMap) -> bool {
         let whole = format!("bytes */{}", self.next);
         self.end.is_none()
-            && headers.get(header::CONTENT_RANGE).is_some_and(|range| *range == whole)
+            && headers
+                .get(header::CONTENT_RANGE)
+                .is_some_and(|range| *range == whole)
     }
 }
 
@@ -100,13 +114,29 @@ mod tests {
     fn only_a_sound_content_range_is_read() {
         assert_eq!(
             Span::parse("bytes 5-9/20"),
-            Some(Span { next: 5, end: Some(10), total: Some(20) })
+            Some(Span {
+                next: 5,
+                end: Some(10),
+                total: Some(20)
+            })
         );
-        assert_eq!(Span::parse("bytes 0-0/*"), Some(Span { next: 0, end: Some(1), total: None }));
+        assert_eq!(
+            Span::parse("bytes 0-0/*"),
+            Some(Span {
+                next: 0,
+                end: Some(1),
+                total: None
+            })
+        );
         let huge = "bytes 0-18446744073709551615/*";
-        for bad in
-            ["bytes 9-5/20", "bytes 0-20/20", "bytes */20", "items 0-1/2", "bytes -1-2/3", huge]
-        {
+        for bad in [
+            "bytes 9-5/20",
+            "bytes 0-20/20",
+            "bytes */20",
+            "items 0-1/2",
+            "bytes -1-2/3",
+            huge,
+        ] {
             assert_eq!(Span::parse(bad), None, "{bad}");
         }
     }
@@ -121,8 +151,16 @@ mod tests {
             ("bytes 0-39/100", Err(Mismatch::Range)),
             ("bytes 40-99/101", Err(Mismatch::Size(100, 101))),
         ] {
-            let mut owed = Span { next: 40, end: Some(100), total: Some(100) };
-            assert_eq!(owed.continue_with(Span::parse(offered).unwrap()), expected, "{offered}");
+            let mut owed = Span {
+                next: 40,
+                end: Some(100),
+                total: Some(100),
+            };
+            assert_eq!(
+                owed.continue_with(Span::parse(offered).unwrap()),
+                expected,
+                "{offered}"
+            );
         }
     }
 }

@@ -31,7 +31,10 @@ struct State {
 
 impl Record {
     pub fn new(port: u16) -> Self {
-        Self { port, state: Mutex::default() }
+        Self {
+            port,
+            state: Mutex::default(),
+        }
     }
 
     pub fn answered(&self) {
@@ -47,14 +50,24 @@ impl Record {
     /// Like [`Record::failed`], where the registry is not at fault.
     pub fn refused(&self, message: &str) {
         let time = text::timestamp(text::now());
-        self.lock().last_error = Some(LastError { time, message: text::one_line(message) });
+        self.lock().last_error = Some(LastError {
+            time,
+            message: text::one_line(message),
+        });
         self.warn(message);
     }
 
     pub fn warn(&self, message: &str) {
-        let Some(dropped) = self.lock().limit.admit() else { return };
+        let Some(dropped) = self.lock().limit.admit() else {
+            return;
+        };
         let suppressed = (dropped > 0).then_some(dropped);
-        tracing::warn!(suppressed, "route {}: {}", self.port, text::one_line(message));
+        tracing::warn!(
+            suppressed,
+            "route {}: {}",
+            self.port,
+            text::one_line(message)
+        );
     }
 
     pub fn summary(&self) -> (Health, Option<LastError>) {

@@ -40,19 +40,32 @@ impl Hop {
         let here = self.origin.as_ref().unwrap_or(&registry.origin);
         let first = location.split(['/', '?']).next().unwrap_or("");
         if !location.starts_with("//") && !first.contains(':') {
-            return Ok(Self { origin: self.origin.clone(), target: self.join(location) });
+            return Ok(Self {
+                origin: self.origin.clone(),
+                target: self.join(location),
+            });
         }
 
         let Url { origin, rest } =
             Url::parse_from(here.scheme, location).map_err(|_| RedirectError::Malformed)?;
-        let target = if rest.starts_with('/') { rest.to_owned() } else { format!("/{rest}") };
+        let target = if rest.starts_with('/') {
+            rest.to_owned()
+        } else {
+            format!("/{rest}")
+        };
         if registry.is_known_as(&origin) {
-            return Ok(Self { origin: None, target });
+            return Ok(Self {
+                origin: None,
+                target,
+            });
         }
         if here.scheme == Scheme::Https && origin.scheme == Scheme::Http && !allow_http {
             return Err(RedirectError::Downgrade(origin));
         }
-        Ok(Self { origin: Some(origin), target })
+        Ok(Self {
+            origin: Some(origin),
+            target,
+        })
     }
 
     fn join(&self, mut relative: &str) -> String {
@@ -82,7 +95,10 @@ mod tests {
 
     fn follow(location: &str) -> Result<String, RedirectError> {
         let registry = Backend::at("https://reg".parse().unwrap(), TlsSettings::default());
-        let start = Hop { origin: None, target: "/v2/a/blobs/d?ns=x/y".into() };
+        let start = Hop {
+            origin: None,
+            target: "/v2/a/blobs/d?ns=x/y".into(),
+        };
         let Hop { origin, target } = start.follow(location.as_bytes(), &registry, false)?;
         Ok(origin.map(|origin| origin.to_string()).unwrap_or_default() + &target)
     }
@@ -90,7 +106,10 @@ mod tests {
     #[test]
     fn locations_resolve_and_keep_their_bytes() {
         for (location, expected) in [
-            ("https://s3/a/../b%2Fc//d?sig=%2b+|{}#part", "https://s3/a/../b%2Fc//d?sig=%2b+|{}"),
+            (
+                "https://s3/a/../b%2Fc//d?sig=%2b+|{}#part",
+                "https://s3/a/../b%2Fc//d?sig=%2b+|{}",
+            ),
             ("//s3?x", "https://s3/?x"),
             ("https://reg:443/store", "/store"),
             ("/store?u=http://x", "/store?u=http://x"),
@@ -105,9 +124,22 @@ mod tests {
 
     #[test]
     fn odd_and_downgrading_locations_are_refused() {
-        for location in ["", "file:///etc/passwd", "https://u:p@s3/", "https://s3/a b", "data:x"] {
-            assert_eq!(follow(location), Err(RedirectError::Malformed), "{location}");
+        for location in [
+            "",
+            "file:///etc/passwd",
+            "https://u:p@s3/",
+            "https://s3/a b",
+            "data:x",
+        ] {
+            assert_eq!(
+                follow(location),
+                Err(RedirectError::Malformed),
+                "{location}"
+            );
         }
-        assert!(matches!(follow("http://s3/a"), Err(RedirectError::Downgrade(_))));
+        assert!(matches!(
+            follow("http://s3/a"),
+            Err(RedirectError::Downgrade(_))
+        ));
     }
 }

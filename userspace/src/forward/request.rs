@@ -20,7 +20,11 @@ impl<'a> Kind<'a> {
             return Self::Other;
         };
         let Some((parent, last)) = rest.rsplit_once('/') else {
-            return if rest.is_empty() { Self::Ping } else { Self::Other };
+            return if rest.is_empty() {
+                Self::Ping
+            } else {
+                Self::Other
+            };
         };
         if let Some(repository) = parent.strip_suffix("/blobs/uploads") {
             return Self::Upload { repository };
@@ -59,7 +63,10 @@ mod tests {
             ("/v2/a/blobs/uploads/manifests/1", Kind::Manifest),
             ("/v2/a/b/blobs/uploads/", Kind::Upload { repository: "a/b" }),
             ("/v2/a/b/blobs/uploads", Kind::Upload { repository: "a/b" }),
-            ("/v2/a/b/blobs/uploads/42", Kind::Upload { repository: "a/b" }),
+            (
+                "/v2/a/b/blobs/uploads/42",
+                Kind::Upload { repository: "a/b" },
+            ),
             ("/v2/a/tags/list", Kind::Other),
             ("/v2/_catalog", Kind::Other),
             ("/service/token", Kind::Other),

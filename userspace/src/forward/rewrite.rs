@@ -11,8 +11,14 @@ pub const REALM_PREFIX: &str = "/.towline/realm";
 pub fn dialled(scheme: Scheme, host: Option<&HeaderValue>, port: u16, ipv6: bool) -> Origin {
     let named = host.and_then(|host| Origin::from_authority(scheme, host.to_str().ok()?).ok());
     let fallback = || if ipv6 { "::1" } else { "127.0.0.1" }.to_owned();
-    let host = named.map(|named| named.host).filter(|host| guard::is_redirected_host(host));
-    Origin { scheme, host: host.unwrap_or_else(fallback), port }
+    let host = named
+        .map(|named| named.host)
+        .filter(|host| guard::is_redirected_host(host));
+    Origin {
+        scheme,
+        host: host.unwrap_or_else(fallback),
+        port,
+    }
 }
 
 pub struct Rewriter<'a> {
@@ -33,7 +39,9 @@ impl Rewriter<'_> {
     pub fn apply(&self, headers: &mut HeaderMap) -> Option<String> {
         let mut token_path = None;
         for (name, value) in headers {
-            let Ok(text) = std::str::from_utf8(value.as_bytes()) else { continue };
+            let Ok(text) = std::str::from_utf8(value.as_bytes()) else {
+                continue;
+            };
             let rewritten = match *name {
                 header::LOCATION => self.url(text),
                 header::LINK => Some(self.link(text)),
@@ -60,8 +68,16 @@ impl Rewriter<'_> {
     }
 
     fn local(&self, prefix: &str, rest: &str) -> String {
-        let slash = if prefix.is_empty() || rest.starts_with('/') { "" } else { "/" };
-        format!("{}://{}{prefix}{slash}{rest}", self.dialled.scheme, self.dialled.host_and_port())
+        let slash = if prefix.is_empty() || rest.starts_with('/') {
+            ""
+        } else {
+            "/"
+        };
+        format!(
+            "{}://{}{prefix}{slash}{rest}",
+            self.dialled.scheme,
+            self.dialled.host_and_port()
+        )
     }
 
     /// Rewrites each `<url>` outside of quoted strings (RFC 8288).
@@ -76,7 +92,10 @@ impl Rewriter<'_> {
             };
             let Some(len) = len else { break };
             out.push_str(before);
-            match item[..len].strip_prefix('<').and_then(|url| self.url(&url[..len - 2])) {
+            match item[..len]
+                .strip_prefix('<')
+                .and_then(|url| self.url(&url[..len - 2]))
+            {
                 Some(url) => out.extend(["<", &url, ">"]),
                 None => out.push_str(&item[..len]),
             }
@@ -92,10 +111,18 @@ impl Rewriter<'_> {
             let item = after.trim_start();
             let quote = if item.starts_with('"') { "\"" } else { "" };
             let bare = || item.find([',', ' ']).unwrap_or(item.len());
-            let Some(len) = (if quote.is_empty() { Some(bare()) } else { quoted_len(item) }) else {
+            let Some(len) = (if quote.is_empty() {
+                Some(bare())
+            } else {
+                quoted_len(item)
+            }) else {
                 break;
             };
-            let name = before.trim_end().rsplit([' ', ',', '\t']).next().unwrap_or("");
+            let name = before
+                .trim_end()
+                .rsplit([' ', ',', '\t'])
+                .next()
+                .unwrap_or("");
             let value = &item[quote.len()..len - quote.len()];
             out.push_str(&rest[..rest.len() - item.len()]);
             match name
@@ -120,7 +147,10 @@ impl Rewriter<'_> {
         } else {
             self.realm.and(Some(REALM_PREFIX))?
         };
-        *token_path = rest.split(['?', '#']).next().map(|path| format!("{prefix}{path}"));
+        *token_path = rest
+            .split(['?', '#'])
+            .next()
+            .map(|path| format!("{prefix}{path}"));
         Some(self.local(prefix, rest))
     }
 }
@@ -147,9 +177,16 @@ mod tests {
         let dialled = "http://127.0.0.1:31999".parse().unwrap();
         let mut headers = HeaderMap::new();
         headers.insert(name, HeaderValue::from_static(value));
-        Rewriter { registry: &registry, realm: relay.then_some(&realm), dialled: &dialled }
-            .apply(&mut headers);
-        headers[name].to_str().unwrap().replace("http://127.0.0.1:31999", "@")
+        Rewriter {
+            registry: &registry,
+            realm: relay.then_some(&realm),
+            dialled: &dialled,
+        }
+        .apply(&mut headers);
+        headers[name]
+            .to_str()
+            .unwrap()
+            .replace("http://127.0.0.1:31999", "@")
     }
 
     #[test]
@@ -192,10 +229,26 @@ mod tests {
                 false,
                 r#"Bearer service="https://reg.example",Realm="@/t?a=b",scope="realm=x""#,
             ),
-            ("Bearer realm=https://reg.example/t, x=1", false, "Bearer realm=@/t, x=1"),
-            (r#"Bearer realm="https://core/t""#, false, r#"Bearer realm="https://core/t""#),
-            (r#"Bearer realm="https://core/t""#, true, r#"Bearer realm="@/.towline/realm/t""#),
-            (r#"Basic realm="Registry""#, true, r#"Basic realm="Registry""#),
+            (
+                "Bearer realm=https://reg.example/t, x=1",
+                false,
+                "Bearer realm=@/t, x=1",
+            ),
+            (
+                r#"Bearer realm="https://core/t""#,
+                false,
+                r#"Bearer realm="https://core/t""#,
+            ),
+            (
+                r#"Bearer realm="https://core/t""#,
+                true,
+                r#"Bearer realm="@/.towline/realm/t""#,
+            ),
+            (
+                r#"Basic realm="Registry""#,
+                true,
+                r#"Basic realm="Registry""#,
+            ),
         ] {
             assert_eq!(rewrite("www-authenticate", value, relay), expected);
         }
@@ -210,7 +263,10 @@ mod tests {
             ("\"", true, "http://[::1]:31999"),
         ] {
             let host = HeaderValue::from_static(host);
-            assert_eq!(dialled(Scheme::Http, Some(&host), 31999, ipv6).to_string(), expected);
+            assert_eq!(
+                dialled(Scheme::Http, Some(&host), 31999, ipv6).to_string(),
+                expected
+            );
         }
     }
 }

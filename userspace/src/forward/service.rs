@@ -43,7 +43,11 @@ pub struct Session {
 pub async fn respond(session: &Session, request: http::Request<Incoming>) -> Response {
     let whole = |text: String| Either::Left(Full::from(text));
     if request.method() == Method::OPTIONS && request.uri().path() == SELF_TEST_PATH {
-        let port = session.client.tcp.local_addr().map_or(0, |address| address.port());
+        let port = session
+            .client
+            .tcp
+            .local_addr()
+            .map_or(0, |address| address.port());
         return Response::new(whole(format!("{SELF_TEST_ANSWER}{port}")));
     }
     let route = &session.route;
@@ -57,19 +61,31 @@ pub async fn respond(session: &Session, request: http::Request<Incoming>) -> Res
         failure.to_response(route.port).map(whole)
     });
     if *route.closing.borrow() {
-        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+        response
+            .headers_mut()
+            .insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
     response
 }
 
 async fn forward(session: &Session, request: http::Request<Incoming>) -> Result<Response, Failure> {
     let route = &session.route;
-    let (http::request::Parts { method, uri, mut headers, .. }, body) = request.into_parts();
+    let (
+        http::request::Parts {
+            method,
+            uri,
+            mut headers,
+            ..
+        },
+        body,
+    ) = request.into_parts();
     let host = headers.remove(header::HOST);
     headers::strip_inbound(&mut headers);
     // Only the path and query count. Nothing that a client sends chooses the destination.
     let target = uri.path_and_query().map_or("", |target| target.as_str());
-    let relayed = target.strip_prefix(REALM_PREFIX).filter(|rest| rest.starts_with('/'));
+    let relayed = target
+        .strip_prefix(REALM_PREFIX)
+        .filter(|rest| rest.starts_with('/'));
     let mut fetch = Fetch {
         route: route.clone(),
         pool: session.pool.clone(),
@@ -93,8 +109,16 @@ async fn forward(session: &Session, request: http::Request<Incoming>) -> Result<
         fetch.send(fetch.deadline(), upload.as_mut()).await
     };
     let answer = answer.await;
-    tally.answered(answer.as_ref().map_or_else(|failure| failure.status, |answer| answer.status));
-    let upstream::Response { status, mut headers, body } = answer?;
+    tally.answered(
+        answer
+            .as_ref()
+            .map_or_else(|failure| failure.status, |answer| answer.status),
+    );
+    let upstream::Response {
+        status,
+        mut headers,
+        body,
+    } = answer?;
     route.record.answered();
 
     let plan = route.current();
@@ -131,7 +155,11 @@ fn admit(fetch: &Fetch, path: &str) -> Result<(), Failure> {
         return Err(Failure::new(StatusCode::METHOD_NOT_ALLOWED, problem));
     }
     let plan = fetch.route.current();
-    let peer = plan.realm.as_ref().filter(|_| fetch.to_realm).unwrap_or(&plan.registry);
+    let peer = plan
+        .realm
+        .as_ref()
+        .filter(|_| fetch.to_realm)
+        .unwrap_or(&plan.registry);
     let pull_only = peer.backend.tls.files.identity.is_some() && !plan.policy.allow_push;
     let pulls =
         method.is_safe() || method == Method::POST && fetch.route.record.is_token_path(path);
@@ -228,7 +256,10 @@ impl Tally {
     fn answered(&mut self, status: StatusCode) {
         self.status = Some(status);
         self.route.metrics.count_request(self.kind, status.as_u16());
-        self.route.metrics.first_byte.observe(self.start.elapsed().as_secs_f64());
+        self.route
+            .metrics
+            .first_byte
+            .observe(self.start.elapsed().as_secs_f64());
     }
 }
 

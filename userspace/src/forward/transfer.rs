@@ -30,7 +30,10 @@ impl Identity {
     fn of(kind: Kind, headers: &HeaderMap) -> Self {
         let get = |name| headers.get(name).cloned();
         let digest = get(DIGEST).filter(|_| kind == Kind::Manifest);
-        Self { encoding: get(header::CONTENT_ENCODING), digest }
+        Self {
+            encoding: get(header::CONTENT_ENCODING),
+            digest,
+        }
     }
 }
 
@@ -56,7 +59,15 @@ impl Transfer {
         let span = span.filter(|_| fetch.request.method == Method::GET && fixed && stable);
         headers::remove_where(&mut fetch.request.headers, headers::is_conditional);
         let stall = fetch.route.plan.borrow().policy.stall_timeout;
-        Self { fetch, body: Some(body), span, identity, skip: 0, fruitless: 0, stall }
+        Self {
+            fetch,
+            body: Some(body),
+            span,
+            identity,
+            skip: 0,
+            fruitless: 0,
+            stall,
+        }
     }
 
     /// A transfer of bytes `next..end` of the same object, which has no connection yet.
@@ -64,7 +75,11 @@ impl Transfer {
         Self {
             fetch: self.fetch.clone(),
             body: None,
-            span: self.span.map(|span| Span { next, end: Some(end), ..span }),
+            span: self.span.map(|span| Span {
+                next,
+                end: Some(end),
+                ..span
+            }),
             identity: self.identity.clone(),
             skip: 0,
             fruitless: 0,
@@ -73,7 +88,8 @@ impl Transfer {
     }
 
     pub fn remaining(&self) -> Option<u64> {
-        self.span.map_or_else(|| self.body.as_ref()?.remaining(), |span| span.remaining())
+        self.span
+            .map_or_else(|| self.body.as_ref()?.remaining(), |span| span.remaining())
     }
 
     /// The next piece, or why the body has to end short.
@@ -113,7 +129,9 @@ impl Transfer {
             _ => format!("broke ({cause})"),
         };
         let Some(Span { next, .. }) = self.span else {
-            return Err(format!("a response {what}, and only blobs and manifests can be resumed"));
+            return Err(format!(
+                "a response {what}, and only blobs and manifests can be resumed"
+            ));
         };
         let event = format!("a {} {what} at byte {next}", self.fetch.kind().label());
         self.fruitless += 1;
@@ -122,15 +140,22 @@ impl Transfer {
                 "{event}, and {MAX_FRUITLESS} attempts to resume it got no further"
             ));
         }
-        self.open().await.map_err(|why| format!("{event} and cannot be resumed: {why}"))?;
+        self.open()
+            .await
+            .map_err(|why| format!("{event} and cannot be resumed: {why}"))?;
         self.fetch.route.metrics.resumes.inc();
-        self.fetch.route.record.warn(&format!("{event} and was resumed"));
+        self.fetch
+            .route
+            .record
+            .warn(&format!("{event} and was resumed"));
         Ok(())
     }
 
     /// Gets a connection that continues the span. Returns whether the server honoured the range.
     pub async fn open(&mut self) -> Result<bool, String> {
-        let Some(span) = &mut self.span else { return Err("it has no known range".into()) };
+        let Some(span) = &mut self.span else {
+            return Err("it has no known range".into());
+        };
         let range = HeaderValue::try_from(span.to_range()).map_err(|error| error.to_string())?;
         self.fetch.request.headers.insert(header::RANGE, range);
 
@@ -142,12 +167,19 @@ impl Transfer {
             None => None,
         };
         let mut shortcut = shortcut.filter(|response| response.status.is_success());
-        let Response { status, headers, body } = loop {
+        let Response {
+            status,
+            headers,
+            body,
+        } = loop {
             if let Some(response) = shortcut.take() {
                 break response;
             }
-            let response =
-                self.fetch.send(deadline, None).await.map_err(|failure| failure.message)?;
+            let response = self
+                .fetch
+                .send(deadline, None)
+                .await
+                .map_err(|failure| failure.message)?;
             let status = response.status;
             if !status.is_server_error() && status != StatusCode::TOO_MANY_REQUESTS {
                 break response;
@@ -167,7 +199,9 @@ impl Transfer {
         if Identity::of(self.fetch.kind(), &headers) != self.identity {
             return Err("its digest or encoding changed".into());
         }
-        self.skip = span.continue_with(offered).map_err(|error| error.to_string())?;
+        self.skip = span
+            .continue_with(offered)
+            .map_err(|error| error.to_string())?;
         self.body = Some(body);
         Ok(status == StatusCode::PARTIAL_CONTENT)
     }

@@ -65,10 +65,14 @@ impl Drop for Seat {
 impl Workers {
     /// Starts a thread for each CPU that the cgroup's quota allows.
     pub fn start(file_limit: u64, refused: Counter) -> io::Result<Arc<Self>> {
-        let count = std::thread::available_parallelism().map_or(1, NonZero::get).min(MAX_THREADS);
+        let count = std::thread::available_parallelism()
+            .map_or(1, NonZero::get)
+            .min(MAX_THREADS);
         let start = |index| {
-            let runtime =
-                Builder::new_current_thread().enable_all().max_blocking_threads(8).build()?;
+            let runtime = Builder::new_current_thread()
+                .enable_all()
+                .max_blocking_threads(8)
+                .build()?;
             let worker = Worker {
                 runtime: runtime.handle().clone(),
                 pool: Pool::default(),
@@ -118,11 +122,18 @@ impl Workers {
         route: Arc<Forwarder>,
         ipv6: bool,
     ) {
-        let Some(worker) = self.threads.iter().min_by_key(|w| w.connections.load(Relaxed)) else {
+        let Some(worker) = self
+            .threads
+            .iter()
+            .min_by_key(|w| w.connections.load(Relaxed))
+        else {
             return;
         };
         worker.connections.fetch_add(1, Relaxed);
-        let seat = Seat { workers: self.clone(), worker: worker.clone() };
+        let seat = Seat {
+            workers: self.clone(),
+            worker: worker.clone(),
+        };
 
         // The kernel hands out the lowest free descriptor, so its number says how many are in use.
         // The last eighth is kept for the upstream connections of clients already admitted.
@@ -131,7 +142,9 @@ impl Workers {
             self.shed();
         }
         if in_use < self.file_limit / 8 * 7 {
-            worker.runtime.spawn(connection::serve(tcp, route, ipv6, seat));
+            worker
+                .runtime
+                .spawn(connection::serve(tcp, route, ipv6, seat));
         } else {
             self.refused.inc();
             connection::refuse(&tcp, route.port, self.file_limit);
@@ -140,7 +153,10 @@ impl Workers {
 
     /// Makes room by closing what is idle.
     pub(super) fn shed(&self) {
-        let (last, log) = &mut *self.last_shed.lock().unwrap_or_else(PoisonError::into_inner);
+        let (last, log) = &mut *self
+            .last_shed
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
         if last.is_none_or(|last| last.elapsed() >= BRIEF_IDLE / 2) {
             *last = Some(Instant::now());
             self.close_idle(BRIEF_IDLE, Duration::ZERO);
@@ -154,7 +170,10 @@ impl Workers {
     }
 
     pub fn connections(&self) -> usize {
-        self.threads.iter().map(|worker| worker.connections.load(Relaxed)).sum()
+        self.threads
+            .iter()
+            .map(|worker| worker.connections.load(Relaxed))
+            .sum()
     }
 
     /// Waits until no client is connected.

@@ -43,16 +43,28 @@ pub fn assign(facts: &Facts, given: Option<&str>) -> Result<Vec<Group>> {
 
     // Nodes that join later are likeliest to resemble the youngest.
     let youngest = |nodes: &[&Value]| {
-        nodes.iter().map(|node| word(&node["metadata"]["creationTimestamp"]).to_owned()).max()
+        nodes
+            .iter()
+            .map(|node| word(&node["metadata"]["creationTimestamp"]).to_owned())
+            .max()
     };
-    let open =
-        by_image.iter().max_by_key(|(_, nodes)| youngest(nodes)).map_or("", |(image, _)| *image);
-    let existing =
-        |image: &str| facts.daemon_sets.iter().find(|set| set.borrowed.as_deref() == Some(image));
-    let plain_name_taken =
-        by_image.keys().any(|image| existing(image).is_some_and(|set| set.name == "towline"));
+    let open = by_image
+        .iter()
+        .max_by_key(|(_, nodes)| youngest(nodes))
+        .map_or("", |(image, _)| *image);
+    let existing = |image: &str| {
+        facts
+            .daemon_sets
+            .iter()
+            .find(|set| set.borrowed.as_deref() == Some(image))
+    };
+    let plain_name_taken = by_image
+        .keys()
+        .any(|image| existing(image).is_some_and(|set| set.name == "towline"));
     let group = |&image: &&str| {
-        let listed = by_image.iter().filter(|(other, _)| (**other == image) != (image == open));
+        let listed = by_image
+            .iter()
+            .filter(|(other, _)| (**other == image) != (image == open));
         Group {
             name: match existing(image) {
                 Some(set) => set.name.clone(),
@@ -74,15 +86,25 @@ pub fn assign(facts: &Facts, given: Option<&str>) -> Result<Vec<Group>> {
 /// never collects it. A node lists only its largest images, so that may be out of sight; then the
 /// one that most nodes have will do, which is kept for as long as towline's container uses it.
 fn choose<'a>(node: &'a Value, facts: &'a Facts) -> Option<&'a str> {
-    let here = || facts.pods.iter().filter(|pod| pods::node_of(pod) == pods::name(node));
-    let missing: Vec<_> =
-        here().filter(|pod| pods::lacks_image(pod)).filter_map(pods::borrowed_image).collect();
+    let here = || {
+        facts
+            .pods
+            .iter()
+            .filter(|pod| pods::node_of(pod) == pods::name(node))
+    };
+    let missing: Vec<_> = here()
+        .filter(|pod| pods::lacks_image(pod))
+        .filter_map(pods::borrowed_image)
+        .collect();
     let working = here()
         .filter(|pod| pods::is_ready(pod) && !pods::is_leaving(pod))
         .filter_map(pods::borrowed_image);
     let rank = |(image, size): &(&str, u64)| {
-        let repository =
-            image.rsplit('/').next().and_then(|last| last.split([':', '@']).next()).unwrap_or("");
+        let repository = image
+            .rsplit('/')
+            .next()
+            .and_then(|last| last.split([':', '@']).next())
+            .unwrap_or("");
         let sandbox =
             repository.contains("pause") || ["ose-pod", "pod-infrastructure"].contains(&repository);
         let version: Vec<u32> = image
@@ -93,9 +115,17 @@ fn choose<'a>(node: &'a Value, facts: &'a Facts) -> Option<&'a str> {
             .filter_map(|n| n.parse().ok())
             .collect();
         let holders = || {
-            facts.nodes.iter().filter(|other| images(other).any(|(name, _)| name == *image)).count()
+            facts
+                .nodes
+                .iter()
+                .filter(|other| images(other).any(|(name, _)| name == *image))
+                .count()
         };
-        (sandbox.then_some(version), if sandbox { 0 } else { holders() }, Reverse(*size))
+        (
+            sandbox.then_some(version),
+            if sandbox { 0 } else { holders() },
+            Reverse(*size),
+        )
     };
     let listed = || {
         images(node)
@@ -103,7 +133,10 @@ fn choose<'a>(node: &'a Value, facts: &'a Facts) -> Option<&'a str> {
             .max_by_key(rank)
             .map(|(image, _)| image)
     };
-    working.into_iter().find(|image| !missing.contains(image)).or_else(listed)
+    working
+        .into_iter()
+        .find(|image| !missing.contains(image))
+        .or_else(listed)
 }
 
 /// Each image's name, a tag if it has one, and its size.
@@ -131,7 +164,9 @@ impl Group {
         let terms: Vec<_> = match (self.open, self.nodes.is_empty()) {
             (true, true) => return None,
             (true, false) => vec![json!({ "matchFields": each.collect::<Vec<_>>() })],
-            (false, _) => each.map(|field| json!({ "matchFields": [field] })).collect(),
+            (false, _) => each
+                .map(|field| json!({ "matchFields": [field] }))
+                .collect(),
         };
         Some(
             json!({ "nodeAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": { "nodeSelectorTerms": terms } } }),
@@ -173,9 +208,24 @@ mod tests {
     #[test]
     fn the_newest_sandbox_image_is_preferred_and_then_the_commonest() {
         let nodes = vec![node("a", &["r/app:1", "r/pause:3.9", "r/pause:3.10"])];
-        assert_eq!(images_of(&Facts { nodes, ..Facts::default() }), ["r/pause:3.10 on all nodes"]);
-        let nodes = vec![node("a", &["r/x:1", "r/proxy:1"]), node("b", &["r/y:1", "r/proxy:1"])];
-        assert_eq!(images_of(&Facts { nodes, ..Facts::default() }), ["r/proxy:1 on all nodes"]);
+        assert_eq!(
+            images_of(&Facts {
+                nodes,
+                ..Facts::default()
+            }),
+            ["r/pause:3.10 on all nodes"]
+        );
+        let nodes = vec![
+            node("a", &["r/x:1", "r/proxy:1"]),
+            node("b", &["r/y:1", "r/proxy:1"]),
+        ];
+        assert_eq!(
+            images_of(&Facts {
+                nodes,
+                ..Facts::default()
+            }),
+            ["r/proxy:1 on all nodes"]
+        );
     }
 
     #[test]
@@ -190,7 +240,10 @@ mod tests {
                 node("b", &["r/pause:1", "r/other:1"]),
             ],
             pods: vec![
-                pod("a", json!({ "conditions": [{ "type": "Ready", "status": "True" }] })),
+                pod(
+                    "a",
+                    json!({ "conditions": [{ "type": "Ready", "status": "True" }] }),
+                ),
                 pod(
                     "b",
                     json!({ "containerStatuses": [{ "state": { "waiting": { "reason": "ErrImageNeverPull" } } }] }),
@@ -202,7 +255,10 @@ mod tests {
             }],
             ..Facts::default()
         };
-        assert_eq!(images_of(&facts), ["r/other:1 on all other nodes", "r/pause:1 on a"]);
+        assert_eq!(
+            images_of(&facts),
+            ["r/other:1 on all other nodes", "r/pause:1 on a"]
+        );
         assert_eq!(assign(&facts, None).unwrap()[1].name, "towline");
     }
 }

@@ -30,8 +30,10 @@ impl Connection {
     }
 
     async fn config(&self) -> Result<Config, ConfigError> {
-        let options =
-            KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
+        let options = KubeConfigOptions {
+            context: self.context.clone(),
+            ..KubeConfigOptions::default()
+        };
         let loaded = match &self.kubeconfig {
             Some(path) => {
                 async {
@@ -42,7 +44,9 @@ impl Connection {
             None => Config::from_kubeconfig(&options).await,
         };
         let in_pod = || {
-            Config::incluster().ok().filter(|_| self.kubeconfig.is_none() && self.context.is_none())
+            Config::incluster()
+                .ok()
+                .filter(|_| self.kubeconfig.is_none() && self.context.is_none())
         };
         loaded.or_else(|error| {
             // A parser's message may quote the file, which holds credentials.
@@ -92,8 +96,17 @@ impl Id {
 
 impl fmt::Display for Id {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let namespace = self.namespace.as_ref().map(|namespace| format!("{namespace}/"));
-        write!(f, "{} {}{}", self.kind, namespace.unwrap_or_default(), self.name)
+        let namespace = self
+            .namespace
+            .as_ref()
+            .map(|namespace| format!("{namespace}/"));
+        write!(
+            f,
+            "{} {}{}",
+            self.kind,
+            namespace.unwrap_or_default(),
+            self.name
+        )
     }
 }
 
@@ -119,8 +132,14 @@ pub struct Refusal {
 impl From<kube::Error> for Refusal {
     fn from(error: kube::Error) -> Self {
         match error {
-            kube::Error::Api(status) => Self { code: status.code, message: status.message },
-            other => Self { code: 0, message: text::explain(&other) },
+            kube::Error::Api(status) => Self {
+                code: status.code,
+                message: status.message,
+            },
+            other => Self {
+                code: 0,
+                message: text::explain(&other),
+            },
         }
     }
 }
@@ -138,9 +157,15 @@ impl Cluster {
             .map_err(|problem| ConfigError::new("kubeconfig", problem))?;
         let answer = client.apiserver_version().await;
         answer.map_err(|error| {
-            anyhow!("cannot use the API server at {host}: {}", Refusal::from(error))
+            anyhow!(
+                "cannot use the API server at {host}: {}",
+                Refusal::from(error)
+            )
         })?;
-        Ok(Self { client, namespace: connection.namespace().to_owned() })
+        Ok(Self {
+            client,
+            namespace: connection.namespace().to_owned(),
+        })
     }
 
     fn api(&self, api_version: &str, kind: &str, namespace: Option<&str>) -> Api<DynamicObject> {
@@ -160,7 +185,11 @@ impl Cluster {
     }
 
     pub async fn get(&self, id: &Id) -> Result<Option<Value>, Refusal> {
-        Ok(self.api_of(id).get_opt(&id.name).await?.map(|object| serde_json::json!(object)))
+        Ok(self
+            .api_of(id)
+            .get_opt(&id.name)
+            .await?
+            .map(|object| serde_json::json!(object)))
     }
 
     /// Lists in pages. A kind that the cluster does not know has no objects.
@@ -197,7 +226,13 @@ impl Cluster {
         kind: &str,
         namespace: Option<&str>,
     ) -> Result<Vec<Value>, Refusal> {
-        self.list(api_version, kind, namespace, &format!("{OWNER_LABEL}={}", self.namespace)).await
+        self.list(
+            api_version,
+            kind,
+            namespace,
+            &format!("{OWNER_LABEL}={}", self.namespace),
+        )
+        .await
     }
 
     pub fn owns(&self, object: &Value) -> bool {
@@ -206,10 +241,17 @@ impl Cluster {
 
     /// Server-side apply. Returns the object as admitted.
     pub async fn apply(&self, object: &Value, dry_run: bool) -> Result<Value, Refusal> {
-        let (id, params) =
-            (Id::of(object), PatchParams { dry_run, ..PatchParams::apply("towline").force() });
+        let (id, params) = (
+            Id::of(object),
+            PatchParams {
+                dry_run,
+                ..PatchParams::apply("towline").force()
+            },
+        );
         Ok(serde_json::json!(
-            self.api_of(&id).patch(&id.name, &params, &Patch::Apply(object)).await?
+            self.api_of(&id)
+                .patch(&id.name, &params, &Patch::Apply(object))
+                .await?
         ))
     }
 

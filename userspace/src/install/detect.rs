@@ -38,7 +38,10 @@ impl Facts {
         let gather = async {
             let groups = cluster.client.list_api_groups().await?.groups;
             let mut openshift = None;
-            if groups.iter().any(|group| group.name == "security.openshift.io") {
+            if groups
+                .iter()
+                .any(|group| group.name == "security.openshift.io")
+            {
                 let policy = cluster
                     .get(&Id::new("config.openshift.io/v1", "Image", None, "cluster"))
                     .await?
@@ -50,7 +53,9 @@ impl Facts {
                     .to_vec(),
                 });
             }
-            let home = cluster.get(&Id::new("v1", "Namespace", None, &cluster.namespace)).await?;
+            let home = cluster
+                .get(&Id::new("v1", "Namespace", None, &cluster.namespace))
+                .await?;
             let daemon_set = |set: &Value| DaemonSet {
                 name: word(&set["metadata"]["name"]).into(),
                 borrowed: pods::borrowed_image(&set["spec"]["template"]).map(Into::into),
@@ -69,7 +74,10 @@ impl Facts {
                 config_maps: cluster.owned("v1", "ConfigMap", namespace).await?,
             })
         };
-        gather.await.map_err(super::preflight::explain_rbac).context("cannot inspect the cluster")
+        gather
+            .await
+            .map_err(super::preflight::explain_rbac)
+            .context("cannot inspect the cluster")
     }
 
     pub fn has_cri_o(&self) -> bool {
@@ -101,7 +109,12 @@ impl OpenShift {
             .map(|route| route.port)
             .chain(options.zarf.then_some(31999));
         let mut blocked: Vec<_> = ports.map(|port| format!("127.0.0.1:{port}")).collect();
-        blocked.retain(|address| !self.allowed_registries.iter().any(|allowed| allowed == address));
+        blocked.retain(|address| {
+            !self
+                .allowed_registries
+                .iter()
+                .any(|allowed| allowed == address)
+        });
         let loopback = self.allowed_registries.iter().filter(|allowed| {
             word(allowed).starts_with("127.0.0.1:") && **allowed != "127.0.0.1:31999"
         });

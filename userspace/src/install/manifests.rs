@@ -68,12 +68,17 @@ impl Manifests {
         for object in objects.as_array_mut().into_iter().flatten() {
             manifests.add(object.take(), choices)?;
         }
-        manifests.foundation.sort_by_key(|object| object["kind"] != "Namespace");
+        manifests
+            .foundation
+            .sort_by_key(|object| object["kind"] != "Namespace");
         Ok(manifests)
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Value> {
-        self.foundation.iter().chain(&self.support).chain(&self.daemon_sets)
+        self.foundation
+            .iter()
+            .chain(&self.support)
+            .chain(&self.daemon_sets)
     }
 
     fn add(&mut self, mut object: Value, choices: &Choices) -> Result<()> {
@@ -97,7 +102,11 @@ impl Manifests {
                 }
             }
             "ConfigMap" if name == "towline" => {
-                for (name, data) in choices.airgap.iter().flat_map(|(payload, _)| &payload.parts) {
+                for (name, data) in choices
+                    .airgap
+                    .iter()
+                    .flat_map(|(payload, _)| &payload.parts)
+                {
                     let mut part = json!({ "apiVersion": "v1", "kind": kind, "metadata": object["metadata"], "immutable": true, "binaryData": data });
                     part["metadata"]["name"] = name.as_str().into();
                     self.support.push(part);
@@ -122,8 +131,10 @@ fn daemon_sets(mut set: Value, choices: &Choices) -> Result<Vec<Value>> {
     let mut sets = Vec::new();
     if let Some((payload, groups)) = &choices.airgap {
         pod["containers"][0]["command"][1] = payload.sha256.as_str().into();
-        let sources =
-            payload.parts.iter().map(|(name, _)| json!({ "configMap": { "name": name } }));
+        let sources = payload
+            .parts
+            .iter()
+            .map(|(name, _)| json!({ "configMap": { "name": name } }));
         volume(pod, "payload")?["projected"]["sources"] = sources.collect();
         for group in groups {
             let set = sets.push_mut(set.clone());
@@ -142,7 +153,11 @@ fn daemon_sets(mut set: Value, choices: &Choices) -> Result<Vec<Value>> {
     }
     for template in sets.iter_mut().map(|set| &mut set["spec"]["template"]) {
         // With the config in it, a finished rollout means that the new routes are live.
-        let revision = text::sha256(json!([template, choices.routes.files]).to_string().as_bytes());
+        let revision = text::sha256(
+            json!([template, choices.routes.files])
+                .to_string()
+                .as_bytes(),
+        );
         template["metadata"]["annotations"][REVISION] = revision[..16].into();
     }
     Ok(sets)
@@ -162,14 +177,20 @@ fn overlay(target: &mut Value, plain: &Value, variant: &Value) {
         _ if plain == variant => {}
         (Value::Object(target), Value::Object(variant)) => {
             for (name, value) in variant {
-                overlay(target.entry(name).or_insert(Value::Null), &plain[name], value);
+                overlay(
+                    target.entry(name).or_insert(Value::Null),
+                    &plain[name],
+                    value,
+                );
             }
         }
         (Value::Array(target), Value::Array(variant))
             if variant.iter().all(|item| key(item) != key(&Value::Null)) =>
         {
             for item in variant {
-                let before = super::cluster::items(plain).iter().find(|old| key(old) == key(item));
+                let before = super::cluster::items(plain)
+                    .iter()
+                    .find(|old| key(old) == key(item));
                 match target.iter_mut().find(|own| key(own) == key(item)) {
                     Some(own) => overlay(own, before.unwrap_or(&Value::Null), item),
                     None => target.push(item.clone()),

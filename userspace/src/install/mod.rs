@@ -55,11 +55,17 @@ fn say(line: impl std::fmt::Display) {
 
 /// What would be applied, as YAML. With `offline`, or no cluster to ask, nothing is detected.
 pub async fn dry_run(connection: &Connection, options: &Options, offline: bool) -> Result<String> {
-    let cluster = if offline { None } else { Some(Cluster::connect(connection).await) };
+    let cluster = if offline {
+        None
+    } else {
+        Some(Cluster::connect(connection).await)
+    };
     let cluster = cluster.and_then(|cluster| {
         cluster
             .inspect_err(|error| {
-                say(format_args!("note: not detecting OpenShift, CRI-O or images: {error:#}"));
+                say(format_args!(
+                    "note: not detecting OpenShift, CRI-O or images: {error:#}"
+                ));
             })
             .ok()
     });
@@ -68,8 +74,9 @@ pub async fn dry_run(connection: &Connection, options: &Options, offline: bool) 
         None => Facts::default(),
     };
     let manifests = plan(connection.namespace(), options, &facts)?;
-    let documents =
-        manifests.all().map(|object| Ok(format!("---\n{}", serde_saphyr::to_string(object)?)));
+    let documents = manifests
+        .all()
+        .map(|object| Ok(format!("---\n{}", serde_saphyr::to_string(object)?)));
     documents.collect()
 }
 
@@ -85,9 +92,17 @@ pub async fn install(connection: &Connection, options: &Options) -> Result<()> {
 
     // A node that moves to a new DaemonSet keeps its old pod until the new one is ready.
     let known = |set: &&serde_json::Value| {
-        facts.daemon_sets.iter().any(|old| *old.name == set["metadata"]["name"])
+        facts
+            .daemon_sets
+            .iter()
+            .any(|old| *old.name == set["metadata"]["name"])
     };
-    let new: Vec<_> = manifests.daemon_sets.iter().filter(|set| !known(set)).cloned().collect();
+    let new: Vec<_> = manifests
+        .daemon_sets
+        .iter()
+        .filter(|set| !known(set))
+        .cloned()
+        .collect();
     let mut progress = rollout::Progress::new(&cluster, options.timeout);
     if !new.is_empty() && !facts.daemon_sets.is_empty() {
         cluster.apply_all(&new).await?;
@@ -97,7 +112,10 @@ pub async fn install(connection: &Connection, options: &Options) -> Result<()> {
     let nodes = progress.await_ready(&manifests.daemon_sets).await?;
     remove::prune(&cluster, &manifests.all().map(Id::of).collect::<Vec<_>>()).await?;
 
-    say(format_args!("towline is ready on {nodes} {}.", if nodes == 1 { "node" } else { "nodes" }));
+    say(format_args!(
+        "towline is ready on {nodes} {}.",
+        if nodes == 1 { "node" } else { "nodes" }
+    ));
     if options.zarf {
         say("Next: zarf init");
     }
@@ -117,7 +135,11 @@ fn plan(namespace: &str, options: &Options, facts: &Facts) -> Result<Manifests> 
                 "it cannot speak TLS to the runtime; use `mode: proxy`, or pass --no-node-trust";
             return Err(ConfigError::new("mode: direct", problem).into());
         }
-        let why = if facts.has_cri_o() { "CRI-O wants TLS on loopback. " } else { "" };
+        let why = if facts.has_cri_o() {
+            "CRI-O wants TLS on loopback. "
+        } else {
+            ""
+        };
         say(format_args!(
             "{why}Mounting each node's {folder} and /var/lib/towline writable, for towline's certificate."
         ));
@@ -130,7 +152,11 @@ fn plan(namespace: &str, options: &Options, facts: &Facts) -> Result<Manifests> 
         let payload = Payload::pack(options.binary.as_deref(), facts)?;
         let groups = borrow::assign(facts, options.host_image.as_deref())?;
         for group in &groups {
-            say(format_args!("Borrowing {} on {}.", group.image, group.describe_nodes()));
+            say(format_args!(
+                "Borrowing {} on {}.",
+                group.image,
+                group.describe_nodes()
+            ));
         }
         Some((payload, groups))
     } else {
@@ -148,7 +174,9 @@ fn plan(namespace: &str, options: &Options, facts: &Facts) -> Result<Manifests> 
     })?;
     if facts.has_foreign_namespace {
         // Its Pod Security level is its owner's decision.
-        manifests.foundation.retain(|object| object["kind"] != "Namespace");
+        manifests
+            .foundation
+            .retain(|object| object["kind"] != "Namespace");
     }
     Ok(manifests)
 }

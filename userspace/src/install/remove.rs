@@ -33,20 +33,33 @@ async fn inventory(cluster: &Cluster) -> Result<Vec<Value>> {
         (RBAC, "Role", None),
         (RBAC, "ClusterRoleBinding", None),
         (RBAC, "ClusterRole", None),
-        ("security.openshift.io/v1", "SecurityContextConstraints", None),
+        (
+            "security.openshift.io/v1",
+            "SecurityContextConstraints",
+            None,
+        ),
         ("v1", "ServiceAccount", home),
     ] {
-        all.extend(cluster.owned(api_version, kind, namespace).await.map_err(explain_rbac)?);
+        all.extend(
+            cluster
+                .owned(api_version, kind, namespace)
+                .await
+                .map_err(explain_rbac)?,
+        );
     }
     Ok(all)
 }
 
 /// Deletes all but `wanted`, and but the ConfigMaps that a pod would need if its node came back.
 pub async fn prune(cluster: &Cluster, wanted: &[Id]) -> Result<()> {
-    let mut staying = cluster.list("v1", "Pod", Some(&cluster.namespace), pods::TOWLINE).await?;
+    let mut staying = cluster
+        .list("v1", "Pod", Some(&cluster.namespace), pods::TOWLINE)
+        .await?;
     // A ready pod that is not of the latest revision is about to be deleted.
     staying.retain(|pod| !pods::is_leaving(pod) && !pods::is_ready(pod));
-    let volumes = staying.iter().flat_map(|pod| items(&pod["spec"]["volumes"]));
+    let volumes = staying
+        .iter()
+        .flat_map(|pod| items(&pod["spec"]["volumes"]));
     let mounted: Vec<_> = volumes
         .flat_map(|volume| items(&volume["projected"]["sources"]))
         .map(|source| word(&source["configMap"]["name"]))
@@ -63,9 +76,15 @@ pub async fn uninstall(connection: &Connection, force: bool, dry_run: bool) -> R
     let cluster = Cluster::connect(connection).await?;
     let objects = inventory(&cluster).await?;
     let home = Id::new("v1", "Namespace", None, &cluster.namespace);
-    let owns_home = cluster.get(&home).await?.is_some_and(|home| cluster.owns(&home));
+    let owns_home = cluster
+        .get(&home)
+        .await?
+        .is_some_and(|home| cluster.owns(&home));
     if objects.is_empty() && !owns_home {
-        say(format_args!("`towline install` made nothing in the namespace {}.", cluster.namespace));
+        say(format_args!(
+            "`towline install` made nothing in the namespace {}.",
+            cluster.namespace
+        ));
         return Ok(());
     }
     if !force {
@@ -76,7 +95,10 @@ pub async fn uninstall(connection: &Connection, force: bool, dry_run: bool) -> R
         if !dry_run {
             cluster.delete(id).await?;
         }
-        say(format_args!("{} {id}", if dry_run { "would delete" } else { "deleted" }));
+        say(format_args!(
+            "{} {id}",
+            if dry_run { "would delete" } else { "deleted" }
+        ));
         anyhow::Ok(())
     };
     for object in &objects {
@@ -99,7 +121,9 @@ pub async fn uninstall(connection: &Connection, force: bool, dry_run: bool) -> R
             Ok(None) => delete(&home).await?,
             Ok(Some(stranger)) => say(format_args!("kept {home}, which holds {stranger}")),
             Err(error) => {
-                say(format_args!("kept {home}, as its content cannot be listed: {error:#}"));
+                say(format_args!(
+                    "kept {home}, as its content cannot be listed: {error:#}"
+                ));
             }
         }
     }
@@ -107,13 +131,17 @@ pub async fn uninstall(connection: &Connection, force: bool, dry_run: bool) -> R
 }
 
 async fn refuse_if_in_use(cluster: &Cluster, objects: &[Value]) -> Result<()> {
-    let yaml = objects.iter().find_map(|object| object["data"]["config.yaml"].as_str());
+    let yaml = objects
+        .iter()
+        .find_map(|object| object["data"]["config.yaml"].as_str());
     let config = Sources::default().combine(yaml.unwrap_or("").as_bytes());
     let mut ports = BTreeSet::new();
     if let Ok(config) = &config {
         ports.extend(config.routes.iter().map(|route| u64::from(route.port)));
         for entry in &config.discover {
-            let services = cluster.list("v1", "Service", Some(&entry.namespace), "").await?;
+            let services = cluster
+                .list("v1", "Service", Some(&entry.namespace), "")
+                .await?;
             ports.extend(
                 services
                     .iter()
@@ -122,7 +150,10 @@ async fn refuse_if_in_use(cluster: &Cluster, objects: &[Value]) -> Result<()> {
             );
         }
     }
-    let mut users = cluster.list("v1", "Pod", None, "").await.map_err(explain_rbac)?;
+    let mut users = cluster
+        .list("v1", "Pod", None, "")
+        .await
+        .map_err(explain_rbac)?;
     users.retain(|pod| !matches!(word(&pod["status"]["phase"]), "Succeeded" | "Failed"));
     // If the config was edited into something unreadable, any port may be routed.
     users.retain(|pod| {
@@ -153,8 +184,9 @@ async fn stranger(cluster: &Cluster) -> Result<Option<String>> {
         "system:",
     ];
     let discovery = Discovery::new(cluster.client.clone()).run().await?;
-    for (resource, can) in
-        discovery.groups().flat_map(kube::discovery::ApiGroup::recommended_resources)
+    for (resource, can) in discovery
+        .groups()
+        .flat_map(kube::discovery::ApiGroup::recommended_resources)
     {
         if can.scope == Scope::Cluster
             || !can.supports_operation("deletecollection")

@@ -34,7 +34,11 @@ struct Snapshot {
 
 impl<'a> Progress<'a> {
     pub fn new(cluster: &'a Cluster, timeout: Duration) -> Self {
-        Self { cluster, deadline: Instant::now() + timeout, told: BTreeMap::new() }
+        Self {
+            cluster,
+            deadline: Instant::now() + timeout,
+            told: BTreeMap::new(),
+        }
     }
 
     /// Returns on how many nodes these DaemonSets are ready.
@@ -92,7 +96,9 @@ impl<'a> Progress<'a> {
             own.filter(|pod| !pods::is_leaving(pod))
                 .for_each(|pod| by_node.entry(pods::node_of(pod)).or_default().push(pod));
 
-            let wanted = live["status"]["desiredNumberScheduled"].as_u64().unwrap_or(0);
+            let wanted = live["status"]["desiredNumberScheduled"]
+                .as_u64()
+                .unwrap_or(0);
             let unmade = wanted.saturating_sub(by_node.len() as u64);
             snapshot.awaited += unmade
                 + u64::from(live["status"]["observedGeneration"] != live["metadata"]["generation"]);
@@ -102,8 +108,9 @@ impl<'a> Progress<'a> {
 
             let revision = &set["spec"]["template"]["metadata"]["annotations"][REVISION];
             for (node, here) in by_node {
-                let new =
-                    here.iter().find(|pod| pod["metadata"]["annotations"][REVISION] == *revision);
+                let new = here
+                    .iter()
+                    .find(|pod| pod["metadata"]["annotations"][REVISION] == *revision);
                 let state = match new {
                     _ if !nodes
                         .iter()
@@ -123,7 +130,12 @@ impl<'a> Progress<'a> {
                             .faults
                             .extend(fault.iter().map(|fault| format!("{node}: {fault}")));
                         fault.unwrap_or_else(|| {
-                            if new.is_some() { "starting" } else { "waiting for its turn" }.into()
+                            if new.is_some() {
+                                "starting"
+                            } else {
+                                "waiting for its turn"
+                            }
+                            .into()
                         })
                     }
                 };

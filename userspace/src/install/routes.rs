@@ -27,8 +27,9 @@ impl Routes {
                 "give --preset, --route, --discover or --config",
             ));
         }
-        if let Some((place, _)) =
-            config.tls_settings().find(|(_, tls)| tls.files.identity.is_some())
+        if let Some((place, _)) = config
+            .tls_settings()
+            .find(|(_, tls)| tls.files.identity.is_some())
         {
             return Err(ConfigError::new(
                 place,
@@ -46,12 +47,17 @@ impl Routes {
                 .cloned()
         };
         let flag_routes = sources.flags.routes.iter().filter_map(|route| {
-            let Location::Url(origin) = &route.registry.location else { return None };
+            let Location::Url(origin) = &route.registry.location else {
+                return None;
+            };
             Some(json!({ "port": route.port, "upstream": origin.to_string() }))
         });
         let mut routes: Vec<_> = flag_routes.chain(from_file("routes")).collect();
-        let flag_namespaces =
-            sources.flags.discover.iter().map(|entry| json!({ "namespace": entry.namespace }));
+        let flag_namespaces = sources
+            .flags
+            .discover
+            .iter()
+            .map(|entry| json!({ "namespace": entry.namespace }));
         let mut discover: Vec<_> = flag_namespaces.chain(from_file("discover")).collect();
 
         let mut files = BTreeMap::new();
@@ -96,7 +102,10 @@ fn embed(
         let name = files
             .iter()
             .find(|(_, known)| **known == bundle)
-            .map_or_else(|| format!("ca-{}.crt", files.len() + 1), |(name, _)| name.clone());
+            .map_or_else(
+                || format!("ca-{}.crt", files.len() + 1),
+                |(name, _)| name.clone(),
+            );
         entry["tls"]["caFile"] = name.as_str().into();
         files.insert(name, bundle);
     }
@@ -137,8 +146,13 @@ mod tests {
         .unwrap();
 
         assert_eq!(files["ca-1.crt"], pair.cert.pem());
-        let config = Sources::default().combine(files["config.yaml"].as_bytes()).unwrap();
-        let ca_files: Vec<_> = config.tls_settings().map(|(_, tls)| tls.files.ca.clone()).collect();
+        let config = Sources::default()
+            .combine(files["config.yaml"].as_bytes())
+            .unwrap();
+        let ca_files: Vec<_> = config
+            .tls_settings()
+            .map(|(_, tls)| tls.files.ca.clone())
+            .collect();
         assert_eq!(
             (ca_files, config.routes[0].policy.allow_push),
             (vec![Some("ca-1.crt".into()), None], true)

@@ -50,9 +50,14 @@ impl Survey {
             )
         });
         let nodes = pods::linux_nodes(&cluster).await.map_err(explain_rbac)?;
-        let visits = nodes.iter().map(|node| visit(&cluster, pods::name(node), &own));
+        let visits = nodes
+            .iter()
+            .map(|node| visit(&cluster, pods::name(node), &own));
         let nodes: Vec<_> = stream::iter(visits).buffered(16).collect().await;
-        Ok(Self { problems: deadlocks(&cluster, &nodes).await?, nodes })
+        Ok(Self {
+            problems: deadlocks(&cluster, &nodes).await?,
+            nodes,
+        })
     }
 
     pub fn is_well(&self) -> bool {
@@ -60,7 +65,10 @@ impl Survey {
             && self.nodes.iter().all(|node| {
                 node.status.as_ref().is_some_and(|status| {
                     status.ready
-                        && status.routes.iter().all(|route| route.health != Health::Failing)
+                        && status
+                            .routes
+                            .iter()
+                            .all(|route| route.health != Health::Failing)
                 })
             })
     }
@@ -74,7 +82,10 @@ async fn visit(cluster: &Cluster, node: &str, own: &[Value]) -> Node {
         Some((pod, None)) => {
             match tokio::time::timeout(Duration::from_secs(20), ask(cluster, pod)).await {
                 Ok(status) => status.map_err(|error| {
-                    format!("its pod cannot be asked: {}", crate::text::explain(error.as_ref()))
+                    format!(
+                        "its pod cannot be asked: {}",
+                        crate::text::explain(error.as_ref())
+                    )
                 }),
                 Err(_) => Err("its pod does not answer".into()),
             }
@@ -90,21 +101,44 @@ async fn visit(cluster: &Cluster, node: &str, own: &[Value]) -> Node {
 
 async fn ask(cluster: &Cluster, pod: &Value) -> Result<Status> {
     let container = &pod["spec"]["containers"][0];
-    let binary = container["readinessProbe"]["exec"]["command"][0].as_str().unwrap_or("/towline");
+    let binary = container["readinessProbe"]["exec"]["command"][0]
+        .as_str()
+        .unwrap_or("/towline");
     let api = Api::<Pod>::namespaced(cluster.client.clone(), word(&pod["metadata"]["namespace"]));
-    let params = AttachParams::default().container(word(&container["name"])).stderr(false);
-    let mut process =
-        api.exec(pods::name(pod), [binary, "status", "--output", "json"], &params).await?;
+    let params = AttachParams::default()
+        .container(word(&container["name"]))
+        .stderr(false);
+    let mut process = api
+        .exec(
+            pods::name(pod),
+            [binary, "status", "--output", "json"],
+            &params,
+        )
+        .await?;
     let mut json = Vec::new();
-    process.stdout().context("it has no output")?.take(64 << 20).read_to_end(&mut json).await?;
+    process
+        .stdout()
+        .context("it has no output")?
+        .take(64 << 20)
+        .read_to_end(&mut json)
+        .await?;
     serde_json::from_slice(&json).context("`towline status` failed in it")
 }
 
 /// Registry pods that wait for their image from the very Service that they are meant to serve.
 async fn deadlocks(cluster: &Cluster, nodes: &[Node]) -> Result<Vec<String>> {
-    let routes = || nodes.iter().flat_map(|node| &node.status).flat_map(|status| &status.routes);
+    let routes = || {
+        nodes
+            .iter()
+            .flat_map(|node| &node.status)
+            .flat_map(|status| &status.routes)
+    };
     let mut found = Vec::new();
-    for pod in cluster.list("v1", "Pod", None, "").await.map_err(explain_rbac)? {
+    for pod in cluster
+        .list("v1", "Pod", None, "")
+        .await
+        .map_err(explain_rbac)?
+    {
         let containers = ["initContainerStatuses", "containerStatuses"]
             .into_iter()
             .flat_map(|list| items(&pod["status"][list]));
@@ -125,16 +159,24 @@ async fn deadlocks(cluster: &Cluster, nodes: &[Node]) -> Result<Vec<String>> {
                 format!("{namespace}/{}", pods::name(service)),
             );
             let selects = selector.is_some_and(|labels| {
-                labels.iter().all(|(key, value)| pod["metadata"]["labels"][key] == *value)
+                labels
+                    .iter()
+                    .all(|(key, value)| pod["metadata"]["labels"][key] == *value)
             });
-            let by_node_port =
-                items(&service["spec"]["ports"]).iter().any(|exposed| exposed["nodePort"] == port);
+            let by_node_port = items(&service["spec"]["ports"])
+                .iter()
+                .any(|exposed| exposed["nodePort"] == port);
             selects
                 && (by_node_port
                     || routes()
                         .any(|route| route.port == port && route.service.as_ref() == Some(&id)))
         };
-        if cluster.list("v1", "Service", Some(namespace), "").await?.iter().any(serves) {
+        if cluster
+            .list("v1", "Service", Some(namespace), "")
+            .await?
+            .iter()
+            .any(serves)
+        {
             found.push(format!(
                 "the registry's {} on {} is stuck pulling its image from itself (port {port}); move it to a node that has the image, or import the image there",
                 Id::of(&pod),

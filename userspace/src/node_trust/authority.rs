@@ -41,7 +41,10 @@ impl Authority {
         let (key_file, certificate_file) = (folder.join("node.key"), folder.join("node.crt"));
         let key = if let Some(text) = read_optional(&key_file)? {
             KeyPair::from_pem(&text).with_context(|| {
-                format!("{} is damaged; remove it to get a new key", key_file.display())
+                format!(
+                    "{} is damaged; remove it to get a new key",
+                    key_file.display()
+                )
             })?
         } else {
             let key = KeyPair::generate()?;
@@ -68,16 +71,26 @@ impl Authority {
         if bundle != stored {
             write_atomically(&certificate_file, &bundle, 0o644)?;
         }
-        let due = live.iter().take_while(|(_, end)| end - now < SWITCH_AHEAD).count();
+        let due = live
+            .iter()
+            .take_while(|(_, end)| end - now < SWITCH_AHEAD)
+            .count();
         let (current, expiry) = live.swap_remove(due);
         let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
-        Ok(Self { key, current, expiry, bundle })
+        Ok(Self {
+            key,
+            current,
+            expiry,
+            bundle,
+        })
     }
 }
 
 fn issue(key: &KeyPair, now: i64) -> anyhow::Result<CertificateDer<'static>> {
     let mut params = CertificateParams::new(["127.0.0.1", "::1", "localhost"].map(String::from))?;
-    params.distinguished_name.push(DnType::CommonName, format!("towline loopback {now}"));
+    params
+        .distinguished_name
+        .push(DnType::CommonName, format!("towline loopback {now}"));
     params.serial_number = Some(now.unsigned_abs().into());
     params.is_ca = IsCa::ExplicitNoCa;
     params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
@@ -115,7 +128,10 @@ mod tests {
 
         let switched = on(336);
         assert_ne!(switched.current, first.current);
-        assert_eq!((&switched.bundle, &switched.key), (&announced.bundle, &first.key));
+        assert_eq!(
+            (&switched.bundle, &switched.key),
+            (&announced.bundle, &first.key)
+        );
         assert_eq!(on(366).bundle, pem::encode(&switched.current));
     }
 

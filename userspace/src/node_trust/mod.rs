@@ -36,12 +36,20 @@ pub struct NodeTrust {
 
 impl NodeTrust {
     pub fn open(trust_dir: &Path, state_dir: &Path) -> anyhow::Result<Self> {
-        for (folder, mode, flag) in
-            [(state_dir, 0o700, "--state-dir"), (trust_dir, 0o755, "--node-trust-dir")]
-        {
-            DirBuilder::new().recursive(true).mode(mode).create(folder).with_context(|| {
-                format!("{flag}: cannot create {}; it must be writable", folder.display())
-            })?;
+        for (folder, mode, flag) in [
+            (state_dir, 0o700, "--state-dir"),
+            (trust_dir, 0o755, "--node-trust-dir"),
+        ] {
+            DirBuilder::new()
+                .recursive(true)
+                .mode(mode)
+                .create(folder)
+                .with_context(|| {
+                    format!(
+                        "{flag}: cannot create {}; it must be writable",
+                        folder.display()
+                    )
+                })?;
         }
         let _lock = lock(state_dir)?;
         let authority = Authority::settle(state_dir, text::now())?;
@@ -76,7 +84,10 @@ impl NodeTrust {
         let mut failed = BTreeMap::new();
         for &port in ports {
             for host in ["127.0.0.1", "localhost", "[::1]"] {
-                let path = self.trust_dir.join(format!("{host}:{port}")).join(FILE_NAME);
+                let path = self
+                    .trust_dir
+                    .join(format!("{host}:{port}"))
+                    .join(FILE_NAME);
                 match self.publish(&path, old.remove(&path)) {
                     Ok(file) => _ = self.published.insert(path, file),
                     Err(error) => _ = failed.insert(port, format!("{error:#}")),
@@ -92,8 +103,14 @@ impl NodeTrust {
 
     /// Removes the certificates that no living instance relies on, such as a killed one's.
     pub fn sweep(&self) {
-        let Ok(_lock) = lock(&self.state_dir) else { return };
-        for folder in fs::read_dir(&self.trust_dir).into_iter().flatten().flatten() {
+        let Ok(_lock) = lock(&self.state_dir) else {
+            return;
+        };
+        for folder in fs::read_dir(&self.trust_dir)
+            .into_iter()
+            .flatten()
+            .flatten()
+        {
             withdraw(&folder.path().join(FILE_NAME));
         }
     }
@@ -142,7 +159,11 @@ fn write_atomically(path: &Path, content: &str, mode: u32) -> anyhow::Result<()>
     let temporary = path.with_extension("towline-new");
     let write = || {
         let _ = fs::remove_file(&temporary);
-        let mut file = File::options().write(true).create_new(true).mode(mode).open(&temporary)?;
+        let mut file = File::options()
+            .write(true)
+            .create_new(true)
+            .mode(mode)
+            .open(&temporary)?;
         file.set_permissions(Permissions::from_mode(mode))?;
         file.write_all(content.as_bytes())?;
         file.sync_all()?;

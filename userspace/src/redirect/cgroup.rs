@@ -24,7 +24,11 @@ pub enum Placement {
 impl Placement {
     pub fn find(given: &[PathBuf]) -> anyhow::Result<Self> {
         if !given.is_empty() {
-            return given.iter().map(|path| check(path)).collect::<Result<_, _>>().map(Self::Given);
+            return given
+                .iter()
+                .map(|path| check(path))
+                .collect::<Result<_, _>>()
+                .map(Self::Given);
         }
         let Some(root) = root() else {
             bail!(
@@ -32,8 +36,14 @@ impl Placement {
             );
         };
         refuse_pods_own(&root)?;
-        let managed = ["system.slice", "podruntime"].iter().any(|name| root.join(name).is_dir());
-        Ok(if managed { Self::TopLevel(root) } else { Self::Root(root) })
+        let managed = ["system.slice", "podruntime"]
+            .iter()
+            .any(|name| root.join(name).is_dir());
+        Ok(if managed {
+            Self::TopLevel(root)
+        } else {
+            Self::Root(root)
+        })
     }
 
     /// The cgroups to be attached to now. Top-level ones come and go.
@@ -64,7 +74,9 @@ pub fn root() -> Option<PathBuf> {
 
 /// Checks a cgroup that the administrator named. On a hybrid host, `/sys/fs/cgroup` means its v2 part.
 pub fn check(path: &Path) -> anyhow::Result<PathBuf> {
-    let found = [path.to_owned(), path.join("unified")].into_iter().find(|path| is_cgroup2(path));
+    let found = [path.to_owned(), path.join("unified")]
+        .into_iter()
+        .find(|path| is_cgroup2(path));
     let found =
         found.with_context(|| format!("{} is not a cgroup v2 directory", path.display()))?;
     refuse_pods_own(&found)?;
@@ -78,7 +90,10 @@ fn refuse_pods_own(path: &Path) -> anyhow::Result<()> {
     let nested = path.join("cgroup.events").exists();
     let in_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
     if in_pod && nested && holds(path, std::process::id()) && children(path).is_empty() {
-        bail!("{} is this pod's own cgroup, not the node's; {MOUNT_REMEDY}", path.display());
+        bail!(
+            "{} is this pod's own cgroup, not the node's; {MOUNT_REMEDY}",
+            path.display()
+        );
     }
     Ok(())
 }
@@ -96,8 +111,10 @@ pub fn holds(cgroup: &Path, pid: u32) -> bool {
 
 pub fn children(cgroup: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(cgroup).into_iter().flatten().flatten();
-    let mut found: Vec<_> =
-        entries.filter(|e| e.file_type().is_ok_and(|t| t.is_dir())).map(|e| e.path()).collect();
+    let mut found: Vec<_> = entries
+        .filter(|e| e.file_type().is_ok_and(|t| t.is_dir()))
+        .map(|e| e.path())
+        .collect();
     found.sort();
     found
 }
@@ -107,7 +124,10 @@ pub fn children(cgroup: &Path) -> Vec<PathBuf> {
 fn mounts_by_height(mountinfo: &str) -> Vec<PathBuf> {
     let mut mounts: Vec<(i32, PathBuf)> = mountinfo
         .lines()
-        .filter(|line| line.split_once(" - ").is_some_and(|(_, rest)| rest.starts_with("cgroup2 ")))
+        .filter(|line| {
+            line.split_once(" - ")
+                .is_some_and(|(_, rest)| rest.starts_with("cgroup2 "))
+        })
         .filter_map(|line| {
             let mut fields = line.split(' ').skip(3);
             let (root, point) = (fields.next()?, fields.next()?);

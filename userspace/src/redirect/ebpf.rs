@@ -28,8 +28,18 @@ use crate::sys;
 static OBJECT: &[u8] = aya::include_bytes_aligned!("towline.bpf.o");
 
 // `getpeername` comes first, so that no socket is redirected without it.
-const QUIET: [&str; 4] = ["towline_peer4", "towline_peer6", "towline_conn4", "towline_conn6"];
-const LOGGING: [&str; 4] = ["towline_peer4", "towline_peer6", "towline_log4", "towline_log6"];
+const QUIET: [&str; 4] = [
+    "towline_peer4",
+    "towline_peer6",
+    "towline_conn4",
+    "towline_conn6",
+];
+const LOGGING: [&str; 4] = [
+    "towline_peer4",
+    "towline_peer6",
+    "towline_log4",
+    "towline_log6",
+];
 
 /// The programs, verified by the kernel and not attached yet.
 pub struct Programs {
@@ -52,14 +62,24 @@ impl Programs {
         let mut object = loader.load(OBJECT).context(
             "the kernel refused towline's maps; a seccomp, SELinux or AppArmor policy may deny bpf()",
         )?;
-        let log = log.then(|| aya_log::EbpfLogger::init(&mut object)).transpose()?;
+        let log = log
+            .then(|| aya_log::EbpfLogger::init(&mut object))
+            .transpose()?;
         // Without a logger nothing needs the ring, and its pages may be short.
         drop(object.take_map("AYA_LOGS"));
-        let mut programs = Self { object, names, log, cramped };
+        let mut programs = Self {
+            object,
+            names,
+            log,
+            cramped,
+        };
         for name in names {
             match programs.get(name)?.load() {
                 // The verifier's log is long, and its last lines hold the verdict.
-                Err(ProgramError::LoadError { io_error, verifier_log }) => {
+                Err(ProgramError::LoadError {
+                    io_error,
+                    verifier_log,
+                }) => {
                     let log = verifier_log.to_string();
                     let verdict = log.lines().rev().take(3).collect::<Vec<_>>().join("; ");
                     bail!("the kernel refused the program {name}: {io_error}: {verdict}");
@@ -71,8 +91,10 @@ impl Programs {
     }
 
     fn get(&mut self, name: &str) -> anyhow::Result<&mut CgroupSockAddr> {
-        let program =
-            self.object.program_mut(name).with_context(|| format!("{name} is missing"))?;
+        let program = self
+            .object
+            .program_mut(name)
+            .with_context(|| format!("{name} is missing"))?;
         Ok(program.try_into()?)
     }
 
@@ -103,9 +125,15 @@ pub fn check_kernel() -> anyhow::Result<()> {
 
 pub fn check_capabilities() -> anyhow::Result<()> {
     let held = sys::capabilities();
-    let needed = [(CapabilitySet::BPF, "CAP_BPF"), (CapabilitySet::NET_ADMIN, "CAP_NET_ADMIN")];
-    let missing: Vec<_> =
-        needed.iter().filter(|(c, _)| !held.contains(*c)).map(|(_, name)| *name).collect();
+    let needed = [
+        (CapabilitySet::BPF, "CAP_BPF"),
+        (CapabilitySet::NET_ADMIN, "CAP_NET_ADMIN"),
+    ];
+    let missing: Vec<_> = needed
+        .iter()
+        .filter(|(c, _)| !held.contains(*c))
+        .map(|(_, name)| *name)
+        .collect();
     ensure!(
         missing.is_empty() || held.contains(CapabilitySet::SYS_ADMIN),
         "missing {}; add BPF and NET_ADMIN to the container's capabilities and run it as user 0",
@@ -137,7 +165,12 @@ impl Ebpf {
         }
         let maps = Maps::take(&mut programs.object)?;
         let placement = Placement::find(cgroups)?;
-        let mut ebpf = Self { links: BTreeMap::new(), programs, maps, placement };
+        let mut ebpf = Self {
+            links: BTreeMap::new(),
+            programs,
+            maps,
+            placement,
+        };
         ebpf.attach()?;
         ebpf.learn_namespace()?;
         Ok(ebpf)
@@ -208,7 +241,11 @@ impl Ebpf {
         direct: &[SocketAddr],
     ) -> Result<(), String> {
         self.maps.set(port, listeners, direct).map_err(|error| {
-            if self.programs.cramped { memlock::shortage() } else { format!("{error:#}") }
+            if self.programs.cramped {
+                memlock::shortage()
+            } else {
+                format!("{error:#}")
+            }
         })
     }
 

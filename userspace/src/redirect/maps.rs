@@ -33,7 +33,9 @@ impl Maps {
             routes: take(object, "ROUTES")?,
             endpoints: take(object, "ENDPOINTS")?,
             counts: take(object, "COUNTS")?,
-            cpus: aya::util::nr_cpus().map_err(|(_, error)| error).context("cannot count CPUs")?,
+            cpus: aya::util::nr_cpus()
+                .map_err(|(_, error)| error)
+                .context("cannot count CPUs")?,
         })
     }
 
@@ -52,15 +54,28 @@ impl Maps {
             )?;
         }
         for listener in listeners {
-            let route = RouteKey { port, family: if listener.is_ipv4() { 4 } else { 6 } };
+            let route = RouteKey {
+                port,
+                family: if listener.is_ipv4() { 4 } else { 6 },
+            };
             // A connection that draws a slot in the moment it is emptied goes to the listener.
-            let usable = direct.iter().filter(|endpoint| endpoint.is_ipv4() == listener.is_ipv4());
+            let usable = direct
+                .iter()
+                .filter(|endpoint| endpoint.is_ipv4() == listener.is_ipv4());
             let mut filled = 0_u16;
             for (slot, endpoint) in (0..MAX_DIRECT_ENDPOINTS).zip(usable) {
-                self.endpoints.insert(EndpointKey { route, slot }, address(*endpoint), 0)?;
+                self.endpoints
+                    .insert(EndpointKey { route, slot }, address(*endpoint), 0)?;
                 filled += 1;
             }
-            self.routes.insert(route, Route { listener: listener.port(), endpoints: filled }, 0)?;
+            self.routes.insert(
+                route,
+                Route {
+                    listener: listener.port(),
+                    endpoints: filled,
+                },
+                0,
+            )?;
             self.clear_slots(route, filled.into());
         }
         Ok(())
@@ -82,10 +97,13 @@ impl Maps {
 
     pub fn counts(&self, port: u16) -> Counts {
         let per_cpu = self.counts.get(&port, 0);
-        per_cpu.iter().flat_map(|values| values.iter()).fold(Counts::default(), |sum, one| Counts {
-            proxied: sum.proxied + one.proxied,
-            direct: sum.direct + one.direct,
-        })
+        per_cpu
+            .iter()
+            .flat_map(|values| values.iter())
+            .fold(Counts::default(), |sum, one| Counts {
+                proxied: sum.proxied + one.proxied,
+                direct: sum.direct + one.direct,
+            })
     }
 }
 
@@ -95,5 +113,8 @@ fn address(from: SocketAddr) -> Address {
         IpAddr::V6(ip) => ip.octets(),
     };
     let ip = std::array::from_fn(|word| u32::from_ne_bytes(octets.as_chunks().0[word]));
-    Address { ip, port: from.port().into() }
+    Address {
+        ip,
+        port: from.port().into(),
+    }
 }

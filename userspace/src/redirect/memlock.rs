@@ -45,14 +45,25 @@ pub fn within_limit<T>(
         outcome = load(&mut small, true);
     }
     outcome.with_context(|| {
-        format!("this kernel counts eBPF against {} KiB of locked memory; {REMEDY}", limit >> 10)
+        format!(
+            "this kernel counts eBPF against {} KiB of locked memory; {REMEDY}",
+            limit >> 10
+        )
     })
 }
 
 /// Lifts the limit as far as we may, and returns what then still applies to eBPF.
 fn raise() -> Option<u64> {
     let maximum = getrlimit(Resource::Memlock).maximum;
-    let set = |to| setrlimit(Resource::Memlock, Rlimit { current: to, maximum: to });
+    let set = |to| {
+        setrlimit(
+            Resource::Memlock,
+            Rlimit {
+                current: to,
+                maximum: to,
+            },
+        )
+    };
     let _ = set(None).or_else(|_| set(maximum));
     let counts = KernelVersion::current().is_ok_and(|kernel| kernel < KernelVersion::new(5, 11, 0));
     getrlimit(Resource::Memlock).current.filter(|_| counts)

@@ -45,7 +45,9 @@ impl Redirect {
                     "falling back to bind, which works under IPVS and nftables but not under OVN \
                      (OpenShift), because eBPF is unavailable: {error:#}"
                 );
-                Ok(Self::Bind { fallback: Some(fallback) })
+                Ok(Self::Bind {
+                    fallback: Some(fallback),
+                })
             }
             Err(error) => Err(error.context("cannot start the eBPF redirect")),
         }
@@ -82,7 +84,9 @@ impl Redirect {
                  that pod; where OVN holds it, only --redirect ebpf works"
             ),
         })?;
-        Ok(std::iter::once(v4).chain(open(Ipv6Addr::LOCALHOST.into())).collect())
+        Ok(std::iter::once(v4)
+            .chain(open(Ipv6Addr::LOCALHOST.into()))
+            .collect())
     }
 }
 

@@ -38,12 +38,18 @@ pub enum Forbidden {
 pub fn check(ip: IpAddr) -> Result<(), Forbidden> {
     let ip = unwrap_v4(ip);
     let (unspecified, link_local, metadata, broadcast) = match ip {
-        IpAddr::V4(v4) => {
-            (v4.octets()[0] == 0, v4.is_link_local(), METADATA_V4.contains(&v4), v4.is_broadcast())
-        }
-        IpAddr::V6(v6) => {
-            (v6.is_unspecified(), v6.is_unicast_link_local(), METADATA_V6.contains(&v6), false)
-        }
+        IpAddr::V4(v4) => (
+            v4.octets()[0] == 0,
+            v4.is_link_local(),
+            METADATA_V4.contains(&v4),
+            v4.is_broadcast(),
+        ),
+        IpAddr::V6(v6) => (
+            v6.is_unspecified(),
+            v6.is_unicast_link_local(),
+            METADATA_V6.contains(&v6),
+            false,
+        ),
     };
     let verdicts = [
         (ip.is_loopback(), Forbidden::Loopback),
@@ -52,7 +58,10 @@ pub fn check(ip: IpAddr) -> Result<(), Forbidden> {
         (metadata, Forbidden::Metadata),
         (broadcast || ip.is_multicast(), Forbidden::Multicast),
     ];
-    verdicts.into_iter().find(|(applies, _)| *applies).map_or(Ok(()), |(_, why)| Err(why))
+    verdicts
+        .into_iter()
+        .find(|(applies, _)| *applies)
+        .map_or(Ok(()), |(_, why)| Err(why))
 }
 
 /// Checks a host before it is resolved, which an egress proxy does out of towline's sight.
@@ -109,13 +118,38 @@ mod tests {
         let table: [(Forbidden, &[&str]); 6] = [
             (
                 Loopback,
-                &["127.0.0.1", "127.9.9.9.", "::1", "::ffff:7f00:1", "::7f00:1", "a.localhost."],
+                &[
+                    "127.0.0.1",
+                    "127.9.9.9.",
+                    "::1",
+                    "::ffff:7f00:1",
+                    "::7f00:1",
+                    "a.localhost.",
+                ],
             ),
             (Unspecified, &["0.0.0.0", "0.1.2.3", "::", "::ffff:0.0.0.0"]),
-            (LinkLocal, &["169.254.169.254", "fe80::1", "64:ff9b::a9fe:a9fe", "2002:a9fe:a9fe::"]),
-            (Metadata, &["100.100.100.200", "fd00:ec2::254", "metadata.google.internal."]),
+            (
+                LinkLocal,
+                &[
+                    "169.254.169.254",
+                    "fe80::1",
+                    "64:ff9b::a9fe:a9fe",
+                    "2002:a9fe:a9fe::",
+                ],
+            ),
+            (
+                Metadata,
+                &[
+                    "100.100.100.200",
+                    "fd00:ec2::254",
+                    "metadata.google.internal.",
+                ],
+            ),
             (Multicast, &["224.0.0.1", "255.255.255.255", "ff02::1"]),
-            (Obscure, &["2130706433", "0x7f000001", "127.1", "0177.0.0.1"]),
+            (
+                Obscure,
+                &["2130706433", "0x7f000001", "127.1", "0177.0.0.1"],
+            ),
         ];
         for (why, hosts) in table {
             for host in hosts {
@@ -126,8 +160,13 @@ mod tests {
 
     #[test]
     fn pod_and_storage_addresses_pass() {
-        for host in ["10.244.1.7", "100.64.0.1", "fd00:10::7", "64:ff9b::808:808", "s3.example.com"]
-        {
+        for host in [
+            "10.244.1.7",
+            "100.64.0.1",
+            "fd00:10::7",
+            "64:ff9b::808:808",
+            "s3.example.com",
+        ] {
             assert_eq!(check_host(host), Ok(()), "{host}");
         }
     }

@@ -36,8 +36,18 @@ pub struct Backend {
 
 impl Backend {
     pub fn at(origin: Origin, tls: TlsSettings) -> Self {
-        let aliases = tls.server_name.iter().map(|name| (name.clone(), origin.port)).collect();
-        Self { origin, service: None, aliases, tls, addresses: Addresses::Resolve }
+        let aliases = tls
+            .server_name
+            .iter()
+            .map(|name| (name.clone(), origin.port))
+            .collect();
+        Self {
+            origin,
+            service: None,
+            aliases,
+            tls,
+            addresses: Addresses::Resolve,
+        }
     }
 
     /// Whether a URL with this origin means this server.
@@ -48,8 +58,10 @@ impl Backend {
         let own = &self.origin;
         let both_default = own.has_default_port() && other.has_default_port();
         let main = other.host == own.host && (other.port == own.port || both_default);
-        let alias =
-            self.aliases.iter().any(|(host, port)| *host == other.host && *port == other.port);
+        let alias = self
+            .aliases
+            .iter()
+            .any(|(host, port)| *host == other.host && *port == other.port);
         (main || alias) && (own.scheme == Scheme::Https || other.scheme == Scheme::Http)
     }
 }

@@ -63,7 +63,12 @@ impl Origin {
         }
         let (host, port) = if let Some(bracketed) = authority.strip_prefix('[') {
             let (ip, port) = bracketed.split_once(']').ok_or(UrlError::Host)?;
-            (ip.parse::<Ipv6Addr>().map_err(|_| UrlError::Host)?.to_string(), port)
+            (
+                ip.parse::<Ipv6Addr>()
+                    .map_err(|_| UrlError::Host)?
+                    .to_string(),
+                port,
+            )
         } else {
             let (name, port) = authority.split_at(authority.find(':').unwrap_or(authority.len()));
             let legal = |b: u8| b.is_ascii_alphanumeric() || matches!(b, b'-' | b'.' | b'_');
@@ -95,7 +100,11 @@ impl Origin {
     /// `host:port`, even for the default port.
     pub fn host_and_port(&self) -> String {
         let Self { host, port, .. } = self;
-        if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+        if host.contains(':') {
+            format!("[{host}]:{port}")
+        } else {
+            format!("{host}:{port}")
+        }
     }
 
     /// As in a `Host` header.
@@ -118,7 +127,11 @@ impl FromStr for Origin {
             return Err(UrlError::Credentials);
         }
         let url = Url::parse(text.trim())?;
-        if url.rest.bytes().all(|b| b == b'/') { Ok(url.origin) } else { Err(UrlError::Path) }
+        if url.rest.bytes().all(|b| b == b'/') {
+            Ok(url.origin)
+        } else {
+            Err(UrlError::Path)
+        }
     }
 }
 
@@ -155,7 +168,10 @@ impl<'a> Url<'a> {
 
     fn after_slashes(scheme: Scheme, text: &'a str) -> Result<Self, UrlError> {
         let (authority, rest) = text.split_at(text.find(['/', '?', '#']).unwrap_or(text.len()));
-        Ok(Self { origin: Origin::from_authority(scheme, authority)?, rest })
+        Ok(Self {
+            origin: Origin::from_authority(scheme, authority)?,
+            rest,
+        })
     }
 }
 
@@ -166,7 +182,10 @@ mod tests {
     #[test]
     fn urls_as_people_write_them_are_read() {
         for (text, expected) in [
-            ("https://Registry.Example.com:5000/", "https://registry.example.com:5000"),
+            (
+                "https://Registry.Example.com:5000/",
+                "https://registry.example.com:5000",
+            ),
             (" HTTP://registry:80 ", "http://registry"),
             ("https://[FD00:0::1]", "https://[fd00::1]"),
             ("https://[fd00::1]:80", "https://[fd00::1]:80"),

@@ -42,14 +42,20 @@ impl FromStr for Proxy {
             None => text.trim(),
             Some((scheme, rest)) if scheme.eq_ignore_ascii_case("http") => rest,
             Some(_) => {
-                return Err("a proxy URL must start with http://, also for HTTPS traffic, which \
+                return Err(
+                    "a proxy URL must start with http://, also for HTTPS traffic, which \
                             stays encrypted inside the tunnel"
-                    .into());
+                        .into(),
+                );
             }
         };
         // The last `@` ends the credentials, so that one in a password need not be encoded.
-        let (credentials, host) = rest.rsplit_once('@').map_or((None, rest), |(c, h)| (Some(c), h));
-        let origin = format!("http://{host}").parse().map_err(|error| format!("{error}"))?;
+        let (credentials, host) = rest
+            .rsplit_once('@')
+            .map_or((None, rest), |(c, h)| (Some(c), h));
+        let origin = format!("http://{host}")
+            .parse()
+            .map_err(|error| format!("{error}"))?;
         let authorization = credentials.map(|credentials| {
             let mut pair: Vec<u8> = percent_encoding::percent_decode_str(credentials).collect();
             if !credentials.contains(':') {
@@ -57,7 +63,10 @@ impl FromStr for Proxy {
             }
             format!("Basic {}", BASE64_STANDARD.encode(pair))
         });
-        Ok(Self { origin, authorization })
+        Ok(Self {
+            origin,
+            authorization,
+        })
     }
 }
 
@@ -89,7 +98,11 @@ mod tests {
 
     #[test]
     fn errors_keep_the_password_to_themselves() {
-        for url in ["socks5://a:hunter2@proxy", "http://a:hunter2@proxy:x", "http://a:hunter2"] {
+        for url in [
+            "socks5://a:hunter2@proxy",
+            "http://a:hunter2@proxy:x",
+            "http://a:hunter2",
+        ] {
             assert!(!url.parse::<Proxy>().unwrap_err().contains("hunter2"));
         }
     }

@@ -24,7 +24,9 @@ impl Certificate {
     pub fn parse(der: &[u8]) -> Option<Self> {
         let (_, x509) = X509Certificate::from_der(der).ok()?;
         let alternatives = x509.subject_alternative_name().ok().flatten();
-        let names = alternatives.iter().flat_map(|extension| &extension.value.general_names);
+        let names = alternatives
+            .iter()
+            .flat_map(|extension| &extension.value.general_names);
         Some(Self {
             subject: display_name(x509.subject()),
             issuer: display_name(x509.issuer()),
@@ -38,10 +40,15 @@ impl Certificate {
     /// What is wrong with its dates at the time `now`, to follow "a certificate that".
     pub fn date_problem(&self, now: i64) -> Option<String> {
         if now > self.not_after {
-            Some(format!("expired on {}; renew it", text::timestamp(self.not_after)))
+            Some(format!(
+                "expired on {}; renew it",
+                text::timestamp(self.not_after)
+            ))
         } else if now < self.not_before {
             let start = text::timestamp(self.not_before);
-            Some(format!("is not valid before {start}; check this node's clock"))
+            Some(format!(
+                "is not valid before {start}; check this node's clock"
+            ))
         } else {
             None
         }

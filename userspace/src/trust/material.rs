@@ -29,8 +29,14 @@ impl Bundle {
         let certificates = read_certificates(file)?;
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(certificates.iter().cloned());
-        let expiry = certificates.iter().filter_map(|der| Some(Certificate::parse(der)?.not_after));
-        Ok(Self { expiry: expiry.max(), certificates, roots: Arc::new(roots) })
+        let expiry = certificates
+            .iter()
+            .filter_map(|der| Some(Certificate::parse(der)?.not_after));
+        Ok(Self {
+            expiry: expiry.max(),
+            certificates,
+            roots: Arc::new(roots),
+        })
     }
 }
 
@@ -61,7 +67,10 @@ impl Identity {
         };
         chain[..=leaf].rotate_right(1);
         let certificate = Certificate::parse(&chain[0]);
-        Ok(Self { key: Arc::new(CertifiedKey::new(chain, key)), certificate })
+        Ok(Self {
+            key: Arc::new(CertifiedKey::new(chain, key)),
+            certificate,
+        })
     }
 }
 
@@ -82,9 +91,15 @@ impl SystemRoots {
         if let Some(path) = std::env::var_os("SSL_CERT_FILE").filter(|path| !path.is_empty()) {
             return open(PathBuf::from(path)).map(Self::File);
         }
-        let found = SYSTEM_BUNDLES.iter().find_map(|path| open(path.into()).ok());
+        let found = SYSTEM_BUNDLES
+            .iter()
+            .find_map(|path| open(path.into()).ok());
         Ok(found.map_or_else(
-            || Self::BuiltIn(Arc::new(webpki_roots::TLS_SERVER_ROOTS.iter().cloned().collect())),
+            || {
+                Self::BuiltIn(Arc::new(
+                    webpki_roots::TLS_SERVER_ROOTS.iter().cloned().collect(),
+                ))
+            },
             Self::File,
         ))
     }

@@ -38,7 +38,9 @@ pub fn provider() -> &'static Arc<CryptoProvider> {
             reason = "ring has no post-quantum key exchange; see docs/security.md"
         )]
         let mut provider = ring::default_provider();
-        provider.cipher_suites.sort_by_key(|suite| !format!("{suite:?}").contains("AES_128_GCM"));
+        provider
+            .cipher_suites
+            .sort_by_key(|suite| !format!("{suite:?}").contains("AES_128_GCM"));
         Arc::new(provider)
     });
     &PROVIDER
@@ -62,7 +64,10 @@ pub struct Trust(Arc<RwLock<Arc<Clients>>>);
 
 impl Trust {
     pub fn current(&self) -> Arc<Clients> {
-        self.0.read().unwrap_or_else(PoisonError::into_inner).clone()
+        self.0
+            .read()
+            .unwrap_or_else(PoisonError::into_inner)
+            .clone()
     }
 }
 
@@ -80,7 +85,10 @@ pub struct TrustStore {
 
 impl TrustStore {
     pub fn new() -> Result<Self, TrustError> {
-        Ok(Self { system: SystemRoots::open()?, entries: HashMap::new() })
+        Ok(Self {
+            system: SystemRoots::open()?,
+            entries: HashMap::new(),
+        })
     }
 
     /// The trust made from these files, which are read on first use.
@@ -88,26 +96,48 @@ impl TrustStore {
         if let Some(entry) = self.entries.get(files) {
             return Ok(entry.trust.clone());
         }
-        let ca = files.ca.clone().map(|path| Watched::open([path], Bundle::parse)).transpose()?;
-        let identity =
-            files.identity.clone().map(|pair| Watched::open(pair.into(), Identity::parse));
+        let ca = files
+            .ca
+            .clone()
+            .map(|path| Watched::open([path], Bundle::parse))
+            .transpose()?;
+        let identity = files
+            .identity
+            .clone()
+            .map(|pair| Watched::open(pair.into(), Identity::parse));
         let identity = identity.transpose()?;
         let clients = clients(files, ca.as_ref(), identity.as_ref(), self.system.roots());
         let trust = Trust(Arc::new(RwLock::new(clients)));
-        self.entries.insert(files.clone(), Entry { ca, identity, trust: trust.clone() });
+        self.entries.insert(
+            files.clone(),
+            Entry {
+                ca,
+                identity,
+                trust: trust.clone(),
+            },
+        );
         Ok(trust)
     }
 
     /// Forgets files that nobody holds a [`Trust`] for, and takes up changes to the others.
     /// Returns, for each change, whether it was good.
     pub fn refresh(&mut self) -> Vec<bool> {
-        self.entries.retain(|_, entry| Arc::strong_count(&entry.trust.0) > 1);
+        self.entries
+            .retain(|_, entry| Arc::strong_count(&entry.trust.0) > 1);
         let system = match &mut self.system {
             SystemRoots::File(watched) => watched.refresh(),
             SystemRoots::BuiltIn(_) => None,
         };
         let mut outcomes = Vec::from_iter(system);
-        for (files, Entry { ca, identity, trust }) in &mut self.entries {
+        for (
+            files,
+            Entry {
+                ca,
+                identity,
+                trust,
+            },
+        ) in &mut self.entries
+        {
             let own = [
                 ca.as_mut().and_then(Watched::refresh),
                 identity.as_mut().and_then(Watched::refresh),
@@ -129,21 +159,45 @@ impl TrustStore {
         if let SystemRoots::File(watched) = &self.system {
             broken.extend(&watched.broken);
         }
-        for (files, Entry { ca, identity, trust }) in &self.entries {
+        for (
+            files,
+            Entry {
+                ca,
+                identity,
+                trust,
+            },
+        ) in &self.entries
+        {
             broken.extend(ca.as_ref().and_then(|ca| ca.broken.as_ref()));
-            broken.extend(identity.as_ref().and_then(|identity| identity.broken.as_ref()));
+            broken.extend(
+                identity
+                    .as_ref()
+                    .and_then(|identity| identity.broken.as_ref()),
+            );
             let clients = trust.current();
             if let (Some(path), Some(end)) = (&files.ca, clients.ca_expiry.filter(|&end| end < now))
             {
                 let (path, end) = (path.display(), text::timestamp(end));
-                warnings.push(format!("{path}: its last certificate expired on {end}; renew it"));
+                warnings.push(format!(
+                    "{path}: its last certificate expired on {end}; renew it"
+                ));
             }
-            let dates = clients.identity.as_ref().and_then(|identity| identity.date_problem(now));
+            let dates = clients
+                .identity
+                .as_ref()
+                .and_then(|identity| identity.date_problem(now));
             if let (Some((path, _)), Some(problem)) = (&files.identity, dates) {
-                warnings.push(format!("{}: the client certificate {problem}", path.display()));
+                warnings.push(format!(
+                    "{}: the client certificate {problem}",
+                    path.display()
+                ));
             }
         }
-        warnings.extend(broken.iter().map(|error| format!("{error}; keeping the last good one")));
+        warnings.extend(
+            broken
+                .iter()
+                .map(|error| format!("{error}; keeping the last good one")),
+        );
         warnings.sort();
         warnings.dedup();
         warnings
@@ -157,13 +211,19 @@ fn clients(
     system: &Arc<RootCertStore>,
 ) -> Arc<Clients> {
     static GENERATIONS: AtomicU64 = AtomicU64::new(0);
-    let (ca, identity) = (ca.map(|ca| &ca.value), identity.map(|identity| &identity.value));
+    let (ca, identity) = (
+        ca.map(|ca| &ca.value),
+        identity.map(|identity| &identity.value),
+    );
     let verifier = |roots| Verifier {
         roots,
         pinned: ca.map(|ca| ca.certificates.clone()).unwrap_or_default(),
         remedy: match &files.ca {
             Some(path) => {
-                format!("{} does not contain; add it there, no restart needed", path.display())
+                format!(
+                    "{} does not contain; add it there, no restart needed",
+                    path.display()
+                )
             }
             None => "the system roots do not contain; give it as the route's caFile".into(),
         },
@@ -171,7 +231,13 @@ fn clients(
     };
     let (own, both) = match ca {
         Some(ca) => {
-            let both = ca.roots.roots.iter().chain(&system.roots).cloned().collect();
+            let both = ca
+                .roots
+                .roots
+                .iter()
+                .chain(&system.roots)
+                .cloned()
+                .collect();
             (ca.roots.clone(), Arc::new(both))
         }
         None => (system.clone(), system.clone()),

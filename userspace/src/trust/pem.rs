@@ -50,7 +50,9 @@ pub fn certificates(file: &[u8]) -> Result<Vec<CertificateDer<'static>>, PemErro
     let mut found = Vec::new();
     for block in blocks(&text).filter(|block| block.label.ends_with("CERTIFICATE")) {
         // OpenSSL's trusted form appends its trust settings, which are left behind here.
-        let certificate = block.decode().and_then(|der| Some(split_certificate(&der)?.0));
+        let certificate = block
+            .decode()
+            .and_then(|der| Some(split_certificate(&der)?.0));
         found.push(certificate.ok_or(PemError::DamagedCertificate(found.len() + 1))?);
     }
     if !found.is_empty() {
@@ -59,15 +61,17 @@ pub fn certificates(file: &[u8]) -> Result<Vec<CertificateDer<'static>>, PemErro
     if let Some((bare, _)) = decode_base64(&text).as_deref().and_then(split_certificate) {
         return Ok(vec![bare]);
     }
-    Err(PemError::NoCertificate(match blocks(&text).next().map(|block| block.label) {
-        None if text.trim().is_empty() => ", as the file is empty",
-        Some(label) if label.ends_with("PRIVATE KEY") => ", only a private key",
-        Some(label) if label.ends_with("REQUEST") => ", only a signing request",
-        Some(label) if label == "PKCS7" => {
-            ", only PKCS#7, which `openssl pkcs7 -print_certs` unpacks"
-        }
-        _ => "",
-    }))
+    Err(PemError::NoCertificate(
+        match blocks(&text).next().map(|block| block.label) {
+            None if text.trim().is_empty() => ", as the file is empty",
+            Some(label) if label.ends_with("PRIVATE KEY") => ", only a private key",
+            Some(label) if label.ends_with("REQUEST") => ", only a signing request",
+            Some(label) if label == "PKCS7" => {
+                ", only PKCS#7, which `openssl pkcs7 -print_certs` unpacks"
+            }
+            _ => "",
+        },
+    ))
 }
 
 /// The first private key in the file.
@@ -77,22 +81,34 @@ pub fn private_key(file: &[u8]) -> Result<PrivateKeyDer<'static>, PemError> {
     }
     // DER's `EncryptedPrivateKeyInfo` opens with an algorithm from the PKCS#5 arc.
     let pkcs5 = [0x06, 0x09, 0x2a, 0x86, 0x48, 0x86, 0xf7, 0x0d, 0x01, 0x05];
-    if file.windows(pkcs5.len()).take(8).any(|window| window == pkcs5) {
+    if file
+        .windows(pkcs5.len())
+        .take(8)
+        .any(|window| window == pkcs5)
+    {
         return Err(PemError::EncryptedKey);
     }
     let text = armoured_text(file);
-    let block = blocks(&text).find(|b| b.label.ends_with("PRIVATE KEY")).ok_or(PemError::NoKey)?;
+    let block = blocks(&text)
+        .find(|b| b.label.ends_with("PRIVATE KEY"))
+        .ok_or(PemError::NoKey)?;
     if block.label.contains("ENCRYPTED") || block.body.is_some_and(|b| b.contains("4,ENCRYPTED")) {
         return Err(PemError::EncryptedKey);
     }
     // The content tells the format more reliably than the label.
-    block.decode().and_then(|der| PrivateKeyDer::try_from(der).ok()).ok_or(PemError::DamagedKey)
+    block
+        .decode()
+        .and_then(|der| PrivateKeyDer::try_from(der).ok())
+        .ok_or(PemError::DamagedKey)
 }
 
 /// A certificate in PEM.
 pub fn encode(der: &[u8]) -> String {
     let lines: Vec<String> = der.chunks(48).map(|chunk| BASE64.encode(chunk)).collect();
-    format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", lines.join("\n"))
+    format!(
+        "-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n",
+        lines.join("\n")
+    )
 }
 
 fn split_certificate(der: &[u8]) -> Option<(CertificateDer<'static>, &[u8])> {
@@ -104,7 +120,9 @@ fn split_certificate(der: &[u8]) -> Option<(CertificateDer<'static>, &[u8])> {
 fn armoured_text(file: &[u8]) -> String {
     let text = text::decode(file);
     let inner = decode_base64(&text).map(|inner| text::decode(&inner));
-    inner.filter(|inner| inner.contains("-----BEGIN")).unwrap_or(text)
+    inner
+        .filter(|inner| inner.contains("-----BEGIN"))
+        .unwrap_or(text)
 }
 
 struct Block<'a> {
@@ -121,16 +139,23 @@ impl Block<'_> {
 
 fn blocks(text: &str) -> impl Iterator<Item = Block<'_>> {
     let mut before = "";
-    text.split("-----BEGIN").enumerate().filter_map(move |(index, piece)| {
-        let line_start = std::mem::replace(&mut before, piece).rsplit(['\n', '\r']).next()?;
-        // Someone who comments a certificate out means to stop trusting it.
-        if index == 0 || line_start.trim() == "#" {
-            return None;
-        }
-        let (label, rest) = piece.split_once("-----")?;
-        let label = label.split_whitespace().collect::<Vec<_>>().join(" ");
-        Some(Block { label, body: rest.split_once("-----END").map(|(body, _)| body) })
-    })
+    text.split("-----BEGIN")
+        .enumerate()
+        .filter_map(move |(index, piece)| {
+            let line_start = std::mem::replace(&mut before, piece)
+                .rsplit(['\n', '\r'])
+                .next()?;
+            // Someone who comments a certificate out means to stop trusting it.
+            if index == 0 || line_start.trim() == "#" {
+                return None;
+            }
+            let (label, rest) = piece.split_once("-----")?;
+            let label = label.split_whitespace().collect::<Vec<_>>().join(" ");
+            Some(Block {
+                label,
+                body: rest.split_once("-----END").map(|(body, _)| body),
+            })
+        })
 }
 
 /// Ignores white space, the `\n` of a JSON string and the `>` of a quoted mail.

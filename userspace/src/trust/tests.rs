@@ -13,13 +13,18 @@ fn made_by(script: &str) -> TempDir {
     let pairs = "new='openssl req -x509 -nodes -subj /CN=a -addext subjectAltName=DNS:a'
                  $new -newkey rsa:2048 -keyout rsa.key -out rsa.crt
                  $new -newkey ec -pkeyopt ec_paramgen_curve:P-256 -keyout ec.key -out ec.crt";
-    cmd!("sh", "-ec", format!("{pairs}\n{script}")).current_dir(&folder).run().unwrap();
+    cmd!("sh", "-ec", format!("{pairs}\n{script}"))
+        .current_dir(&folder)
+        .run()
+        .unwrap();
     folder
 }
 
 fn identity(folder: &Path, certificate: &str, key: &str) -> Result<Trust, TrustError> {
-    TrustStore::new()?
-        .get(&TrustFiles { ca: None, identity: Some((folder.join(certificate), folder.join(key))) })
+    TrustStore::new()?.get(&TrustFiles {
+        ca: None,
+        identity: Some((folder.join(certificate), folder.join(key))),
+    })
 }
 
 #[test]
@@ -32,7 +37,15 @@ fn certificates_are_read_in_every_form() {
          sed 's/^/# /' rsa.crt | cat - ec.crt >commented",
     );
     let read = |name| pem::certificates(&fs::read(folder.path().join(name)).unwrap());
-    for name in ["der", "trusted", "described", "with-key", "secret", "utf16", "commented"] {
+    for name in [
+        "der",
+        "trusted",
+        "described",
+        "with-key",
+        "secret",
+        "utf16",
+        "commented",
+    ] {
         assert_eq!(read(name), Ok(read("ec.crt").unwrap()), "{name}");
     }
 }
@@ -70,11 +83,18 @@ fn each_unusable_file_has_its_own_message() {
         ("ec.crt", "rsa.key", "does not match"),
         ("ec.crt", "ec.crt", "no private key found"),
         ("ec.crt", "cut.key", "key is damaged"),
-        ("ec.key", "ec.key", "no certificate found, only a private key"),
+        (
+            "ec.key",
+            "ec.key",
+            "no certificate found, only a private key",
+        ),
         ("empty", "ec.key", "the file is empty"),
         ("cut", "rsa.key", "certificate 2 is damaged"),
     ] {
-        let error = identity(folder.path(), certificate, key).err().unwrap().to_string();
+        let error = identity(folder.path(), certificate, key)
+            .err()
+            .unwrap()
+            .to_string();
         assert!(error.contains(expected), "{certificate} {key}: {error}");
     }
 }
@@ -82,12 +102,17 @@ fn each_unusable_file_has_its_own_message() {
 #[test]
 fn a_pinned_certificate_needs_a_true_signature() {
     use rustls::{client::danger::ServerCertVerifier, pki_types::UnixTime};
-    let mut der =
-        fs::read(made_by("openssl x509 -in rsa.crt -outform der -out der").path().join("der"))
-            .unwrap();
+    let mut der = fs::read(
+        made_by("openssl x509 -in rsa.crt -outform der -out der")
+            .path()
+            .join("der"),
+    )
+    .unwrap();
     let accepts = |der: &[u8]| {
-        let (roots, algorithms) =
-            (Arc::new(RootCertStore::empty()), provider().signature_verification_algorithms);
+        let (roots, algorithms) = (
+            Arc::new(RootCertStore::empty()),
+            provider().signature_verification_algorithms,
+        );
         let verifier = Verifier {
             roots,
             pinned: vec![der.to_vec().into()],
@@ -95,7 +120,13 @@ fn a_pinned_certificate_needs_a_true_signature() {
             algorithms,
         };
         verifier
-            .verify_server_cert(&der.into(), &[], &"a".try_into().unwrap(), &[], UnixTime::now())
+            .verify_server_cert(
+                &der.into(),
+                &[],
+                &"a".try_into().unwrap(),
+                &[],
+                UnixTime::now(),
+            )
             .is_ok()
     };
     assert!(accepts(&der));

@@ -20,7 +20,9 @@ pub struct Refusal(String);
 impl Refusal {
     /// The refusal inside a handshake error, if that is what ended the handshake.
     pub fn within(error: &Error) -> Option<&Self> {
-        let Error::InvalidCertificate(CertificateError::Other(other)) = error else { return None };
+        let Error::InvalidCertificate(CertificateError::Other(other)) = error else {
+            return None;
+        };
         other.0.downcast_ref()
     }
 }
@@ -74,7 +76,9 @@ impl Verifier {
         }
 
         // A Service has a short and a fully qualified DNS name; certificates carry either.
-        let qualified = host.ends_with(".svc").then(|| format!("{host}.cluster.local"));
+        let qualified = host
+            .ends_with(".svc")
+            .then(|| format!("{host}.cluster.local"));
         let qualified = qualified.and_then(|name| ServerName::try_from(name).ok());
         let mut names = std::iter::once(name).chain(qualified.as_ref());
         if names.any(|name| rustls::client::verify_server_name(&parsed, name).is_ok()) {
@@ -107,7 +111,10 @@ impl Verifier {
                 )
             }
             Error::InvalidCertificate(E::UnknownIssuer) => {
-                format!("a certificate from the unknown issuer \"{issuer}\", which {}", self.remedy)
+                format!(
+                    "a certificate from the unknown issuer \"{issuer}\", which {}",
+                    self.remedy
+                )
             }
             Error::InvalidCertificate(E::BadSignature) => format!(
                 "a certificate from an issuer \"{issuer}\" with another key than the trusted one \

@@ -21,7 +21,10 @@ pub struct TrustError {
 
 impl TrustError {
     pub fn new(path: &Path, problem: impl std::fmt::Display) -> Self {
-        Self { path: path.to_owned(), problem: problem.to_string() }
+        Self {
+            path: path.to_owned(),
+            problem: problem.to_string(),
+        }
     }
 }
 
@@ -45,7 +48,13 @@ pub struct Watched<T, const N: usize> {
 impl<T, const N: usize> Watched<T, N> {
     pub fn open(paths: [PathBuf; N], parse: Parse<T, N>) -> Result<Self, TrustError> {
         let (files, fingerprint) = read(&paths);
-        Ok(Self { value: parse(&files?)?, paths, parse, fingerprint, broken: None })
+        Ok(Self {
+            value: parse(&files?)?,
+            paths,
+            parse,
+            fingerprint,
+            broken: None,
+        })
     }
 
     /// Reads the files again. If they changed, says whether the new content was taken.
@@ -54,8 +63,10 @@ impl<T, const N: usize> Watched<T, N> {
         if std::mem::replace(&mut self.fingerprint, fingerprint) == fingerprint {
             return None;
         }
-        self.broken =
-            files.and_then(|files| (self.parse)(&files)).map(|new| self.value = new).err();
+        self.broken = files
+            .and_then(|files| (self.parse)(&files))
+            .map(|new| self.value = new)
+            .err();
         if self.broken.is_none() {
             tracing::info!("reloaded {}", self.paths[0].display());
         }
@@ -64,7 +75,10 @@ impl<T, const N: usize> Watched<T, N> {
 }
 
 fn read<const N: usize>(paths: &[PathBuf; N]) -> (Result<[File; N], TrustError>, u64) {
-    let mut files = paths.clone().map(|path| File { path, content: Vec::new() });
+    let mut files = paths.clone().map(|path| File {
+        path,
+        content: Vec::new(),
+    });
     let outcome = files.iter_mut().try_for_each(|file| {
         file.content = text::read_limited(&file.path, MAX_FILE_SIZE)
             .map_err(|error| TrustError::new(&file.path, format!("cannot read it: {error}")))?;

@@ -42,7 +42,9 @@ impl Body {
                 return Ok(Some(data));
             }
             let expected = self.remaining().unwrap_or(0);
-            let Some(conn) = &mut self.conn else { return Ok(None) };
+            let Some(conn) = &mut self.conn else {
+                return Ok(None);
+            };
             match conn.read(expected, stall).await? {
                 Some(bytes) => self.unread = bytes,
                 None if self.framing == Framing::Close => self.conn = None,

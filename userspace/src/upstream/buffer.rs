@@ -62,8 +62,11 @@ pub fn fill(
     wanted: usize,
     read: impl FnOnce(&mut [u8], usize) -> io::Result<usize>,
 ) -> io::Result<Bytes> {
-    let most =
-        if LENT.fetch_add(1, Ordering::Relaxed) < MAX_LENT { LARGE_READ } else { SMALL_READ };
+    let most = if LENT.fetch_add(1, Ordering::Relaxed) < MAX_LENT {
+        LARGE_READ
+    } else {
+        SMALL_READ
+    };
     let spare = SPARE.with_borrow_mut(Vec::pop);
     let mut lease = Lease(spare.unwrap_or_else(|| vec![0; LARGE_READ + SLACK]));
     let len = read(&mut lease.0, wanted.min(most))?;

@@ -36,11 +36,17 @@ impl Dechunker {
             if let State::Data(left) = self.state {
                 let data = take(input, left);
                 let left = left - data.len() as u64;
-                self.state = if left == 0 { State::AfterData } else { State::Data(left) };
+                self.state = if left == 0 {
+                    State::AfterData
+                } else {
+                    State::Data(left)
+                };
                 self.overhead = 0;
                 return Ok(data);
             }
-            let Some(line) = self.take_line(input)? else { break };
+            let Some(line) = self.take_line(input)? else {
+                break;
+            };
             self.state = match self.state {
                 State::AfterData if line == b"\r\n" => State::Size,
                 State::Trailers if line == b"\r\n" => State::Done,

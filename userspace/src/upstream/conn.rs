@@ -30,7 +30,13 @@ pub struct Conn {
 
 impl Conn {
     pub fn new(tcp: TcpStream) -> Self {
-        Self { tcp, tls: None, outbox: Vec::new(), sent: 0, batching: false }
+        Self {
+            tcp,
+            tls: None,
+            outbox: Vec::new(),
+            sent: 0,
+            batching: false,
+        }
     }
 
     pub async fn handshake(&mut self, config: Arc<ClientConfig>, name: &str) -> io::Result<()> {
@@ -38,7 +44,8 @@ impl Conn {
         while self.tls.as_ref().is_some_and(|tls| tls.is_handshaking()) {
             self.flush().await?;
             self.tcp.readable().await?;
-            self.try_read(SMALL_READ)?.ok_or(io::ErrorKind::UnexpectedEof)?;
+            self.try_read(SMALL_READ)?
+                .ok_or(io::ErrorKind::UnexpectedEof)?;
         }
         // Our last handshake message leaves together with the request.
         Ok(())
@@ -88,7 +95,9 @@ impl Conn {
 
     /// Reads what has arrived, which may be nothing. `None` is the end of the stream.
     pub fn try_read(&mut self, wanted: usize) -> io::Result<Option<Bytes>> {
-        let Self { tcp, tls, outbox, .. } = self;
+        let Self {
+            tcp, tls, outbox, ..
+        } = self;
         if tls.as_ref().is_some_and(|tls| tls.is_closed()) {
             return Ok(None);
         }
@@ -117,7 +126,12 @@ impl Conn {
         let mut batch = expected > u64::from(BATCH) + SMALL_READ as u64;
         while !self.tls.as_ref().is_some_and(|tls| tls.is_closed()) {
             self.set_batching(batch)?;
-            match timeout(if batch { BATCH_PATIENCE } else { stall }, self.tcp.readable()).await {
+            match timeout(
+                if batch { BATCH_PATIENCE } else { stall },
+                self.tcp.readable(),
+            )
+            .await
+            {
                 Ok(ready) => ready?,
                 Err(_) if batch => {
                     batch = false;
@@ -155,7 +169,11 @@ fn receive(tcp: &TcpStream, into: &mut [u8]) -> io::Result<Option<usize>> {
     let outcome = tcp.try_io(Interest::READABLE, || {
         let (_, len) = rustix::net::recv(tcp, into, RecvFlags::empty())?;
         received = Some(len);
-        if 0 < len && len < size { Err(io::ErrorKind::WouldBlock.into()) } else { Ok(()) }
+        if 0 < len && len < size {
+            Err(io::ErrorKind::WouldBlock.into())
+        } else {
+            Ok(())
+        }
     });
     match outcome {
         Err(error) if error.kind() != io::ErrorKind::WouldBlock => Err(error),

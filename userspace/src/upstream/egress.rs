@@ -40,9 +40,13 @@ impl Egress {
 
 /// The name and value of the variable that counts.
 fn either_case(upper: &str, lookup: impl Fn(&str) -> Option<String>) -> Option<(String, String)> {
-    [upper.to_owned(), upper.to_lowercase()].into_iter().find_map(|name| {
-        lookup(&name).filter(|value| !value.trim().is_empty()).map(|value| (name, value))
-    })
+    [upper.to_owned(), upper.to_lowercase()]
+        .into_iter()
+        .find_map(|name| {
+            lookup(&name)
+                .filter(|value| !value.trim().is_empty())
+                .map(|value| (name, value))
+        })
 }
 
 #[derive(Debug, Default)]
@@ -66,7 +70,9 @@ impl NoProxy {
 
     /// Like Go, passes over entries that it cannot read.
     pub fn parse(list: &str) -> Self {
-        let entries = list.split(',').map(|entry| entry.trim().to_ascii_lowercase());
+        let entries = list
+            .split(',')
+            .map(|entry| entry.trim().to_ascii_lowercase());
         Self(entries.filter_map(|entry| Self::entry(&entry)).collect())
     }
 
@@ -88,11 +94,17 @@ impl NoProxy {
         let hosts = if let Ok(ip) = host.parse::<IpAddr>() {
             Hosts::Network(ip.to_canonical().into())
         } else if let Some(domain) = host.strip_prefix("*.").or_else(|| host.strip_prefix('.')) {
-            Hosts::Domain { suffix: format!(".{domain}"), apex: false }
+            Hosts::Domain {
+                suffix: format!(".{domain}"),
+                apex: false,
+            }
         } else if host.is_empty() {
             return None;
         } else {
-            Hosts::Domain { suffix: format!(".{host}"), apex: true }
+            Hosts::Domain {
+                suffix: format!(".{host}"),
+                apex: true,
+            }
         };
         Some((hosts, (!port.is_empty()).then(|| port.to_owned())))
     }
@@ -110,7 +122,10 @@ impl NoProxy {
             |only: &Option<String>| only.as_ref().is_none_or(|only| *only == port.to_string());
         host == "localhost"
             || ip.is_some_and(|ip| ip.is_loopback())
-            || self.0.iter().any(|(hosts, only)| covers(hosts) && on_port(only))
+            || self
+                .0
+                .iter()
+                .any(|(hosts, only)| covers(hosts) && on_port(only))
     }
 }
 
@@ -159,10 +174,23 @@ mod tests {
             ("HTTP_PROXY", ""),
             ("http_proxy", "plain:1"),
         ];
-        let lookup =
-            |name: &str| set.iter().find(|(n, _)| *n == name).map(|(_, v)| (*v).to_owned());
+        let lookup = |name: &str| {
+            set.iter()
+                .find(|(n, _)| *n == name)
+                .map(|(_, v)| (*v).to_owned())
+        };
         let egress = Egress::read(lookup).unwrap();
-        let via = |url: &str| egress.proxy_for(&url.parse().unwrap()).unwrap().origin.host.clone();
-        assert_eq!((via("https://a"), via("http://a")), ("upper".into(), "plain".into()));
+        let via = |url: &str| {
+            egress
+                .proxy_for(&url.parse().unwrap())
+                .unwrap()
+                .origin
+                .host
+                .clone()
+        };
+        assert_eq!(
+            (via("https://a"), via("http://a")),
+            ("upper".into(), "plain".into())
+        );
     }
 }

@@ -36,13 +36,19 @@ impl Endpoints {
         let preferred = addresses.first().map(SocketAddr::is_ipv4);
         let rank = |a: &SocketAddr| (state.failed.get(a).copied(), Some(a.is_ipv4()) != preferred);
         addresses.sort_by_key(rank);
-        let best = addresses.iter().take_while(|a| rank(a) == rank(&addresses[0])).count();
+        let best = addresses
+            .iter()
+            .take_while(|a| rank(a) == rank(&addresses[0]))
+            .count();
         addresses[..best].rotate_left(state.turn.checked_rem(best).unwrap_or(0));
         state.turn = state.turn.wrapping_add(1);
     }
 
     pub fn is_failing(&self, address: SocketAddr) -> bool {
-        self.lock().failed.get(&address).is_some_and(|when| when.elapsed() < PENALTY)
+        self.lock()
+            .failed
+            .get(&address)
+            .is_some_and(|when| when.elapsed() < PENALTY)
     }
 
     /// Resolves the origin's host. While DNS fails, the last answer stands.
@@ -71,7 +77,11 @@ impl Endpoints {
 
     /// The addresses from the latest DNS answer.
     pub fn resolved(&self) -> Vec<SocketAddr> {
-        self.lock().resolved.as_ref().map(|(.., known)| known.clone()).unwrap_or_default()
+        self.lock()
+            .resolved
+            .as_ref()
+            .map(|(.., known)| known.clone())
+            .unwrap_or_default()
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -107,7 +117,9 @@ pub fn pin(addresses: &mut [SocketAddr], key: &str) {
             IpAddr::V6(ip) => ip,
         };
         let input = [key.as_bytes(), &ip.octets(), &address.port().to_be_bytes()].concat();
-        ring::digest::digest(&ring::digest::SHA256, &input).as_ref().to_vec()
+        ring::digest::digest(&ring::digest::SHA256, &input)
+            .as_ref()
+            .to_vec()
     });
 }
 
@@ -116,7 +128,9 @@ mod tests {
     use super::*;
 
     fn hosts(last: &[u8]) -> Vec<SocketAddr> {
-        last.iter().map(|&last| ([10, 0, 0, last], 5000).into()).collect()
+        last.iter()
+            .map(|&last| ([10, 0, 0, last], 5000).into())
+            .collect()
     }
 
     fn first_choices(endpoints: &Endpoints, addresses: &[SocketAddr]) -> Vec<SocketAddr> {

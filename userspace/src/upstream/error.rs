@@ -29,7 +29,11 @@ pub enum Kind {
 
 impl Error {
     pub fn new(kind: Kind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), unroutable: false }
+        Self {
+            kind,
+            message: message.into(),
+            unroutable: false,
+        }
     }
 
     /// One error for those of all addresses. Waiting is worth it if any of them might recover, but
@@ -51,12 +55,15 @@ impl Error {
     /// Explains an I/O error with `server`. It is of `kind` unless it proves permanent.
     /// `identity` describes the client certificate that was on offer.
     pub(super) fn io(kind: Kind, server: &str, error: &io::Error, identity: Option<&str>) -> Self {
-        let tls = error.get_ref().and_then(|inner| inner.downcast_ref::<rustls::Error>());
+        let tls = error
+            .get_ref()
+            .and_then(|inner| inner.downcast_ref::<rustls::Error>());
         let (kind, what) = match (tls, error.kind()) {
             (Some(tls), _) => explain_tls(kind, tls, identity),
-            (None, io::ErrorKind::InvalidData) => {
-                (Kind::Permanent, format!("sent an unusable response: {error}"))
-            }
+            (None, io::ErrorKind::InvalidData) => (
+                Kind::Permanent,
+                format!("sent an unusable response: {error}"),
+            ),
             (None, io::ErrorKind::ConnectionRefused) => (kind, "refused the connection".into()),
             (None, io::ErrorKind::UnexpectedEof) => (kind, "closed the connection".into()),
             (None, io::ErrorKind::TimedOut) => (kind, "timed out without an answer".into()),
@@ -67,7 +74,11 @@ impl Error {
             error.raw_os_error(),
             Some(libc::ENETUNREACH | libc::EADDRNOTAVAIL | libc::EAFNOSUPPORT)
         );
-        Self { kind, message: format!("{server} {what}"), unroutable }
+        Self {
+            kind,
+            message: format!("{server} {what}"),
+            unroutable,
+        }
     }
 }
 

@@ -75,7 +75,10 @@ fn try_head(conn: &mut Conn, unread: &mut Bytes) -> io::Result<Option<Head>> {
             }
             return Ok(Some(head));
         }
-        match conn.try_read(SMALL_READ)?.ok_or(io::ErrorKind::UnexpectedEof)? {
+        match conn
+            .try_read(SMALL_READ)?
+            .ok_or(io::ErrorKind::UnexpectedEof)?
+        {
             more if more.is_empty() => return Ok(None),
             more if unread.is_empty() => *unread = more,
             more => *unread = [&unread[..], &more].concat().into(),
@@ -100,7 +103,10 @@ pub async fn upload(
         if let Ok(head) = timeout(CONTINUE_PATIENCE, next_head(conn, unread)).await {
             let head = head?;
             if !head.status.is_informational() {
-                return Ok(Head { keep_alive: false, ..head });
+                return Ok(Head {
+                    keep_alive: false,
+                    ..head
+                });
             }
         }
     }
@@ -108,19 +114,27 @@ pub async fn upload(
         if conn.try_flush().is_err() {
             return Ok(Head {
                 keep_alive: false,
-                ..timeout(UPLOAD_IDLE, read_head(conn, unread)).await.map_err(io::Error::from)??
+                ..timeout(UPLOAD_IDLE, read_head(conn, unread))
+                    .await
+                    .map_err(io::Error::from)??
             });
         }
         let blocked = conn.has_queued();
         match try_head(conn, unread)? {
             Some(head) if head.status.is_informational() => continue,
             Some(head) => {
-                return Ok(Head { keep_alive: head.keep_alive && finished && !blocked, ..head });
+                return Ok(Head {
+                    keep_alive: head.keep_alive && finished && !blocked,
+                    ..head
+                });
             }
             None => {}
         }
-        let interest =
-            if blocked { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
+        let interest = if blocked {
+            Interest::READABLE | Interest::WRITABLE
+        } else {
+            Interest::READABLE
+        };
         let frame = tokio::select! {
             ready = conn.ready(interest) => { ready?; continue }
             frame = upload.body.frame(), if !blocked && !finished => frame,
@@ -130,7 +144,9 @@ pub async fn upload(
                 UploadError::Client("it stalled".into())
             }),
         };
-        let frame = frame.transpose().map_err(|error| UploadError::Client(error.to_string()))?;
+        let frame = frame
+            .transpose()
+            .map_err(|error| UploadError::Client(error.to_string()))?;
         match frame.map(hyper::body::Frame::into_data) {
             Some(Ok(data)) if !data.is_empty() => {
                 upload.sent.inc_by(data.len() as u64);

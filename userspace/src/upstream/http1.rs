@@ -33,7 +33,13 @@ impl Request {
     /// `prefix` makes the target absolute for a proxy.
     pub fn encode(&self, prefix: &str, extra: &[(&str, &str)]) -> Vec<u8> {
         let mut head = Vec::with_capacity(512);
-        for part in [self.method.as_str(), " ", prefix, &self.target, " HTTP/1.1\r\n"] {
+        for part in [
+            self.method.as_str(),
+            " ",
+            prefix,
+            &self.target,
+            " HTTP/1.1\r\n",
+        ] {
             head.extend_from_slice(part.as_bytes());
         }
         let extra = extra.iter().map(|(name, value)| (*name, value.as_bytes()));
@@ -76,7 +82,9 @@ impl Head {
                 return Err(invalid("its head exceeds 64 KiB or 100 headers"));
             }
             Err(_) => {
-                return Err(invalid("it is not HTTP/1; if the server speaks TLS, use https://"));
+                return Err(invalid(
+                    "it is not HTTP/1; if the server speaks TLS, use https://",
+                ));
             }
         };
         let mut headers = HeaderMap::with_capacity(parsed.headers.len());
@@ -92,7 +100,11 @@ impl Head {
         let closes = tokens(&headers, &header::CONNECTION).any(|t| t.eq_ignore_ascii_case("close"));
         let keep_alive = parsed.version == Some(1) && !closes;
         input.advance(len);
-        Ok(Some(Self { status, headers, keep_alive }))
+        Ok(Some(Self {
+            status,
+            headers,
+            keep_alive,
+        }))
     }
 
     /// Decides the framing by RFC 9112, section 6.3, and leaves `Content-Length` in line with it.
@@ -111,8 +123,9 @@ impl Head {
         if !self.headers.contains_key(header::CONTENT_LENGTH) {
             return Ok(Framing::Close);
         }
-        let lengths: Vec<_> =
-            tokens(&self.headers, &header::CONTENT_LENGTH).map(parse_number).collect();
+        let lengths: Vec<_> = tokens(&self.headers, &header::CONTENT_LENGTH)
+            .map(parse_number)
+            .collect();
         match lengths.first() {
             Some(&Some(length)) if lengths.iter().all(|other| *other == Some(length)) => {
                 self.headers.insert(header::CONTENT_LENGTH, length.into());
@@ -128,14 +141,23 @@ pub fn tokens<'a>(
     headers: &'a HeaderMap,
     name: &HeaderName,
 ) -> impl Iterator<Item = &'a str> + use<'a> {
-    let lines = headers.get_all(name).into_iter().map(|value| value.to_str().unwrap_or("?"));
-    lines.flat_map(|line| line.split(',')).map(str::trim).filter(|token| !token.is_empty())
+    let lines = headers
+        .get_all(name)
+        .into_iter()
+        .map(|value| value.to_str().unwrap_or("?"));
+    lines
+        .flat_map(|line| line.split(','))
+        .map(str::trim)
+        .filter(|token| !token.is_empty())
 }
 
 /// Decimal digits alone, and small enough to add to another.
 pub fn parse_number(text: &str) -> Option<u64> {
     let digits = text.bytes().all(|b| b.is_ascii_digit());
-    text.parse::<i64>().ok().filter(|_| digits).map(i64::unsigned_abs)
+    text.parse::<i64>()
+        .ok()
+        .filter(|_| digits)
+        .map(i64::unsigned_abs)
 }
 
 pub fn invalid(problem: &'static str) -> io::Error {
@@ -148,7 +170,11 @@ mod tests {
 
     fn framing(method: &Method, head: &str) -> Option<Framing> {
         let mut input = Bytes::from(format!("HTTP/1.1 {head}\r\n\r\n"));
-        Head::parse(&mut input).unwrap().unwrap().framing(method).ok()
+        Head::parse(&mut input)
+            .unwrap()
+            .unwrap()
+            .framing(method)
+            .ok()
     }
 
     #[test]
@@ -160,13 +186,22 @@ mod tests {
             ("200 OK\r\nContent-Length: 7\r\nContent-Length: 8", None),
             ("200 OK\r\nContent-Length: +7", None),
             ("200 OK\r\nContent-Length:", None),
-            ("200 OK\r\nContent-Length: 7\r\nTransfer-Encoding: Chunked", chunked()),
+            (
+                "200 OK\r\nContent-Length: 7\r\nTransfer-Encoding: Chunked",
+                chunked(),
+            ),
             ("200 OK\r\nTransfer-Encoding: gzip, chunked", None),
-            ("304 Not Modified\r\nContent-Length: 7", Some(Framing::Length(0))),
+            (
+                "304 Not Modified\r\nContent-Length: 7",
+                Some(Framing::Length(0)),
+            ),
             ("200 OK", Some(Framing::Close)),
         ] {
             assert_eq!(framing(&Method::GET, head), expected, "{head}");
         }
-        assert_eq!(framing(&Method::HEAD, "200 OK\r\nContent-Length: 7"), Some(Framing::Length(0)));
+        assert_eq!(
+            framing(&Method::HEAD, "200 OK\r\nContent-Length: 7"),
+            Some(Framing::Length(0))
+        );
     }
 }

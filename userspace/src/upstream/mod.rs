@@ -61,10 +61,16 @@ impl Call<'_> {
     /// Tries each address once, for as long as that is safe. A request with an `upload`, even an
     /// empty one, is never sent twice.
     pub async fn send(&self, upload: Option<&mut Upload>) -> Result<Response, Error> {
-        let unresolved =
-            |_| self.peer.error(Kind::Unreachable, None, &io::Error::other("DNS does not answer"));
-        let found =
-            timeout_at(self.deadline, self.peer.addresses()).await.map_err(unresolved)??;
+        let unresolved = |_| {
+            self.peer.error(
+                Kind::Unreachable,
+                None,
+                &io::Error::other("DNS does not answer"),
+            )
+        };
+        let found = timeout_at(self.deadline, self.peer.addresses())
+            .await
+            .map_err(unresolved)??;
         let addresses: Vec<_> = found.map_or(vec![None], |mut addresses| {
             match self.pin {
                 Some(key) => endpoints::pin(&mut addresses, key),
@@ -86,7 +92,10 @@ impl Call<'_> {
         let mut errors = Vec::new();
         for (index, &address) in addresses.iter().enumerate() {
             self.retries.inc_by((index > 0).into());
-            match self.attempt(address, index + 1 == addresses.len(), false, Some(upload)).await {
+            match self
+                .attempt(address, index + 1 == addresses.len(), false, Some(upload))
+                .await
+            {
                 Err(error) if !upload.started => errors.push(error),
                 outcome => return outcome,
             }
@@ -109,8 +118,11 @@ impl Call<'_> {
             }
             self.retries.inc_by((index > 0).into());
             running.push(self.attempt(address, index + 1 >= addresses.len(), !extra, None));
-            match timeout_at(now + self.deadline.saturating_duration_since(now) / 4, running.next())
-                .await
+            match timeout_at(
+                now + self.deadline.saturating_duration_since(now) / 4,
+                running.next(),
+            )
+            .await
             {
                 Ok(Some(Ok(response))) => return Ok(response),
                 Ok(failed) => errors.extend(failed.and_then(Result::err)),
@@ -135,7 +147,11 @@ impl Call<'_> {
         upload: Option<&mut Upload>,
     ) -> Result<Response, Error> {
         let (peer, clients) = (self.peer, self.peer.trust.current());
-        let key = pool::Key { peer: peer.pool_name.clone(), address, trust: clients.generation };
+        let key = pool::Key {
+            peer: peer.pool_name.clone(),
+            address,
+            trust: clients.generation,
+        };
         let (slot, blame) = (self.pool.slot(key), Blame(peer.endpoints.clone(), address));
 
         let outcome = async {
@@ -154,11 +170,26 @@ impl Call<'_> {
             self.exchange(conn, address, upload).await
         };
         match outcome.await {
-            Ok(Answer { conn, head, framing, unread }) => {
+            Ok(Answer {
+                conn,
+                head,
+                framing,
+                unread,
+            }) => {
                 blame.answered();
                 let slot = head.keep_alive.then_some(slot);
-                let body = Body { conn: Some(conn), unread, framing, slot, blame };
-                Ok(Response { status: head.status, headers: head.headers, body })
+                let body = Body {
+                    conn: Some(conn),
+                    unread,
+                    framing,
+                    slot,
+                    blame,
+                };
+                Ok(Response {
+                    status: head.status,
+                    headers: head.headers,
+                    body,
+                })
             }
             Err(error) => {
                 if error.kind != Kind::Client {
@@ -176,7 +207,9 @@ impl Call<'_> {
         upload: Option<&mut Upload>,
     ) -> Result<Answer, Error> {
         let failed = |error| self.peer.error(Kind::Interrupted, address, &error);
-        let length = upload.as_ref().map(|upload| upload.body.size_hint().exact());
+        let length = upload
+            .as_ref()
+            .map(|upload| upload.body.size_hint().exact());
         conn.queue(&self.encode(address, length)).map_err(failed)?;
 
         let mut unread = Bytes::new();
@@ -186,9 +219,10 @@ impl Call<'_> {
             let sending = Box::pin(exchange::upload(&mut conn, &mut unread, upload, expects));
             sending.await.map_err(|error| match error {
                 UploadError::Server(error) => failed(error),
-                UploadError::Client(why) => {
-                    Error::new(Kind::Client, format!("the request's body ended early: {why}"))
-                }
+                UploadError::Client(why) => Error::new(
+                    Kind::Client,
+                    format!("the request's body ended early: {why}"),
+                ),
             })?
         } else {
             let head = timeout_at(self.deadline, exchange::read_head(&mut conn, &mut unread)).await;
@@ -200,11 +234,19 @@ impl Call<'_> {
             return Err(Error::new(Kind::Permanent, problem));
         }
         let framing = head.framing(&self.request.method).map_err(failed)?;
-        Ok(Answer { conn, head, framing, unread })
+        Ok(Answer {
+            conn,
+            head,
+            framing,
+            unread,
+        })
     }
 
     /// `length` is that of an upload, if there is one and it is known.
-    #[expect(clippy::option_option, reason = "no body, a chunked one, or a sized one")]
+    #[expect(
+        clippy::option_option,
+        reason = "no body, a chunked one, or a sized one"
+    )]
     fn encode(&self, address: Option<SocketAddr>, length: Option<Option<u64>>) -> Vec<u8> {
         let digits = length.flatten().map(|length| length.to_string());
         let mut extra = vec![("host", self.peer.authority.as_str())];
@@ -213,16 +255,28 @@ impl Call<'_> {
             None if length.is_some() => extra.push(("transfer-encoding", "chunked")),
             None => {}
         }
-        let Some(proxy) = self.plain_proxy() else { return self.request.encode("", &extra) };
-        extra.extend(proxy.authorization.as_deref().map(|value| ("proxy-authorization", value)));
-        let host =
-            address.map_or_else(|| self.peer.authority.clone(), |address| address.to_string());
+        let Some(proxy) = self.plain_proxy() else {
+            return self.request.encode("", &extra);
+        };
+        extra.extend(
+            proxy
+                .authorization
+                .as_deref()
+                .map(|value| ("proxy-authorization", value)),
+        );
+        let host = address.map_or_else(
+            || self.peer.authority.clone(),
+            |address| address.to_string(),
+        );
         self.request.encode(&format!("http://{host}"), &extra)
     }
 
     /// The proxy, if it relays requests rather than a tunnel.
     fn plain_proxy(&self) -> Option<&crate::route::Proxy> {
-        self.peer.proxy.as_ref().filter(|_| self.peer.backend.origin.scheme == Scheme::Http)
+        self.peer
+            .proxy
+            .as_ref()
+            .filter(|_| self.peer.backend.origin.scheme == Scheme::Http)
     }
 }
 

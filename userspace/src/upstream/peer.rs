@@ -56,7 +56,9 @@ impl Peer {
             }
             _ => None,
         };
-        let via = proxy.as_ref().map(|proxy| (&proxy.origin, &proxy.authorization));
+        let via = proxy
+            .as_ref()
+            .map(|proxy| (&proxy.origin, &proxy.authorization));
         Self {
             pool_name: format!("{} {:?} {via:?}", backend.origin, backend.tls.server_name).into(),
             authority: backend.origin.authority(),
@@ -73,9 +75,18 @@ impl Peer {
     /// addresses must pass the guard.
     pub fn foreign(&self, origin: Origin, choice: &ProxyChoice) -> Self {
         let backend = Backend::at(origin, TlsSettings::default());
-        let peer =
-            Self::new(backend, self.trust.clone(), choice, Arc::default(), self.network.clone());
-        Self { foreign: true, pool_name: format!("foreign {}", peer.pool_name).into(), ..peer }
+        let peer = Self::new(
+            backend,
+            self.trust.clone(),
+            choice,
+            Arc::default(),
+            self.network.clone(),
+        );
+        Self {
+            foreign: true,
+            pool_name: format!("foreign {}", peer.pool_name).into(),
+            ..peer
+        }
     }
 
     /// The addresses to try. `None` leaves it to the proxy to resolve the host.
@@ -95,7 +106,10 @@ impl Peer {
             Addresses::Endpoints(endpoints) => endpoints.clone(),
             Addresses::Resolve if self.proxy.is_some() => return Ok(None),
             Addresses::Resolve => self.endpoints.resolve(origin).await.map_err(|error| {
-                Error::new(Kind::Unreachable, format!("cannot resolve {}: {error}", origin.host))
+                Error::new(
+                    Kind::Unreachable,
+                    format!("cannot resolve {}: {error}", origin.host),
+                )
             })?,
         };
         if self.foreign {
@@ -115,8 +129,17 @@ impl Peer {
     ) -> Result<Conn, Error> {
         let mut conn = self.dial(address).await?;
         if self.backend.origin.scheme == Scheme::Https {
-            let config = if self.foreign { &clients.storage } else { &clients.registry };
-            let name = self.backend.tls.server_name.as_ref().unwrap_or(&self.backend.origin.host);
+            let config = if self.foreign {
+                &clients.storage
+            } else {
+                &clients.registry
+            };
+            let name = self
+                .backend
+                .tls
+                .server_name
+                .as_ref()
+                .unwrap_or(&self.backend.origin.host);
             let handshake = conn.handshake(config.clone(), name).await;
             handshake.map_err(|error| self.error(Kind::Unreachable, address, &error))?;
         }
@@ -133,8 +156,10 @@ impl Peer {
         let name = format!("the proxy {}", proxy.origin.host_and_port());
         let failed = |error| Error::io(Kind::Unreachable, &name, &error, None);
         let found = tokio::net::lookup_host((proxy.origin.host.as_str(), proxy.origin.port)).await;
-        let mut conn =
-            self.tcp(&found.map_err(failed)?.collect::<Vec<_>>()).await?.map_err(failed)?;
+        let mut conn = self
+            .tcp(&found.map_err(failed)?.collect::<Vec<_>>())
+            .await?
+            .map_err(failed)?;
         if origin.scheme == Scheme::Http {
             // Plain requests are handed to the proxy; most refuse to tunnel to their ports.
             return Ok(conn);
@@ -142,23 +167,44 @@ impl Peer {
 
         let target = address.map_or_else(|| origin.host_and_port(), |address| address.to_string());
         let mut extra = vec![("host", target.as_str())];
-        extra.extend(proxy.authorization.as_deref().map(|value| ("proxy-authorization", value)));
-        let connect =
-            Request { method: Method::CONNECT, target: target.clone(), ..Request::default() };
+        extra.extend(
+            proxy
+                .authorization
+                .as_deref()
+                .map(|value| ("proxy-authorization", value)),
+        );
+        let connect = Request {
+            method: Method::CONNECT,
+            target: target.clone(),
+            ..Request::default()
+        };
         conn.queue(&connect.encode("", &extra)).map_err(failed)?;
-        let status = read_head(&mut conn, &mut Bytes::new()).await.map_err(failed)?.status;
+        let status = read_head(&mut conn, &mut Bytes::new())
+            .await
+            .map_err(failed)?
+            .status;
         let (kind, remedy) = match status.as_u16() {
             200..300 => return Ok(conn),
             401 | 407 => (Kind::Permanent, "check the credentials in the proxy's URL"),
             500.. | 408 | 429 => (Kind::Unreachable, "it cannot reach that host"),
-            _ => (Kind::Permanent, "allow that host and port there, or add the host to NO_PROXY"),
+            _ => (
+                Kind::Permanent,
+                "allow that host and port there, or add the host to NO_PROXY",
+            ),
         };
-        Err(Error::new(kind, format!("{name} answered {status} for {target}; {remedy}")))
+        Err(Error::new(
+            kind,
+            format!("{name} answered {status} for {target}; {remedy}"),
+        ))
     }
 
     async fn tcp(&self, addresses: &[SocketAddr]) -> Result<io::Result<Conn>, Error> {
         let loops = |address: &&SocketAddr| {
-            let routed = self.network.routed.read().unwrap_or_else(PoisonError::into_inner);
+            let routed = self
+                .network
+                .routed
+                .read()
+                .unwrap_or_else(PoisonError::into_inner);
             guard::is_redirected_ip(address.ip()) && routed.contains(&address.port())
         };
         if let Some(address) = addresses.iter().find(loops) {
@@ -202,12 +248,19 @@ impl Peer {
             Some(address) => format!("{} ({address})", origin.host_and_port()),
             None => origin.host_and_port(),
         };
-        let identity = self.trust.current().identity.clone().filter(|_| !self.foreign).map(|own| {
-            match own.date_problem(crate::text::now()) {
+        let identity = self
+            .trust
+            .current()
+            .identity
+            .clone()
+            .filter(|_| !self.foreign)
+            .map(|own| match own.date_problem(crate::text::now()) {
                 Some(problem) => format!("\"{}\", which {problem}", own.subject),
-                None => format!("\"{}\"; it must trust the issuer \"{}\"", own.subject, own.issuer),
-            }
-        });
+                None => format!(
+                    "\"{}\"; it must trust the issuer \"{}\"",
+                    own.subject, own.issuer
+                ),
+            });
         Error::io(kind, &server, error, identity.as_deref())
     }
 }

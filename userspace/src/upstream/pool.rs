@@ -26,7 +26,10 @@ pub struct Pool(Arc<Mutex<Idle>>);
 
 impl Pool {
     pub(super) fn slot(&self, key: Key) -> Slot {
-        Slot { pool: self.clone(), key }
+        Slot {
+            pool: self.clone(),
+            key,
+        }
     }
 
     /// Closes the connections that have been idle for `age`, or that the server has closed.

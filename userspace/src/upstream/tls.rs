@@ -34,7 +34,11 @@ impl Session {
     pub fn start(config: Arc<ClientConfig>, name: &str, outbox: &mut Vec<u8>) -> io::Result<Self> {
         let name = ServerName::try_from(name.to_owned()).map_err(io::Error::other)?;
         let tls = UnbufferedClientConnection::new(config, name).map_err(io::Error::other)?;
-        let mut session = Self { tls, carry: Vec::new(), closed: false };
+        let mut session = Self {
+            tls,
+            carry: Vec::new(),
+            closed: false,
+        };
         session.process(&mut vec![0; HEADROOM], outbox)?;
         Ok(session)
     }

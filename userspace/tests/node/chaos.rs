@@ -17,8 +17,14 @@ fn no_pull_fails_while_replicas_die_connections_break_and_the_ca_rotates() -> Re
     let (rig, secure) = (Rig::new()?, Secure::new()?);
     let mut images = Vec::new();
     for seed in 0..IMAGES {
-        images.push(Image::random(&scratch::folder("image")?, seed, &[2 * MIB, 300_000])?);
-        secure.registry.store(&[(&format!("chaos:{seed}"), &images[images.len() - 1])])?;
+        images.push(Image::random(
+            &scratch::folder("image")?,
+            seed,
+            &[2 * MIB, 300_000],
+        )?);
+        secure
+            .registry
+            .store(&[(&format!("chaos:{seed}"), &images[images.len() - 1])])?;
     }
     // On a slower link, most faults land in the middle of a blob.
     let _shaped = rig.shape("400mbit")?;
@@ -36,7 +42,10 @@ fn no_pull_fails_while_replicas_die_connections_break_and_the_ca_rotates() -> Re
     let pull_all = || {
         images.iter().enumerate().try_for_each(|(tag, image)| {
             let name = format!("{ROUTED}/chaos:{tag}");
-            ensure!(clients::pull(&name, "")? == image.digest, "skopeo got a wrong digest");
+            ensure!(
+                clients::pull(&name, "")? == image.digest,
+                "skopeo got a wrong digest"
+            );
             expect_text(&containerd.pull(&name).run()?, &[&image.digest])?;
             containerd.forget(&name)
         })
@@ -44,14 +53,25 @@ fn no_pull_fails_while_replicas_die_connections_break_and_the_ca_rotates() -> Re
     let usage = || Ok((towline.memory("Anonymous:"), towline.descriptors()?));
     let (early, late) = thread::scope(|scope| {
         let faults = scope.spawn(|| wreck(&rig, &secure, &towline, &bundle, &done));
-        let rounds = |count| (0..count).try_for_each(|_| pull_all()).and_then(|()| usage());
+        let rounds = |count| {
+            (0..count)
+                .try_for_each(|_| pull_all())
+                .and_then(|()| usage())
+        };
         let usage = rounds(3).and_then(|early| Ok((early, rounds(7)?)));
         done.store(true, Relaxed);
-        faults.join().unwrap().and(usage).with_context(|| towline.log())
+        faults
+            .join()
+            .unwrap()
+            .and(usage)
+            .with_context(|| towline.log())
     })?;
 
     assert_eq!(towline.metric("failures_total")?, 0);
-    assert!(towline.metric("resumes_total")? > 5, "the faults missed the blobs");
+    assert!(
+        towline.metric("resumes_total")? > 5,
+        "the faults missed the blobs"
+    );
     assert!(towline.metric(r#"reloads_total{kind="trust",result="success"}"#)? > 2);
     // The margins are the buffers and pooled connections that may be in use at either moment.
     assert!(
@@ -86,7 +106,8 @@ fn wreck(
                 thread::sleep(Duration::from_millis(150));
                 // Each connection that sends a packet in this moment is reset.
                 let rule = "INPUT -i eth0 -p tcp ! --syn -j REJECT --reject-with tcp-reset";
-                rig.far.sh(&format!("iptables -A {rule}; iptables -D {rule}"))?;
+                rig.far
+                    .sh(&format!("iptables -A {rule}; iptables -D {rule}"))?;
             }
             *replica = None;
             *replica = Some(registry.start(&rig.far, address)?);

@@ -6,18 +6,39 @@ use crate::support::*;
 fn bad_configuration_exits_2_and_names_the_place() -> Result<()> {
     let _rig = Rig::new()?;
     let typo = scratch::file("typo.yaml", "routes:\n- port: 1\n  upstrem: http://a\n")?;
-    let (typo, empty) = (format!("--config {}", typo.display()), scratch::file("empty.crt", "")?);
+    let (typo, empty) = (
+        format!("--config {}", typo.display()),
+        scratch::file("empty.crt", "")?,
+    );
     let empty = format!("--route 1=https://a --ca-file {}", empty.display());
     for (flags, parts) in [
         (typo.as_str(), ["typo.yaml", "line 3"]),
-        ("--config /nonexistent.yaml", ["/nonexistent.yaml", "cannot read"]),
-        ("--route 1=http://a --route 1=http://b", ["--route 1", "duplicate port"]),
+        (
+            "--config /nonexistent.yaml",
+            ["/nonexistent.yaml", "cannot read"],
+        ),
+        (
+            "--route 1=http://a --route 1=http://b",
+            ["--route 1", "duplicate port"],
+        ),
         ("--route 1=registry:5000", ["--route 1", "https://"]),
-        ("--route 1=http://a --route 2=http://127.0.0.1:1", ["--route 2", "loop"]),
-        ("--route 1=https://a --ca-file /nonexistent.crt", ["/nonexistent.crt", "cannot read"]),
+        (
+            "--route 1=http://a --route 2=http://127.0.0.1:1",
+            ["--route 2", "loop"],
+        ),
+        (
+            "--route 1=https://a --ca-file /nonexistent.crt",
+            ["/nonexistent.crt", "cannot read"],
+        ),
         (&empty, ["empty.crt", "no certificate found"]),
-        ("--route 1=http://a --cgroup /etc", ["--cgroup", "not a cgroup v2"]),
-        ("--route 1=http://a --drain-timeout soon", ["--drain-timeout", "20s"]),
+        (
+            "--route 1=http://a --cgroup /etc",
+            ["--cgroup", "not a cgroup v2"],
+        ),
+        (
+            "--route 1=http://a --drain-timeout soon",
+            ["--drain-timeout", "20s"],
+        ),
         ("", ["no routes", "--route"]),
     ] {
         let outcome = run_command(flags)?.outcome(&[])?;
@@ -47,14 +68,26 @@ fn the_second_address_serves_metrics_alone() -> Result<()> {
 
 #[test]
 fn version_help_and_completions_print() -> Result<()> {
-    expect_text(&cmd!(BINARY, "--version").run()?, &[env!("CARGO_PKG_VERSION")])?;
-    expect_text(&cmd!(BINARY, "run", "--help").run()?, &["Examples:", "TOWLINE_ROUTE"])?;
-    cmd!("bash", "-n").feed(cmd!(BINARY, "completions", "bash").run()?.as_bytes()).map(drop)
+    expect_text(
+        &cmd!(BINARY, "--version").run()?,
+        &[env!("CARGO_PKG_VERSION")],
+    )?;
+    expect_text(
+        &cmd!(BINARY, "run", "--help").run()?,
+        &["Examples:", "TOWLINE_ROUTE"],
+    )?;
+    cmd!("bash", "-n")
+        .feed(cmd!(BINARY, "completions", "bash").run()?.as_bytes())
+        .map(drop)
 }
 
 #[test]
 fn a_dry_run_needs_no_cluster_and_airgap_needs_a_static_binary() -> Result<()> {
-    let yaml = towline("install", "--preset zarf --namespace edge --image a:b --dry-run")?.run()?;
+    let yaml = towline(
+        "install",
+        "--preset zarf --namespace edge --image a:b --dry-run",
+    )?
+    .run()?;
     expect_text(
         &yaml,
         &[
@@ -69,6 +102,9 @@ fn a_dry_run_needs_no_cluster_and_airgap_needs_a_static_binary() -> Result<()> {
         &towline("install", "--preset zarf --airgap --dry-run")?.fails()?,
         &["linked dynamically", "--binary"],
     )?;
-    assert_eq!(towline("install", "--preset zarf")?.outcome(&[])?.code, Some(2));
+    assert_eq!(
+        towline("install", "--preset zarf")?.outcome(&[])?.code,
+        Some(2)
+    );
     Ok(())
 }

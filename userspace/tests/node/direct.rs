@@ -10,7 +10,9 @@ fn a_pull_passes_towline_by_and_is_counted() -> Result<()> {
     secure.registry.config["http"] = json!({});
     let (_registry, _held) = (secure.start(&rig)?, rig.imitate_ovn()?);
     let towline = run_route(json!({ "upstream": format!("http://{REGISTRY}"), "mode": "direct" }))?;
-    Containerd::start()?.pull(&format!("{ROUTED}/app:1")).run()?;
+    Containerd::start()?
+        .pull(&format!("{ROUTED}/app:1"))
+        .run()?;
     for address in [ROUTED, "[::ffff:127.0.0.1]:31999"] {
         assert_eq!(Conn::open(address)?.tcp().peer_addr()?, address.parse()?);
     }
@@ -30,22 +32,31 @@ fn a_socket_keeps_its_dialled_address_when_the_endpoint_changes() -> Result<()> 
         says(&rig, "one")?,
         rig.script_at("[fd99::2]:80", |_, _, conn| conn.reply("200 OK", "two"))?,
     );
-    let config =
-        |to: &Script| format!("routes: [{{port: 31999, upstream: '{}', mode: direct}}]", to.url());
+    let config = |to: &Script| {
+        format!(
+            "routes: [{{port: 31999, upstream: '{}', mode: direct}}]",
+            to.url()
+        )
+    };
     let file = scratch::file("config.yaml", config(&one))?;
     let towline = run(&format!("--config {}", file.display()))?;
     let (mut early, plain) = (Conn::open(ROUTED)?, Conn::open(&one.address)?);
     assert_eq!(plain.tcp().peer_addr()?.to_string(), one.address);
 
     fs::write(&file, config(&two))?;
-    eventually(5, "the new endpoint", || expect_text(&ask(ROUTED, "GET /")?.text(), &["two"]))?;
+    eventually(5, "the new endpoint", || {
+        expect_text(&ask(ROUTED, "GET /")?.text(), &["two"])
+    })?;
     assert_eq!(
         (early.ask("GET /")?.text(), early.tcp().peer_addr()?),
         ("one".into(), ROUTED.parse()?)
     );
     let forwarded = towline.metric("requests_total")?;
     assert_eq!(
-        (ask("[::1]:31999", "GET /")?.text(), towline.metric("requests_total")?),
+        (
+            ask("[::1]:31999", "GET /")?.text(),
+            towline.metric("requests_total")?
+        ),
         ("two".into(), forwarded)
     );
     Ok(())

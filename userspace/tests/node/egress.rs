@@ -12,7 +12,8 @@ fn behind_proxy(rig: &Rig, extra: &str) -> Result<Process> {
         "proxy.conf",
         format!("Port 3128\nListen 10.99.0.4\nBasicAuth ann hunter-2\n{extra}\n"),
     )?;
-    rig.far.run(|| Process::serve(&mut cmd!("tinyproxy", "-d", "-c", config), PROXY))
+    rig.far
+        .run(|| Process::serve(&mut cmd!("tinyproxy", "-d", "-c", config), PROXY))
 }
 
 fn run_with(flags: &str, variables: &[(&str, &str)]) -> Result<Towline> {
@@ -33,8 +34,16 @@ fn tls_is_tunnelled_unless_no_proxy_or_the_route_says_otherwise() -> Result<()> 
     };
     for (flags, variables, proxied) in [
         (secure.flags(), &[("HTTPS_PROXY", url.as_str())][..], true),
-        (secure.flags(), &[("https_proxy", &url), ("no_proxy", "10.99.0.2:443")], true),
-        (secure.flags(), &[("HTTPS_PROXY", &url), ("NO_PROXY", ".svc,10.99.0.0/24")], false),
+        (
+            secure.flags(),
+            &[("https_proxy", &url), ("no_proxy", "10.99.0.2:443")],
+            true,
+        ),
+        (
+            secure.flags(),
+            &[("HTTPS_PROXY", &url), ("NO_PROXY", ".svc,10.99.0.0/24")],
+            false,
+        ),
         (secure.flags(), &[("HTTP_PROXY", &url)], false),
         (with_override(&url)?, &[("NO_PROXY", "*")], true),
         (with_override("none")?, &[("HTTPS_PROXY", &url)], false),
@@ -66,12 +75,15 @@ fn plain_http_is_handed_to_the_proxy() -> Result<()> {
 fn the_proxys_refusal_is_explained_without_the_password() -> Result<()> {
     let rig = Rig::new()?;
     let _proxy = behind_proxy(&rig, "ConnectPort 443")?;
-    for (password, remedy) in
-        [("hunter-3", "check the credentials"), ("hunter-2", "allow that host and port")]
-    {
+    for (password, remedy) in [
+        ("hunter-3", "check the credentials"),
+        ("hunter-2", "allow that host and port"),
+    ] {
         let url = format!("http://ann:{password}@{PROXY}");
-        let towline =
-            run_with(&format!("--route 31999=https://{REGISTRY}"), &[("HTTPS_PROXY", &url)])?;
+        let towline = run_with(
+            &format!("--route 31999=https://{REGISTRY}"),
+            &[("HTTPS_PROXY", &url)],
+        )?;
         expect_failure(502, &[PROXY, remedy])?;
         assert!(!(towline.log() + &towline.admin("/status")?).contains("hunter"));
     }
@@ -84,7 +96,10 @@ fn a_bad_proxy_url_is_an_error_at_start() -> Result<()> {
     let outcome = run_command("--route 1=https://a")?
         .env("https_proxy", "http://ann:hunter2@proxy:port")
         .outcome(&[])?;
-    assert_eq!((outcome.code, outcome.stderr.contains("hunter2")), (Some(2), false));
+    assert_eq!(
+        (outcome.code, outcome.stderr.contains("hunter2")),
+        (Some(2), false)
+    );
     expect_text(&outcome.stderr, &["https_proxy", "port"])
 }
 
@@ -95,9 +110,16 @@ fn kubectls_proxy_settings_work_for_the_api_server() -> Result<()> {
     let cluster = json!([{ "name": "c", "cluster": { "server": "https://10.99.0.3:6443" } }]);
     let config = json!({ "clusters": cluster, "contexts": [{ "name": "c", "context": { "cluster": "c" } }], "current-context": "c" });
     let mut command = towline("uninstall", "--kubeconfig")?;
-    command.arg(scratch::file("kubeconfig", config.to_string())?).env("NO_PROXY", "a.example,,");
-    let error = command.env("HTTPS_PROXY", format!("ann:hunter2@{}", proxy.address)).fails()?;
-    assert!(error.contains("cannot use the API server") && !error.contains("hunter2"), "{error}");
+    command
+        .arg(scratch::file("kubeconfig", config.to_string())?)
+        .env("NO_PROXY", "a.example,,");
+    let error = command
+        .env("HTTPS_PROXY", format!("ann:hunter2@{}", proxy.address))
+        .fails()?;
+    assert!(
+        error.contains("cannot use the API server") && !error.contains("hunter2"),
+        "{error}"
+    );
     assert_eq!(proxy.seen()[0].line, "CONNECT 10.99.0.3:6443 HTTP/1.1");
     Ok(())
 }

@@ -37,14 +37,26 @@ fn ends_short(answer: Answer, why: &str) -> Result<()> {
         let mut conn = Conn::open(ROUTED)?;
         conn.send(GET_BLOB)?;
         let mut answer = conn.head()?;
-        let error = conn.body(&mut answer).err().context("the body should be short")?;
+        let error = conn
+            .body(&mut answer)
+            .err()
+            .context("the body should be short")?;
         ensure!(
-            error.downcast_ref::<std::io::Error>().map(std::io::Error::kind)
+            error
+                .downcast_ref::<std::io::Error>()
+                .map(std::io::Error::kind)
                 == Some(ErrorKind::UnexpectedEof),
             error
         );
-        ensure!(answer.body == blob[..MIB], "got {} bytes", answer.body.len());
-        expect_text(&towline.status()?["routes"][0]["lastError"].to_string(), &[why])
+        ensure!(
+            answer.body == blob[..MIB],
+            "got {} bytes",
+            answer.body.len()
+        );
+        expect_text(
+            &towline.status()?["routes"][0]["lastError"].to_string(),
+            &[why],
+        )
     })
 }
 
@@ -61,7 +73,11 @@ fn a_blob_cut_by_a_reset_arrives_whole() -> Result<()> {
             conn,
             request,
             blob,
-            if request.header("range").is_none() { 3 * MIB } else { SIZE },
+            if request.header("range").is_none() {
+                3 * MIB
+            } else {
+                SIZE
+            },
         )
     })
 }
@@ -77,7 +93,12 @@ fn a_stalled_blob_arrives_whole() -> Result<()> {
 #[test]
 fn a_registry_that_ignores_ranges_is_skipped_through() -> Result<()> {
     arrives_whole(|number, _, conn, blob| {
-        send_blob(conn, &Message::default(), blob, if number == 0 { MIB } else { SIZE })
+        send_blob(
+            conn,
+            &Message::default(),
+            blob,
+            if number == 0 { MIB } else { SIZE },
+        )
     })
 }
 
@@ -107,11 +128,14 @@ fn a_clients_own_range_is_resumed_within_it() -> Result<()> {
     in_both_modes(
         |_, request, conn, blob| send_blob(conn, request, blob, 3 * MIB),
         |_, blob| {
-            for (range, expected) in
-                [("77-", &blob[77..]), ("1000-9999999", &blob[1000..10_000_000])]
-            {
+            for (range, expected) in [
+                ("77-", &blob[77..]),
+                ("1000-9999999", &blob[1000..10_000_000]),
+            ] {
                 ensure!(
-                    ask(ROUTED, &format!("{GET_BLOB}\nrange: bytes={range}"))?.expect(206)?.body
+                    ask(ROUTED, &format!("{GET_BLOB}\nrange: bytes={range}"))?
+                        .expect(206)?
+                        .body
                         == expected
                 );
             }
@@ -132,9 +156,10 @@ fn a_blob_that_changes_size_ends_short() -> Result<()> {
 fn a_wrong_content_range_ends_short() -> Result<()> {
     let answer: Answer = |number, request, conn, blob| match number {
         0 => send_blob(conn, request, blob, MIB),
-        _ => {
-            conn.reply(&format!("206 Partial\ncontent-range: bytes {0}-{0}/{SIZE}", SIZE - 1), "x")
-        }
+        _ => conn.reply(
+            &format!("206 Partial\ncontent-range: bytes {0}-{0}/{SIZE}", SIZE - 1),
+            "x",
+        ),
     };
     ends_short(answer, "another range")
 }
@@ -154,10 +179,12 @@ fn a_slow_blob_outlasts_every_timeout() -> Result<()> {
     let (rig, blob) = (Rig::new()?, noise(1, MIB));
     let served = blob.clone();
     let script = rig.script(move |_, request, conn| {
-        begin_blob(conn, request, &served)?.chunks(MIB / 32).try_for_each(|piece| {
-            std::thread::sleep(Duration::from_millis(100));
-            conn.write(piece)
-        })
+        begin_blob(conn, request, &served)?
+            .chunks(MIB / 32)
+            .try_for_each(|piece| {
+                std::thread::sleep(Duration::from_millis(100));
+                conn.write(piece)
+            })
     })?;
     let _towline = run_for(&script, "--hold-timeout 1s --stall-timeout 1s")?;
     expect_blob(&blob)?;
@@ -170,7 +197,9 @@ fn a_request_is_held_until_the_registry_is_up() -> Result<()> {
     let (rig, secure) = (Rig::new()?, Secure::new()?);
     let (towline, mut conn) = (run(&secure.flags())?, Conn::open(ROUTED)?);
     conn.send("POST /v2/app/blobs/uploads/")?;
-    eventually(5, "the hold", || check!(towline.metric("held_requests_total")? == 1))?;
+    eventually(5, "the hold", || {
+        check!(towline.metric("held_requests_total")? == 1)
+    })?;
     let _registry = secure.start(&rig)?;
     conn.receive()?.expect(202).map(drop)
 }
@@ -180,8 +209,14 @@ fn one_deadline_covers_refusal_black_hole_and_silence() -> Result<()> {
     let rig = Rig::new()?;
     black_hole(&rig, "81")?;
     let _silent = rig.script_at("10.99.0.2:82", |_, _, conn| stall(conn))?;
-    for (port, cause) in [(80, "refused the connection"), (81, "timed out"), (82, "timed out")] {
-        let towline = run(&format!("--route 31999=http://10.99.0.2:{port} --hold-timeout 1s"))?;
+    for (port, cause) in [
+        (80, "refused the connection"),
+        (81, "timed out"),
+        (82, "timed out"),
+    ] {
+        let towline = run(&format!(
+            "--route 31999=http://10.99.0.2:{port} --hold-timeout 1s"
+        ))?;
         expect_failure(503, &["route 31999", cause])?;
         expect_text(&ask(ROUTED, "HEAD /v2/")?.line, &["503", cause])?;
         towline.await_log(&[cause])?;
@@ -220,8 +255,16 @@ fn a_client_that_hangs_up_early_is_no_error() -> Result<()> {
     conn.send(&format!("{GET_BLOB}\nrange: bytes=5-"))?;
     conn.head()?.expect(206)?;
     drop(conn);
-    eventually(5, "the request to end", || check!(towline.metric("requests_in_flight")? == 0))?;
-    assert_eq!((towline.metric("failures_total")?, towline.log().contains("WARN")), (0, false));
+    eventually(5, "the request to end", || {
+        check!(towline.metric("requests_in_flight")? == 0)
+    })?;
+    assert_eq!(
+        (
+            towline.metric("failures_total")?,
+            towline.log().contains("WARN")
+        ),
+        (0, false)
+    );
     Ok(())
 }
 
@@ -247,9 +290,13 @@ fn a_slow_answer_is_waited_for_and_a_silent_replica_is_overtaken() -> Result<()>
 #[test]
 fn a_pooled_connection_that_went_silent_is_overtaken() -> Result<()> {
     let rig = Rig::new()?;
-    let script = rig.script(
-        |number, _, conn| if number == 1 { stall(conn) } else { conn.reply("200 OK", "") },
-    )?;
+    let script = rig.script(|number, _, conn| {
+        if number == 1 {
+            stall(conn)
+        } else {
+            conn.reply("200 OK", "")
+        }
+    })?;
     let (_towline, mut conn) = (run_for(&script, "--hold-timeout 4s")?, Conn::open(ROUTED)?);
     (0..2).try_for_each(|_| conn.ask("GET /v2/")?.expect(200).map(drop))
 }

@@ -17,7 +17,10 @@ const ONLY: &str = "setpriv --bounding-set -all";
 #[test]
 fn every_spelling_of_loopback_is_redirected_and_reports_itself() -> Result<()> {
     let rig = Rig::new()?;
-    let (_held, towline) = (rig.imitate_ovn()?, run_for(&says(&rig, "far")?, "--ebpf-log")?);
+    let (_held, towline) = (
+        rig.imitate_ovn()?,
+        run_for(&says(&rig, "far")?, "--ebpf-log")?,
+    );
     for address in [ROUTED, "[::1]:31999", "[::ffff:127.0.0.1]:31999"] {
         let mut conn = Conn::open(address)?;
         assert_eq!(conn.ask("GET /v2/")?.text(), "far");
@@ -47,8 +50,9 @@ fn a_nested_namespace_keeps_its_own_loopback() -> Result<()> {
     let rig = Rig::new()?;
     let _towline = run_for(&says(&rig, "far")?, "")?;
     Net::new()?.run(|| {
-        let _own =
-            Script::serve(TcpListener::bind(ROUTED)?, |_, _, conn| conn.reply("200 OK", "own"))?;
+        let _own = Script::serve(TcpListener::bind(ROUTED)?, |_, _, conn| {
+            conn.reply("200 OK", "own")
+        })?;
         assert_eq!(ask(ROUTED, "GET /")?.text(), "own");
         Ok(())
     })?;
@@ -63,7 +67,12 @@ fn a_marked_socket_bypasses_the_redirect() -> Result<()> {
     for (mark, connects) in [(towline_common::BYPASS_MARK, false), (0x4000, true)] {
         let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
         socket.set_mark(mark)?;
-        assert_eq!(socket.connect(&ROUTED.parse::<SocketAddr>()?.into()).is_ok(), connects);
+        assert_eq!(
+            socket
+                .connect(&ROUTED.parse::<SocketAddr>()?.into())
+                .is_ok(),
+            connects
+        );
     }
     Ok(())
 }
@@ -71,14 +80,22 @@ fn a_marked_socket_bypasses_the_redirect() -> Result<()> {
 #[test]
 fn routes_come_and_go_with_the_config_file() -> Result<()> {
     let rig = Rig::new()?;
-    let (one, two, file) =
-        (says(&rig, "one")?, says(&rig, "two")?, scratch::file("config.yaml", "routes: []")?);
+    let (one, two, file) = (
+        says(&rig, "one")?,
+        says(&rig, "two")?,
+        scratch::file("config.yaml", "routes: []")?,
+    );
     let towline = run(&format!("--config {}", file.display()))?;
     let edit = |port: u16, to: &Script| {
-        fs::write(&file, format!("routes: [{{port: {port}, upstream: '{}'}}]", to.url()))
+        fs::write(
+            &file,
+            format!("routes: [{{port: {port}, upstream: '{}'}}]", to.url()),
+        )
     };
     let leads = |address, to: &str| {
-        eventually(5, "the route", || expect_text(&ask(address, "GET /")?.text(), &[to]))
+        eventually(5, "the route", || {
+            expect_text(&ask(address, "GET /")?.text(), &[to])
+        })
     };
 
     edit(31999, &one)?;
@@ -89,7 +106,10 @@ fn routes_come_and_go_with_the_config_file() -> Result<()> {
     fs::write(&file, "routes: [{prot: 1}]")?;
     towline.await_log(&["prot", "keeping the last good config"])?;
     assert_eq!(ask(ROUTED, "GET /")?.text(), "two");
-    assert_eq!(towline.metric(r#"reloads_total{kind="config",result="failure"}"#)?, 1);
+    assert_eq!(
+        towline.metric(r#"reloads_total{kind="config",result="failure"}"#)?,
+        1
+    );
 
     edit(32000, &one)?;
     leads("127.0.0.1:32000", "one")?;
@@ -101,12 +121,18 @@ fn routes_come_and_go_with_the_config_file() -> Result<()> {
 #[test]
 fn two_capabilities_are_enough_and_net_admin_is_dropped() -> Result<()> {
     let rig = Rig::new()?;
-    let flags = format!("run --redirect ebpf --route 31999={}", says(&rig, "far")?.url());
+    let flags = format!(
+        "run --redirect ebpf --route 31999={}",
+        says(&rig, "far")?.url()
+    );
     let towline = Towline::start(&mut wrapped(&format!("{ONLY},+bpf,+net_admin"), &flags)?)?;
     assert_eq!(ask(ROUTED, "GET /")?.text(), "far");
     for thread in fs::read_dir(format!("/proc/{}/task", towline.pid()))? {
         let only_bpf = ["CapPrm:\t0000008000000000", "CapEff:\t0000008000000000"];
-        expect_text(&fs::read_to_string(thread?.path().join("status"))?, &only_bpf)?;
+        expect_text(
+            &fs::read_to_string(thread?.path().join("status"))?,
+            &only_bpf,
+        )?;
     }
     Ok(())
 }
@@ -115,13 +141,18 @@ fn two_capabilities_are_enough_and_net_admin_is_dropped() -> Result<()> {
 fn without_capabilities_auto_binds_and_ebpf_fails() -> Result<()> {
     let rig = Rig::new()?;
     let flags = format!("run --route 31999={}", says(&rig, "far")?.url());
-    let strict = wrapped(ONLY, &flags)?.words("--redirect ebpf").outcome(&[])?;
+    let strict = wrapped(ONLY, &flags)?
+        .words("--redirect ebpf")
+        .outcome(&[])?;
     assert_eq!(strict.code, Some(1));
     expect_text(&strict.stderr, &["CAP_BPF and CAP_NET_ADMIN"])?;
 
     let towline = Towline::start(&mut wrapped(ONLY, &flags)?)?;
     assert_eq!(
-        (ask(ROUTED, "GET /")?.text(), ask("[::1]:31999", "GET /")?.text()),
+        (
+            ask(ROUTED, "GET /")?.text(),
+            ask("[::1]:31999", "GET /")?.text()
+        ),
         ("far".into(), "far".into())
     );
     assert_eq!(towline.status()?["redirect"], "bind");
@@ -132,8 +163,9 @@ fn without_capabilities_auto_binds_and_ebpf_fails() -> Result<()> {
 fn a_bind_that_cannot_work_is_never_ready() -> Result<()> {
     let rig = Rig::new()?;
     let held = rig.imitate_ovn()?;
-    let towline =
-        Towline::spawn(&mut run_command("--redirect bind --route 31999=http://10.99.0.2")?)?;
+    let towline = Towline::spawn(&mut run_command(
+        "--redirect bind --route 31999=http://10.99.0.2",
+    )?)?;
     let waits_for = |why| {
         eventually(10, why, || {
             expect_text(&towline.admin("/readyz").unwrap_err().to_string(), &[why])
@@ -152,14 +184,19 @@ fn own_cgroup(name: &str) -> Result<std::path::PathBuf> {
 }
 
 fn attached(cgroup: &std::path::Path) -> Result<usize> {
-    Ok(cmd!("bpftool", "cgroup", "show", cgroup).run()?.matches("towline_").count())
+    Ok(cmd!("bpftool", "cgroup", "show", cgroup)
+        .run()?
+        .matches("towline_")
+        .count())
 }
 
 #[test]
 fn nothing_stays_attached_after_sigkill() -> Result<()> {
     let (_rig, cgroup) = (Rig::new()?, own_cgroup("killed")?);
-    let mut towline =
-        run(&format!("--route 31999=http://10.99.0.2 --cgroup {}", cgroup.display()))?;
+    let mut towline = run(&format!(
+        "--route 31999=http://10.99.0.2 --cgroup {}",
+        cgroup.display()
+    ))?;
     assert_eq!(attached(&cgroup)?, 4);
     towline.signal(Signal::SIGKILL)?;
     towline.wait(5)?;
@@ -175,16 +212,27 @@ fn on_a_hybrid_systemd_host_each_top_level_cgroup_is_covered() -> Result<()> {
                  mount -t tmpfs v1 /sys/fs/cgroup; mkdir /sys/fs/cgroup/unified
                  mount -t cgroup2 v2 /sys/fs/cgroup/unified; echo $$ >/sys/fs/cgroup/unified/system.slice/cgroup.procs";
     let inner = with_mounts(mount, BINARY);
-    let enter = format!("echo $$ >{}/cgroup.procs; exec unshare --cgroup \"$@\"", root.display());
+    let enter = format!(
+        "echo $$ >{}/cgroup.procs; exec unshare --cgroup \"$@\"",
+        root.display()
+    );
     let mut command = cmd!("sh", "-ec", enter, "sh", inner.get_program());
     Towline::confine(command.args(inner.get_args()))?.env_remove("TOWLINE_CGROUP");
     let towline =
         Towline::start(command.words("run --redirect ebpf --route 31999=http://10.99.0.2"))?;
 
-    assert_eq!(towline.status()?["cgroups"], json!(["/sys/fs/cgroup/unified/system.slice"]));
-    assert_eq!((attached(&root)?, attached(&root.join("system.slice"))?), (0, 4));
+    assert_eq!(
+        towline.status()?["cgroups"],
+        json!(["/sys/fs/cgroup/unified/system.slice"])
+    );
+    assert_eq!(
+        (attached(&root)?, attached(&root.join("system.slice"))?),
+        (0, 4)
+    );
     fs::create_dir(root.join("user.slice"))?;
-    eventually(5, "the new cgroup", || check!(attached(&root.join("user.slice"))? == 4))
+    eventually(5, "the new cgroup", || {
+        check!(attached(&root.join("user.slice"))? == 4)
+    })
 }
 
 #[test]

@@ -25,20 +25,26 @@ fn overlapping_instances_hand_over_with_no_failed_connection() -> Result<()> {
         });
         let upgrades = (0..4).try_for_each(|_| {
             std::mem::replace(&mut current, run_for(&script, "")?).stop()?;
-            eventually(5, "the successor to serve", || current.metric("requests_total").map(drop))
+            eventually(5, "the successor to serve", || {
+                current.metric("requests_total").map(drop)
+            })
         });
         done.store(true, Relaxed);
         client.join().unwrap().and(upgrades)
     })?;
     // The admin port was busy at first.
-    eventually(5, "the admin port", || ask("127.0.0.1:9731", "GET /readyz")?.expect(200).map(drop))
+    eventually(5, "the admin port", || {
+        ask("127.0.0.1:9731", "GET /readyz")?.expect(200).map(drop)
+    })
 }
 
 /// Starts a download that is too large for the sockets' buffers, and sends SIGTERM.
 fn terminate_during_pull(flags: &str) -> Result<(Towline, Conn, Message, Rig)> {
     let rig = Rig::new()?;
-    let towline =
-        run_for(&rig.script(|_, _, conn| conn.reply("200 OK", vec![7; 64 * MIB]))?, flags)?;
+    let towline = run_for(
+        &rig.script(|_, _, conn| conn.reply("200 OK", vec![7; 64 * MIB]))?,
+        flags,
+    )?;
     let mut conn = Conn::open(ROUTED)?;
     conn.send(GET_BLOB)?;
     let head = conn.head()?;

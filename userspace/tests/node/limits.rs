@@ -6,20 +6,42 @@ use crate::support::*;
 fn large_heads_pass_and_oversized_ones_are_refused() -> Result<()> {
     let rig = Rig::new()?;
     let script = rig.script(|_, request, conn| {
-        conn.reply(&format!("200 OK\nx-big: {}", "x".repeat(request.target()[1..].parse()?)), "")
+        conn.reply(
+            &format!(
+                "200 OK\nx-big: {}",
+                "x".repeat(request.target()[1..].parse()?)
+            ),
+            "",
+        )
     })?;
     let _towline = run_for(&script, "")?;
-    let with_token =
-        |size| ask(ROUTED, &format!("GET /60000\nauthorization: {}", "x".repeat(size)));
-    assert_eq!(with_token(60_000)?.expect(200)?.header("x-big").map(str::len), Some(60_000));
+    let with_token = |size| {
+        ask(
+            ROUTED,
+            &format!("GET /60000\nauthorization: {}", "x".repeat(size)),
+        )
+    };
+    assert_eq!(
+        with_token(60_000)?
+            .expect(200)?
+            .header("x-big")
+            .map(str::len),
+        Some(60_000)
+    );
     with_token(140_000)?.expect(431)?;
-    expect_error(&ask(ROUTED, "GET /70000")?.expect(502)?, &["exceeds 64 KiB"])
+    expect_error(
+        &ask(ROUTED, "GET /70000")?.expect(502)?,
+        &["exceeds 64 KiB"],
+    )
 }
 
 #[test]
 fn garbage_from_either_side_is_refused() -> Result<()> {
     let rig = Rig::new()?;
-    let _towline = run_for(&rig.script(|_, _, conn| conn.write("SSH-2.0-OpenSSH\r\n"))?, "")?;
+    let _towline = run_for(
+        &rig.script(|_, _, conn| conn.write("SSH-2.0-OpenSSH\r\n"))?,
+        "",
+    )?;
     let mut conn = Conn::open(ROUTED)?;
     conn.write("\0\x01 not HTTP\r\n\r\n")?;
     conn.receive()?.expect(400)?;
@@ -58,8 +80,13 @@ fn running_out_of_descriptors_spares_a_pull_in_flight_and_passes() -> Result<()>
     pull.send(GET_BLOB)?;
     let mut answer = pull.head()?;
 
-    let mut flood = (0..300).map(|_| Conn::open(ROUTED)).collect::<Result<Vec<_>>>()?;
-    expect_error(&flood[299].receive()?.expect(503)?, &["too many connections", "128 open files"])?;
+    let mut flood = (0..300)
+        .map(|_| Conn::open(ROUTED))
+        .collect::<Result<Vec<_>>>()?;
+    expect_error(
+        &flood[299].receive()?.expect(503)?,
+        &["too many connections", "128 open files"],
+    )?;
     pull.body(&mut answer)?;
     assert!(answer.body == blob && towline.metric("refused_connections_total")? > 0);
     // The flood's idle connections make way, though their client keeps them open.
@@ -77,17 +104,27 @@ fn streams_spread_over_the_cores_that_towline_may_use() -> Result<()> {
         .find_map(|line| line.strip_prefix("Cpus_allowed_list:\t"))
         .context("no CPUs")?;
     let first = allowed.split([',', '-']).next().unwrap_or(allowed);
-    for (cores, threads) in
-        [(first, 1), (allowed, std::thread::available_parallelism()?.get().min(4))]
-    {
+    for (cores, threads) in [
+        (first, 1),
+        (allowed, std::thread::available_parallelism()?.get().min(4)),
+    ] {
         let _towline = Towline::start(&mut wrapped(
             &format!("taskset -c {cores}"),
             &format!("run --route 31999={}", script.url()),
         )?)?;
         // Each thread has a pool of its own, and so its own connection to the registry.
-        let mut clients = (0..8).map(|_| Conn::open(ROUTED)).collect::<Result<Vec<_>>>()?;
-        let pools = clients.iter_mut().map(|conn| Ok(conn.ask("GET /v2/")?.text()));
-        assert_eq!(pools.collect::<Result<std::collections::HashSet<_>>>()?.len(), threads);
+        let mut clients = (0..8)
+            .map(|_| Conn::open(ROUTED))
+            .collect::<Result<Vec<_>>>()?;
+        let pools = clients
+            .iter_mut()
+            .map(|conn| Ok(conn.ask("GET /v2/")?.text()));
+        assert_eq!(
+            pools
+                .collect::<Result<std::collections::HashSet<_>>>()?
+                .len(),
+            threads
+        );
     }
     Ok(())
 }

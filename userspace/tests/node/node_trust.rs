@@ -15,8 +15,11 @@ fn inspect(certs: &Path, host: &str) -> Result<String> {
 #[test]
 fn a_verifying_client_trusts_the_node_across_an_upgrade() -> Result<()> {
     let (rig, secure) = (Rig::new()?, Secure::new()?);
-    let (_registry, certs, state) =
-        (secure.start(&rig)?, scratch::folder("certs.d")?, scratch::folder("state")?);
+    let (_registry, certs, state) = (
+        secure.start(&rig)?,
+        scratch::folder("certs.d")?,
+        scratch::folder("state")?,
+    );
     let plain = run(&secure.flags())?;
     expect_text(
         &format!("{:#}", inspect(&certs, "127.0.0.1").unwrap_err()),
@@ -37,9 +40,15 @@ fn a_verifying_client_trusts_the_node_across_an_upgrade() -> Result<()> {
     let facts = cmd!("openssl", "x509", "-noout", "-text", "-in", published).run()?;
     expect_text(
         &facts,
-        &["CA:FALSE", "IP Address:127.0.0.1, IP Address:0:0:0:0:0:0:0:1, DNS:localhost\n"],
+        &[
+            "CA:FALSE",
+            "IP Address:127.0.0.1, IP Address:0:0:0:0:0:0:0:1, DNS:localhost\n",
+        ],
     )?;
-    assert_eq!(fs::metadata(state.join("node.key"))?.permissions().mode() & 0o777, 0o600);
+    assert_eq!(
+        fs::metadata(state.join("node.key"))?.permissions().mode() & 0o777,
+        0o600
+    );
 
     // Each scheme gets URLs of its own kind.
     let location = |scheme: &str| {
@@ -69,11 +78,17 @@ fn a_verifying_client_trusts_the_node_across_an_upgrade() -> Result<()> {
 
 #[test]
 fn only_towlines_own_files_are_touched_and_they_come_back() -> Result<()> {
-    let (_rig, certs, state) =
-        (Rig::new()?, scratch::folder("certs.d")?, scratch::folder("state")?);
+    let (_rig, certs, state) = (
+        Rig::new()?,
+        scratch::folder("certs.d")?,
+        scratch::folder("state")?,
+    );
     let (folder, config) = (
         certs.join(ROUTED),
-        scratch::file("config.yaml", "routes: [{port: 31999, upstream: 'http://10.99.0.2'}]")?,
+        scratch::file(
+            "config.yaml",
+            "routes: [{port: 31999, upstream: 'http://10.99.0.2'}]",
+        )?,
     );
     fs::create_dir(&folder)?;
     fs::write(folder.join("ca.crt"), "someone else's")?;
@@ -89,7 +104,10 @@ fn only_towlines_own_files_are_touched_and_they_come_back() -> Result<()> {
     let mut towline = run(&flags)?;
     fs::remove_file(folder.join("towline.crt"))?;
     exists(&folder.join("towline.crt"), true)?;
-    fs::write(&config, "routes: [{port: 32000, upstream: 'http://10.99.0.2'}]")?;
+    fs::write(
+        &config,
+        "routes: [{port: 32000, upstream: 'http://10.99.0.2'}]",
+    )?;
     eventually(5, "the new route", || Conn::open("127.0.0.1:32000"))?;
     assert!(
         certs.join("127.0.0.1:32000/towline.crt").exists() && !folder.join("towline.crt").exists()
@@ -101,7 +119,10 @@ fn only_towlines_own_files_are_touched_and_they_come_back() -> Result<()> {
     fs::write(&config, "routes: []")?;
     run(&flags)?.stop()?;
     assert_eq!(
-        (fs::read_dir(&certs)?.count(), fs::read_to_string(folder.join("ca.crt"))?),
+        (
+            fs::read_dir(&certs)?.count(),
+            fs::read_to_string(folder.join("ca.crt"))?
+        ),
         (1, "someone else's".into())
     );
     Ok(())

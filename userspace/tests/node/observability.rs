@@ -9,9 +9,14 @@ use crate::support::*;
 #[test]
 fn status_shows_health_bytes_and_the_last_error() -> Result<()> {
     let rig = Rig::new()?;
-    expect_text(&towline("status", "")?.fails()?, &["no towline answers at 127.0.0.1:9731"])?;
-    let _towline =
-        run_for(&says(&rig, "12345")?, "--route 32000=http://10.99.0.3 --hold-timeout 200ms")?;
+    expect_text(
+        &towline("status", "")?.fails()?,
+        &["no towline answers at 127.0.0.1:9731"],
+    )?;
+    let _towline = run_for(
+        &says(&rig, "12345")?,
+        "--route 32000=http://10.99.0.3 --hold-timeout 200ms",
+    )?;
     ask(ROUTED, GET_BLOB).and_then(|_| ask("127.0.0.1:32000", GET_BLOB))?;
 
     let text = towline("status", "")?.run()?;
@@ -49,9 +54,15 @@ fn logs_are_json_on_request_and_a_flood_of_failures_is_cut_short() -> Result<()>
     for _ in 0..30 {
         ask(ROUTED, "GET /v2/a\"b/tags/list?token=secret")?.expect(502)?;
     }
-    let lines: Vec<Value> =
-        towline.log().lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
-    assert_eq!(lines.iter().filter(|line| line["level"] == "WARN").count(), 5);
+    let lines: Vec<Value> = towline
+        .log()
+        .lines()
+        .map(serde_json::from_str)
+        .collect::<Result<_, _>>()?;
+    assert_eq!(
+        lines.iter().filter(|line| line["level"] == "WARN").count(),
+        5
+    );
     assert_eq!(
         lines
             .iter()
@@ -66,7 +77,13 @@ fn logs_are_json_on_request_and_a_flood_of_failures_is_cut_short() -> Result<()>
 #[test]
 fn the_alert_rules_pass_their_tests() -> Result<()> {
     expect_text(
-        &cmd!("promtool", "test", "rules", xtask::root().join("deploy/alerts-test.yaml")).run()?,
+        &cmd!(
+            "promtool",
+            "test",
+            "rules",
+            xtask::root().join("deploy/alerts-test.yaml")
+        )
+        .run()?,
         &["SUCCESS"],
     )
 }
@@ -82,14 +99,28 @@ fn prometheus_accepts_the_metrics_and_answers_every_query() -> Result<()> {
         secure.flags(),
         scratch::file("config.yaml", service.to_string())?.display()
     );
-    let (_registry, towline) = (secure.start(&rig)?, Towline::spawn(&mut run_command(&flags)?)?);
+    let (_registry, towline) = (
+        secure.start(&rig)?,
+        Towline::spawn(&mut run_command(&flags)?)?,
+    );
     eventually(10, "the route", || secure.pull(""))?;
     let metrics = towline.admin("/metrics")?;
-    assert_eq!(cmd!("promtool", "check", "metrics").outcome(metrics.as_bytes())?.text(), "");
-    assert!(!metrics.contains("app"), "a repository's name became a label");
+    assert_eq!(
+        cmd!("promtool", "check", "metrics")
+            .outcome(metrics.as_bytes())?
+            .text(),
+        ""
+    );
+    assert!(
+        !metrics.contains("app"),
+        "a repository's name became a label"
+    );
 
     let job = json!({ "job_name": "towline", "scrape_interval": "200ms", "static_configs": [{ "targets": ["127.0.0.1:9731"] }] });
-    let config = scratch::file("prometheus.yml", json!({ "scrape_configs": [job] }).to_string())?;
+    let config = scratch::file(
+        "prometheus.yml",
+        json!({ "scrape_configs": [job] }).to_string(),
+    )?;
     let mut server = cmd!(
         "prometheus",
         "--web.listen-address=127.0.0.1:9090",
@@ -110,7 +141,11 @@ fn prometheus_accepts_the_metrics_and_answers_every_query() -> Result<()> {
         .flatten();
     let panels = targets
         .filter_map(|target| target["expr"].as_str())
-        .map(|query| query.replace("$__rate_interval", "1m").replace("$instance", ".*"));
+        .map(|query| {
+            query
+                .replace("$__rate_interval", "1m")
+                .replace("$instance", ".*")
+        });
     let alerts = fs::read_to_string(files.join("alerts.yaml"))?;
     let alerted = alerts
         .split(|c: char| !c.is_ascii_lowercase() && c != '_')
@@ -118,8 +153,16 @@ fn prometheus_accepts_the_metrics_and_answers_every_query() -> Result<()> {
     let queries: Vec<_> = panels.chain(alerted.map(str::to_owned)).collect();
     assert!(queries.len() > 20);
     for query in queries {
-        let mut promtool = cmd!("promtool", "query", "instant", "http://127.0.0.1:9090", query);
-        eventually(30, &query, || expect_text(&without_proxy(&mut promtool).run()?, &["=>"]))?;
+        let mut promtool = cmd!(
+            "promtool",
+            "query",
+            "instant",
+            "http://127.0.0.1:9090",
+            query
+        );
+        eventually(30, &query, || {
+            expect_text(&without_proxy(&mut promtool).run()?, &["=>"])
+        })?;
     }
     Ok(())
 }

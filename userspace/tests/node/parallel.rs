@@ -23,11 +23,12 @@ fn a_large_blob_comes_in_order_from_every_endpoint() -> Result<()> {
         &flags,
     )?)?;
     expect_blob(&blob)?;
-    assert!(
-        replicas
+    assert!(replicas.iter().all(|replica| {
+        replica
+            .seen()
             .iter()
-            .all(|replica| replica.seen().iter().any(|request| request.header("range").is_some()))
-    );
+            .any(|request| request.header("range").is_some())
+    }));
     Ok(())
 }
 
@@ -37,10 +38,12 @@ fn a_registry_without_ranges_is_asked_once_and_streams_on() -> Result<()> {
     for refusal in [None, Some("416 No")] {
         let served = blob.clone();
         let script =
-            rig.script(move |_, request, conn| match request.header("range").and(refusal) {
-                Some(status) => conn.reply(status, ""),
-                None => conn.reply("200 OK", &*served),
-            })?;
+            rig.script(
+                move |_, request, conn| match request.header("range").and(refusal) {
+                    Some(status) => conn.reply(status, ""),
+                    None => conn.reply("200 OK", &*served),
+                },
+            )?;
         let _towline = run_route(json!({ "upstream": script.url(), "parallelRanges": 4 }))?;
         expect_blob(&blob)?;
         assert_eq!(script.seen().len(), 2);
@@ -51,14 +54,23 @@ fn a_registry_without_ranges_is_asked_once_and_streams_on() -> Result<()> {
 #[test]
 fn containerd_pulls_ranges_from_distribution() -> Result<()> {
     let (rig, secure) = (Rig::new()?, Secure::new()?);
-    secure
-        .registry
-        .store(&[("big:1", &Image::random(&scratch::folder("image")?, 2, &[50 * MIB])?)])?;
+    secure.registry.store(&[(
+        "big:1",
+        &Image::random(&scratch::folder("image")?, 2, &[50 * MIB])?,
+    )])?;
     let (_registry, mut route) = (secure.start(&rig)?, secure.route());
     route["parallelRanges"] = 4.into();
     let towline = run_route(route)?;
-    Containerd::start()?.pull(&format!("{ROUTED}/big:1")).run()?;
-    assert_eq!((towline.metric("resumes_total")?, towline.metric("failures_total")?), (0, 0));
+    Containerd::start()?
+        .pull(&format!("{ROUTED}/big:1"))
+        .run()?;
+    assert_eq!(
+        (
+            towline.metric("resumes_total")?,
+            towline.metric("failures_total")?
+        ),
+        (0, 0)
+    );
     Ok(())
 }
 

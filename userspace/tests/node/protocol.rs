@@ -28,11 +28,18 @@ fn requests_and_responses_pass_unchanged() -> Result<()> {
     let _towline = run_for(&script, "")?;
     let mut conn = Conn::open(ROUTED)?;
     let target = "/v2/a//../b%2Fc/tags/list?n=1&n=%2b+&ns=docker.io";
-    for method in ["GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "PROPFIND"] {
+    for method in [
+        "GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "PROPFIND",
+    ] {
         let headers = "accept: a\naccept: b\nrange: bytes=1-2,5-\nforwarded: host=evil\nx-forwarded-host: evil\n\
                        connection: x-mine\nx-mine: 1\nproxy-authorization: x\nupgrade: h2c";
-        let answer = conn.ask(&format!("{method} {target}\n{headers}"))?.expect(418)?;
-        assert_eq!((answer.all("x-a"), answer.header("x-hop")), (vec!["1", "2"], None));
+        let answer = conn
+            .ask(&format!("{method} {target}\n{headers}"))?
+            .expect(418)?;
+        assert_eq!(
+            (answer.all("x-a"), answer.header("x-hop")),
+            (vec!["1", "2"], None)
+        );
         assert_eq!(
             (answer.header("content-encoding"), &*answer.text()),
             (Some("gzip"), "not gzip")
@@ -40,16 +47,27 @@ fn requests_and_responses_pass_unchanged() -> Result<()> {
 
         let seen = script.seen().pop().context("nothing came")?;
         assert_eq!(seen.line, format!("{method} {target} HTTP/1.1"));
-        let mut headers: Vec<_> =
-            seen.headers.iter().map(|(name, value)| format!("{name}: {value}")).collect();
+        let mut headers: Vec<_> = seen
+            .headers
+            .iter()
+            .map(|(name, value)| format!("{name}: {value}"))
+            .collect();
         headers.retain(|header| header != "content-length: 0");
         headers.sort_by_key(|header| header.bytes().next());
         assert_eq!(
             headers,
-            ["accept: a", "accept: b", &format!("host: {}", script.address), "range: bytes=1-2,5-"]
+            [
+                "accept: a",
+                "accept: b",
+                &format!("host: {}", script.address),
+                "range: bytes=1-2,5-"
+            ]
         );
     }
-    assert_eq!(conn.ask("HEAD /v2/a/blobs/x")?.header("content-length"), Some("12345"));
+    assert_eq!(
+        conn.ask("HEAD /v2/a/blobs/x")?.header("content-length"),
+        Some("12345")
+    );
     Ok(())
 }
 
@@ -86,20 +104,33 @@ fn distribution_takes_a_chunked_upload_after_100_continue() -> Result<()> {
     let (rig, secure, blob) = (Rig::new()?, Secure::new()?, noise(1, 3 * MIB));
     let (_registry, _towline) = (secure.start(&rig)?, run(&secure.flags())?);
     let next = |answer: Message| {
-        let location = answer.expect(202)?.header("location").context("no Location")?.to_owned();
-        location.strip_prefix("http://127.0.0.1:31999").map(str::to_owned).context(location)
+        let location = answer
+            .expect(202)?
+            .header("location")
+            .context("no Location")?
+            .to_owned();
+        location
+            .strip_prefix("http://127.0.0.1:31999")
+            .map(str::to_owned)
+            .context(location)
     };
     let mut conn = Conn::open(ROUTED)?;
     let location = next(conn.ask("POST /v2/up/blobs/uploads/")?)?;
-    conn.ask(&format!("PATCH {location}\nexpect: 100-continue\ntransfer-encoding: chunked"))?
-        .expect(100)?;
+    conn.ask(&format!(
+        "PATCH {location}\nexpect: 100-continue\ntransfer-encoding: chunked"
+    ))?
+    .expect(100)?;
     for chunk in blob.chunks(100_000).chain([&[][..]]) {
         conn.write([format!("{:x}\r\n", chunk.len()).as_bytes(), chunk, b"\r\n"].concat())?;
     }
     let (location, digest) = (next(conn.receive()?)?, xtask::sha256(&blob));
-    conn.ask(&format!("PUT {location}&digest=sha256:{digest}"))?.expect(201)?;
-    let part =
-        conn.ask(&format!("GET /v2/up/blobs/sha256:{digest}\nrange: bytes=10-19"))?.expect(206)?;
+    conn.ask(&format!("PUT {location}&digest=sha256:{digest}"))?
+        .expect(201)?;
+    let part = conn
+        .ask(&format!(
+            "GET /v2/up/blobs/sha256:{digest}\nrange: bytes=10-19"
+        ))?
+        .expect(206)?;
     assert_eq!(part.body, blob[10..20]);
     Ok(())
 }
@@ -108,19 +139,27 @@ fn distribution_takes_a_chunked_upload_after_100_continue() -> Result<()> {
 fn a_refused_upload_is_never_asked_for_its_body() -> Result<()> {
     let rig = Rig::new()?;
     let _towline = run_for(&rig.script(|_, _, conn| conn.reply("401 No", ""))?, "")?;
-    ask(ROUTED, "PATCH /v2/a/blobs/uploads/1\nexpect: 100-continue\ncontent-length: 9")?
-        .expect(401)
-        .map(drop)
+    ask(
+        ROUTED,
+        "PATCH /v2/a/blobs/uploads/1\nexpect: 100-continue\ncontent-length: 9",
+    )?
+    .expect(401)
+    .map(drop)
 }
 
 #[test]
 fn an_upload_stays_on_one_replica_across_an_upgrade() -> Result<()> {
     let (rig, registry) = (Rig::new()?, Registry::new()?);
     // Each replica makes up its own secret, so it rejects the other's upload state.
-    let _replicas =
-        [registry.start(&rig.far, "10.99.0.2:5000")?, registry.start(&rig.far, "10.99.0.3:5000")?];
+    let _replicas = [
+        registry.start(&rig.far, "10.99.0.2:5000")?,
+        registry.start(&rig.far, "10.99.0.3:5000")?,
+    ];
     let start = |hosts| {
-        Towline::start(&mut with_hosts(hosts, "run --route 31999=http://registry.test:5000")?)
+        Towline::start(&mut with_hosts(
+            hosts,
+            "run --route 31999=http://registry.test:5000",
+        )?)
     };
     let mut towline = start("10.99.0.2 registry.test\n10.99.0.3 registry.test\n")?;
     let mut answer = ask(ROUTED, "POST /v2/up/blobs/uploads/")?.expect(202)?;
@@ -132,11 +171,18 @@ fn an_upload_stays_on_one_replica_across_an_upgrade() -> Result<()> {
             )
             .stop()?;
         }
-        let location =
-            answer.header("location").context("no Location")?.replace("http://127.0.0.1:31999", "");
+        let location = answer
+            .header("location")
+            .context("no Location")?
+            .replace("http://127.0.0.1:31999", "");
         answer = ask(ROUTED, &format!("PATCH {location}"))?.expect(202)?;
     }
-    assert_eq!(towline.status()?["routes"][0]["endpoints"].as_array().map(Vec::len), Some(2));
+    assert_eq!(
+        towline.status()?["routes"][0]["endpoints"]
+            .as_array()
+            .map(Vec::len),
+        Some(2)
+    );
     Ok(())
 }
 
@@ -159,7 +205,10 @@ fn the_registrys_own_urls_lead_back_to_what_was_dialled() -> Result<()> {
         answer.header("www-authenticate"),
         Some(r#"Bearer realm="http://[::1]:31999/token""#)
     );
-    assert_eq!(answer.header("link"), Some("<http://[::1]:31999/next>; rel=next"));
+    assert_eq!(
+        answer.header("link"),
+        Some("<http://[::1]:31999/next>; rel=next")
+    );
     assert_eq!(answer.header("location"), Some("http://[::1]:31999/moved"));
     assert_eq!(ask("[::1]:31999", "GET /token?scope=x")?.text(), "granted");
     Ok(())
@@ -178,7 +227,10 @@ fn nothing_a_client_sends_chooses_the_destination() -> Result<()> {
     ] {
         assert_eq!(ask(ROUTED, &request)?.text(), "registry", "{request}");
     }
-    expect_error(&ask(ROUTED, &format!("CONNECT {at}"))?.expect(405)?, &["not a proxy"])?;
+    expect_error(
+        &ask(ROUTED, &format!("CONNECT {at}"))?.expect(405)?,
+        &["not a proxy"],
+    )?;
     assert!(other.seen().is_empty());
     Ok(())
 }
@@ -187,14 +239,21 @@ fn nothing_a_client_sends_chooses_the_destination() -> Result<()> {
 fn a_pull_only_realm_takes_a_post_for_tokens_alone() -> Result<()> {
     let (rig, client) = (Rig::new()?, Pair::authority("client")?);
     let registry = rig.script(|_, _, conn| {
-        conn.reply("401 No\nwww-authenticate: Bearer realm=\"https://core/token\"", "")
+        conn.reply(
+            "401 No\nwww-authenticate: Bearer realm=\"https://core/token\"",
+            "",
+        )
     })?;
-    let _core = Registry::new()?.tls(&client.issue(FAR_NAMES)?).start(&rig.far, REGISTRY)?;
+    let _core = Registry::new()?
+        .tls(&client.issue(FAR_NAMES)?)
+        .start(&rig.far, REGISTRY)?;
     let tls = json!({ "caFile": client.cert, "certFile": client.cert, "keyFile": client.key });
     let _towline = run_route(
         json!({ "upstream": registry.url(), "realm": { "upstream": format!("https://{REGISTRY}"), "tls": tls } }),
     )?;
     ask(ROUTED, "GET /v2/")?;
     ask(ROUTED, "POST /.towline/realm/token")?.expect(404)?;
-    ask(ROUTED, "POST /.towline/realm/v2/a/blobs/uploads/")?.expect(403).map(drop)
+    ask(ROUTED, "POST /.towline/realm/v2/a/blobs/uploads/")?
+        .expect(403)
+        .map(drop)
 }

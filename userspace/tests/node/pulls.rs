@@ -13,10 +13,18 @@ use crate::support::*;
 #[test]
 fn containerd_pulls_where_the_port_is_black_holed() -> Result<()> {
     let (rig, secure) = (Rig::new()?, Secure::new()?);
-    let (_registry, _held, containerd) =
-        (secure.start(&rig)?, rig.imitate_ovn()?, Containerd::start()?);
+    let (_registry, _held, containerd) = (
+        secure.start(&rig)?,
+        rig.imitate_ovn()?,
+        Containerd::start()?,
+    );
     let image = format!("{ROUTED}/app:1");
-    assert!(Process::start(&mut containerd.pull(&image))?.wait(2).is_err(), "it should hang");
+    assert!(
+        Process::start(&mut containerd.pull(&image))?
+            .wait(2)
+            .is_err(),
+        "it should hang"
+    );
 
     let towline = run(&secure.flags())?;
     containerd.pull(&image).run()?;
@@ -34,7 +42,10 @@ fn skopeo_pushes_and_pulls_in_both_redirect_modes() -> Result<()> {
         let towline = run(&format!("{} --redirect {mode}", secure.flags()))?;
         let image = Image::random(&scratch::folder("image")?, seed, &[5 * MIB, 100])?;
         clients::push(&image, &format!("{ROUTED}/team/{mode}:1")).run()?;
-        assert_eq!(clients::pull(&format!("localhost:31999/team/{mode}:1"), "")?, image.digest);
+        assert_eq!(
+            clients::pull(&format!("localhost:31999/team/{mode}:1"), "")?,
+            image.digest
+        );
         assert!(towline.metric("request_bytes_total")? > image.size());
         towline.stop()?;
     }
@@ -47,10 +58,15 @@ fn a_password_passes_through_and_stays_out_of_sight() -> Result<()> {
     let login = secure.registry.require_password()?;
     let _registry = secure.start(&rig)?;
     let towline = run(&format!("{} --access-log", secure.flags()))?;
-    expect_text(&format!("{:#}", secure.pull("").unwrap_err()), &["authentication required"])?;
+    expect_text(
+        &format!("{:#}", secure.pull("").unwrap_err()),
+        &["authentication required"],
+    )?;
     secure.pull(&format!("--src-creds {login}"))?;
     Containerd::start()?
-        .ctr(&format!("images pull --plain-http --user {login} {ROUTED}/app:1"))
+        .ctr(&format!(
+            "images pull --plain-http --user {login} {ROUTED}/app:1"
+        ))
         .run()?;
 
     let shown = towline.log() + &towline.admin("/metrics")? + &towline.admin("/status")?;
@@ -74,8 +90,15 @@ fn a_client_certificate_pulls_and_pushes_only_by_consent() -> Result<()> {
         json!({ "caFile": secure.ca.cert, "certFile": client.cert, "keyFile": client.key });
     let towline = run_route(route.clone())?;
     secure.pull("")?;
-    expect_text(&clients::push(&secure.image, &target).fails()?, &["pull-only", "allowPush"])?;
-    ask(ROUTED, &format!("DELETE /v2/app/manifests/{}", secure.image.digest))?.expect(403)?;
+    expect_text(
+        &clients::push(&secure.image, &target).fails()?,
+        &["pull-only", "allowPush"],
+    )?;
+    ask(
+        ROUTED,
+        &format!("DELETE /v2/app/manifests/{}", secure.image.digest),
+    )?
+    .expect(403)?;
     towline.stop()?;
 
     route["allowPush"] = true.into();
@@ -95,38 +118,60 @@ fn a_token_service_that_only_the_cluster_knows_is_relayed() -> Result<()> {
     let service = rig.script(move |_, _, conn| conn.reply("200 OK", &answer))?;
 
     let towline = run_route(secure.route())?;
-    expect_text(&format!("{:#}", secure.pull("").unwrap_err()), &["core.harbor.invalid"])?;
+    expect_text(
+        &format!("{:#}", secure.pull("").unwrap_err()),
+        &["core.harbor.invalid"],
+    )?;
     towline.stop()?;
 
     let mut route = secure.route();
     route["realm"] = json!({ "upstream": service.url() });
     let _towline = run_route(route)?;
     secure.pull("")?;
-    Containerd::start()?.pull(&format!("{ROUTED}/app:1")).run()?;
-    assert!(service.seen().iter().all(|request| request.target().starts_with("/service/token?")));
+    Containerd::start()?
+        .pull(&format!("{ROUTED}/app:1"))
+        .run()?;
+    assert!(
+        service
+            .seen()
+            .iter()
+            .all(|request| request.target().starts_with("/service/token?"))
+    );
     Ok(())
 }
 
 /// A token for pulling `app`, as Distribution verifies it.
 fn token(signer: &Pair) -> Result<String> {
     let der = |path| -> Result<String> {
-        Ok(fs::read_to_string(path)?.lines().filter(|line| !line.starts_with('-')).collect())
+        Ok(fs::read_to_string(path)?
+            .lines()
+            .filter(|line| !line.starts_with('-'))
+            .collect())
     };
     let head = json!({ "typ": "JWT", "alg": "ES256", "x5c": [der(&signer.cert)?] });
     let claims = json!({
         "iss": "core", "aud": "registry", "exp": 1_u64 << 33,
         "access": [{ "type": "repository", "name": "app", "actions": ["pull"] }],
     });
-    let message =
-        [head, claims].map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
-    let (random, key) = (SystemRandom::new(), BASE64_STANDARD.decode(der(&signer.key)?)?);
+    let message = [head, claims]
+        .map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string()))
+        .join(".");
+    let (random, key) = (
+        SystemRandom::new(),
+        BASE64_STANDARD.decode(der(&signer.key)?)?,
+    );
     let key = signature::EcdsaKeyPair::from_pkcs8(
         &signature::ECDSA_P256_SHA256_FIXED_SIGNING,
         &key,
         &random,
     );
-    let signature = key.ok().and_then(|key| key.sign(&random, message.as_bytes()).ok());
-    Ok(format!("{message}.{}", BASE64_URL_SAFE_NO_PAD.encode(signature.context("cannot sign")?)))
+    let signature = key
+        .ok()
+        .and_then(|key| key.sign(&random, message.as_bytes()).ok());
+    Ok(format!(
+        "{message}.{}",
+        BASE64_URL_SAFE_NO_PAD.encode(signature.context("cannot sign")?)
+    ))
 }
 
 #[test]

@@ -6,7 +6,10 @@ use crate::support::*;
 fn redirecting(rig: &Rig, location: String) -> Result<Script> {
     rig.script(move |number, _, conn| {
         conn.reply(
-            &format!("307 Moved\nlocation: {}", location.replace('N', &number.to_string())),
+            &format!(
+                "307 Moved\nlocation: {}",
+                location.replace('N', &number.to_string())
+            ),
             "",
         )
     })
@@ -15,8 +18,11 @@ fn redirecting(rig: &Rig, location: String) -> Result<Script> {
 /// Real Distribution, which redirects to its own storage as nginx serves it.
 fn with_nginx(rig: &Rig, secure: &mut Secure, storage: Option<&Pair>) -> Result<[Process; 2]> {
     let (scheme, tls) = storage.map_or(("http", ";".to_owned()), |Pair { cert, key }| {
-        let files =
-            format!("ssl_certificate {}; ssl_certificate_key {};", cert.display(), key.display());
+        let files = format!(
+            "ssl_certificate {}; ssl_certificate_key {};",
+            cert.display(),
+            key.display()
+        );
         let no_identity = "ssl_verify_client optional_no_ca; if ($ssl_client_s_dn) { return 400; }";
         ("https", format!("ssl; {files} {no_identity}"))
     });
@@ -40,7 +46,11 @@ fn storage_under_a_system_root_sees_neither_password_nor_certificate() -> Result
     let (login, client) = (secure.registry.require_password()?, secure.ca.issue("")?);
     let _servers = with_nginx(&rig, &mut secure, Some(&public.issue(FAR_NAMES)?))?;
     let mut command = run_command(&secure.flags())?;
-    command.arg("--cert-file").arg(&client.cert).arg("--key-file").arg(&client.key);
+    command
+        .arg("--cert-file")
+        .arg(&client.cert)
+        .arg("--key-file")
+        .arg(&client.key);
     let towline = Towline::start(command.env("SSL_CERT_FILE", &public.cert))?;
     secure.pull(&format!("--src-creds {login}"))?;
     assert!(towline.metric("response_bytes_total")? > secure.image.size());
@@ -51,7 +61,10 @@ fn storage_under_a_system_root_sees_neither_password_nor_certificate() -> Result
 fn storage_under_the_routes_ca_is_trusted() -> Result<()> {
     let (rig, mut secure) = (Rig::new()?, Secure::new()?);
     let pair = secure.ca.issue(FAR_NAMES)?;
-    let (_servers, _towline) = (with_nginx(&rig, &mut secure, Some(&pair))?, run(&secure.flags())?);
+    let (_servers, _towline) = (
+        with_nginx(&rig, &mut secure, Some(&pair))?,
+        run(&secure.flags())?,
+    );
     secure.pull("")
 }
 
@@ -60,7 +73,10 @@ fn a_hop_from_https_to_http_needs_consent() -> Result<()> {
     let (rig, mut secure) = (Rig::new()?, Secure::new()?);
     let (_servers, mut route) = (with_nginx(&rig, &mut secure, None)?, secure.route());
     let towline = run_route(route.clone())?;
-    let blob = ask(ROUTED, &format!("GET /v2/app/blobs/{}", secure.image.layers[0].0))?;
+    let blob = ask(
+        ROUTED,
+        &format!("GET /v2/app/blobs/{}", secure.image.layers[0].0),
+    )?;
     expect_error(&blob.expect(502)?, &["allowHttpRedirects"])?;
     towline.stop()?;
     route["allowHttpRedirects"] = true.into();
@@ -73,16 +89,26 @@ fn a_cut_blob_resumes_by_way_of_the_registry_with_each_url_exact() -> Result<()>
     let (rig, blob) = (Rig::new()?, noise(1, 2 * MIB));
     let served = blob.clone();
     let storage = rig.script(move |_, request, conn| send_blob(conn, request, &served, MIB))?;
-    let registry = redirecting(&rig, format!("{}/a/../b%2f?sig=secret%2B+|N", storage.url()))?;
+    let registry = redirecting(
+        &rig,
+        format!("{}/a/../b%2f?sig=secret%2B+|N", storage.url()),
+    )?;
     let towline = run_for(&registry, "--access-log")?;
     assert!(
-        ask(ROUTED, &format!("{GET_BLOB}\nauthorization: Bearer x\ncookie: y\nx-api-key: z"))?.body
+        ask(
+            ROUTED,
+            &format!("{GET_BLOB}\nauthorization: Bearer x\ncookie: y\nx-api-key: z")
+        )?
+        .body
             == blob
     );
 
     let seen = storage.seen();
     let targets: Vec<_> = seen.iter().map(Message::target).collect();
-    assert_eq!(targets, ["/a/../b%2f?sig=secret%2B+|0", "/a/../b%2f?sig=secret%2B+|1"]);
+    assert_eq!(
+        targets,
+        ["/a/../b%2f?sig=secret%2B+|0", "/a/../b%2f?sig=secret%2B+|1"]
+    );
     assert!(
         seen.iter()
             .flat_map(|request| &request.headers)
@@ -118,9 +144,10 @@ fn endless_redirects_are_cut_off() -> Result<()> {
 #[test]
 fn a_name_that_resolves_to_loopback_is_not_followed() -> Result<()> {
     let rig = Rig::new()?;
-    let private = Script::serve(std::net::TcpListener::bind("127.0.0.1:9000")?, |_, _, conn| {
-        conn.reply("200 OK", "")
-    })?;
+    let private = Script::serve(
+        std::net::TcpListener::bind("127.0.0.1:9000")?,
+        |_, _, conn| conn.reply("200 OK", ""),
+    )?;
     let registry = redirecting(&rig, "http://storage.test:9000/x?sig=secret".into())?;
     let flags = format!("run --route 31999={}", registry.url());
     let _towline = Towline::start(&mut with_hosts("127.0.0.1 storage.test\n", &flags)?)?;

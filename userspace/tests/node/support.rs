@@ -79,7 +79,11 @@ impl Secure {
         let registry = Registry::new()?.tls(&ca.issue(FAR_NAMES)?);
         let image = Image::random(&scratch::folder("image")?, 1, &[3 * MIB, 70_000, 1])?;
         registry.store(&[("app:1", &image)])?;
-        Ok(Self { ca, registry, image })
+        Ok(Self {
+            ca,
+            registry,
+            image,
+        })
     }
 
     pub fn start(&self, rig: &Rig) -> Result<Process> {
@@ -88,7 +92,10 @@ impl Secure {
 
     /// The flags that lead port 31999 here.
     pub fn flags(&self) -> String {
-        format!("--route 31999=https://{REGISTRY} --ca-file {}", self.ca.cert.display())
+        format!(
+            "--route 31999=https://{REGISTRY} --ca-file {}",
+            self.ca.cert.display()
+        )
     }
 
     pub fn route(&self) -> Value {
@@ -118,7 +125,11 @@ pub fn begin_blob<'a>(conn: &mut Conn, request: &Message, blob: &'a [u8]) -> Res
     let total = blob.len();
     let (status, range) = match request.range(total) {
         Some(range) => (
-            format!("206 Partial\ncontent-range: bytes {}-{}/{total}", range.start, range.end - 1),
+            format!(
+                "206 Partial\ncontent-range: bytes {}-{}/{total}",
+                range.start,
+                range.end - 1
+            ),
             range,
         ),
         None => ("200 OK".to_owned(), 0..total),
@@ -135,7 +146,12 @@ pub fn stall(conn: &mut Conn) -> Result<()> {
 /// Fetches the blob through the routed port, and checks every byte.
 pub fn expect_blob(blob: &[u8]) -> Result<()> {
     let body = ask(ROUTED, GET_BLOB)?.expect(200)?.body;
-    ensure!(body == blob, "got {} bytes that are not the blob's {}", body.len(), blob.len());
+    ensure!(
+        body == blob,
+        "got {} bytes that are not the blob's {}",
+        body.len(),
+        blob.len()
+    );
     Ok(())
 }
 
@@ -146,17 +162,27 @@ pub fn expect_failure(status: u16, parts: &[&str]) -> Result<()> {
 
 pub fn expect_error(answer: &Message, parts: &[&str]) -> Result<()> {
     let json: Value = serde_json::from_slice(&answer.body)?;
-    expect_text(json["errors"][0]["message"].as_str().context("no OCI error")?, parts)
+    expect_text(
+        json["errors"][0]["message"]
+            .as_str()
+            .context("no OCI error")?,
+        parts,
+    )
 }
 
 /// Makes the far side drop what is sent to `port`, as a firewall does.
 pub fn black_hole(rig: &Rig, port: &str) -> Result<()> {
-    rig.far.sh(&format!("iptables -A INPUT -p tcp --dport {port} -j DROP")).map(drop)
+    rig.far
+        .sh(&format!("iptables -A INPUT -p tcp --dport {port} -j DROP"))
+        .map(drop)
 }
 
 /// `command` with these lines as its `/etc/hosts`.
 pub fn with_hosts(hosts: &str, arguments: &str) -> Result<Command> {
-    let prelude = format!("mount --bind {} /etc/hosts", scratch::file("hosts", hosts)?.display());
+    let prelude = format!(
+        "mount --bind {} /etc/hosts",
+        scratch::file("hosts", hosts)?.display()
+    );
     let mut command = xtask::rig::process::with_mounts(&prelude, BINARY);
     Towline::confine(command.words(arguments))?;
     Ok(command)

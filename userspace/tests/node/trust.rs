@@ -6,13 +6,22 @@ use crate::support::*;
 
 #[test]
 fn each_bad_certificate_answers_at_once_with_its_own_cause() -> Result<()> {
-    let (rig, ca, stranger) =
-        (Rig::new()?, Pair::authority("Corp CA")?, Pair::authority("Corp CA 2")?);
+    let (rig, ca, stranger) = (
+        Rig::new()?,
+        Pair::authority("Corp CA")?,
+        Pair::authority("Corp CA 2")?,
+    );
     let good = ca.issue(FAR_NAMES)?;
     for (pair, parts) in [
-        (stranger.issue(FAR_NAMES)?, ["\"Corp CA 2\"", "does not contain; add it there"]),
+        (
+            stranger.issue(FAR_NAMES)?,
+            ["\"Corp CA 2\"", "does not contain; add it there"],
+        ),
         (good.expired(&ca)?, ["expired on", "renew it"]),
-        (ca.issue("DNS:other.test")?, ["for other.test, not for the name 10.99.0.2", "serverName"]),
+        (
+            ca.issue("DNS:other.test")?,
+            ["for other.test, not for the name 10.99.0.2", "serverName"],
+        ),
         (ca.issue("")?, ["no subject alternative name", "reissue"]),
     ] {
         let _registry = Registry::new()?.tls(&pair).start(&rig.far, REGISTRY)?;
@@ -39,9 +48,10 @@ fn there_is_no_downgrade_to_plain_http() -> Result<()> {
 fn a_routes_ca_replaces_the_system_roots() -> Result<()> {
     let (rig, secure, other) = (Rig::new()?, Secure::new()?, Pair::authority("Other")?);
     let _registry = secure.start(&rig)?;
-    for (flag, status) in
-        [(String::new(), 200), (format!("--ca-file {}", other.cert.display()), 502)]
-    {
+    for (flag, status) in [
+        (String::new(), 200),
+        (format!("--ca-file {}", other.cert.display()), 502),
+    ] {
         let mut command = run_command(&format!("--route 31999=https://{REGISTRY} {flag}"))?;
         let _towline = Towline::start(command.env("SSL_CERT_FILE", &secure.ca.cert))?;
         ask(ROUTED, "GET /v2/")?.expect(status)?;
@@ -83,8 +93,11 @@ fn project(folder: &Path, files: [&Path; 3]) -> Result<()> {
 fn trust_follows_a_symlink_swap_and_outlives_a_broken_one() -> Result<()> {
     let (rig, mut secure, old) = (Rig::new()?, Secure::new()?, Pair::authority("Old CA")?);
     secure.registry.config["http"]["tls"]["clientcas"] = json!([secure.ca.cert]);
-    let (stale, client, folder) =
-        (old.issue("")?, secure.ca.issue("")?, scratch::folder("mounted")?);
+    let (stale, client, folder) = (
+        old.issue("")?,
+        secure.ca.issue("")?,
+        scratch::folder("mounted")?,
+    );
     project(&folder, [&old.cert, &stale.cert, &stale.key])?;
     let (_registry, mut route) = (secure.start(&rig)?, secure.route());
     route["tls"] = json!({ "caFile": folder.join("ca.crt"), "certFile": folder.join("tls.crt"), "keyFile": folder.join("tls.key") });
@@ -92,12 +105,20 @@ fn trust_follows_a_symlink_swap_and_outlives_a_broken_one() -> Result<()> {
     expect_failure(502, &["unknown issuer"])?;
 
     project(&folder, [&secure.ca.cert, &stale.cert, &stale.key])?;
-    eventually(5, "the new CA", || expect_failure(502, &["client certificate"]))?;
+    eventually(5, "the new CA", || {
+        expect_failure(502, &["client certificate"])
+    })?;
     project(&folder, [&secure.ca.cert, &client.cert, &client.key])?;
-    eventually(5, "the new identity", || ask(ROUTED, "GET /v2/")?.expect(200))?;
+    eventually(5, "the new identity", || {
+        ask(ROUTED, "GET /v2/")?.expect(200)
+    })?;
 
     project(&folder, [&client.key, &client.cert, &stale.key])?;
-    towline.await_log(&["no certificate found", "does not match", "keeping the last good one"])?;
+    towline.await_log(&[
+        "no certificate found",
+        "does not match",
+        "keeping the last good one",
+    ])?;
     secure.pull("")
 }
 

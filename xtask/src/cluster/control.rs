@@ -43,18 +43,40 @@ pub struct ControlPlane {
 
 impl ControlPlane {
     pub fn start(options: &Options) -> Result<Self> {
-        let (net, ca, folder) =
-            (Net::new()?, Pair::authority("Cluster CA")?, scratch::folder("control")?);
+        let (net, ca, folder) = (
+            Net::new()?,
+            Pair::authority("Cluster CA")?,
+            scratch::folder("control")?,
+        );
         net.sh(&format!("ip link add br0 address 02:77:00:00:00:fe up type bridge; ip addr add {ADDRESS}/24 dev br0"))?;
-        let (server, client) = (ca.issue(NAMES)?, ca.issue_to("/O=system:masters/CN=admin", "")?);
-        let (admin, bin) =
-            (folder.join("admin.conf"), tools::kubernetes("kubectl")?.with_file_name(""));
-        let mut plane =
-            Self { api: None, helpers: Vec::new(), net, ca, server, admin, client, folder, bin };
-        fs::write(&plane.admin, plane.kubeconfig("/O=system:masters/CN=admin")?)?;
+        let (server, client) = (
+            ca.issue(NAMES)?,
+            ca.issue_to("/O=system:masters/CN=admin", "")?,
+        );
+        let (admin, bin) = (
+            folder.join("admin.conf"),
+            tools::kubernetes("kubectl")?.with_file_name(""),
+        );
+        let mut plane = Self {
+            api: None,
+            helpers: Vec::new(),
+            net,
+            ca,
+            server,
+            admin,
+            client,
+            folder,
+            bin,
+        };
+        fs::write(
+            &plane.admin,
+            plane.kubeconfig("/O=system:masters/CN=admin")?,
+        )?;
         cmd!("openssl", "genrsa", "-out", plane.folder.join("tokens.key")).run()?;
 
-        plane.helpers.push(plane.spawn("etcd --data-dir etcd --unsafe-no-fsync")?);
+        plane
+            .helpers
+            .push(plane.spawn("etcd --data-dir etcd --unsafe-no-fsync")?);
         plane.start_api(options)?;
         let common = "--kubeconfig admin.conf --leader-elect=false --secure-port 0";
         let accounts = format!(
@@ -64,14 +86,19 @@ impl ControlPlane {
         plane.helpers.push(plane.spawn(&format!(
             "kube-controller-manager {common} {accounts} --use-service-account-credentials"
         ))?);
-        plane.helpers.push(plane.spawn(&format!("kube-scheduler {common}"))?);
-        eventually(120, "the controllers", || plane.kubectl("get serviceaccount default").run())?;
+        plane
+            .helpers
+            .push(plane.spawn(&format!("kube-scheduler {common}"))?);
+        eventually(120, "the controllers", || {
+            plane.kubectl("get serviceaccount default").run()
+        })?;
         Ok(plane)
     }
 
     fn spawn(&self, line: &str) -> Result<Process> {
         let mut command = cmd::words(&format!("{}/{line}", self.bin.display()));
-        self.net.run(|| Process::start(command.env_clear().current_dir(&self.folder)))
+        self.net
+            .run(|| Process::start(command.env_clear().current_dir(&self.folder)))
     }
 
     pub fn stop_api(&mut self) {
@@ -81,9 +108,14 @@ impl ControlPlane {
     /// Gives the API server's next start a certificate from this CA, which the administrator trusts.
     pub fn reissue(&mut self, ca: &Pair) -> Result<()> {
         self.server = ca.issue(NAMES)?;
-        let (old, new) =
-            (BASE64_STANDARD.encode(self.ca.pem()?), BASE64_STANDARD.encode(ca.pem()?));
-        Ok(fs::write(&self.admin, fs::read_to_string(&self.admin)?.replace(&old, &new))?)
+        let (old, new) = (
+            BASE64_STANDARD.encode(self.ca.pem()?),
+            BASE64_STANDARD.encode(ca.pem()?),
+        );
+        Ok(fs::write(
+            &self.admin,
+            fs::read_to_string(&self.admin)?.replace(&old, &new),
+        )?)
     }
 
     pub fn start_api(&mut self, options: &Options) -> Result<()> {
@@ -111,7 +143,9 @@ impl ControlPlane {
              --admission-control-config-file admission.json --enable-admission-plugins NodeRestriction{}",
             if options.always_pull_images { ",AlwaysPullImages" } else { "" }
         ))?;
-        api.until(120, "the API server", || self.kubectl("get --raw /readyz").run())?;
+        api.until(120, "the API server", || {
+            self.kubectl("get --raw /readyz").run()
+        })?;
         self.api = Some(api);
         Ok(())
     }
@@ -157,7 +191,11 @@ impl ControlPlane {
 
     /// What `kubectl get` finds.
     pub fn get(&self, arguments: &str) -> Result<Value> {
-        Ok(serde_json::from_str(&self.kubectl(&format!("get --output json {arguments}")).run()?)?)
+        Ok(serde_json::from_str(
+            &self
+                .kubectl(&format!("get --output json {arguments}"))
+                .run()?,
+        )?)
     }
 
     /// Makes a namespace, and waits until it takes pods.
@@ -166,7 +204,8 @@ impl ControlPlane {
             &json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": { "name": name } }),
         )?;
         eventually(60, "a service account", || {
-            self.get(&format!("-n {name} serviceaccount default")).map(drop)
+            self.get(&format!("-n {name} serviceaccount default"))
+                .map(drop)
         })
     }
 }

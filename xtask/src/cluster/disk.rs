@@ -60,7 +60,10 @@ pub fn add_programs<'a>(root: &Path, programs: impl IntoIterator<Item = &'a str>
         let program = tools::find(name).with_context(|| format!("{name} is missing"))?;
         cmd!("cp", "-L", program, root.join("usr/bin")).run()?;
         let listing = cmd!("ldd", program).outcome(&[])?.stdout;
-        for library in listing.split_whitespace().filter(|word| word.starts_with('/')) {
+        for library in listing
+            .split_whitespace()
+            .filter(|word| word.starts_with('/'))
+        {
             cmd!("cp", "-Ln", "--parents", library, root).outcome(&[])?;
         }
     }
@@ -87,8 +90,16 @@ pub fn root() -> Result<PathBuf> {
     tools::debian(PACKAGES)?;
     cached("node-root", |root| {
         busybox_root(root)?;
-        let own = [tools::kubernetes("kubelet")?, tools::kubernetes("kube-proxy")?];
-        add_programs(root, PROGRAMS.split(' ').chain(own.iter().filter_map(|path| path.to_str())))?;
+        let own = [
+            tools::kubernetes("kubelet")?,
+            tools::kubernetes("kube-proxy")?,
+        ];
+        add_programs(
+            root,
+            PROGRAMS
+                .split(' ')
+                .chain(own.iter().filter_map(|path| path.to_str())),
+        )?;
         let script = "mkdir -p proc sys dev run sbin var/log opt/cni/bin node; ln -s /run var/run
             ln -s /bin/busybox sbin/modprobe
             for v in '' 6; do for s in '' -save -restore; do ln -s xtables-nft-multi usr/bin/ip${v}tables$s; done; done
@@ -118,7 +129,11 @@ pub fn guest(kernel: Kernel) -> Result<PathBuf> {
     }
     let root = root()?;
     cached(&format!("guest-{}", kernel.version()), |folder| {
-        let suite = if kernel == Kernel::V5_10 { "bullseye" } else { "bookworm-backports" };
+        let suite = if kernel == Kernel::V5_10 {
+            "bullseye"
+        } else {
+            "bookworm-backports"
+        };
         let meta = if kernel == Kernel::V6_12 {
             "linux-image-6.12-cloud-amd64"
         } else {
@@ -132,12 +147,17 @@ pub fn guest(kernel: Kernel) -> Result<PathBuf> {
             .and_then(|line| line.split(' ').nth(1));
         let package =
             package.with_context(|| format!("Debian offers no Linux {}", kernel.version()))?;
-        tools::apt(suite, "apt-get", &format!("download {package}"))?.current_dir(folder).run()?;
+        tools::apt(suite, "apt-get", &format!("download {package}"))?
+            .current_dir(folder)
+            .run()?;
         fs::write(folder.join("init"), INIT)?;
         let script = r#"dpkg -x linux-image-*.deb package; mv package/boot/vmlinuz-* vmlinuz
             cp -al "$0" root; install init root; mv "$(find package -maxdepth 3 -name modules)" root/lib
             find root/lib/modules -name '*.xz' -exec xz -d {} +; busybox depmod -b root "$(ls root/lib/modules)"
             mke2fs -q -t ext4 -O ^has_journal -d root disk.img 3G; rm -r root package init ./*.deb"#;
-        cmd!("sh", "-ec", script, root).current_dir(folder).run().map(drop)
+        cmd!("sh", "-ec", script, root)
+            .current_dir(folder)
+            .run()
+            .map(drop)
     })
 }

@@ -48,8 +48,12 @@ impl Node {
     /// Starts node 1, 2 or 3, and does not wait for it.
     pub fn boot(control: &ControlPlane, number: u8, spec: &Spec) -> Result<Self> {
         let (files, address) = (files(control, number, spec)?, format!("10.77.0.1{number}"));
-        let cgroup = Scratch::get()?.top.join(files.file_name().context("no name")?);
-        control.net.sh(&format!("ip route replace 10.244.{number}.0/24 via {address}"))?;
+        let cgroup = Scratch::get()?
+            .top
+            .join(files.file_name().context("no name")?);
+        control.net.sh(&format!(
+            "ip route replace 10.244.{number}.0/24 via {address}"
+        ))?;
         let process = match spec.machine {
             Machine::Confined => {
                 fs::create_dir(&cgroup)?;
@@ -59,10 +63,19 @@ impl Node {
                     net.path()
                 ))?;
                 let unshare = "unshare --mount --pid --uts --ipc --cgroup --fork --kill-child";
-                let enter =
-                    format!("echo 0 >{}/cgroup.procs; exec {unshare} sh \"$@\"", cgroup.display());
-                let mut command =
-                    cmd!("sh", "-ec", enter, "sh", files.join("confine.sh"), disk::root()?, files);
+                let enter = format!(
+                    "echo 0 >{}/cgroup.procs; exec {unshare} sh \"$@\"",
+                    cgroup.display()
+                );
+                let mut command = cmd!(
+                    "sh",
+                    "-ec",
+                    enter,
+                    "sh",
+                    files.join("confine.sh"),
+                    disk::root()?,
+                    files
+                );
                 command
                     .env_clear()
                     .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")
@@ -89,10 +102,16 @@ impl Node {
     pub fn await_ready(&self, control: &ControlPlane) -> Result<()> {
         let wait = || {
             control
-                .kubectl(&format!("wait --timeout 10s --for condition=Ready node/{}", self.name))
+                .kubectl(&format!(
+                    "wait --timeout 10s --for condition=Ready node/{}",
+                    self.name
+                ))
                 .run()
         };
-        self.process.until(400, "the node", wait).map(drop).with_context(|| self.logs())
+        self.process
+            .until(400, "the node", wait)
+            .map(drop)
+            .with_context(|| self.logs())
     }
 
     pub fn logs(&self) -> String {
@@ -103,8 +122,12 @@ impl Node {
     /// Runs a script on the node, as root.
     pub fn sh(&self, script: &str) -> Result<String> {
         let address = format!("{}:2222", self.address).parse()?;
-        let mut tcp =
-            self.net.run(|| Ok(TcpStream::connect_timeout(&address, Duration::from_secs(10))?))?;
+        let mut tcp = self.net.run(|| {
+            Ok(TcpStream::connect_timeout(
+                &address,
+                Duration::from_secs(10),
+            )?)
+        })?;
         tcp.set_read_timeout(Some(Duration::from_secs(180)))?;
         tcp.write_all(
             format!("(set -e\n{script}\n) </dev/null; echo \"<exit $?\"; exit\n").as_bytes(),
@@ -139,7 +162,11 @@ impl Node {
     }
 
     fn init(&self) -> Result<u32> {
-        self.process.family().get(1).copied().context("the node does not run")
+        self.process
+            .family()
+            .get(1)
+            .copied()
+            .context("the node does not run")
     }
 }
 
@@ -181,8 +208,14 @@ fn files(control: &ControlPlane, number: u8, spec: &Spec) -> Result<PathBuf> {
             "kubelet.conf",
             control.kubeconfig(&format!("/O=system:nodes/CN=system:node:node{number}"))?,
         ),
-        ("kube-proxy.flags", format!("{proxy} --proxy-mode {}", spec.proxy)),
-        ("kube-proxy.conf", control.kubeconfig("/CN=system:kube-proxy")?),
+        (
+            "kube-proxy.flags",
+            format!("{proxy} --proxy-mode {}", spec.proxy),
+        ),
+        (
+            "kube-proxy.conf",
+            control.kubeconfig("/CN=system:kube-proxy")?,
+        ),
     ] {
         fs::write(folder.join(name), content)?;
     }
@@ -197,7 +230,12 @@ fn qemu(guest: &Path, files: &Path, number: u8) -> Result<Command> {
     let archive = files.with_extension("tar");
     cmd!("tar", "-cf", archive, "-C", files, ".").run()?;
     let (disk, archive) = (guest.join("disk.img"), archive.display());
-    let mut command = cmd!("qemu-system-x86_64", "-kernel", guest.join("vmlinuz"), "-append");
+    let mut command = cmd!(
+        "qemu-system-x86_64",
+        "-kernel",
+        guest.join("vmlinuz"),
+        "-append"
+    );
     command
         .arg("root=/dev/nvme0n1 rw rootwait init=/init console=ttyS0 quiet mitigations=off")
         .words(&format!(

@@ -21,42 +21,49 @@ use super::{
 pub fn run(images: &Images) -> Result<()> {
     let mut guest = images.node(Machine::Guest(Kernel::V6_1), "ipvs", true);
     guest.images = vec![images.pause.clone(), images.injector.clone()];
-    World::with(images, &[guest, images.node(Machine::Confined, "nftables", true)], |world| {
-        world.deploy_registry()?;
-        let config = json!({ "routes": world.values()?["routes"] })
-            .to_string()
-            .replace("ca.crt", &world.ca.cert.to_string_lossy());
-        let install = format!(
-            "install --airgap --config {}",
-            scratch::file("config.yaml", &config)?.display()
-        );
-        await_images(world)?;
-        world.towline(&install).run()?;
-        world.expect_pulls(31999, "after an air-gapped install")?;
-        let before = world.pods()?;
-        world.towline(&install).run()?;
-        ensure!(
-            world
-                .pods()?
-                .iter()
-                .zip(&before)
-                .all(|(now, before)| now["metadata"]["uid"] == before["metadata"]["uid"])
-        );
-        shown("installing again changes nothing");
+    World::with(
+        images,
+        &[guest, images.node(Machine::Confined, "nftables", true)],
+        |world| {
+            world.deploy_registry()?;
+            let config = json!({ "routes": world.values()?["routes"] })
+                .to_string()
+                .replace("ca.crt", &world.ca.cert.to_string_lossy());
+            let install = format!(
+                "install --airgap --config {}",
+                scratch::file("config.yaml", &config)?.display()
+            );
+            await_images(world)?;
+            world.towline(&install).run()?;
+            world.expect_pulls(31999, "after an air-gapped install")?;
+            let before = world.pods()?;
+            world.towline(&install).run()?;
+            ensure!(
+                world
+                    .pods()?
+                    .iter()
+                    .zip(&before)
+                    .all(|(now, before)| now["metadata"]["uid"] == before["metadata"]["uid"])
+            );
+            shown("installing again changes nothing");
 
-        upgrade(world, &install)?;
-        collect_and_reboot(world)?;
-        damage(world, &install)?;
-        join(world, &install)?;
-        always_pull_images(world, &install, &config)
-    })
+            upgrade(world, &install)?;
+            collect_and_reboot(world)?;
+            damage(world, &install)?;
+            join(world, &install)?;
+            always_pull_images(world, &install, &config)
+        },
+    )
 }
 
 fn await_images(world: &World) -> Result<()> {
     world.nodes.iter().try_for_each(|node| {
         eventually(90, "the node's images", || {
             expect_text(
-                &world.control.get(&format!("node {}", node.name))?.to_string(),
+                &world
+                    .control
+                    .get(&format!("node {}", node.name))?
+                    .to_string(),
                 &["/pause:"],
             )
         })
@@ -64,29 +71,48 @@ fn await_images(world: &World) -> Result<()> {
 }
 
 fn payload(world: &World) -> Result<Vec<String>> {
-    let names = world.control.kubectl("-n towline get configmaps -o name").run()?;
-    Ok(names.lines().filter(|name| name.contains("payload")).map(Into::into).collect())
+    let names = world
+        .control
+        .kubectl("-n towline get configmaps -o name")
+        .run()?;
+    Ok(names
+        .lines()
+        .filter(|name| name.contains("payload"))
+        .map(Into::into)
+        .collect())
 }
 
 fn upgrade(world: &mut World, install: &str) -> Result<()> {
     // Another release: the same program with one more byte ahead of the launcher.
     let mut binary = fs::read(&world.images.dist.binary)?;
-    let launcher =
-        u64::from_le_bytes(*binary[..binary.len() - 16].last_chunk().context("no launcher")?);
+    let launcher = u64::from_le_bytes(
+        *binary[..binary.len() - 16]
+            .last_chunk()
+            .context("no launcher")?,
+    );
     binary.insert(binary.len() - 24 - usize::try_from(launcher)?, 0);
     let (next, old) = (
-        format!("{install} --binary {}", scratch::file("towline", binary)?.display()),
+        format!(
+            "{install} --binary {}",
+            scratch::file("towline", binary)?.display()
+        ),
         payload(world)?,
     );
     world.under_load("an air-gapped upgrade that was interrupted once", |world| {
         let interrupted = xtask::rig::Process::start(&mut world.towline(&next))?;
-        interrupted
-            .until(60, "the rollout to begin", || expect_text(&interrupted.log(), &["starting"]))?;
+        interrupted.until(60, "the rollout to begin", || {
+            expect_text(&interrupted.log(), &["starting"])
+        })?;
         drop(interrupted);
         world.towline(&next).run()?;
-        eventually(200, "the old pods to go", || check!(world.pods()?.len() == 2))
+        eventually(200, "the old pods to go", || {
+            check!(world.pods()?.len() == 2)
+        })
     })?;
-    ensure!(payload(world)?.iter().all(|name| !old.contains(name)), "old chunks remain");
+    ensure!(
+        payload(world)?.iter().all(|name| !old.contains(name)),
+        "old chunks remain"
+    );
     Ok(())
 }
 
@@ -94,7 +120,11 @@ fn collect_and_reboot(world: &World) -> Result<()> {
     let node = &world.nodes[0];
     node.sh("echo --image-gc-high-threshold 1 --image-gc-low-threshold 0 >/etc/kubelet.flags; kill $(pidof kubelet)")?;
     eventually(400, "an unused image to be collected", || {
-        check!(!node.sh("ctr -n k8s.io images ls -q")?.contains(images::INJECTOR))
+        check!(
+            !node
+                .sh("ctr -n k8s.io images ls -q")?
+                .contains(images::INJECTOR)
+        )
     })?;
     shown("the kubelet collected unused images");
 
@@ -102,7 +132,9 @@ fn collect_and_reboot(world: &World) -> Result<()> {
     let before = boot()?;
     node.sh("(sleep 1; sync; reboot -f) >/dev/null 2>&1 &")?;
     eventually(300, "the reboot", || check!(boot()? != before))?;
-    eventually(400, "towline to return", || check!(World::status(node)?["ready"] == true))?;
+    eventually(400, "towline to return", || {
+        check!(World::status(node)?["ready"] == true)
+    })?;
     world.expect_pulls(31999, "after that and a reboot")
 }
 
@@ -115,10 +147,16 @@ fn damage(world: &World, install: &str) -> Result<()> {
         .into_iter()
         .flatten()
         .for_each(|(_, data)| *data = "AAAA".into());
-    world.control.kubectl("replace --force -f -").feed(chunk.to_string().as_bytes())?;
+    world
+        .control
+        .kubectl("replace --force -f -")
+        .feed(chunk.to_string().as_bytes())?;
     // A restart empties the kubelet's cache of immutable objects.
     world.nodes[1].sh("kill $(pidof kubelet)")?;
-    world.control.kubectl("-n towline delete pods --field-selector spec.nodeName=node2").run()?;
+    world
+        .control
+        .kubectl("-n towline delete pods --field-selector spec.nodeName=node2")
+        .run()?;
     eventually(120, "the report", || {
         expect_text(
             &world.towline("status --cluster").fails()?,
@@ -131,8 +169,10 @@ fn damage(world: &World, install: &str) -> Result<()> {
 
 fn join(world: &mut World, install: &str) -> Result<()> {
     let mut spec = world.images.node(Machine::Confined, "nftables", true);
-    (spec.sandbox_image, spec.images) =
-        (images::NEXT_PAUSE.into(), vec![world.images.next_pause.clone()]);
+    (spec.sandbox_image, spec.images) = (
+        images::NEXT_PAUSE.into(),
+        vec![world.images.next_pause.clone()],
+    );
     let node = Node::boot(&world.control, 3, &spec)?;
     node.await_ready(&world.control)?;
     eventually(120, "the report", || {
@@ -141,12 +181,18 @@ fn join(world: &mut World, install: &str) -> Result<()> {
             &["node3: towline is not running: the node lacks the borrowed image"],
         )
     })?;
-    world.under_load("repairing a node that joined with another sandbox image", |world| {
-        eventually(90, "its images", || {
-            expect_text(&world.control.get("node node3")?.to_string(), &[images::NEXT_PAUSE])
-        })?;
-        world.towline(install).run().map(drop)
-    })?;
+    world.under_load(
+        "repairing a node that joined with another sandbox image",
+        |world| {
+            eventually(90, "its images", || {
+                expect_text(
+                    &world.control.get("node node3")?.to_string(),
+                    &[images::NEXT_PAUSE],
+                )
+            })?;
+            world.towline(install).run().map(drop)
+        },
+    )?;
     world.nodes.push(node);
     world.towline("status --cluster").run()?;
     world.expect_pulls(31999, "on each node of the mixed cluster")
@@ -157,17 +203,26 @@ fn always_pull_images(world: &mut World, install: &str, config: &str) -> Result<
     eventually(120, "the namespace to go", || {
         world.control.kubectl("get namespace towline").fails()
     })?;
-    world.control.start_api(&Options { always_pull_images: true })?;
-    expect_text(&world.towline(install).fails()?, &["AlwaysPullImages", "systemd unit"])?;
+    world.control.start_api(&Options {
+        always_pull_images: true,
+    })?;
+    expect_text(
+        &world.towline(install).fails()?,
+        &["AlwaysPullImages", "systemd unit"],
+    )?;
     shown("install names AlwaysPullImages");
 
     // These nodes have no systemd, so the unit's command runs with its variables and capabilities.
     let unit = fs::read_to_string(xtask::root().join("deploy/systemd/towline.service"))?;
     let setting = |key: &str| {
-        unit.lines().find_map(|line| line.strip_prefix(key)).context("the unit has changed")
+        unit.lines()
+            .find_map(|line| line.strip_prefix(key))
+            .context("the unit has changed")
     };
-    let capabilities =
-        setting("CapabilityBoundingSet=")?.to_lowercase().replace("cap_", ",+").replace(' ', "");
+    let capabilities = setting("CapabilityBoundingSet=")?
+        .to_lowercase()
+        .replace("cap_", ",+")
+        .replace(' ', "");
     world
         .control
         .kubectl(
@@ -181,16 +236,25 @@ fn always_pull_images(world: &mut World, install: &str, config: &str) -> Result<
     world.nodes.remove(0);
     for node in &world.nodes {
         node.sh("mkdir -p /etc/towline /usr/local/bin")?;
-        fs::copy(&world.images.dist.binary, node.path("/usr/local/bin/towline")?)?;
+        fs::copy(
+            &world.images.dist.binary,
+            node.path("/usr/local/bin/towline")?,
+        )?;
         fs::write(node.path("/etc/towline/ca.crt")?, world.ca.pem()?)?;
         fs::write(
             node.path("/etc/towline/config.yaml")?,
             config.replace(&*world.ca.cert.to_string_lossy(), "ca.crt"),
         )?;
-        fs::write(node.path("/etc/towline/kubeconfig")?, world.control.kubeconfig("/CN=towline")?)?;
+        fs::write(
+            node.path("/etc/towline/kubeconfig")?,
+            world.control.kubeconfig("/CN=towline")?,
+        )?;
         let (variables, command) = (setting("Environment=")?, setting("ExecStart=")?);
         node.sh(&format!("{variables} /usr/bin/setpriv --bounding-set -all{capabilities} {command} >/var/log/towline 2>&1 &"))?;
     }
     world.expect_redirect("ebpf")?;
-    world.expect_pulls(31999, "under AlwaysPullImages, by the systemd unit's command")
+    world.expect_pulls(
+        31999,
+        "under AlwaysPullImages, by the systemd unit's command",
+    )
 }

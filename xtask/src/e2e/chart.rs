@@ -25,7 +25,9 @@ pub fn define(
         &format!("{plural}.{group}"),
         json!({ "spec": spec }),
     ))?;
-    xtask::eventually(20, kind, || control.get(&format!("{plural}.{group}")).map(drop))
+    xtask::eventually(20, kind, || {
+        control.get(&format!("{plural}.{group}")).map(drop)
+    })
 }
 
 /// Rendered YAML as objects, in the order of their kinds and names.
@@ -33,16 +35,31 @@ pub fn parse(control: &ControlPlane, yaml: &str) -> Result<Vec<Value>> {
     let json = control
         .kubectl("create --dry-run=client --validate=false -o json -f -")
         .feed(yaml.as_bytes())?;
-    let mut objects =
-        serde_json::Deserializer::from_str(&json).into_iter().collect::<Result<Vec<Value>, _>>()?;
+    let mut objects = serde_json::Deserializer::from_str(&json)
+        .into_iter()
+        .collect::<Result<Vec<Value>, _>>()?;
     objects.sort_by_key(|object| json!([object["kind"], object["metadata"]["name"]]).to_string());
     Ok(objects)
 }
 
 pub fn values(control: &ControlPlane) -> Result<()> {
-    define(control, "monitoring.coreos.com", "PodMonitor", "podmonitors", "Namespaced")?;
-    define(control, "monitoring.coreos.com", "PrometheusRule", "prometheusrules", "Namespaced")?;
-    ["registry", "zarf"].into_iter().try_for_each(|name| control.namespace(name))?;
+    define(
+        control,
+        "monitoring.coreos.com",
+        "PodMonitor",
+        "podmonitors",
+        "Namespaced",
+    )?;
+    define(
+        control,
+        "monitoring.coreos.com",
+        "PrometheusRule",
+        "prometheusrules",
+        "Namespaced",
+    )?;
+    ["registry", "zarf"]
+        .into_iter()
+        .try_for_each(|name| control.namespace(name))?;
     let render = |values: &str| {
         let mut helm = control.helm("template towline --namespace default --values");
         helm.arg(scratch::file("values.yaml", values)?)
@@ -79,7 +96,10 @@ pub fn values(control: &ControlPlane) -> Result<()> {
 
     let mut renders = vec![rendered];
     for page in fs::read_dir(xtask::root().join("docs"))?.flatten() {
-        for example in fs::read_to_string(page.path())?.split("```yaml\n# values.yaml").skip(1) {
+        for example in fs::read_to_string(page.path())?
+            .split("```yaml\n# values.yaml")
+            .skip(1)
+        {
             renders.push(render(example.split("```").next().unwrap_or(""))?);
         }
     }

@@ -14,25 +14,43 @@ pub fn run(images: &Images) -> Result<()> {
         let mut values = world.values()?;
         (values["routes"][0]["holdTimeout"], values["nodeSelector"]) =
             ("1s".into(), json!({ "towline": "yes" }));
-        world.control.kubectl("label nodes --all towline=yes").run()?;
+        world
+            .control
+            .kubectl("label nodes --all towline=yes")
+            .run()?;
         world.helm(&values)?;
         let survey: Value =
             serde_json::from_str(&world.towline("status --cluster --output json").run()?)?;
-        ensure!(survey["nodes"][1]["status"]["routes"][0]["port"] == 31999, "{survey}");
+        ensure!(
+            survey["nodes"][1]["status"]["routes"][0]["port"] == 31999,
+            "{survey}"
+        );
 
         let mut doctor = world.control.kubectl("-n towline exec");
-        doctor.arg(survey["nodes"][0]["pod"].as_str().unwrap_or("")).words("-- /towline doctor");
-        print!("{}{}", world.towline("status --cluster").run()?, doctor.run()?);
+        doctor
+            .arg(survey["nodes"][0]["pod"].as_str().unwrap_or(""))
+            .words("-- /towline doctor");
+        print!(
+            "{}{}",
+            world.towline("status --cluster").run()?,
+            doctor.run()?
+        );
 
         // This network enforces no NetworkPolicy, so a firewall rule does what one would.
         world.nodes[1].sh("iptables -A FORWARD -p tcp --dport 5000 -j DROP")?;
         expect_text(
             &doctor.fails()?,
-            &["only the endpoints on other nodes time out: 10.244.2.", "NetworkPolicy"],
+            &[
+                "only the endpoints on other nodes time out: 10.244.2.",
+                "NetworkPolicy",
+            ],
         )?;
         shown("doctor suspects a NetworkPolicy");
 
-        world.control.kubectl("-n registry delete pods --all").run()?;
+        world
+            .control
+            .kubectl("-n registry delete pods --all")
+            .run()?;
         world.control.apply(&objects::pod(
             "registry/registry",
             "node1",

@@ -54,8 +54,10 @@ impl Stage {
         Towline::confine(command.words("run --redirect ebpf --discover late --hold-timeout 3s"))?;
         command.env("TOWLINE_CGROUP", &xtask::rig::Scratch::get()?.top);
         // Neither the API server nor a Service is reached through the proxy, which does not exist.
-        command
-            .envs([("KUBERNETES_SERVICE_HOST", "10.77.0.1"), ("KUBERNETES_SERVICE_PORT", "6443")]);
+        command.envs([
+            ("KUBERNETES_SERVICE_HOST", "10.77.0.1"),
+            ("KUBERNETES_SERVICE_PORT", "6443"),
+        ]);
         let towline = Towline::spawn(
             command.envs(["HTTP_PROXY", "HTTPS_PROXY"].map(|name| (name, "http://10.77.0.1:9"))),
         )?;
@@ -69,8 +71,12 @@ impl Stage {
 
     /// Replaces the account, which voids its old token.
     fn renew_token(&self) -> Result<()> {
-        self.control.kubectl("delete --ignore-not-found serviceaccount towline").run()?;
-        self.control.kubectl("create serviceaccount towline").run()?;
+        self.control
+            .kubectl("delete --ignore-not-found serviceaccount towline")
+            .run()?;
+        self.control
+            .kubectl("create serviceaccount towline")
+            .run()?;
         Ok(fs::write(
             self.account.join("token"),
             self.control.kubectl("create token towline").run()?.trim(),
@@ -88,10 +94,14 @@ impl Stage {
 
     /// A server that answers with its own address.
     fn serve(&self, ip: &str) -> Result<()> {
-        self.control.net.sh(&format!("ip address add {ip} dev lo"))?;
+        self.control
+            .net
+            .sh(&format!("ip address add {ip} dev lo"))?;
         let name = ip.to_owned();
-        Script::serve(TcpListener::bind((ip, 5000))?, move |_, _, conn| conn.reply("200 OK", &name))
-            .map(drop)
+        Script::serve(TcpListener::bind((ip, 5000))?, move |_, _, conn| {
+            conn.reply("200 OK", &name)
+        })
+        .map(drop)
     }
 
     fn slice(&self, name: &str, endpoints: &[(&str, bool)]) -> Result<()> {
@@ -111,13 +121,18 @@ impl Stage {
     }
 
     fn permissions(&self, towline: &Towline) -> Result<()> {
-        towline.await_log(&["403 Forbidden", "resources: [services], verbs: [list, watch]"])?;
+        towline.await_log(&[
+            "403 Forbidden",
+            "resources: [services], verbs: [list, watch]",
+        ])?;
         ensure!(towline.admin("/readyz").is_err());
         self.control.namespace("late")?;
         self.grant("services")?;
         let mut service = objects::service("late/registry", None, 31999);
-        (service["spec"]["clusterIP"], service["spec"]["ipFamilyPolicy"]) =
-            ("10.96.0.50".into(), "RequireDualStack".into());
+        (
+            service["spec"]["clusterIP"],
+            service["spec"]["ipFamilyPolicy"],
+        ) = ("10.96.0.50".into(), "RequireDualStack".into());
         self.control.apply(&service)?;
         self.serve("10.96.0.50")?;
         eventually(30, "the ClusterIP", || answered_by(&["10.96.0.50"]))?;
@@ -133,20 +148,32 @@ impl Stage {
             .try_for_each(|ip| self.serve(ip))?;
         // Nothing listens on the last one.
         self.control.net.sh("ip address add 10.1.0.4 dev lo")?;
-        self.slice("one", &[("10.1.0.1", true), ("10.1.0.3", false), ("10.1.0.4", true)])?;
+        self.slice(
+            "one",
+            &[("10.1.0.1", true), ("10.1.0.3", false), ("10.1.0.4", true)],
+        )?;
         self.slice("two", &[("10.1.0.2", true)])?;
         self.slice("six", &[("fd01::1", true)])?;
-        eventually(30, "the endpoints", || answered_by(&["10.1.0.1", "10.1.0.2"]))?;
+        eventually(30, "the endpoints", || {
+            answered_by(&["10.1.0.1", "10.1.0.2"])
+        })?;
         ensure!(
             towline.metric("failures_total")? == 0
-                && towline.status()?.to_string().contains(r#""10.1.0.4:5000","failing":true"#)
+                && towline
+                    .status()?
+                    .to_string()
+                    .contains(r#""10.1.0.4:5000","failing":true"#)
         );
-        self.control.kubectl("-n late delete endpointslices one two").run()?;
+        self.control
+            .kubectl("-n late delete endpointslices one two")
+            .run()?;
         eventually(2, "the other family", || answered_by(&["fd01::1"]))?;
         shown("requests spread over ready endpoints, avoid a failing one, and fall back to IPv6");
 
         self.slice("six", &[])?;
-        eventually(2, "no endpoint", || check!(towline.metric("endpoints")? == 0))?;
+        eventually(2, "no endpoint", || {
+            check!(towline.metric("endpoints")? == 0)
+        })?;
         expect_text(
             &ask(ROUTED, "GET /v2/")?.expect(503)?.text(),
             &["late/registry has no ready endpoints"],
@@ -161,10 +188,17 @@ impl Stage {
     }
 
     fn node_port_comes_and_goes(&self, seconds: u64) -> Result<()> {
-        self.control.apply(&objects::service("late/another", None, 30500))?;
-        eventually(seconds, "the new port", || Ok(TcpStream::connect("127.0.0.1:30500")?))?;
-        self.control.kubectl("-n late delete --wait=false service another").run()?;
-        eventually(2, "its release", || check!(TcpStream::connect("127.0.0.1:30500").is_err()))
+        self.control
+            .apply(&objects::service("late/another", None, 30500))?;
+        eventually(seconds, "the new port", || {
+            Ok(TcpStream::connect("127.0.0.1:30500")?)
+        })?;
+        self.control
+            .kubectl("-n late delete --wait=false service another")
+            .run()?;
+        eventually(2, "its release", || {
+            check!(TcpStream::connect("127.0.0.1:30500").is_err())
+        })
     }
 
     fn outage(&mut self, towline: &Towline) -> Result<()> {

@@ -53,8 +53,10 @@ impl Images {
             fs::rename(stocked.storage, root.join("stored"))?;
             distribution(root)
         })?;
-        let injector =
-            image(INJECTOR, "socat TCP-LISTEN:5000,fork,reuseaddr EXEC:/injector.sh", |root| {
+        let injector = image(
+            INJECTOR,
+            "socat TCP-LISTEN:5000,fork,reuseaddr EXEC:/injector.sh",
+            |root| {
                 let seed = image("seed", serve, distribution)?;
                 fs::write(root.join("manifest-digest"), seed.digest)?;
                 fs::rename(seed.folder.join("blobs/sha256"), root.join("blobs"))?;
@@ -65,7 +67,8 @@ impl Images {
                 )
                 .run()?;
                 busybox_root(root).and_then(|()| add_programs(root, ["socat"]))
-            })?;
+            },
+        )?;
         // Like the real one, it has no shell, no C library and no CA roots.
         let pause = |name: &str| {
             archive(&image(name, "/sleep 1000d", |root| {
@@ -89,7 +92,9 @@ fn image(name: &str, command: &str, fill: impl FnOnce(&Path) -> Result<()>) -> R
     fill(&root)?;
     cmd!("chmod", "-R", "a+rX", root).run()?;
     let config = json!({ "Entrypoint": command.split(' ').collect::<Vec<_>>(), "User": "65535:65535", "Env": ["PATH=/usr/bin:/bin"] });
-    Builder::new(&scratch::folder("image")?)?.tree(&root)?.finish(name, &config)
+    Builder::new(&scratch::folder("image")?)?
+        .tree(&root)?
+        .finish(name, &config)
 }
 
 fn archive(image: &Image) -> Result<PathBuf> {

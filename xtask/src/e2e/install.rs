@@ -23,7 +23,10 @@ struct Stage<'a> {
 }
 
 pub fn run(images: &Images) -> Result<()> {
-    let stage = Stage { control: ControlPlane::start(&Options::default())?, images };
+    let stage = Stage {
+        control: ControlPlane::start(&Options::default())?,
+        images,
+    };
     stage.obstacles()?;
     stage.removal()?;
     stage.openshift()?;
@@ -84,8 +87,13 @@ impl Stage<'_> {
         )
         .run()?;
         let (objects, account) = (owned()?, "--as system:serviceaccount:edge:towline");
-        ensure!(!objects.contains("clusterrole") && objects.contains("rolebinding."), "{objects}");
-        self.control.kubectl(&format!("auth can-i watch endpointslices {account}")).run()?;
+        ensure!(
+            !objects.contains("clusterrole") && objects.contains("rolebinding."),
+            "{objects}"
+        );
+        self.control
+            .kubectl(&format!("auth can-i watch endpointslices {account}"))
+            .run()?;
         for denied in [
             "list secrets",
             "list configmaps",
@@ -94,14 +102,21 @@ impl Stage<'_> {
             "get services",
             "list services -n kube-system",
         ] {
-            self.control.kubectl(&format!("auth can-i {denied} {account}")).fails()?;
+            self.control
+                .kubectl(&format!("auth can-i {denied} {account}"))
+                .fails()?;
         }
 
         self.towline("uninstall --namespace edge --dry-run").run()?;
         ensure!(owned()? == objects);
-        self.control.kubectl("-n edge create secret generic mine").run()?;
+        self.control
+            .kubectl("-n edge create secret generic mine")
+            .run()?;
         expect_text(
-            &self.towline("uninstall --namespace edge").outcome(&[])?.text(),
+            &self
+                .towline("uninstall --namespace edge")
+                .outcome(&[])?
+                .text(),
             &["kept Namespace edge, which holds Secret mine"],
         )?;
         ensure!(owned()?.trim() == "namespace/edge");
@@ -124,29 +139,52 @@ impl Stage<'_> {
         chart::define(control, "config.openshift.io", "Image", "images", "Cluster")?;
         let sources =
             json!({ "spec": { "registrySources": { "allowedRegistries": ["mirror.invalid"] } } });
-        control.apply(&object("config.openshift.io/v1", "Image", "cluster", sources))?;
+        control.apply(&object(
+            "config.openshift.io/v1",
+            "Image",
+            "cluster",
+            sources,
+        ))?;
         let info = json!({ "containerRuntimeVersion": "cri-o://1.35.0", "architecture": "s390x" });
         let node = json!({ "metadata": { "labels": { "kubernetes.io/os": "linux" } }, "status": { "nodeInfo": info } });
         control
             .kubectl("create -f -")
             .feed(object("v1", "Node", "worker", node).to_string().as_bytes())?;
-        self.refuses(&format!("{ZARF} --airgap"), &["the node worker is s390x", "--binary"])?;
+        self.refuses(
+            &format!("{ZARF} --airgap"),
+            &["the node worker is s390x", "--binary"],
+        )?;
 
         let advice = [
             "/etc/containers/certs.d and /var/lib/towline writable",
             "oc adm policy add-scc-to-group",
             "add 127.0.0.1:31999",
         ];
-        expect_text(&self.towline(&format!("{ZARF} --dry-run")).outcome(&[])?.stderr, &advice)?;
+        expect_text(
+            &self
+                .towline(&format!("{ZARF} --dry-run"))
+                .outcome(&[])?
+                .stderr,
+            &advice,
+        )?;
         let ours = chart::parse(
             control,
-            &self.towline(&format!("{ZARF} --grant-zarf-scc --dry-run")).run()?,
+            &self
+                .towline(&format!("{ZARF} --grant-zarf-scc --dry-run"))
+                .run()?,
         )?;
         let values = "discover[0].namespace=zarf,rbac.clusterWide=true,openshift.enabled=true,openshift.zarfGrant=true,nodeTrust.dir=/etc/containers/certs.d";
         let helms = chart::parse(control, &crate::manifests::render(values)?)?;
         ensure!(ours.len() == helms.len());
-        for (ours, helms) in ours.into_iter().map(essence).zip(helms.into_iter().map(essence)) {
-            ensure!(ours == helms, "install has\n{ours}\nwhere the chart has\n{helms}");
+        for (ours, helms) in ours
+            .into_iter()
+            .map(essence)
+            .zip(helms.into_iter().map(essence))
+        {
+            ensure!(
+                ours == helms,
+                "install has\n{ours}\nwhere the chart has\n{helms}"
+            );
         }
         shown(
             "on imitated OpenShift with CRI-O, install gives its advice and the same objects as the chart",
@@ -188,7 +226,10 @@ fn essence(value: Value) -> Value {
                 !["towline/installation", "config.yaml"].contains(&key.as_str())
                     && value.get("towline/revision").is_none()
             });
-            fields.into_iter().map(|(key, value)| (key, essence(value))).collect()
+            fields
+                .into_iter()
+                .map(|(key, value)| (key, essence(value)))
+                .collect()
         }
         Value::Array(mut items) => {
             items.sort_by_key(|item| item["name"].to_string());

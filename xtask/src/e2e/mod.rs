@@ -60,12 +60,20 @@ pub fn run(options: &Options) -> Result<()> {
     tools::debian(tools::RIG)?;
     tools::debian(&[("htpasswd", "apache2-utils")])?;
     let images = Images::build(crate::dist::build()?)?;
-    let kernels =
-        if options.kernel.is_empty() { Kernel::value_variants() } else { &options.kernel };
-    for scenario in
-        if options.scenario.is_empty() { Scenario::value_variants() } else { &options.scenario }
-    {
-        let (start, name) = (Instant::now(), scenario.to_possible_value().context("no name")?);
+    let kernels = if options.kernel.is_empty() {
+        Kernel::value_variants()
+    } else {
+        &options.kernel
+    };
+    for scenario in if options.scenario.is_empty() {
+        Scenario::value_variants()
+    } else {
+        &options.scenario
+    } {
+        let (start, name) = (
+            Instant::now(),
+            scenario.to_possible_value().context("no name")?,
+        );
         println!("== {}", name.get_name());
         let outcome = match scenario {
             Scenario::Discovery => discovery::run(&images),
@@ -73,9 +81,9 @@ pub fn run(options: &Options) -> Result<()> {
             Scenario::Iptables => dataplanes::iptables(&images),
             Scenario::Nftables => dataplanes::nftables(&images),
             Scenario::Ovn => dataplanes::ovn(&images),
-            Scenario::Ipvs => {
-                kernels.iter().try_for_each(|&kernel| dataplanes::ipvs(&images, kernel))
-            }
+            Scenario::Ipvs => kernels
+                .iter()
+                .try_for_each(|&kernel| dataplanes::ipvs(&images, kernel)),
             Scenario::Upgrade => upgrade::run(&images),
             Scenario::Diagnose => diagnose::run(&images),
             Scenario::NodeTrust => node_trust::run(&images),
@@ -83,7 +91,11 @@ pub fn run(options: &Options) -> Result<()> {
             Scenario::AirgapLifecycle => airgap::run(&images),
         };
         outcome.with_context(|| format!("the scenario {} failed", name.get_name()))?;
-        println!("== {} passed in {} s", name.get_name(), start.elapsed().as_secs());
+        println!(
+            "== {} passed in {} s",
+            name.get_name(),
+            start.elapsed().as_secs()
+        );
     }
     Ok(())
 }

@@ -17,7 +17,11 @@ pub fn pod(name: &str, node: &str, image: &str) -> Value {
         "runAsNonRoot": true, "allowPrivilegeEscalation": false,
         "capabilities": { "drop": ["ALL"] }, "seccompProfile": { "type": "RuntimeDefault" },
     });
-    let policy = if image.starts_with("127.") { "Always" } else { "Never" };
+    let policy = if image.starts_with("127.") {
+        "Always"
+    } else {
+        "Never"
+    };
     let container = json!({ "name": "main", "image": image, "imagePullPolicy": policy, "securityContext": security });
     let spec = json!({ "nodeName": node, "terminationGracePeriodSeconds": 1, "automountServiceAccountToken": false, "enableServiceLinks": false, "containers": [container] });
     object(
@@ -33,8 +37,10 @@ pub fn serving(mut pod: Value, variables: &[(&str, &str)], mut volume: Value) ->
     volume["name"] = "volume".into();
     pod["spec"]["volumes"] = json!([volume]);
     let container = &mut pod["spec"]["containers"][0];
-    container["env"] =
-        variables.iter().map(|(name, value)| json!({ "name": name, "value": value })).collect();
+    container["env"] = variables
+        .iter()
+        .map(|(name, value)| json!({ "name": name, "value": value }))
+        .collect();
     container["volumeMounts"] = json!([{ "name": "volume", "mountPath": "/volume" }]);
     container["readinessProbe"] =
         json!({ "tcpSocket": { "port": 5000 }, "periodSeconds": 3, "timeoutSeconds": 10 });

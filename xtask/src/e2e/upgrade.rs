@@ -43,7 +43,9 @@ pub fn run(images: &Images) -> Result<()> {
                 expect_text(&warnings(world)?.to_string(), &["keeping the last known"])
             })?;
             world.control.start_api(&Options::default())?;
-            eventually(60, "towline to recover", || check!(warnings(world)? == json!([])))
+            eventually(60, "towline to recover", || {
+                check!(warnings(world)? == json!([]))
+            })
         })?;
 
         values["redirect"] = "bind".into();

@@ -37,8 +37,16 @@ impl Images {
     /// A node that has the sandbox and registry images, and towline's unless it is air-gapped.
     pub fn node(&self, machine: Machine, proxy: &'static str, airgap: bool) -> Spec {
         let own = (!airgap).then(|| self.dist.archive.clone());
-        let images = [self.pause.clone(), self.registry.clone()].into_iter().chain(own).collect();
-        Spec { machine, proxy, sandbox_image: images::PAUSE.into(), images }
+        let images = [self.pause.clone(), self.registry.clone()]
+            .into_iter()
+            .chain(own)
+            .collect();
+        Spec {
+            machine,
+            proxy,
+            sandbox_image: images::PAUSE.into(),
+            images,
+        }
     }
 }
 
@@ -54,8 +62,15 @@ impl<'a> World<'a> {
             .zip(specs)
             .map(|(number, spec)| Node::boot(&control, number, spec))
             .collect::<Result<Vec<_>>>()?;
-        nodes.iter().try_for_each(|node| node.await_ready(&control))?;
-        let mut world = Self { nodes, control, images, ca: Pair::authority("Registry CA")? };
+        nodes
+            .iter()
+            .try_for_each(|node| node.await_ready(&control))?;
+        let mut world = Self {
+            nodes,
+            control,
+            images,
+            ca: Pair::authority("Registry CA")?,
+        };
         scenario(&mut world).inspect_err(|_| {
             for what in [
                 "get pods -A -o wide",
@@ -88,7 +103,11 @@ impl<'a> World<'a> {
             "registry/tls",
             json!({ "stringData": data }),
         ))?;
-        self.control.apply(&objects::service("registry/registry", Some("registry"), 31999))?;
+        self.control.apply(&objects::service(
+            "registry/registry",
+            Some("registry"),
+            31999,
+        ))?;
         self.add_replica("registry", self.nodes.last().context("no node")?)
     }
 
@@ -99,7 +118,11 @@ impl<'a> World<'a> {
         ];
         let mut pod = objects::pod(&format!("registry/{name}"), &node.name, images::REGISTRY);
         pod["metadata"]["labels"]["app"] = "registry".into();
-        self.start(&objects::serving(pod, &variables, json!({ "secret": { "secretName": "tls" } })))
+        self.start(&objects::serving(
+            pod,
+            &variables,
+            json!({ "secret": { "secretName": "tls" } }),
+        ))
     }
 
     /// Creates a pod and waits until it is ready.
@@ -120,7 +143,11 @@ impl<'a> World<'a> {
         );
         let hold = format!("socat TCP6-LISTEN:{port},ipv6only=0,fork /dev/null >/dev/null 2>&1 &");
         self.nodes.iter().try_for_each(|node| {
-            node.sh(&format!("{}; {hold}", ovn_rule(port, &format!("{ip}:5000")))).map(drop)
+            node.sh(&format!(
+                "{}; {hold}",
+                ovn_rule(port, &format!("{ip}:5000"))
+            ))
+            .map(drop)
         })
     }
 
@@ -138,31 +165,44 @@ impl<'a> World<'a> {
                 "label --overwrite namespace towline pod-security.kubernetes.io/enforce=privileged",
             )
             .run()?;
-        let mut helm = self.control.helm("upgrade --install --namespace towline towline");
+        let mut helm = self
+            .control
+            .helm("upgrade --install --namespace towline towline");
         helm.arg(xtask::root().join("deploy/chart"))
             .arg("--values")
             .arg(scratch::file("values.json", values.to_string())?)
             .run()?;
-        self.control.kubectl("-n towline rollout status --timeout 400s daemonset/towline").run()?;
-        eventually(200, "the old pods to go", || check!(self.pods()?.len() == self.nodes.len()))
+        self.control
+            .kubectl("-n towline rollout status --timeout 400s daemonset/towline")
+            .run()?;
+        eventually(200, "the old pods to go", || {
+            check!(self.pods()?.len() == self.nodes.len())
+        })
     }
 
     /// towline's pods.
     pub fn pods(&self) -> Result<Vec<Value>> {
-        Ok(serde_json::from_value(self.control.get("-n towline pods")?["items"].take())?)
+        Ok(serde_json::from_value(
+            self.control.get("-n towline pods")?["items"].take(),
+        )?)
     }
 
     /// The daemon's status on a node.
     pub fn status(node: &Node) -> Result<Value> {
         eventually(20, "the status", || {
-            Ok(serde_json::from_str(&node.sh("curl -fsS http://127.0.0.1:9731/status")?)?)
+            Ok(serde_json::from_str(
+                &node.sh("curl -fsS http://127.0.0.1:9731/status")?,
+            )?)
         })
     }
 
     pub fn expect_redirect(&self, mode: &str) -> Result<()> {
         self.nodes.iter().try_for_each(|node| {
             let status = Self::status(node)?;
-            check!(status["redirect"] == mode && status["warnings"] == json!([]), "{status}")
+            check!(
+                status["redirect"] == mode && status["warnings"] == json!([]),
+                "{status}"
+            )
         })
     }
 
@@ -176,7 +216,10 @@ impl<'a> World<'a> {
     }
 
     fn delete(&self, pod: &Value) -> Result<()> {
-        self.control.kubectl("delete --wait=false -f -").feed(pod.to_string().as_bytes()).map(drop)
+        self.control
+            .kubectl("delete --wait=false -f -")
+            .feed(pod.to_string().as_bytes())
+            .map(drop)
     }
 
     /// Runs a pod on each node, pulled from this port.
@@ -184,7 +227,9 @@ impl<'a> World<'a> {
         for pod in self.nodes.iter().map(|node| Self::app(node, port)) {
             self.start(&pod).and_then(|()| self.delete(&pod))?;
         }
-        shown(format_args!("a pod from 127.0.0.1:{port} runs {circumstances}"));
+        shown(format_args!(
+            "a pod from 127.0.0.1:{port} runs {circumstances}"
+        ));
         Ok(())
     }
 
@@ -192,9 +237,15 @@ impl<'a> World<'a> {
     pub fn expect_failed_pull(&self, port: u16, cause: &str) -> Result<()> {
         let pod = Self::app(&self.nodes[0], port);
         self.control.apply(&pod)?;
-        let events = format!("events --for pod/{}", pod["metadata"]["name"].as_str().unwrap_or(""));
+        let events = format!(
+            "events --for pod/{}",
+            pod["metadata"]["name"].as_str().unwrap_or("")
+        );
         eventually(200, "a failed pull", || {
-            expect_text(&self.control.kubectl(&events).run()?, &["Failed to pull", cause])
+            expect_text(
+                &self.control.kubectl(&events).run()?,
+                &["Failed to pull", cause],
+            )
         })?;
         shown(format_args!("without towline, the pull fails: {cause}"));
         self.delete(&pod)
@@ -212,7 +263,9 @@ impl<'a> World<'a> {
                ctr -n load images rm --sync $image >/dev/null || true
                if [ -e /run/stop ]; then break; fi
              done; touch /run/stopped) >>/run/pulls 2>&1 &";
-        self.nodes.iter().try_for_each(|node| node.sh(LOOP).map(drop))?;
+        self.nodes
+            .iter()
+            .try_for_each(|node| node.sh(LOOP).map(drop))?;
         work(self)?;
         let mut count = 0;
         for node in &self.nodes {

@@ -19,7 +19,10 @@ use super::{
 };
 
 pub fn run(images: &Images) -> Result<()> {
-    for (machine, proxy) in [(Machine::Confined, OVN), (Machine::Guest(Kernel::V6_1), "ipvs")] {
+    for (machine, proxy) in [
+        (Machine::Confined, OVN),
+        (Machine::Guest(Kernel::V6_1), "ipvs"),
+    ] {
         let mut node = images.node(machine, proxy, true);
         node.images = vec![images.pause.clone(), images.injector.clone()];
         World::with(images, &[node], |world| {
@@ -27,7 +30,10 @@ pub fn run(images: &Images) -> Result<()> {
             eventually(90, "the node's images", || {
                 expect_text(&world.control.get("nodes")?.to_string(), &[images::PAUSE])
             })?;
-            let report = world.towline("install --preset zarf --airgap").outcome(&[])?.text();
+            let report = world
+                .towline("install --preset zarf --airgap")
+                .outcome(&[])?
+                .text();
             expect_text(
                 &report,
                 &[
@@ -65,7 +71,11 @@ pub fn run(images: &Images) -> Result<()> {
 fn init(world: &World, ovn: bool) -> Result<()> {
     let (control, node) = (&world.control, &world.nodes[0].name);
     let expose = |name: &str, node_port| {
-        control.apply(&objects::service(&format!("zarf/{name}"), Some(name), node_port))?;
+        control.apply(&objects::service(
+            &format!("zarf/{name}"),
+            Some(name),
+            node_port,
+        ))?;
         let service = format!("-n zarf service {name}");
         if ovn {
             world.imitate_ovn(&service)?;
@@ -103,14 +113,23 @@ fn init(world: &World, ovn: bool) -> Result<()> {
         &variables,
         json!({ "secret": { "secretName": "logins" } }),
     ))?;
-    control.kubectl("-n zarf delete pod,service zarf-injector").run()?;
-    shown(format_args!("the registry's image came from the injector on port {seed_port}"));
+    control
+        .kubectl("-n zarf delete pod,service zarf-injector")
+        .run()?;
+    shown(format_args!(
+        "the registry's image came from the injector on port {seed_port}"
+    ));
 
     // Zarf pushes through a port-forward, which does not involve towline.
     let pod = control.get("-n zarf pod zarf-docker-registry")?;
-    let target = format!("{}:5000/app:1", pod["status"]["podIP"].as_str().context("no address")?);
+    let target = format!(
+        "{}:5000/app:1",
+        pod["status"]["podIP"].as_str().context("no address")?
+    );
     control.net.run(|| {
-        clients::push(&world.images.app, &target).words("--dest-creds zarf:secret").run()
+        clients::push(&world.images.app, &target)
+            .words("--dest-creds zarf:secret")
+            .run()
     })?;
     let secret = "-n zarf create secret docker-registry pull --docker-server 127.0.0.1:31999 --docker-username zarf --docker-password secret";
     control.kubectl(secret).run()?;

@@ -24,8 +24,11 @@ impl Containerd {
              disabled_plugins = ['io.containerd.grpc.v1.cri', 'io.containerd.internal.v1.opt']\n"
         );
         let mut daemon = with_mounts("mount -t tmpfs run /run", "containerd");
-        let process =
-            Process::start(daemon.arg("--config").arg(scratch::file("config.toml", config)?))?;
+        let process = Process::start(
+            daemon
+                .arg("--config")
+                .arg(scratch::file("config.toml", config)?),
+        )?;
         let containerd = Self { socket, process };
         containerd.process.until(30, "containerd", || {
             std::os::unix::net::UnixStream::connect(&containerd.socket)?;
@@ -47,7 +50,9 @@ impl Containerd {
 
     /// Removes an image and its content, so that the next pull fetches all of it again.
     pub fn forget(&self, reference: &str) -> Result<()> {
-        self.ctr(&format!("images rm --sync {reference}")).run().map(drop)
+        self.ctr(&format!("images rm --sync {reference}"))
+            .run()
+            .map(drop)
     }
 }
 
@@ -72,7 +77,10 @@ pub fn skopeo(arguments: &str) -> Command {
 }
 
 pub fn push(image: &Image, reference: &str) -> Command {
-    skopeo(&format!("copy -q --dest-tls-verify=false {} docker://{reference}", image.source()))
+    skopeo(&format!(
+        "copy -q --dest-tls-verify=false {} docker://{reference}",
+        image.source()
+    ))
 }
 
 /// Pulls with skopeo, which checks each blob's digest, and returns the manifest's.
@@ -83,7 +91,10 @@ pub fn pull(reference: &str, options: &str) -> Result<String> {
         folder.display()
     ))
     .run()?;
-    let digest = format!("sha256:{}", crate::sha256(&std::fs::read(folder.join("manifest.json"))?));
+    let digest = format!(
+        "sha256:{}",
+        crate::sha256(&std::fs::read(folder.join("manifest.json"))?)
+    );
     std::fs::remove_dir_all(folder)?;
     Ok(digest)
 }

@@ -29,7 +29,11 @@ impl Message {
     }
 
     pub fn all(&self, name: &str) -> Vec<&str> {
-        self.headers.iter().filter(|(n, _)| n == name).map(|(_, value)| value.as_str()).collect()
+        self.headers
+            .iter()
+            .filter(|(n, _)| n == name)
+            .map(|(_, value)| value.as_str())
+            .collect()
     }
 
     pub fn header(&self, name: &str) -> Option<&str> {
@@ -53,8 +57,16 @@ impl Message {
 
     /// The bounds of a request's `Range`, in an object of `total` bytes.
     pub fn range(&self, total: usize) -> Option<std::ops::Range<usize>> {
-        let (first, last) = self.header("range")?.strip_prefix("bytes=")?.split_once('-')?;
-        Some(first.parse().ok()?..last.parse().map_or(total, |last: usize| total.min(last + 1)))
+        let (first, last) = self
+            .header("range")?
+            .strip_prefix("bytes=")?
+            .split_once('-')?;
+        Some(
+            first.parse().ok()?
+                ..last
+                    .parse()
+                    .map_or(total, |last: usize| total.min(last + 1)),
+        )
     }
 }
 
@@ -62,7 +74,10 @@ pub struct Conn(pub BufReader<TcpStream>);
 
 impl Conn {
     pub fn open(address: &str) -> Result<Self> {
-        Self::new(TcpStream::connect_timeout(&address.parse()?, Duration::from_secs(5))?)
+        Self::new(TcpStream::connect_timeout(
+            &address.parse()?,
+            Duration::from_secs(5),
+        )?)
     }
 
     fn new(tcp: TcpStream) -> Result<Self> {
@@ -83,16 +98,24 @@ impl Conn {
     pub fn send(&mut self, request: &str) -> Result<()> {
         let (line, headers) = request.split_once('\n').unwrap_or((request, ""));
         let host = format!("host: {}", self.tcp().peer_addr()?);
-        let host = (!headers.to_lowercase().lines().any(|h| h.starts_with("host:")))
-            .then_some(host.as_str());
+        let host = (!headers
+            .to_lowercase()
+            .lines()
+            .any(|h| h.starts_with("host:")))
+        .then_some(host.as_str());
         let lines: Vec<_> = host.into_iter().chain(headers.lines()).collect();
         self.write(format!("{line} HTTP/1.1\r\n{}\r\n\r\n", lines.join("\r\n")))
     }
 
     pub fn head(&mut self) -> Result<Message> {
-        let mut message = Message { line: self.line()?, ..Message::default() };
+        let mut message = Message {
+            line: self.line()?,
+            ..Message::default()
+        };
         while let Some((name, value)) = self.line()?.split_once(':') {
-            message.headers.push((name.to_lowercase(), value.trim().to_owned()));
+            message
+                .headers
+                .push((name.to_lowercase(), value.trim().to_owned()));
         }
         Ok(message)
     }
@@ -120,7 +143,11 @@ impl Conn {
 
     pub fn ask(&mut self, request: &str) -> Result<Message> {
         self.send(request)?;
-        if request.starts_with("HEAD") { self.head() } else { self.receive() }
+        if request.starts_with("HEAD") {
+            self.head()
+        } else {
+            self.receive()
+        }
     }
 
     /// Sends a response. `head` is like `200 OK`, with headers on further lines.
@@ -145,7 +172,10 @@ impl Conn {
 
     fn exactly(&mut self, size: u64, into: &mut Vec<u8>) -> Result<()> {
         let read = self.0.by_ref().take(size).read_to_end(into)?;
-        ensure!(read as u64 == size, io::Error::from(io::ErrorKind::UnexpectedEof));
+        ensure!(
+            read as u64 == size,
+            io::Error::from(io::ErrorKind::UnexpectedEof)
+        );
         Ok(())
     }
 }
@@ -169,7 +199,10 @@ impl Script {
         listener: TcpListener,
         answer: impl Fn(usize, &Message, &mut Conn) -> Result<()> + Send + Sync + 'static,
     ) -> Result<Self> {
-        let script = Self { address: listener.local_addr()?.to_string(), seen: Arc::default() };
+        let script = Self {
+            address: listener.local_addr()?.to_string(),
+            seen: Arc::default(),
+        };
         let (seen, answer) = (script.seen.clone(), Arc::new(answer));
         std::thread::spawn(move || {
             for tcp in listener.incoming().flatten() {
@@ -196,6 +229,9 @@ impl Script {
 
     /// The heads of all requests so far.
     pub fn seen(&self) -> Vec<Message> {
-        self.seen.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.seen
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .clone()
     }
 }

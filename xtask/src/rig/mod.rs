@@ -48,9 +48,11 @@ impl Rig {
              ip addr add fd99::1/64 dev eth0 nodad",
             far.path()
         ))?;
-        far.sh("for host in 2 3 4; do ip addr add 10.99.0.$host/24 dev eth0; done
+        far.sh(
+            "for host in 2 3 4; do ip addr add 10.99.0.$host/24 dev eth0; done
              ip addr add fd99::2/64 dev eth0 nodad
-             ip link set eth0 up")?;
+             ip link set eth0 up",
+        )?;
         node.enter()?;
         Ok(Self { node, far })
     }
@@ -64,8 +66,9 @@ impl Rig {
 
     /// Limits what the far side sends to a `rate` like `1gbit`, until the result is dropped.
     pub fn shape(&self, rate: &str) -> Result<Shaped<'_>> {
-        self.far
-            .sh(&format!("tc qdisc add dev eth0 root tbf rate {rate} burst 128k latency 50ms"))?;
+        self.far.sh(&format!(
+            "tc qdisc add dev eth0 root tbf rate {rate} burst 128k latency 50ms"
+        ))?;
         Ok(Shaped(&self.far))
     }
 

@@ -17,5 +17,8 @@ pub fn nginx(http: &str, workers: usize, address: &str) -> Result<Process> {
         temporary.concat()
     );
     let file = scratch::file("nginx.conf", config)?;
-    Process::serve(&mut cmd!("nginx", "-e", "stderr", "-p", home, "-c", file), address)
+    Process::serve(
+        &mut cmd!("nginx", "-e", "stderr", "-p", home, "-c", file),
+        address,
+    )
 }

@@ -39,11 +39,16 @@ impl Pair {
 
     pub fn request(subject: &str, options: &str) -> Result<Self> {
         let scratch = Scratch::get()?;
-        let pair = Self { cert: scratch.path("tls.crt"), key: scratch.path("tls.key") };
-        cmd!("openssl", "req", "-x509", "-subj", subject, "-out", pair.cert, "-keyout", pair.key)
-            .words("-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 30")
-            .words(options)
-            .run()?;
+        let pair = Self {
+            cert: scratch.path("tls.crt"),
+            key: scratch.path("tls.key"),
+        };
+        cmd!(
+            "openssl", "req", "-x509", "-subj", subject, "-out", pair.cert, "-keyout", pair.key
+        )
+        .words("-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 30")
+        .words(options)
+        .run()?;
         Ok(pair)
     }
 
@@ -53,10 +58,22 @@ impl Pair {
         let request = cmd!("openssl", "x509", "-in", self.cert, "-key", self.key)
             .words("-x509toreq -copy_extensions copy")
             .run()?;
-        cmd!("openssl", "x509", "-out", cert, "-CA", issuer.cert, "-CAkey", issuer.key)
-            .words("-req -days -1 -copy_extensions copy")
-            .feed(request.as_bytes())?;
-        Ok(Self { cert, key: self.key.clone() })
+        cmd!(
+            "openssl",
+            "x509",
+            "-out",
+            cert,
+            "-CA",
+            issuer.cert,
+            "-CAkey",
+            issuer.key
+        )
+        .words("-req -days -1 -copy_extensions copy")
+        .feed(request.as_bytes())?;
+        Ok(Self {
+            cert,
+            key: self.key.clone(),
+        })
     }
 
     pub fn pem(&self) -> Result<String> {

@@ -25,8 +25,17 @@ impl Process {
     pub fn start(command: &mut Command) -> Result<Self> {
         let log = Scratch::get()?.path("log");
         let file = File::create(&log)?;
-        command.process_group(0).stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file);
-        Ok(Self { child: command.spawn().with_context(|| cmd::cannot_start(command))?, log })
+        command
+            .process_group(0)
+            .stdin(Stdio::null())
+            .stdout(file.try_clone()?)
+            .stderr(file);
+        Ok(Self {
+            child: command
+                .spawn()
+                .with_context(|| cmd::cannot_start(command))?,
+            log,
+        })
     }
 
     /// Starts a server and waits until `address` takes connections.
@@ -64,7 +73,9 @@ impl Process {
     }
 
     pub fn wait(&mut self, seconds: u64) -> Result<ExitStatus> {
-        eventually(seconds, "a process to end", || self.child.try_wait()?.context("it still runs"))
+        eventually(seconds, "a process to end", || {
+            self.child.try_wait()?.context("it still runs")
+        })
     }
 
     pub fn is_running(&mut self) -> bool {
@@ -78,7 +89,11 @@ impl Process {
         while let Some(pid) = all.get(next).copied() {
             let children =
                 fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap_or_default();
-            all.extend(children.split_whitespace().filter_map(|child| child.parse::<u32>().ok()));
+            all.extend(
+                children
+                    .split_whitespace()
+                    .filter_map(|child| child.parse::<u32>().ok()),
+            );
             next += 1;
         }
         all
@@ -89,7 +104,11 @@ impl Process {
         let size = |pid: &u32| {
             let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).ok()?;
             rollup.lines().find_map(|line| {
-                line.strip_prefix(measure)?.trim().strip_suffix(" kB")?.parse::<u64>().ok()
+                line.strip_prefix(measure)?
+                    .trim()
+                    .strip_suffix(" kB")?
+                    .parse::<u64>()
+                    .ok()
             })
         };
         self.family().iter().filter_map(size).sum()
@@ -103,7 +122,11 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!("--- log of process {}\n{}", self.pid(), cmd::tail(&self.log(), 15));
+            eprintln!(
+                "--- log of process {}\n{}",
+                self.pid(),
+                cmd::tail(&self.log(), 15)
+            );
         }
         // Once it has been reaped, its id may be someone else's.
         if let (true, Ok(group)) = (self.is_running(), self.pid().try_into()) {

@@ -43,17 +43,26 @@ impl Registry {
     pub fn store(&self, images: &[(&str, &Image)]) -> Result<()> {
         let config = json!({ "version": "0.1", "log": self.config["log"], "storage": self.config["storage"] });
         let net = Net::new()?;
-        let _open = Self { storage: self.storage.clone(), config }.start(&net, "127.0.0.1:5000")?;
+        let _open = Self {
+            storage: self.storage.clone(),
+            config,
+        }
+        .start(&net, "127.0.0.1:5000")?;
         net.run(|| {
             images.iter().try_for_each(|(name, image)| {
-                clients::push(image, &format!("127.0.0.1:5000/{name}")).run().map(drop)
+                clients::push(image, &format!("127.0.0.1:5000/{name}"))
+                    .run()
+                    .map(drop)
             })
         })
     }
 
     /// Adds a login, and returns it as `user:password`.
     pub fn require_password(&mut self) -> Result<&'static str> {
-        let file = scratch::file("htpasswd", cmd!("htpasswd", "-nbB", "ann", "hunter2").run()?)?;
+        let file = scratch::file(
+            "htpasswd",
+            cmd!("htpasswd", "-nbB", "ann", "hunter2").run()?,
+        )?;
         self.config["auth"] = json!({ "htpasswd": { "realm": "Registry", "path": file } });
         Ok("ann:hunter2")
     }

@@ -55,12 +55,20 @@ impl Scratch {
             .find(|f| f.get(2) == Some(&"cgroup2"));
         let mount = PathBuf::from(mount.context("the rig needs a mounted cgroup2 file system")?[1]);
         let own = fs::read_to_string("/proc/self/cgroup")?;
-        let home = mount.join(own.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or(""));
+        let home = mount.join(
+            own.lines()
+                .find_map(|line| line.strip_prefix("0::/"))
+                .unwrap_or(""),
+        );
 
         let name = format!("towline-rig-{}", std::process::id());
         let (top, folder) = (home.join(&name), std::env::temp_dir().join(&name));
         let mut janitor = cmd!("sh", "-c", JANITOR, "janitor", top, folder);
-        janitor.process_group(0).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        janitor
+            .process_group(0)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
         let janitor = Mutex::new(janitor.spawn()?);
 
         let cgroup = top.join("main");
@@ -70,19 +78,31 @@ impl Scratch {
         join(&cgroup)?;
         let (_, most) = nix::sys::resource::getrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE)?;
         nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE, most, most)?;
-        Ok(Self { folder, top, cgroup, home, janitor })
+        Ok(Self {
+            folder,
+            top,
+            cgroup,
+            home,
+            janitor,
+        })
     }
 
     /// A path that nothing has used yet, ending in `name`.
     pub fn path(&self, name: &str) -> PathBuf {
         static COUNT: AtomicU32 = AtomicU32::new(0);
-        self.folder.join(format!("{}-{name}", COUNT.fetch_add(1, Ordering::Relaxed)))
+        self.folder
+            .join(format!("{}-{name}", COUNT.fetch_add(1, Ordering::Relaxed)))
     }
 
     /// Cleans up now, so that nothing is left by the time that this process exits.
     pub fn finish() {
-        let Some(Ok(scratch)) = SCRATCH.get() else { return };
-        let mut janitor = scratch.janitor.lock().unwrap_or_else(PoisonError::into_inner);
+        let Some(Ok(scratch)) = SCRATCH.get() else {
+            return;
+        };
+        let mut janitor = scratch
+            .janitor
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
         if join(&scratch.home).is_ok() {
             // Waiting closes its input.
             let _ = janitor.wait();
@@ -112,7 +132,10 @@ impl Scratch {
 }
 
 fn join(cgroup: &Path) -> Result<()> {
-    Ok(fs::write(cgroup.join("cgroup.procs"), std::process::id().to_string())?)
+    Ok(fs::write(
+        cgroup.join("cgroup.procs"),
+        std::process::id().to_string(),
+    )?)
 }
 
 /// A new, empty folder in the scratch space.

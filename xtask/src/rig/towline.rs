@@ -52,8 +52,10 @@ impl Towline {
     /// Starts it and waits until it answers.
     pub fn spawn(command: &mut Command) -> Result<Self> {
         let socket = Scratch::get()?.path("admin.sock");
-        let towline =
-            Self { process: Process::start(command.env("TOWLINE_ADMIN_SOCKET", &socket))?, socket };
+        let towline = Self {
+            process: Process::start(command.env("TOWLINE_ADMIN_SOCKET", &socket))?,
+            socket,
+        };
         towline.until(20, "towline to start", || towline.admin("/healthz"))?;
         Ok(towline)
     }
@@ -76,8 +78,9 @@ impl Towline {
     pub fn metric(&self, prefix: &str) -> Result<u64> {
         let (text, prefix) = (self.admin("/metrics")?, format!("towline_{prefix}"));
         let series = text.lines().filter(|line| line.starts_with(&prefix));
-        let values: Vec<u64> =
-            series.filter_map(|line| line.rsplit(' ').next()?.parse().ok()).collect();
+        let values: Vec<u64> = series
+            .filter_map(|line| line.rsplit(' ').next()?.parse().ok())
+            .collect();
         ensure!(!values.is_empty(), "there is no series {prefix}");
         Ok(values.iter().sum())
     }
@@ -86,7 +89,11 @@ impl Towline {
     pub fn stop(mut self) -> Result<()> {
         self.signal(Signal::SIGTERM)?;
         let status = self.wait(20)?;
-        ensure!(status.success(), "towline ended with {status}:\n{}", self.log());
+        ensure!(
+            status.success(),
+            "towline ended with {status}:\n{}",
+            self.log()
+        );
         Ok(())
     }
 }
