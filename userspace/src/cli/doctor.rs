@@ -1,8 +1,7 @@
 //! `towline doctor`.
 
 use super::{
-    Output,
-    paint::{self, Colour, print},
+    paint::{self, Colour, Output, print},
     run::RunArgs,
 };
 use crate::doctor::{self, Step, Verdict};

@@ -7,7 +7,7 @@ use clap::{Args, ValueEnum, builder::BoolishValueParser};
 use super::{paint, run::RouteArgs};
 use crate::{
     config,
-    install::{self, Connection, NodeTrust, Options, Routes},
+    install::{self, Connection, NodeTrustChoice, Options, Routes},
     route::Policy,
 };
 
@@ -141,9 +141,9 @@ impl InstallArgs {
             self.routes.discover.push("zarf".into());
         }
         let detected = if self.no_node_trust {
-            NodeTrust::Off
+            NodeTrustChoice::Off
         } else {
-            NodeTrust::Detect
+            NodeTrustChoice::Detect
         };
         let options = Options {
             routes: Routes::read(
@@ -158,7 +158,7 @@ impl InstallArgs {
             airgap: self.airgap,
             binary: self.binary,
             host_image: self.host_image,
-            node_trust: self.node_trust_dir.map_or(detected, NodeTrust::At),
+            node_trust: self.node_trust_dir.map_or(detected, NodeTrustChoice::At),
             timeout: self.timeout,
         };
         match (self.mode.dry_run, &self.cluster.into()) {

@@ -11,6 +11,7 @@ use std::{io::Write, process::ExitCode};
 
 use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
 use install::{ClusterArgs, InstallArgs, UninstallArgs};
+use paint::Output;
 use run::{AdminArgs, RunArgs};
 
 use crate::{config::ConfigError, daemon, sys, text, trust};
@@ -103,12 +104,6 @@ struct OutputArgs {
         default_value = "text"
     )]
     output: Output,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Output {
-    Text,
-    Json,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

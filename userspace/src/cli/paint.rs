@@ -4,6 +4,12 @@ use std::io::{self, IsTerminal, Write};
 
 use crate::text;
 
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Output {
+    Text,
+    Json,
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Colour {
     Plain,

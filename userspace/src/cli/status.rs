@@ -1,9 +1,6 @@
 //! `towline status`.
 
-use super::{
-    Output,
-    paint::{self, Colour, print},
-};
+use super::paint::{self, Colour, Output, print};
 use crate::{
     admin,
     install::{

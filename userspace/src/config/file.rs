@@ -8,8 +8,9 @@ use serde::{Deserialize, Deserializer};
 use serde_saphyr::Spanned;
 
 use super::{
-    Config, ConfigError, DiscoverConfig, Location, RouteConfig, ServiceRef, Target, parse_name,
-    parse_port, parse_server_name, parse_timeout,
+    error::ConfigError,
+    model::{Config, DiscoverConfig, Location, RouteConfig, ServiceRef, Target},
+    values::{parse_name, parse_port, parse_server_name, parse_timeout},
 };
 use crate::route::{Mode, Origin, Policy, Scheme, TlsSettings, TrustFiles};
 

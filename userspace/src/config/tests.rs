@@ -1,5 +1,7 @@
 use std::fmt::Write;
 
+use towline_common::MAX_ROUTES;
+
 use super::*;
 
 fn load(yaml: impl AsRef<[u8]>) -> Result<Config, ConfigError> {

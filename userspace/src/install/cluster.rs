@@ -123,13 +123,13 @@ pub fn items(value: &Value) -> &[Value] {
 /// A request that failed, in the API server's own words.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
-pub struct Refusal {
+pub struct ApiError {
     /// Zero if there was no answer.
     pub code: u16,
     pub message: String,
 }
 
-impl From<kube::Error> for Refusal {
+impl From<kube::Error> for ApiError {
     fn from(error: kube::Error) -> Self {
         match error {
             kube::Error::Api(status) => Self {
@@ -141,6 +141,17 @@ impl From<kube::Error> for Refusal {
                 message: text::explain(&other),
             },
         }
+    }
+}
+
+/// Adds the remedy where it was RBAC that refused.
+pub fn explain_rbac(refusal: ApiError) -> anyhow::Error {
+    let by_rbac = refusal.message.contains("is forbidden: User")
+        || refusal.message.contains("attempting to grant");
+    if by_rbac {
+        anyhow!("RBAC blocks it: {refusal}; use the kubeconfig of a cluster administrator")
+    } else {
+        refusal.into()
     }
 }
 
@@ -159,7 +170,7 @@ impl Cluster {
         answer.map_err(|error| {
             anyhow!(
                 "cannot use the API server at {host}: {}",
-                Refusal::from(error)
+                ApiError::from(error)
             )
         })?;
         Ok(Self {
@@ -184,7 +195,7 @@ impl Cluster {
         self.api(&id.api_version, &id.kind, id.namespace.as_deref())
     }
 
-    pub async fn get(&self, id: &Id) -> Result<Option<Value>, Refusal> {
+    pub async fn get(&self, id: &Id) -> Result<Option<Value>, ApiError> {
         Ok(self
             .api_of(id)
             .get_opt(&id.name)
@@ -199,12 +210,12 @@ impl Cluster {
         kind: &str,
         namespace: Option<&str>,
         labels: &str,
-    ) -> Result<Vec<Value>, Refusal> {
+    ) -> Result<Vec<Value>, ApiError> {
         let (api, mut all) = (self.api(api_version, kind, namespace), Vec::new());
         let mut params = ListParams::default().labels(labels).limit(500);
         loop {
-            let page = match api.list(&params).await.map_err(Refusal::from) {
-                Err(Refusal { code: 404, .. }) => return Ok(all),
+            let page = match api.list(&params).await.map_err(ApiError::from) {
+                Err(ApiError { code: 404, .. }) => return Ok(all),
                 page => page?,
             };
             all.extend(page.items.into_iter().map(|object| {
@@ -225,7 +236,7 @@ impl Cluster {
         api_version: &str,
         kind: &str,
         namespace: Option<&str>,
-    ) -> Result<Vec<Value>, Refusal> {
+    ) -> Result<Vec<Value>, ApiError> {
         self.list(
             api_version,
             kind,
@@ -240,7 +251,7 @@ impl Cluster {
     }
 
     /// Server-side apply. Returns the object as admitted.
-    pub async fn apply(&self, object: &Value, dry_run: bool) -> Result<Value, Refusal> {
+    pub async fn apply(&self, object: &Value, dry_run: bool) -> Result<Value, ApiError> {
         let (id, params) = (
             Id::of(object),
             PatchParams {
@@ -269,9 +280,9 @@ impl Cluster {
             .api_of(id)
             .delete(&id.name, &DeleteParams::background())
             .await
-            .map_err(Refusal::from)
+            .map_err(ApiError::from)
         {
-            Ok(_) | Err(Refusal { code: 404, .. }) => Ok(()),
+            Ok(_) | Err(ApiError { code: 404, .. }) => Ok(()),
             Err(refusal) => Err(refusal).with_context(|| format!("cannot delete {id}")),
         }
     }

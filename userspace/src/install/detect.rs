@@ -4,9 +4,10 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::{
-    Options,
-    cluster::{Cluster, Id, items, word},
-    pods, say,
+    cluster::{Cluster, Id, explain_rbac, items, word},
+    options::Options,
+    output::say,
+    pods,
 };
 
 #[derive(Default)]
@@ -60,7 +61,7 @@ impl Facts {
                 name: word(&set["metadata"]["name"]).into(),
                 borrowed: pods::borrowed_image(&set["spec"]["template"]).map(Into::into),
             };
-            Ok::<_, super::cluster::Refusal>(Self {
+            Ok::<_, super::cluster::ApiError>(Self {
                 nodes: pods::linux_nodes(cluster).await?,
                 openshift,
                 has_foreign_namespace: home.is_some_and(|home| !cluster.owns(&home)),
@@ -76,7 +77,7 @@ impl Facts {
         };
         gather
             .await
-            .map_err(super::preflight::explain_rbac)
+            .map_err(explain_rbac)
             .context("cannot inspect the cluster")
     }
 

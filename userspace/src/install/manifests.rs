@@ -7,10 +7,10 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use super::{
-    Routes,
     borrow::Group,
     cluster::{Id, OWNER_LABEL},
     payload::Payload,
+    routes::Routes,
 };
 use crate::text;
 

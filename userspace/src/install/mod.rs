@@ -5,6 +5,8 @@ mod borrow;
 mod cluster;
 mod detect;
 mod manifests;
+mod options;
+mod output;
 mod payload;
 mod pods;
 mod preflight;
@@ -13,45 +15,18 @@ mod rollout;
 mod routes;
 pub mod survey;
 
-use std::{path::PathBuf, time::Duration};
-
 use anyhow::Result;
 pub use cluster::Connection;
 use cluster::{Cluster, Id};
 use detect::Facts;
 use manifests::{Choices, Manifests};
+pub use options::{NodeTrustChoice, Options};
+use output::say;
 use payload::Payload;
 pub use remove::uninstall;
 pub use routes::Routes;
 
-use crate::{config::ConfigError, text};
-
-#[expect(clippy::struct_excessive_bools, reason = "they are independent flags")]
-pub struct Options {
-    pub routes: Routes,
-    pub zarf: bool,
-    pub grant_zarf_scc: bool,
-    pub cluster_wide: bool,
-    pub image: Option<String>,
-    pub airgap: bool,
-    pub binary: Option<PathBuf>,
-    pub host_image: Option<String>,
-    pub node_trust: NodeTrust,
-    pub timeout: Duration,
-}
-
-pub enum NodeTrust {
-    /// On where a node runs CRI-O.
-    Detect,
-    At(String),
-    Off,
-}
-
-/// Progress goes to standard error, which leaves standard output to the YAML.
-fn say(line: impl std::fmt::Display) {
-    use std::io::Write;
-    let _ = writeln!(std::io::stderr(), "{}", text::one_line(&line.to_string()));
-}
+use crate::config::ConfigError;
 
 /// What would be applied, as YAML. With `offline`, or no cluster to ask, nothing is detected.
 pub async fn dry_run(connection: &Connection, options: &Options, offline: bool) -> Result<String> {
@@ -125,9 +100,9 @@ pub async fn install(connection: &Connection, options: &Options) -> Result<()> {
 /// Decides what to apply, and says what the administrator should know about that.
 fn plan(namespace: &str, options: &Options, facts: &Facts) -> Result<Manifests> {
     let node_trust = match &options.node_trust {
-        NodeTrust::At(folder) => Some(folder.as_str()),
-        NodeTrust::Detect => facts.has_cri_o().then_some("/etc/containers/certs.d"),
-        NodeTrust::Off => None,
+        NodeTrustChoice::At(folder) => Some(folder.as_str()),
+        NodeTrustChoice::Detect => facts.has_cri_o().then_some("/etc/containers/certs.d"),
+        NodeTrustChoice::Off => None,
     };
     if let Some(folder) = node_trust {
         if options.routes.has_direct() {

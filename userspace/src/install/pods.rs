@@ -2,13 +2,13 @@
 
 use serde_json::Value;
 
-use super::cluster::{Cluster, Refusal, items, word};
+use super::cluster::{ApiError, Cluster, items, word};
 use crate::route::{Origin, Scheme, guard};
 
 /// Selects towline's pods, however they were installed.
 pub const TOWLINE: &str = "app.kubernetes.io/name=towline";
 
-pub async fn linux_nodes(cluster: &Cluster) -> Result<Vec<Value>, Refusal> {
+pub async fn linux_nodes(cluster: &Cluster) -> Result<Vec<Value>, ApiError> {
     cluster
         .list("v1", "Node", None, "kubernetes.io/os=linux")
         .await

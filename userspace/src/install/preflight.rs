@@ -4,20 +4,11 @@ use anyhow::{Result, anyhow, bail};
 use serde_json::{Value, json};
 
 use super::{
-    cluster::{Cluster, Id, Refusal, word},
+    cluster::{ApiError, Cluster, Id, explain_rbac, word},
     manifests::Manifests,
-    pods, say,
+    output::say,
+    pods,
 };
-
-pub fn explain_rbac(refusal: Refusal) -> anyhow::Error {
-    let by_rbac = refusal.message.contains("is forbidden: User")
-        || refusal.message.contains("attempting to grant");
-    if by_rbac {
-        anyhow!("RBAC blocks it: {refusal}; use the kubeconfig of a cluster administrator")
-    } else {
-        refusal.into()
-    }
-}
 
 /// Checks that every object may be applied, and that none is someone else's.
 pub async fn permissions(cluster: &Cluster, manifests: &Manifests) -> Result<()> {
@@ -34,13 +25,13 @@ pub async fn permissions(cluster: &Cluster, manifests: &Manifests) -> Result<()>
             _ => {}
         }
         match (cluster.apply(object, true).await, &id.namespace) {
-            (Err(Refusal { code: 404, .. }), Some(missing)) if *missing != cluster.namespace => {
+            (Err(ApiError { code: 404, .. }), Some(missing)) if *missing != cluster.namespace => {
                 bail!(
                     "the namespace {missing} does not exist, so it can hold no Role; create it, or pass --cluster-wide for a read-only ClusterRole"
                 )
             }
             // Our namespace, or the role that this binds, is yet to be made.
-            (Ok(_) | Err(Refusal { code: 404, .. }), _) => {}
+            (Ok(_) | Err(ApiError { code: 404, .. }), _) => {}
             (Err(refusal), _) => {
                 return Err(explain_rbac(refusal).context(format!("cannot apply {id}")));
             }

@@ -12,11 +12,9 @@ use serde_json::Value;
 use tokio::time::{Duration, Instant, sleep};
 
 use super::{
-    Connection,
-    cluster::{Cluster, Id, items, word},
+    cluster::{Cluster, Connection, Id, explain_rbac, items, word},
+    output::say,
     pods,
-    preflight::explain_rbac,
-    say,
 };
 use crate::config::Sources;
 

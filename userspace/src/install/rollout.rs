@@ -7,9 +7,10 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
 use super::{
-    cluster::{Cluster, Id, Refusal, word},
+    cluster::{ApiError, Cluster, Id, word},
     manifests::REVISION,
-    pods, say,
+    output::say,
+    pods,
 };
 
 /// How long a fault must last before it ends the wait.
@@ -71,7 +72,7 @@ impl<'a> Progress<'a> {
         }
     }
 
-    async fn look(&mut self, sets: &[Value]) -> Result<Snapshot, Refusal> {
+    async fn look(&mut self, sets: &[Value]) -> Result<Snapshot, ApiError> {
         let (cluster, mut snapshot) = (self.cluster, Snapshot::default());
         let namespace = Some(cluster.namespace.as_str());
         let all_pods = cluster.list("v1", "Pod", namespace, pods::TOWLINE).await?;

@@ -11,10 +11,8 @@ use serde_json::Value;
 use tokio::io::AsyncReadExt;
 
 use super::{
-    Connection,
-    cluster::{Cluster, Id, items, word},
+    cluster::{Cluster, Connection, Id, explain_rbac, items, word},
     pods,
-    preflight::explain_rbac,
 };
 use crate::status::{Health, Status};
 

@@ -15,7 +15,7 @@ use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair, P
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use time::OffsetDateTime;
 
-use super::write_atomically;
+use super::write::write_atomically;
 use crate::trust::{Certificate, pem};
 
 const DAY: i64 = 24 * 60 * 60;

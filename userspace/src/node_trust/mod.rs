@@ -6,12 +6,12 @@
 //! so the last one out removes it. The kernel releases the locks of a killed process.
 
 mod authority;
+mod write;
 
 use std::{
     collections::BTreeMap,
-    fs::{self, DirBuilder, File, Permissions},
-    io::Write,
-    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
+    fs::{self, DirBuilder, File},
+    os::unix::fs::{DirBuilderExt, MetadataExt},
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -19,6 +19,7 @@ use std::{
 use anyhow::Context;
 use authority::Authority;
 use rustls::ServerConfig;
+use write::write_atomically;
 
 use crate::{text, trust};
 
@@ -152,24 +153,6 @@ fn withdraw(path: &Path) {
         // This fails, as it should, while the folder holds someone else's files.
         let _ = path.parent().map(fs::remove_dir);
     }
-}
-
-/// The temporary name ends in neither `.crt` nor `.key`, which a runtime would pick up.
-fn write_atomically(path: &Path, content: &str, mode: u32) -> anyhow::Result<()> {
-    let temporary = path.with_extension("towline-new");
-    let write = || {
-        let _ = fs::remove_file(&temporary);
-        let mut file = File::options()
-            .write(true)
-            .create_new(true)
-            .mode(mode)
-            .open(&temporary)?;
-        file.set_permissions(Permissions::from_mode(mode))?;
-        file.write_all(content.as_bytes())?;
-        file.sync_all()?;
-        fs::rename(&temporary, path)
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
 }
 
 fn server_config(authority: &Authority) -> anyhow::Result<Arc<ServerConfig>> {

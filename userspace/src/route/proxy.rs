@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 
-use super::Origin;
+use super::origin::Origin;
 
 /// Which proxy a route uses.
 #[derive(Clone, Debug, PartialEq)]

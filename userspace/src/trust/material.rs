@@ -5,7 +5,9 @@ use std::{path::PathBuf, sync::Arc};
 use rustls::{InconsistentKeys, RootCertStore, pki_types::CertificateDer, sign::CertifiedKey};
 
 use super::{
-    Certificate, pem, provider,
+    certificate::Certificate,
+    crypto::provider,
+    pem,
     watched::{File, TrustError, Watched},
 };
 

@@ -1,6 +1,7 @@
 //! Whom a route trusts and what it presents: read from files, and reloaded when they change.
 
 mod certificate;
+mod crypto;
 mod material;
 pub mod pem;
 #[cfg(test)]
@@ -11,40 +12,21 @@ mod watched;
 use std::{
     collections::HashMap,
     sync::{
-        Arc, LazyLock, PoisonError, RwLock,
+        Arc, PoisonError, RwLock,
         atomic::{AtomicU64, Ordering},
     },
 };
 
 pub use certificate::Certificate;
+pub use crypto::provider;
 use material::{Bundle, Identity, SystemRoots};
-use rustls::{
-    ClientConfig, RootCertStore,
-    crypto::{CryptoProvider, ring},
-    sign::SingleCertAndKey,
-};
+use rustls::{ClientConfig, RootCertStore, sign::SingleCertAndKey};
 pub use verify::Refusal;
 use verify::Verifier;
 pub use watched::TrustError;
 use watched::Watched;
 
 use crate::{route::TrustFiles, text};
-
-/// ring, with AES-128-GCM first: it is the cheapest suite, and many servers honour that order.
-pub fn provider() -> &'static Arc<CryptoProvider> {
-    static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
-        #[expect(
-            deprecated,
-            reason = "ring has no post-quantum key exchange; see docs/security.md"
-        )]
-        let mut provider = ring::default_provider();
-        provider
-            .cipher_suites
-            .sort_by_key(|suite| !format!("{suite:?}").contains("AES_128_GCM"));
-        Arc::new(provider)
-    });
-    &PROVIDER
-}
 
 /// One generation of a route's TLS settings.
 pub struct Clients {

@@ -1,0 +1,49 @@
+//! Reads the single values that flags and the file share.
+
+use std::time::Duration;
+
+/// Reads a TCP port.
+pub fn parse_port(text: &str) -> Result<u16, String> {
+    let port = text.trim().parse().ok().filter(|&port| port != 0);
+    port.ok_or_else(|| "the port must be a number from 1 to 65535".into())
+}
+
+/// Reads `20s`, `1m 30s`, or a bare number of seconds.
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    let seconds = text.trim().parse().map(Duration::from_secs);
+    let duration = seconds
+        .ok()
+        .or_else(|| humantime::parse_duration(text.trim()).ok());
+    duration
+        .filter(|duration| duration.as_secs() <= 24 * 60 * 60)
+        .ok_or_else(|| format!("{text:?} is not a duration of up to a day, such as 20s or 5m"))
+}
+
+/// Like [`parse_duration`], where zero would fail every request.
+pub fn parse_timeout(text: &str) -> Result<Duration, String> {
+    Some(parse_duration(text)?)
+        .filter(|d| !d.is_zero())
+        .ok_or_else(|| "it must not be zero".into())
+}
+
+/// Reads the name of a namespace or Service, which ends up in API paths.
+pub fn parse_name(text: &str) -> Result<String, String> {
+    let name = text.trim();
+    let legal = |b: u8| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-';
+    if (1..=63).contains(&name.len()) && name.bytes().all(legal) && name.trim_matches('-') == name {
+        Ok(name.to_owned())
+    } else {
+        Err(format!(
+            "{text:?} is not a Kubernetes name: up to 63 lower-case letters, digits and -"
+        ))
+    }
+}
+
+/// Reads the name that a server's certificate must carry.
+pub fn parse_server_name(text: &str) -> Result<String, String> {
+    let name = text.trim().to_ascii_lowercase();
+    match rustls::pki_types::ServerName::try_from(name.as_str()) {
+        Ok(_) => Ok(name),
+        Err(_) => Err("a server name is a DNS name or IP address, with no scheme or port".into()),
+    }
+}
