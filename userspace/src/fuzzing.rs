@@ -2,12 +2,17 @@
 //! property tests call these. Not part of the stable interface.
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Method, header};
+use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 
 use crate::{
     config::Sources,
-    forward::{range::Span, redirect::Hop, rewrite::Rewriter},
-    route::{Backend, Origin, Proxy, Scheme, TlsSettings, guard},
+    forward::{
+        bearer_realm,
+        body::range::Span,
+        rewrite::Rewriter,
+        target::{Names, Server, Target},
+    },
+    route::{Backend, Origin, Proxy, Scheme, TlsSettings, Url, guard},
     trust::{Certificate, pem},
     upstream::{chunked::Dechunker, egress::NoProxy, http1::Head},
 };
@@ -21,6 +26,21 @@ pub(crate) fn registry() -> Backend {
         },
         TlsSettings::default(),
     )
+}
+
+pub(crate) fn names(registry: &Backend) -> Names<'_> {
+    Names {
+        port: 31999,
+        registry,
+        realm: None,
+    }
+}
+
+/// Where a redirect from the registry leads, if it may be followed.
+pub(crate) fn follow(location: &[u8]) -> Option<Target> {
+    let start = Target::new(Server::Registry, "/v2/a/blobs/b");
+    let next = start.redirected(StatusCode::FOUND, location, names(&registry()), false);
+    next.ok()
 }
 
 pub fn certificates(input: &[u8]) {
@@ -56,9 +76,8 @@ pub fn response_head(input: &[u8]) {
 }
 
 pub fn content_range(input: &[u8]) {
-    if let Some(mut span) = Span::parse(&String::from_utf8_lossy(input)) {
-        assert!(span.remaining() > Some(0));
-        assert_eq!(span.continue_with(span), Ok(0));
+    if let Some(Span { start, end, total }) = Span::parse(&String::from_utf8_lossy(input)) {
+        assert!(Some(start) < end && (total.is_none() || end <= total));
     }
 }
 
@@ -68,23 +87,19 @@ pub fn url(input: &[u8]) {
     if let Ok(origin) = text.parse::<Origin>() {
         assert_eq!(origin.to_string().parse(), Ok(origin));
     }
-    let start = Hop {
-        origin: None,
-        target: "/v2/a/blobs/b".into(),
-    };
-    if let Ok(Hop { origin, target }) = start.follow(input, &registry(), false) {
-        assert!(origin.is_none_or(|origin| origin.scheme == Scheme::Https));
-        assert!(target.starts_with('/') && target.bytes().all(|byte| byte > b' '));
+    if let Some(Target { server, path, .. }) = follow(input) {
+        assert!(!matches!(server, Server::Other(host) if host.origin.scheme == Scheme::Http));
+        assert!(path.starts_with('/') && path.bytes().all(|byte| byte.is_ascii_graphic()));
     }
 }
 
-/// A header changes only if it names the registry.
+/// A header changes only if it holds a URL, and no realm that a client could dial is left in it.
 pub fn rewriters(input: &[u8]) {
     let Ok(value) = HeaderValue::from_bytes(input) else {
         return;
     };
-    let names = [header::LOCATION, header::LINK, header::WWW_AUTHENTICATE];
-    let mut headers: HeaderMap = names
+    let concerned = [header::LOCATION, header::LINK, header::WWW_AUTHENTICATE];
+    let mut headers: HeaderMap = concerned
         .into_iter()
         .map(|name| (name, value.clone()))
         .collect();
@@ -93,16 +108,22 @@ pub fn rewriters(input: &[u8]) {
         host: "127.0.0.1".into(),
         port: 31999,
     };
-    Rewriter {
-        registry: &registry(),
-        realm: None,
+    let registry = registry();
+    let rewriter = Rewriter {
+        names: names(&registry),
         dialled: &dialled,
+        relays: true,
+        challenged: "/v2/",
+    };
+    if rewriter.apply(&mut headers).is_err() {
+        return;
     }
-    .apply(&mut headers);
-    let mentions = input
-        .windows(5)
-        .any(|window| window.eq_ignore_ascii_case(b"//reg"));
-    assert!(mentions || headers.values().all(|new| *new == value));
+    assert!(input.contains(&b'/') || headers.values().all(|new| *new == value));
+    let challenge = String::from_utf8_lossy(headers[header::WWW_AUTHENTICATE].as_bytes());
+    if let Some(realm) = bearer_realm(&challenge) {
+        let host = Url::parse(&realm).map(|url| guard::check_host(&url.origin.host));
+        assert_eq!(host, Ok(Err(guard::Forbidden::Loopback)));
+    }
 }
 
 /// No entry takes away from another.

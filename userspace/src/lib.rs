@@ -10,27 +10,31 @@ pub mod fuzzing;
 mod properties;
 
 mod cli;
+
 mod doctor;
 mod install;
 
-mod admin;
 mod daemon;
 
+mod admin;
 mod discovery;
-
 mod redirect;
+mod serve;
 
 mod forward;
 
+mod node_trust;
 mod upstream;
 
-mod node_trust;
+mod config;
+mod io;
+mod metrics;
+mod status;
 mod trust;
 
-mod config;
-mod metrics;
 mod route;
-mod status;
+
+mod problem;
 mod sys;
 mod text;
 

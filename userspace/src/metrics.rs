@@ -35,6 +35,7 @@ pub struct Metrics {
     blob_duration: ByRoute<Histogram>,
     in_flight: ByRoute<Gauge>,
     failures: ByRoute<Counter>,
+    failing: ByRoute<Gauge>,
     resumes: ByRoute<Counter>,
     retries: ByRoute<Counter>,
     held: ByRoute<Counter>,
@@ -82,7 +83,11 @@ impl Metrics {
             in_flight: register!("requests_in_flight", "Requests being served"),
             failures: register!(
                 "failures",
-                "Requests that towline failed or had to cut short"
+                "Requests that failed or were cut short, by towline or a server"
+            ),
+            failing: register!(
+                "route_failing",
+                "Whether `towline status` shows the route as failing"
             ),
             resumes: register!("resumes", "Broken or stalled bodies that were resumed"),
             retries: register!("retries", "Attempts after the first to reach an upstream"),
@@ -133,6 +138,7 @@ impl Metrics {
             blob_duration: self.blob_duration.get_or_create_owned(&route),
             in_flight: self.in_flight.get_or_create_owned(&route),
             failures: self.failures.get_or_create_owned(&route),
+            failing: self.failing.get_or_create_owned(&route),
             resumes: self.resumes.get_or_create_owned(&route),
             retries: self.retries.get_or_create_owned(&route),
             held: self.held.get_or_create_owned(&route),
@@ -195,6 +201,7 @@ pub struct RouteMetrics {
     pub blob_duration: Histogram,
     pub in_flight: Gauge,
     pub failures: Counter,
+    pub failing: Gauge,
     pub resumes: Counter,
     pub retries: Counter,
     pub held: Counter,
@@ -251,7 +258,7 @@ impl RouteMetrics {
                     .all
                     .expiry
                     .get_or_create(&self.labels("role", role))
-                    .set(time)
+                    .set(time);
             }
             None => _ = self.all.expiry.remove(&self.labels("role", role)),
         }
@@ -282,6 +289,7 @@ impl RouteMetrics {
         all.first_byte.remove(&route);
         all.blob_duration.remove(&route);
         all.in_flight.remove(&route);
+        all.failing.remove(&route);
         all.endpoints.remove(&route);
         for mode in ["proxy", "direct"] {
             all.redirects.remove(&self.labels("mode", mode));

@@ -3,18 +3,13 @@
 use base64::{Engine, prelude::BASE64_STANDARD};
 use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed};
 
-use crate::{
-    forward::{range::Span, redirect::Hop, rewrite::Rewriter},
-    fuzzing,
-    trust::pem,
-    upstream::egress::NoProxy,
-};
+use crate::{forward::rewrite::Rewriter, fuzzing, trust::pem, upstream::egress::NoProxy};
 
 const REST: &str = "/[a-zA-Z0-9%/._~+=&?,;:@|-]{0,40}";
 
 /// Text made of the pieces that the parsers look for.
 fn syntax() -> impl Strategy<Value = String> {
-    let pieces = "https://|//|reg|:|443|/|..|?|#|@|[|]|::1|<|>|\"|\\|=|,| |realm|bytes |-|*|.|0|9|é|\r\n|\n|;|\
+    let pieces = "https://|//|reg|:|443|/|..|?|#|@|[|]|::1|<|>|\"|\\|=|,| |realm|realm=\"https://|bytes |-|*|.|0|9|é|\r\n|\n|;|\
                   HTTP/1.1 200 OK\r\n|content-length: |-----BEGIN CERTIFICATE-----|-----END|routes|{|}";
     vec(select(pieces.split('|').collect::<Vec<_>>()), 0..14).prop_map(|pieces| pieces.concat())
 }
@@ -33,30 +28,21 @@ proptest! {
     #[test]
     fn rewriting_replaces_the_origin_and_no_other_byte(rest in REST, other in "[a-z<>=, ]{0,12}") {
         let (registry, dialled) = (fuzzing::registry(), "http://[::1]:7".parse().unwrap());
-        let rewriter = Rewriter { registry: &registry, realm: None, dialled: &dialled };
+        let rewriter = Rewriter { names: fuzzing::names(&registry), dialled: &dialled, relays: true, challenged: "/v2/" };
         let forms = |origin: &str| [
             format!("{origin}{rest}"),
             format!("<{origin}{rest}>; title=\"{other}\""),
             format!("Bearer scope=\"{other}\",realm=\"{origin}{rest}\""),
         ];
         let [url, link, challenge] = forms("https://reg");
-        let rewritten = [rewriter.url(&url).unwrap(), rewriter.link(&link), rewriter.challenge(&challenge, &mut None)];
+        let rewritten = [rewriter.url(&url).unwrap(), rewriter.link(&link), rewriter.challenge(&challenge, &mut Vec::new()).unwrap()];
         prop_assert_eq!(rewritten, forms("http://[::1]:7"));
     }
 
     #[test]
     fn a_storage_url_keeps_every_byte(rest in REST) {
-        let start = Hop { origin: None, target: "/".into() };
-        let hop = start.follow(format!("https://s3{rest}").as_bytes(), &fuzzing::registry(), false).unwrap();
-        prop_assert_eq!(hop.target, rest);
-    }
-
-    #[test]
-    fn a_continuation_is_accepted_only_if_it_holds_the_next_byte(next in 0..50_u64, first in 0..50_u64, len in 1..50_u64) {
-        let mut owed = Span { next, end: Some(100), total: Some(100) };
-        let offered = Span::parse(&format!("bytes {first}-{}/100", first + len - 1)).unwrap();
-        prop_assert_eq!(owed.continue_with(offered).ok(), (first..first + len).position(|byte| byte == next).map(|at| at as u64));
-        prop_assert_eq!(Span::parse(&format!("{}/100", owed.to_range())), Some(owed));
+        let target = fuzzing::follow(format!("https://s3{rest}").as_bytes()).unwrap();
+        prop_assert_eq!(target.path, rest);
     }
 
     #[test]

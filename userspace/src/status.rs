@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::route::Mode;
+use crate::{problem::Problem, route::Mode, text};
 
 /// Fields may be missing when the daemon and the command are of different releases.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -17,7 +17,29 @@ pub struct Status {
     pub waiting_for: Vec<String>,
     /// What an operator should know, though pulls may work.
     pub warnings: Vec<String>,
+    /// The same two lists, with cause and remedy apart.
+    pub waiting_for_details: Vec<Problem>,
+    pub warning_details: Vec<Problem>,
     pub routes: Vec<RouteStatus>,
+}
+
+impl Status {
+    pub fn reasons_to_wait(&self) -> Vec<Problem> {
+        details(&self.waiting_for_details, &self.waiting_for)
+    }
+
+    pub fn problems_to_know(&self) -> Vec<Problem> {
+        details(&self.warning_details, &self.warnings)
+    }
+}
+
+/// A daemon of an earlier release sends only the messages.
+fn details(problems: &[Problem], messages: &[String]) -> Vec<Problem> {
+    if problems.is_empty() {
+        messages.iter().map(Problem::caused_by).collect()
+    } else {
+        problems.to_vec()
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -29,6 +51,8 @@ pub struct RouteStatus {
     pub upstream: String,
     /// `namespace/name`, if it leads to a Service.
     pub service: Option<String>,
+    /// What precedes `/v2/` in the paths that manifests were last pulled from.
+    pub path_prefix: String,
     pub endpoints: Vec<EndpointStatus>,
     pub health: Health,
     pub in_flight: i64,
@@ -47,9 +71,9 @@ pub struct EndpointStatus {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Health {
-    /// The registry answered the last request.
+    /// Clients get what they ask for.
     Healthy,
-    /// It did not, or has no endpoints.
+    /// A pull has failed and none has got as far since, or there are no endpoints.
     Failing,
     /// No request has been forwarded yet.
     #[default]
@@ -61,4 +85,22 @@ pub enum Health {
 pub struct LastError {
     pub time: String,
     pub message: String,
+    /// The message, with cause and remedy apart.
+    #[serde(default)]
+    pub details: Option<Problem>,
+}
+
+impl LastError {
+    pub fn now(problem: &Problem) -> Self {
+        Self {
+            time: text::timestamp(text::now()),
+            message: text::one_line(&problem.to_string()),
+            details: Some(problem.clone()),
+        }
+    }
+
+    pub fn problem(&self) -> Problem {
+        let whole_message = || Problem::caused_by(&*self.message);
+        self.details.clone().unwrap_or_else(whole_message)
+    }
 }

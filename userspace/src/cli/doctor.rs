@@ -21,7 +21,7 @@ pub async fn show(args: &RunArgs, output: Output) -> anyhow::Result<bool> {
         steps.push(step);
     };
     doctor::examine(args.settings()?, &args.admin.address(), report).await?;
-    let ok = steps.iter().all(|step| step.verdict != Verdict::Fail);
+    let ok = !doctor::has_failed(&steps);
     if output == Output::Json {
         paint::print_json(&serde_json::json!({ "ok": ok, "steps": steps }));
     }

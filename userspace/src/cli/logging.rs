@@ -12,6 +12,16 @@ enum Format {
     Json,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum Level {
+    /// Problems alone
+    Warn,
+    /// Also the start, and changes to routes and files
+    Info,
+    /// Also each decision about a request: which address, and why a retry
+    Debug,
+}
+
 #[derive(Args)]
 pub struct LogArgs {
     /// The format of log lines
@@ -23,6 +33,17 @@ pub struct LogArgs {
         help_heading = "Observing"
     )]
     log_format: Format,
+
+    /// How much to log
+    #[arg(
+        long,
+        env = "TOWLINE_LOG_LEVEL",
+        value_enum,
+        ignore_case = true,
+        default_value = "info",
+        help_heading = "Observing"
+    )]
+    log_level: Level,
 
     /// Log each request, without its query or headers
     #[arg(long, env = "TOWLINE_ACCESS_LOG", value_parser = BoolishValueParser::new(), help_heading = "Observing")]
@@ -37,8 +58,13 @@ impl LogArgs {
         } else {
             LevelFilter::OFF
         };
+        let level = match self.log_level {
+            Level::Warn => LevelFilter::WARN,
+            Level::Info => LevelFilter::INFO,
+            Level::Debug => LevelFilter::DEBUG,
+        };
         let targets = Targets::new()
-            .with_target("towline", LevelFilter::INFO)
+            .with_target("towline", level)
             .with_target("access", access);
         let lines = tracing_subscriber::fmt::layer()
             .with_writer(std::io::stderr)

@@ -18,9 +18,13 @@ pub struct RunArgs {
     #[command(flatten)]
     pub routes: RouteArgs,
 
-    /// How long a request may wait for its registry before a 503 [default: 20s]
+    /// How long a request may wait for a registry that is away or busy [default: 20s]
     #[arg(long, env = "TOWLINE_HOLD_TIMEOUT", value_name = "D", value_parser = config::parse_timeout, help_heading = "Routes")]
     hold_timeout: Option<Duration>,
+
+    /// How long a registry that has a request may take to answer [default: 5m, or the hold timeout if longer]
+    #[arg(long, env = "TOWLINE_ANSWER_TIMEOUT", value_name = "D", value_parser = config::parse_timeout, help_heading = "Routes")]
+    answer_timeout: Option<Duration>,
 
     /// How long a blob may stand still before it is resumed [default: 15s]
     #[arg(long, env = "TOWLINE_STALL_TIMEOUT", value_name = "D", value_parser = config::parse_timeout, help_heading = "Routes")]
@@ -238,6 +242,7 @@ impl RunArgs {
     pub fn settings(&self) -> Result<Settings, ConfigError> {
         let mut defaults = Policy::default();
         defaults.hold_timeout = self.hold_timeout.unwrap_or(defaults.hold_timeout);
+        defaults.answer_timeout = self.answer_timeout;
         defaults.stall_timeout = self.stall_timeout.unwrap_or(defaults.stall_timeout);
         Ok(Settings {
             sources: self

@@ -41,6 +41,7 @@ struct Entry {
     proxy: Option<String>,
     parallel_ranges: Option<String>,
     hold_timeout: Option<String>,
+    answer_timeout: Option<String>,
     stall_timeout: Option<String>,
 }
 
@@ -266,6 +267,7 @@ impl Reader<'_> {
             "proxy": proxy by str::parse;
             "parallelRanges": parallel_ranges by parse_parallel_ranges;
             "holdTimeout": hold_timeout by parse_timeout;
+            "answerTimeout": answer_timeout by |text| parse_timeout(text).map(Some);
             "stallTimeout": stall_timeout by parse_timeout;
         }
         policy.mode = entry.mode.unwrap_or(policy.mode);

@@ -1,6 +1,6 @@
 //! `towline run`: start-up order, the control loop, and the drain.
 
-mod live;
+mod active;
 mod table;
 
 use std::{
@@ -22,10 +22,10 @@ use crate::{
     admin,
     config::{ConfigError, Sources},
     discovery::{Checked, Discovery},
-    forward::Workers,
     metrics::Metrics,
     node_trust::NodeTrust,
     redirect::{self, Redirect},
+    serve::Workers,
     status::Status,
     sys,
     trust::TrustStore,
@@ -66,10 +66,7 @@ impl Inputs {
         Ok(Self {
             checked,
             trust,
-            network: Arc::new(Network {
-                egress,
-                ..Network::default()
-            }),
+            network: Arc::new(Network::new(egress)),
         })
     }
 }
@@ -85,7 +82,8 @@ impl Shared {
 
 impl admin::Subject for Shared {
     fn waiting_for(&self) -> Vec<String> {
-        self.lock().waiting_for()
+        let reasons = self.lock().waiting_for();
+        reasons.iter().map(ToString::to_string).collect()
     }
 
     fn status(&self) -> Status {

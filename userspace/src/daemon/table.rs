@@ -2,22 +2,24 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::{Arc, PoisonError},
+    sync::Arc,
 };
 
 use tokio::task::JoinSet;
 
-use super::live::{Finding, Live};
+use super::active::{ActiveRoute, Finding};
 use crate::{
     discovery::Desired,
-    forward::{Forwarder, Listener, Plan, Workers},
+    forward::{Forwarder, Plan},
     metrics::Metrics,
     node_trust::NodeTrust,
+    problem::Problem,
     redirect::Redirect,
-    route::{Backend, Mode, Route},
+    route::{Mode, Route},
+    serve::{Frontend, Listener, Workers},
     status::Status,
     trust::{TrustError, TrustStore},
-    upstream::{Network, Peer},
+    upstream::Network,
 };
 
 pub struct Table {
@@ -27,19 +29,19 @@ pub struct Table {
     network: Arc<Network>,
     workers: Arc<Workers>,
     metrics: Arc<Metrics>,
-    live: BTreeMap<u16, Live>,
+    active: BTreeMap<u16, ActiveRoute>,
     phase: Phase,
     /// Present warnings, by who reports them.
-    warnings: BTreeMap<&'static str, BTreeSet<String>>,
+    warnings: BTreeMap<&'static str, BTreeSet<Problem>>,
     /// The routes whose certificate could not be published.
-    unpublished: BTreeMap<u16, String>,
-    attach_error: Option<String>,
+    unpublished: BTreeMap<u16, Problem>,
+    attach_error: Option<Problem>,
 }
 
 #[derive(PartialEq)]
 enum Phase {
     /// Waiting for these things before the first complete set of routes.
-    Syncing(Vec<String>),
+    Syncing(Vec<Problem>),
     Synced,
     Draining,
 }
@@ -65,8 +67,8 @@ impl Table {
             network,
             workers,
             metrics,
-            live: BTreeMap::new(),
-            phase: Phase::Syncing(vec!["the routes".into()]),
+            active: BTreeMap::new(),
+            phase: Phase::Syncing(vec![Problem::caused_by("the routes")]),
             warnings: BTreeMap::new(),
             unpublished: BTreeMap::new(),
             attach_error: None,
@@ -86,50 +88,59 @@ impl Table {
     ) {
         match self.phase {
             // Pulls in flight still want current endpoints, but nothing new opens.
-            Phase::Draining => routes.retain(|port, _| self.live.contains_key(port)),
-            Phase::Syncing(_) if !unsynced.is_empty() => self.phase = Phase::Syncing(unsynced),
+            Phase::Draining => routes.retain(|port, _| self.active.contains_key(port)),
+            Phase::Syncing(_) if !unsynced.is_empty() => {
+                let reason = |(name, why): (String, Problem)| {
+                    why.prefixed(format_args!("the first list of the namespace {name}:"))
+                };
+                self.phase = Phase::Syncing(unsynced.into_iter().map(reason).collect());
+            }
             _ => self.phase = Phase::Synced,
         }
         let mut ports_changed = false;
         for (port, gone) in self
-            .live
+            .active
             .extract_if(.., |port, _| !routes.contains_key(port))
         {
             if let Some(ebpf) = self.redirect.ebpf() {
                 ebpf.maps.remove(port);
             }
-            gone.forwarder.close();
-            gone.forwarder.metrics.retire();
+            gone.frontend.close();
+            gone.frontend.forwarder.metrics.retire();
             ports_changed = true;
             tracing::info!("route {port}: released");
         }
-        *self
-            .network
-            .routed
-            .write()
-            .unwrap_or_else(PoisonError::into_inner) = routes.keys().copied().collect();
+        *self.network.routed.write() = routes.keys().copied().collect();
 
         for (port, route) in routes {
             if route.policy.mode == Mode::Direct && self.redirect.ebpf().is_none() {
-                warnings.push(format!(
-                    "route {port}: `mode: direct` needs eBPF; forwarding instead"
-                ));
+                let cause =
+                    format!("route {port}: `mode: direct` needs eBPF, so the forwarder serves it");
+                warnings.push(Problem::new(cause, "use eBPF, or `mode: proxy`"));
             }
-            if self.live.get(&port).is_some_and(|live| live.route == route) {
+            if self
+                .active
+                .get(&port)
+                .is_some_and(|active| active.route == route)
+            {
                 continue;
             }
-            match (self.plan(&route), self.live.get_mut(&port)) {
-                (Ok(plan), Some(live)) => {
-                    live.forwarder.plan.send_replace(Arc::new(plan));
-                    live.route = route;
-                    live.check_soon();
+            match (self.plan(&route), self.active.get_mut(&port)) {
+                (Ok(plan), Some(active)) => {
+                    active.frontend.forwarder.set_plan(plan);
+                    active.route = route;
+                    active.check_soon();
                 }
                 (Ok(plan), None) => {
-                    let forwarder = Forwarder::new(port, plan, self.metrics.route(port));
-                    self.live.insert(port, Live::new(route, forwarder));
+                    let forwarder = Forwarder::new(plan, self.metrics.route(port));
+                    let tls = self.node_trust.as_ref().map(NodeTrust::server);
+                    let frontend = Frontend::new(forwarder, tls);
+                    self.active.insert(port, ActiveRoute::new(route, frontend));
                     ports_changed = true;
                 }
-                (Err(error), _) => warnings.push(format!("route {port}: {error}")),
+                (Err(error), _) => {
+                    warnings.push(error.to_problem().prefixed(format_args!("route {port}:")));
+                }
             }
         }
         self.report("discovery", warnings);
@@ -139,32 +150,9 @@ impl Table {
     }
 
     fn plan(&mut self, route: &Route) -> Result<Plan, TrustError> {
-        let old = self
-            .live
-            .get(&route.port)
-            .map(|live| live.forwarder.current());
-        let mut peer = |backend: &Backend, old: Option<&Peer>| {
-            let trust = self.trust.get(&backend.tls.files)?;
-            let learnt = old.map(|old| old.endpoints.clone()).unwrap_or_default();
-            Ok(Peer::new(
-                backend.clone(),
-                trust,
-                &route.policy.proxy,
-                learnt,
-                self.network.clone(),
-            ))
-        };
-        let old_realm = old.as_ref().and_then(|old| old.realm.as_ref());
-        Ok(Plan {
-            registry: peer(&route.registry, old.as_ref().map(|old| &old.registry))?,
-            realm: route
-                .realm
-                .as_ref()
-                .map(|realm| peer(realm, old_realm))
-                .transpose()?,
-            policy: route.policy.clone(),
-            server: self.node_trust.as_ref().map(NodeTrust::server),
-        })
+        let previous = self.active.get(&route.port);
+        let previous = previous.map(|active| active.frontend.forwarder.plan());
+        Plan::new(route, previous.as_deref(), &mut self.trust, &self.network)
     }
 
     /// Starts the checks that are due.
@@ -174,20 +162,16 @@ impl Table {
         if self.phase == Phase::Draining || findings.len() > AT_ONCE / 2 {
             return;
         }
-        let routed = self
-            .network
-            .routed
-            .read()
-            .unwrap_or_else(PoisonError::into_inner);
-        let waits = |live: &Live| {
-            live.listeners.is_empty() && self.unpublished.contains_key(&live.route.port)
+        let routed = self.network.routed.read();
+        let waits = |active: &ActiveRoute| {
+            active.listeners.is_empty() && self.unpublished.contains_key(&active.route.port)
         };
         let due = self
-            .live
+            .active
             .values_mut()
-            .filter(|live| !waits(live))
-            .filter_map(|live| {
-                live.check(&mut self.redirect, &self.workers, &|port| {
+            .filter(|active| !waits(active))
+            .filter_map(|active| {
+                active.check(&mut self.redirect, &self.workers, &|port| {
                     routed.contains(&port)
                 })
             });
@@ -197,12 +181,12 @@ impl Table {
     }
 
     pub fn conclude(&mut self, finding: &Finding) {
-        if let Some(live) = self
-            .live
+        if let Some(active) = self
+            .active
             .get_mut(&finding.port)
             .filter(|_| self.phase != Phase::Draining)
         {
-            live.conclude(finding, &mut self.redirect);
+            active.conclude(finding, &mut self.redirect);
         }
     }
 
@@ -218,7 +202,7 @@ impl Table {
             .ebpf()
             .filter(|_| self.phase != Phase::Draining)
         {
-            self.attach_error = ebpf.attach().err().map(|error| format!("{error:#}"));
+            self.attach_error = ebpf.attach().err().map(|error| Problem::of(&error));
             self.report("attach", self.attach_error.clone());
         }
     }
@@ -228,26 +212,16 @@ impl Table {
             return;
         };
         let (ports, before): (Vec<u16>, _) =
-            (self.live.keys().copied().collect(), node_trust.server());
+            (self.active.keys().copied().collect(), node_trust.server());
         self.unpublished = node_trust.sync(&ports).unwrap_or_else(|error| {
             ports
                 .iter()
-                .map(|&port| (port, format!("{error:#}")))
+                .map(|&port| (port, Problem::of(&error)))
                 .collect()
         });
         if !Arc::ptr_eq(&before, &node_trust.server()) {
-            for route in self
-                .live
-                .values()
-                .map(|live| live.route.clone())
-                .collect::<Vec<_>>()
-            {
-                if let Ok(plan) = self.plan(&route) {
-                    self.live[&route.port]
-                        .forwarder
-                        .plan
-                        .send_replace(Arc::new(plan));
-                }
+            for active in self.active.values() {
+                active.frontend.set_tls(node_trust.server());
             }
         }
         self.report(
@@ -261,13 +235,13 @@ impl Table {
     }
 
     /// Replaces one reporter's warnings, and logs those that are new.
-    fn report(&mut self, reporter: &'static str, warnings: impl IntoIterator<Item = String>) {
+    fn report(&mut self, reporter: &'static str, warnings: impl IntoIterator<Item = Problem>) {
         let (old, new) = (
             self.warnings.entry(reporter).or_default(),
             BTreeSet::from_iter(warnings),
         );
         for warning in new.difference(old) {
-            tracing::warn!("{}", crate::text::one_line(warning));
+            tracing::warn!("{}", crate::text::one_line(&warning.to_string()));
         }
         *old = new;
     }
@@ -278,10 +252,12 @@ impl Table {
         if let Some(ebpf) = self.redirect.ebpf() {
             ebpf.detach();
         }
-        self.live.values().for_each(|live| live.forwarder.close());
-        self.live
+        self.active
+            .values()
+            .for_each(|active| active.frontend.close());
+        self.active
             .values_mut()
-            .flat_map(|live| std::mem::take(&mut live.listeners))
+            .flat_map(|active| std::mem::take(&mut active.listeners))
             .collect()
     }
 
@@ -291,19 +267,21 @@ impl Table {
     }
 
     /// What keeps this instance from being ready. No registry has to be up.
-    pub fn waiting_for(&self) -> Vec<String> {
+    pub fn waiting_for(&self) -> Vec<Problem> {
         let mut reasons = match &self.phase {
             Phase::Syncing(reasons) => reasons.clone(),
             Phase::Synced => Vec::new(),
-            Phase::Draining => return vec!["pulls in flight to finish, to shut down".into()],
+            Phase::Draining => {
+                return vec![Problem::caused_by(
+                    "pulls in flight to finish, to shut down",
+                )];
+            }
         };
         reasons.extend(self.attach_error.clone());
-        reasons.extend(self.live.iter().filter_map(|(port, live)| {
-            let problem = live.problem.as_ref()?;
-            Some(format!(
-                "route {port}: {}",
-                self.unpublished.get(port).unwrap_or(problem)
-            ))
+        reasons.extend(self.active.iter().filter_map(|(port, active)| {
+            let problem = active.problem.as_ref()?;
+            let problem = self.unpublished.get(port).unwrap_or(problem).clone();
+            Some(problem.prefixed(format_args!("route {port}:")))
         }));
         reasons
     }
@@ -318,17 +296,21 @@ impl Table {
             .ebpf()
             .into_iter()
             .flat_map(|ebpf| ebpf.cgroups());
+        let warnings: Vec<_> = self.warnings.values().flatten().cloned().collect();
+        let messages = |problems: &[Problem]| problems.iter().map(ToString::to_string).collect();
         let status = Status {
             version: crate::VERSION.into(),
             cgroups: cgroups.map(|path| path.display().to_string()).collect(),
             redirect: self.redirect.name().into(),
             ready: waiting_for.is_empty(),
-            waiting_for,
-            warnings: self.warnings.values().flatten().cloned().collect(),
+            waiting_for: messages(&waiting_for),
+            warnings: messages(&warnings),
+            waiting_for_details: waiting_for,
+            warning_details: warnings,
             routes: self
-                .live
+                .active
                 .values()
-                .map(|live| live.status(&mut self.redirect, expiry))
+                .map(|active| active.status(&mut self.redirect, expiry))
                 .collect(),
         };
         self.metrics.ready.set(status.ready.into());

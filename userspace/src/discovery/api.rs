@@ -4,18 +4,18 @@ use std::time::Duration;
 
 use kube::{Client, Config};
 
-use crate::{text, upstream::egress::NoProxy};
+use crate::{problem::Problem, text, upstream::egress::NoProxy};
 
-pub fn client(mut config: Config, read_timeout: Duration) -> Result<Client, String> {
+pub fn client(mut config: Config, read_timeout: Duration) -> Result<Client, Problem> {
     config.connect_timeout = Some(Duration::from_secs(10));
     config.read_timeout = Some(read_timeout);
     config.proxy_url = proxy(&config, &NoProxy::read(|name| std::env::var(name).ok()))?;
-    Client::try_from(config).map_err(|error| text::explain(&error))
+    Client::try_from(config).map_err(|error| Problem::caused_by(text::explain(&error)))
 }
 
 /// kube exempts no subdomain of a bare domain, wants a scheme, and quotes the URL, password and
 /// all, when it does not know the scheme.
-fn proxy(config: &Config, exempt: &NoProxy) -> Result<Option<http::Uri>, String> {
+fn proxy(config: &Config, exempt: &NoProxy) -> Result<Option<http::Uri>, Problem> {
     let server = &config.cluster_url;
     let host = server
         .host()
@@ -32,8 +32,10 @@ fn proxy(config: &Config, exempt: &NoProxy) -> Result<Option<http::Uri>, String>
         None => format!("http://{url}").parse().ok(),
     };
     usable.map(Some).ok_or_else(|| {
-        "the proxy's URL must start with http:// or https://; or add the API server to NO_PROXY"
-            .into()
+        Problem::new(
+            "the proxy's URL must start with http:// or https://",
+            "mend it, or add the API server to NO_PROXY",
+        )
     })
 }
 
@@ -56,6 +58,7 @@ mod tests {
         assert!(
             !via("socks5://ann:hunter2@proxy", "")
                 .unwrap_err()
+                .to_string()
                 .contains("hunter2")
         );
     }

@@ -7,6 +7,8 @@ use std::{
 
 use k8s_openapi::api::{core::v1 as core, discovery::v1 as discovery};
 
+use crate::problem::Problem;
+
 #[derive(Clone, Debug, Default)]
 pub struct Namespace {
     pub services: Listing<Service>,
@@ -21,7 +23,7 @@ pub struct Listing<T> {
     pub synced: bool,
     /// Whether RBAC denies listing or watching them at present.
     pub forbidden: bool,
-    pub problem: Option<String>,
+    pub problem: Option<Problem>,
 }
 
 impl<T> Listing<T> {

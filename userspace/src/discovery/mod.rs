@@ -13,6 +13,7 @@ use watch::Watch;
 
 use crate::{
     config::{Config, ConfigError, Sources},
+    problem::Problem,
     trust::{Trust, TrustStore},
 };
 
@@ -87,11 +88,12 @@ impl Discovery {
             &self.checked.config,
             states.iter().map(|(name, state)| (*name, &**state)),
         );
-        desired.warnings.extend(
-            self.broken
-                .iter()
-                .map(|error| format!("{error}; keeping the last good config")),
-        );
+        if let Some(error) = &self.broken {
+            let cause = format!("{error} (keeping the last good config)");
+            desired
+                .warnings
+                .push(Problem::new(cause, "mend the file, no restart needed"));
+        }
         desired
     }
 

@@ -10,6 +10,7 @@ use towline_common::MAX_ROUTES;
 use super::cluster::{Namespace, Port, Service, Slice};
 use crate::{
     config::{Config, Location, ServiceRef, Target},
+    problem::Problem,
     route::{Addresses, Backend, Origin, Route, Scheme, TlsSettings, guard},
 };
 
@@ -17,8 +18,8 @@ use crate::{
 pub struct Desired {
     pub routes: BTreeMap<u16, Route>,
     /// The namespaces that have not been listed yet, each with the reason.
-    pub unsynced: Vec<String>,
-    pub warnings: Vec<String>,
+    pub unsynced: BTreeMap<String, Problem>,
+    pub warnings: Vec<Problem>,
     /// The endpoints that are on this node.
     pub local: BTreeSet<IpAddr>,
 }
@@ -38,27 +39,22 @@ pub fn resolve<'a>(
                 .problem
                 .as_ref()
                 .or(state.slices.problem.as_ref());
-            let why = why.map_or("no answer yet", String::as_str);
-            desired
-                .unsynced
-                .push(format!("the first list of the namespace {name}: {why}"));
+            let why = why
+                .cloned()
+                .unwrap_or_else(|| Problem::caused_by("no answer yet"));
+            desired.unsynced.insert((*name).to_owned(), why);
         }
         desired
             .local
             .extend(state.slices.items.values().flat_map(|slice| &slice.local));
         desired.warnings.extend(state.services.problem.clone());
-        let instead = if state.slices.forbidden {
-            "; using ClusterIPs instead"
-        } else {
-            ""
-        };
-        desired.warnings.extend(
-            state
-                .slices
-                .problem
-                .as_ref()
-                .map(|problem| format!("{problem}{instead}")),
-        );
+        if let Some(problem) = state.slices.problem.clone() {
+            desired.warnings.push(if state.slices.forbidden {
+                problem.noting("using ClusterIPs instead")
+            } else {
+                problem
+            });
+        }
     }
 
     let Desired {
@@ -95,7 +91,8 @@ pub fn resolve<'a>(
                     continue;
                 }
                 if routes.len() >= MAX_ROUTES as usize {
-                    warnings.push(format!("{source} gets no route: the limit is {MAX_ROUTES}"));
+                    let cause = format!("{source} gets no route: the limit is {MAX_ROUTES}");
+                    warnings.push(Problem::new(cause, "discover fewer NodePorts"));
                     continue;
                 }
                 let registry = view.backend(name, service, exposed, entry.tls.as_ref(), warnings);
@@ -142,14 +139,14 @@ impl<'a> View<'a> {
         &self,
         wanted: &ServiceRef,
         tls: Option<&TlsSettings>,
-        warnings: &mut Vec<String>,
+        warnings: &mut Vec<Problem>,
     ) -> Backend {
         let ServiceRef {
             namespace,
             name,
             port,
         } = wanted;
-        let missing = |why: String| Backend {
+        let missing = |why: Problem| Backend {
             addresses: Addresses::Missing(why),
             service: Some(format!("{namespace}/{name}")),
             ..Backend::at(
@@ -161,7 +158,7 @@ impl<'a> View<'a> {
         let Some(service) = services.items.get(name) else {
             return missing(match &services.problem {
                 Some(problem) if !services.synced => problem.clone(),
-                _ => format!("the Service {namespace}/{name} does not exist"),
+                _ => Problem::caused_by(format!("the Service {namespace}/{name} does not exist")),
             });
         };
         let matches = |p: &&Port| {
@@ -176,10 +173,11 @@ impl<'a> View<'a> {
             .iter()
             .map(|p| format!("{} {}", p.name, p.number))
             .collect();
-        let problem = format!(
+        let cause = format!(
             "`service.port` must name one TCP port of the Service {namespace}/{name}, which has [{}]",
             offered.join(", ")
         );
+        let problem = Problem::new(cause, "give one of those");
         warnings.push(problem.clone());
         missing(problem)
     }
@@ -210,7 +208,7 @@ impl<'a> View<'a> {
         service: &Service,
         port: &Port,
         tls: Option<&TlsSettings>,
-        warnings: &mut Vec<String>,
+        warnings: &mut Vec<Problem>,
     ) -> Backend {
         let namespace = self.name;
         let mut endpoints: Vec<SocketAddr> = if self.state.slices.forbidden {
@@ -231,8 +229,13 @@ impl<'a> View<'a> {
                 .collect()
         };
         endpoints.retain(|endpoint| {
-            let refuse = |why| format!("ignoring the endpoint {endpoint} of the Service {namespace}/{name}, which is {why}");
-            guard::check(endpoint.ip()).map_err(|why| warnings.push(refuse(why))).is_ok()
+            let Err(why) = guard::check(endpoint.ip()) else {
+                return true;
+            };
+            warnings.push(Problem::caused_by(format!(
+                "ignoring the endpoint {endpoint} of the Service {namespace}/{name}, which is {why}"
+            )));
+            false
         });
         let primary_is_v6 = service.cluster_ips.first().is_some_and(IpAddr::is_ipv6);
         endpoints.sort_by_key(|endpoint| (endpoint.is_ipv6() != primary_is_v6, *endpoint));
@@ -250,9 +253,8 @@ impl<'a> View<'a> {
             aliases: hosts.map(|host| (host, port.number)).collect(),
             tls: tls.cloned().unwrap_or_default(),
             addresses: if endpoints.is_empty() {
-                Addresses::Missing(format!(
-                    "the Service {namespace}/{name} has no ready endpoints"
-                ))
+                let cause = format!("the Service {namespace}/{name} has no ready endpoints");
+                Addresses::Missing(Problem::caused_by(cause))
             } else {
                 Addresses::Endpoints(endpoints)
             },
@@ -357,7 +359,9 @@ mod tests {
             &namespace(&[]),
         );
         assert!(
-            desired.warnings[0].ends_with("which has [http 80, https 443]"),
+            desired.warnings[0]
+                .cause
+                .ends_with("which has [http 80, https 443]"),
             "{desired:?}"
         );
     }

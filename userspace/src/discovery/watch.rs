@@ -21,7 +21,7 @@ use serde::de::DeserializeOwned;
 use tokio::{sync::Notify, task::JoinSet, time::Instant};
 
 use super::cluster::{Listing, Namespace};
-use crate::text;
+use crate::{problem::Problem, text};
 
 /// How long one watch request lasts. A silently lost connection is noticed soon after.
 const WATCH_SECONDS: u32 = 60;
@@ -96,7 +96,7 @@ enum Ending {
     /// The API server no longer has our position, which is routine.
     Expired,
     Forbidden,
-    Failed(String),
+    Failed(Problem),
 }
 
 /// kube's own backoff starts over with every list, so it never slows down while lists fail.
@@ -113,14 +113,11 @@ async fn follow<K: Watchable, T: From<K>>(shared: Arc<Shared>, pick: Pick<T>) {
             Ending::Expired => {}
             Ending::Forbidden => {
                 listing.forbidden = true;
-                listing.problem = Some(format!(
-                    "403 Forbidden: towline's service account needs a Role in the namespace \
-                     {namespace} with {{apiGroups: [\"{}\"], resources: [{plural}], verbs: [list, watch]}}",
-                    K::group(&())
-                ));
+                listing.problem = Some(missing_role::<K>(namespace));
             }
             Ending::Failed(why) => {
-                listing.problem = Some(format!("cannot watch {plural} in {namespace}, keeping the last known: {why}"));
+                let what = format!("cannot watch {plural} in {namespace}, keeping the last known:");
+                listing.problem = Some(why.prefixed(what));
             }
         });
         // Jitter keeps the nodes of a cluster from returning all at once.
@@ -128,6 +125,17 @@ async fn follow<K: Watchable, T: From<K>>(shared: Arc<Shared>, pick: Pick<T>) {
         tokio::time::sleep(pause * (500 + jitter) / 1000).await;
         pause = (pause * 2).min(LONGEST_PAUSE);
     }
+}
+
+fn missing_role<K: Watchable>(namespace: &str) -> Problem {
+    let (group, plural) = (K::group(&()), K::plural(&()));
+    Problem::new(
+        format!("403 Forbidden for the {plural} in {namespace}"),
+        format!(
+            "towline's service account needs a Role in the namespace {namespace} with \
+             {{apiGroups: [\"{group}\"], resources: [{plural}], verbs: [list, watch]}}"
+        ),
+    )
 }
 
 /// Lists and watches until something fails. A new client each time takes up a rotated CA or token.
@@ -180,9 +188,10 @@ async fn session<K: Watchable, T: From<K>>(
     }
 }
 
-async fn client() -> Result<Client, String> {
+async fn client() -> Result<Client, Problem> {
     let mut config = kube::Config::infer().await.map_err(|_| {
-        "found neither a pod's service account nor a usable kubeconfig; set KUBECONFIG".to_owned()
+        let cause = "found neither a pod's service account nor a usable kubeconfig";
+        Problem::new(cause, "set KUBECONFIG")
     })?;
 
     config.default_retry = false;
@@ -196,14 +205,14 @@ fn ending(error: &watcher::Error) -> Ending {
     | E::WatchStartFailed(kube::Error::Api(status))
     | E::WatchFailed(kube::Error::Api(status))) = error
     else {
-        return Ending::Failed(text::explain(error));
+        return Ending::Failed(Problem::caused_by(text::explain(error)));
     };
     match status.code {
         410 => Ending::Expired,
         403 => Ending::Forbidden,
-        code => Ending::Failed(format!(
+        code => Ending::Failed(Problem::caused_by(format!(
             "the API server answered {code}: {}",
             text::one_line(&status.message)
-        )),
+        ))),
     }
 }

@@ -2,76 +2,40 @@
 
 mod loopback;
 mod node;
-mod upstream;
+mod reach;
+mod registry;
+mod step;
 
-use std::time::Duration;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    sync::Arc,
+};
 
 use futures_util::{StreamExt, stream};
-use serde::Serialize;
+use node::Node;
+use step::PATIENCE;
+pub use step::{Step, Verdict, has_failed};
 
 use crate::{
     admin,
     daemon::{Inputs, Settings},
     discovery::{Desired, Discovery},
-    status::Status,
-    text,
-    upstream::Peer,
+    forward::{Forwarder, Plan},
+    metrics::Metrics,
+    status::{Health, RouteStatus, Status},
 };
 
-/// How long one step may wait for an answer.
-const PATIENCE: Duration = Duration::from_secs(3);
+/// How many routes are examined at a time.
+const AT_ONCE: usize = 16;
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Verdict {
-    Ok,
-    /// Pulls can work, but someone should know.
-    Warn,
-    Fail,
-}
-
-#[derive(Serialize)]
-pub struct Step {
-    pub route: Option<u16>,
-    #[serde(rename = "step")]
-    pub name: &'static str,
-    pub verdict: Verdict,
-    pub detail: String,
-    pub remedy: Option<String>,
-}
-
-impl Step {
-    fn ok(step: &'static str, detail: impl AsRef<str>) -> Self {
-        Self {
-            route: None,
-            name: step,
-            verdict: Verdict::Ok,
-            detail: text::one_line(detail.as_ref()),
-            remedy: None,
-        }
-    }
-
-    /// towline's errors end in their remedy, after a semicolon. `otherwise` is for those that don't.
-    fn bad(
-        verdict: Verdict,
-        step: &'static str,
-        problem: impl AsRef<str>,
-        otherwise: &str,
-    ) -> Self {
-        let (detail, remedy) = problem
-            .as_ref()
-            .split_once("; ")
-            .unwrap_or((problem.as_ref(), otherwise));
-        Self {
-            verdict,
-            remedy: Some(text::one_line(remedy)),
-            ..Self::ok(step, detail)
-        }
-    }
-
-    fn fail(step: &'static str, problem: impl AsRef<str>, otherwise: &str) -> Self {
-        Self::bad(Verdict::Fail, step, problem, otherwise)
-    }
+/// What is known of one port.
+#[derive(Default)]
+struct Subject<'a> {
+    /// If doctor's own flags give it a route.
+    forwarder: Option<Arc<Forwarder>>,
+    /// If the daemon serves it.
+    served: Option<&'a RouteStatus>,
 }
 
 /// Hands each step to `report` as soon as it is known.
@@ -87,119 +51,117 @@ pub async fn examine(
     } = Inputs::read(&settings.sources)?;
     let daemon = admin.status().ok();
     let node = node::examine(&settings, daemon.as_ref(), &mut report);
-    describe_daemon(daemon.as_ref())
-        .into_iter()
-        .for_each(&mut report);
+    describe_daemon(daemon.as_ref(), &mut report);
 
     let desired = discover(Discovery::start(settings.sources, checked)).await;
-    for problem in &desired.unsynced {
-        let cause = problem
-            .split_once(": ")
-            .map_or(problem.as_str(), |(_, cause)| cause);
-        report(Step::fail(
-            "discovery",
-            cause,
-            "check the API server, and grant what it refuses",
-        ));
-    }
-    for warning in desired.warnings.iter().filter(|warning| {
-        !desired
-            .unsynced
-            .iter()
-            .any(|known| known.ends_with(*warning))
-    }) {
-        report(Step::bad(
-            Verdict::Warn,
-            "discovery",
-            warning,
-            "check the Service",
-        ));
-    }
+    describe_discovery(&desired, &mut report);
 
     // Without routes of its own, doctor still tries the daemon's from the outside.
-    let served: Vec<_> = daemon
-        .iter()
-        .flat_map(|status| &status.routes)
-        .map(|route| route.port)
-        .collect();
-    let mut routes: std::collections::BTreeMap<_, _> =
-        served.iter().map(|&port| (port, None)).collect();
-    for (port, route) in &desired.routes {
-        let trust = trust.get(&route.registry.tls.files)?;
-        let peer = Peer::new(
-            route.registry.clone(),
-            trust,
-            &route.policy.proxy,
-            <_>::default(),
-            network.clone(),
-        );
-        routes.insert(*port, Some(peer));
+    let mut subjects: BTreeMap<u16, Subject> = BTreeMap::new();
+    for route in daemon.iter().flat_map(|status| &status.routes) {
+        subjects.entry(route.port).or_default().served = Some(route);
     }
-    if routes.is_empty() {
-        report(Step::bad(
-            Verdict::Warn,
-            "routes",
-            "there are none yet",
-            "give the flags of `towline run`, or wait for a NodePort to appear",
-        ));
+    let metrics = Metrics::new("doctor");
+    for (port, mut route) in desired.routes {
+        route.policy.hold_timeout = 2 * PATIENCE;
+        route.policy.answer_timeout = Some(4 * PATIENCE);
+        let plan = Plan::new(&route, None, &mut trust, &network)?;
+        let forwarder = Forwarder::new(plan, metrics.route(port));
+        subjects.entry(port).or_default().forwarder = Some(forwarder);
     }
-    let (node, local, served) = (&node, &desired.local, &served);
-    let examine = |(port, peer): (u16, Option<Peer>)| async move {
-        let mut steps = vec![loopback::untouched(port, node, served.contains(&port)).await];
-        if let Some(peer) = peer {
-            upstream::examine(&peer, local, &mut steps).await;
-        }
-        if node.redirects_us
-            && served.contains(&port)
-            && steps.iter().all(|step| step.verdict != Verdict::Fail)
-        {
-            steps.push(loopback::through_towline(port).await);
-        }
-        stream::iter(steps.into_iter().map(move |step| Step {
-            route: Some(port),
-            ..step
-        }))
-    };
-    stream::iter(routes)
-        .map(examine)
-        .buffered(16)
-        .flatten()
-        .for_each(|step| {
-            report(step);
-            std::future::ready(())
-        })
-        .await;
+    if subjects.is_empty() {
+        let remedy = "give the flags of `towline run`, or wait for a NodePort to appear";
+        report(Step::warn("routes", "there are none yet", remedy));
+    }
+
+    let examine = |(port, subject)| examine_route(port, subject, &node, &desired.local, admin);
+    let mut routes = stream::iter(subjects).map(examine).buffered(AT_ONCE);
+    while let Some(steps) = routes.next().await {
+        steps.into_iter().for_each(&mut report);
+    }
     Ok(())
 }
 
-fn describe_daemon(daemon: Option<&Status>) -> Vec<Step> {
+async fn examine_route(
+    port: u16,
+    Subject { forwarder, served }: Subject<'_>,
+    node: &Node,
+    local: &BTreeSet<IpAddr>,
+    admin: &admin::Address,
+) -> Vec<Step> {
+    let ping_path = format!("{}/v2/", served.map_or("", |route| &route.path_prefix));
+    let mut steps = vec![loopback::untouched(port, node, served.is_some()).await];
+    if let Some(forwarder) = forwarder
+        && reach::examine(&forwarder.plan().registry, local, &mut steps).await
+    {
+        registry::examine(forwarder, &ping_path, &mut steps).await;
+    }
+    if node.redirects_us && served.is_some() && !has_failed(&steps) {
+        steps.push(loopback::through_towline(port, &ping_path).await);
+    }
+    if served.is_some_and(|route| route.health == Health::Failing) && !has_failed(&steps) {
+        steps.extend(recent_pulls(port, admin));
+    }
+    for step in &mut steps {
+        step.route = Some(port);
+    }
+    steps
+}
+
+/// A fault that only real pulls meet. The daemon is asked anew, since doctor's own requests have
+/// ended any failure to reach the registry.
+fn recent_pulls(port: u16, admin: &admin::Address) -> Option<Step> {
+    let mut routes = admin.status().ok()?.routes.into_iter();
+    let route = routes.find(|route| route.port == port && route.health == Health::Failing)?;
+    let error = route.last_error?;
+    let when = format!("none has succeeded since one failed at {}:", error.time);
+    let problem = error.problem().prefixed(when);
+    Some(Step::fail_with("pulls", problem, "see the daemon's log"))
+}
+
+fn describe_daemon(daemon: Option<&Status>, report: &mut impl FnMut(Step)) {
     let Some(status) = daemon else {
-        return vec![Step::bad(
-            Verdict::Warn,
+        let remedy = "start `towline run`, or give --admin-listen";
+        return report(Step::warn(
             "daemon",
             "none answers on the admin address",
-            "start `towline run`, or give --admin-listen",
-        )];
+            remedy,
+        ));
     };
-    let state = match status.waiting_for.first() {
-        Some(reason) => Step::fail(
+    report(
+        if let Some(reason) = status.reasons_to_wait().into_iter().next() {
+            let problem = reason.prefixed("not ready, waiting for");
+            Step::fail_with("daemon", problem, "see the steps below")
+        } else {
+            let Status {
+                version, redirect, ..
+            } = status;
+            Step::ok(
+                "daemon",
+                format!("towline {version} is ready, with redirect {redirect}"),
+            )
+        },
+    );
+    for warning in status.problems_to_know() {
+        report(Step::new(
+            Verdict::Warn,
             "daemon",
-            format!("not ready, waiting for {reason}"),
-            "see the steps below",
-        ),
-        None => Step::ok(
-            "daemon",
-            format!(
-                "towline {} is ready, with redirect {}",
-                status.version, status.redirect
-            ),
-        ),
-    };
-    let warnings = status
-        .warnings
-        .iter()
-        .map(|warning| Step::bad(Verdict::Warn, "daemon", warning, "see its log"));
-    std::iter::once(state).chain(warnings).collect()
+            warning.or_remedy("see its log"),
+        ));
+    }
+}
+
+fn describe_discovery(desired: &Desired, report: &mut impl FnMut(Step)) {
+    for problem in desired.unsynced.values() {
+        let remedy = "check the API server, and grant what it refuses";
+        report(Step::fail_with("discovery", problem.clone(), remedy));
+    }
+    for warning in &desired.warnings {
+        if !desired.unsynced.values().any(|known| known == warning) {
+            let problem = warning.clone().or_remedy("check the Service");
+            report(Step::new(Verdict::Warn, "discovery", problem));
+        }
+    }
 }
 
 /// The routes, once each namespace has been listed or has failed to be.

@@ -5,9 +5,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{Step, Verdict};
+use super::step::{Step, Verdict};
 use crate::{
     daemon::Settings,
+    problem::Problem,
     redirect::{
         Choice,
         cgroup::{self, Placement},
@@ -63,7 +64,13 @@ pub fn examine(
         let verdict = if needed { Verdict::Fail } else { Verdict::Warn };
         let passed = outcome.is_ok();
         report(outcome.map_or_else(
-            |error| Step::bad(verdict, step, format!("{error:#}"), "use --redirect bind"),
+            |error| {
+                Step::new(
+                    verdict,
+                    step,
+                    Problem::of(&error).or_remedy("use --redirect bind"),
+                )
+            },
             |detail| Step::ok(step, detail),
         ));
         passed
@@ -171,8 +178,7 @@ fn runtime(covered: &[PathBuf]) -> Step {
             format!("{name} is outside the covered cgroups"),
             "leave out --cgroup, or add the runtime's",
         ),
-        None => Step::bad(
-            Verdict::Warn,
+        None => Step::warn(
             "runtime",
             "no container runtime is in sight",
             "make sure that it runs in a covered cgroup",
@@ -194,8 +200,7 @@ fn neighbours(covered: &[PathBuf], attached: bool) -> Step {
                 count.saturating_sub(attached.into())
             ),
         ),
-        Err(error) => Step::bad(
-            Verdict::Warn,
+        Err(error) => Step::warn(
             "hook",
             format!("cannot count its programs: {error}"),
             "run doctor with CAP_NET_ADMIN",

@@ -1,208 +1,474 @@
-//! Gets a response for a request: holds it while the server is away, and follows blob redirects.
+//! The one loop that gets a response: for a client's request, for a resume and for a parallel part.
+//!
+//! It does what [`retry::next`] decides, and writes what comes of that into the [`History`].
 
-use std::{sync::Arc, time::Duration};
+use std::{sync::Arc, time::SystemTime};
 
-use http::header;
-use tokio::time::{Instant, sleep_until};
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep_until},
+};
+use tracing::debug;
 
 use super::{
-    Forwarder,
+    admit::admit,
     failure::Failure,
-    headers,
-    redirect::{Hop, MAX_HOPS},
-    request::Kind,
+    forwarder::Forwarder,
+    headers::{self, DIGEST},
+    history::{History, State, Terms},
+    kind::{ApiPath, Kind, without_query},
+    plan::Plan,
+    retry::{self, Decision, Outcome},
+    running::{Finished, Running, Step},
+    target::{Server, Target, is_redirect},
+    transport::Transport,
 };
-use crate::upstream::{self, Call, Pool, Request, Response, Upload};
+use crate::{
+    problem::Problem,
+    upstream::{
+        self, Address, EndpointHealth, Error, ErrorKind, Freshness, Order, Peer, Response, Upload,
+    },
+};
 
+/// A request, less its target and any body that streams.
 #[derive(Clone)]
-pub struct Fetch {
+pub struct Fetch<T> {
     pub route: Arc<Forwarder>,
-    pub pool: Pool,
-    pub request: Request,
-    /// Whether it is for the route's `realm` rather than its registry.
-    pub to_realm: bool,
-    /// Where redirects last led.
-    pub landed: Option<Box<Hop>>,
+    pub transport: T,
+    pub method: Method,
+    pub headers: HeaderMap,
+    /// The form of a POST for a token, which is held in memory so that it can be repeated.
+    pub form: Bytes,
 }
 
-impl Fetch {
-    pub fn deadline(&self) -> Instant {
-        Instant::now() + self.route.plan.borrow().policy.hold_timeout
-    }
+pub struct Answer<B> {
+    pub response: Response<B>,
+    /// Where it came from, after any redirects.
+    pub target: Target,
+    pub sender: Sender,
+}
 
-    pub fn kind(&self) -> Kind<'_> {
-        let path = self.request.target.split('?').next().unwrap_or("");
-        match Kind::of(path) {
-            _ if self.to_realm => Kind::Token,
-            Kind::Other if self.route.record.is_token_path(path) => Kind::Token,
-            kind => kind,
-        }
-    }
+/// The address that an answer came from, for reporting on its body.
+pub struct Sender {
+    health: Arc<EndpointHealth>,
+    address: Address,
+}
 
-    pub async fn send(
-        &mut self,
-        deadline: Instant,
-        mut upload: Option<&mut Upload>,
-    ) -> Result<Response, Failure> {
-        let route = self.route.clone();
-        let metrics = &route.metrics;
-        let mut changes = self.route.plan.subscribe();
-        let mut backoff = Backoff::default();
-        loop {
-            let error = match self.follow(deadline, upload.as_deref_mut()).await {
-                Ok((response, landed)) => {
-                    self.landed = landed.map(Box::new);
-                    return Ok(response);
-                }
-                Err(error) => error,
-            };
-            let mendable = matches!(
-                error.kind,
-                upstream::Kind::Unreachable | upstream::Kind::Interrupted
-            );
-            if !mendable || upload.as_ref().is_some_and(|upload| upload.started) {
-                return Err(error.into());
-            }
-            if backoff.is_fresh() {
-                metrics.held.inc();
-            }
-            tokio::select! {
-                () = backoff.wait(deadline) => {}
-                // New endpoints are worth trying at once.
-                _ = changes.changed() => {}
-            }
-            if Instant::now() >= deadline {
-                return Err(error.into());
-            }
-            metrics.retries.inc();
-        }
+impl Sender {
+    pub fn report_failure(&self) {
+        self.health.failed(self.address);
     }
+}
 
-    /// One attempt, from the registry to wherever it redirects. Each attempt starts there anew,
-    /// because storage URLs expire.
-    async fn follow(
+impl<T: Transport> Fetch<T> {
+    /// With an `upload`, the request is sent once at most, and whatever answers it is final.
+    pub async fn run(
         &self,
-        deadline: Instant,
-        upload: Option<&mut Upload>,
-    ) -> Result<(Response, Option<Hop>), upstream::Error> {
-        let permanent = |problem: String| upstream::Error::new(upstream::Kind::Permanent, problem);
-        let (plan, kind) = (self.route.current(), self.kind());
-        let first = Call {
-            pool: &self.pool,
-            peer: match &plan.realm {
-                Some(realm) if self.to_realm => realm,
-                None if self.to_realm => return Err(permanent("the route has no `realm`".into())),
-                _ => &plan.registry,
-            },
-            request: &self.request,
-            // An upload's state may be known to one replica only. It has no id before its first
-            // response, so its repository stands in.
-            pin: if let Kind::Upload { repository } = kind {
-                Some(repository)
+        start: &Target,
+        terms: Terms,
+        upload: Option<Upload>,
+    ) -> Result<Answer<T::Body>, Failure> {
+        let mut plans = self.route.plans.subscribe();
+        let plan = plans.borrow_and_update().clone();
+        let terms = match ApiPath::of(&start.path).kind {
+            Kind::Upload => terms.pinned(),
+            _ => terms,
+        };
+        let server = start.server.clone();
+        let mut run = Run {
+            fetch: self,
+            start,
+            target: start.clone(),
+            peer: plan.registry.clone(),
+            plan,
+            plans,
+            history: History::new(server, terms, Instant::now(), fastrand::Rng::new()),
+            running: Running::new(),
+            may_reuse: upload.is_none(),
+            upload,
+            answer: None,
+            digest: None,
+            next_try_is_retry: false,
+            was_held: false,
+        };
+        run.look_up().await?;
+        run.finish().await
+    }
+
+    /// What is sent to `target`, whose server may see these `headers`.
+    fn request<'a>(&'a self, target: &'a Target, headers: &'a HeaderMap) -> upstream::Request<'a> {
+        let method = self.method_at(target);
+        upstream::Request {
+            method,
+            target: &target.path,
+            headers,
+            body: if method == Method::POST {
+                &self.form
             } else {
-                None
+                &[]
             },
-            deadline,
-            retries: &self.route.metrics.retries,
-        };
-        let follows = kind == Kind::Blob && upload.is_none() && plan.policy.follow_redirects;
-        let mut response = first.send(upload).await?;
-
-        let mut hop = None;
-        for count in 0..=MAX_HOPS {
-            let moved = follows && matches!(response.status.as_u16(), 301..=303 | 307 | 308);
-            let Some(location) = response.headers.get(header::LOCATION).filter(|_| moved) else {
-                if matches!(
-                    hop,
-                    Some(Hop {
-                        origin: Some(_),
-                        ..
-                    })
-                ) {
-                    // The client would answer a challenge from storage with the registry's login.
-                    response.headers.remove(header::WWW_AUTHENTICATE);
-                    response.headers.remove(header::SET_COOKIE);
-                }
-                return Ok((response, hop));
-            };
-            if count == MAX_HOPS {
-                break;
-            }
-            let from = hop.unwrap_or_else(|| Hop {
-                origin: None,
-                target: self.request.target.clone(),
-            });
-            let to = from
-                .follow(
-                    location.as_bytes(),
-                    &plan.registry.backend,
-                    plan.policy.allow_http_redirects,
-                )
-                .map_err(|error| permanent(error.to_string()))?;
-            let digest = response.headers.remove(DIGEST);
-            drop(response);
-
-            response = Box::pin(self.send_to(&to, deadline)).await?;
-            if let Some(digest) = digest {
-                response.headers.entry(DIGEST).or_insert(digest);
-            }
-            hop = Some(to);
         }
-        Err(permanent(format!(
-            "a blob was redirected more than {MAX_HOPS} times"
-        )))
     }
 
-    pub async fn send_to(&self, hop: &Hop, deadline: Instant) -> Result<Response, upstream::Error> {
-        let plan = self.route.current();
-        let foreign = hop
-            .origin
-            .clone()
-            .map(|origin| plan.registry.foreign(origin, &plan.policy.proxy));
-        let request = &Request {
-            method: self.request.method.clone(),
-            target: hop.target.clone(),
-            headers: match foreign {
-                Some(_) => headers::for_other_origin(&self.request.headers),
-                None => self.request.headers.clone(),
-            },
-        };
-        let (peer, retries) = (
-            foreign.as_ref().unwrap_or(&plan.registry),
-            &self.route.metrics.retries,
-        );
-        Call {
-            pool: &self.pool,
-            peer,
-            request,
-            pin: None,
-            deadline,
-            retries,
-        }
-        .send(None)
-        .await
-    }
-}
-
-pub const DIGEST: http::HeaderName = http::HeaderName::from_static("docker-content-digest");
-
-/// Pauses that double from 25 ms to half a second. Someone is waiting, so they stay short.
-#[derive(Default)]
-pub struct Backoff(Duration);
-
-impl Backoff {
-    fn is_fresh(&self) -> bool {
-        self.0.is_zero()
-    }
-
-    pub fn wait(&mut self, deadline: Instant) -> tokio::time::Sleep {
-        self.0 = (self.0 * 2).clamp(Duration::from_millis(25), Duration::from_millis(500));
-        // An attempt with no time left would only replace the real cause with a timeout.
-        let wake = Instant::now() + self.0;
-        sleep_until(if wake + Duration::from_millis(100) < deadline {
-            wake
+    fn method_at(&self, target: &Target) -> &Method {
+        if target.becomes_get && self.method == Method::POST {
+            &Method::GET
         } else {
-            deadline
-        })
+            &self.method
+        }
     }
 }
+
+/// One run of a fetch.
+struct Run<'a, T: Transport> {
+    fetch: &'a Fetch<T>,
+    start: &'a Target,
+    target: Target,
+    plans: watch::Receiver<Arc<Plan>>,
+    /// The snapshot of the route under which attempts are made, and the target's peer in it.
+    plan: Arc<Plan>,
+    peer: Arc<Peer>,
+    history: History,
+    running: Running<T>,
+    upload: Option<Upload>,
+    /// The latest answer that was no redirect.
+    answer: Option<Answer<T::Body>>,
+    /// What a redirect said of the content. Storage does not know it.
+    digest: Option<HeaderValue>,
+    may_reuse: bool,
+    next_try_is_retry: bool,
+    was_held: bool,
+}
+
+impl<T: Transport> Run<'_, T> {
+    async fn finish(&mut self) -> Result<Answer<T::Body>, Failure> {
+        let mut outcome = Outcome::NoAnswer;
+        loop {
+            let now = Instant::now();
+            let decision = retry::next(outcome, &self.history, now);
+            outcome = Outcome::NoAnswer;
+            match decision {
+                Decision::Deliver => {
+                    return self
+                        .answer
+                        .take()
+                        .ok_or_else(|| self.failure(self.history.error()));
+                }
+                Decision::Fail(error) => return Err(self.failure(error)),
+                Decision::Follow(address, target) => {
+                    debug!("following a redirect to {}", target.server);
+                    self.history.redirected(address, target.server.clone(), now);
+                    self.target = target;
+                    self.next_try_is_retry = false;
+                    self.look_up().await?;
+                }
+                Decision::StartOver => {
+                    debug!("asking {} for a new redirect", self.start.server);
+                    self.history.start_over(self.start.server.clone(), now);
+                    self.return_to_start();
+                    self.look_up().await?;
+                }
+                Decision::NextAddress(address) => self.try_address(address, now),
+                Decision::WaitUntil(wake) => match self.wait(wake).await {
+                    Some((address, Ok(Finished::Connected(connection)))) => {
+                        if let Some(upload) = self.upload.take() {
+                            return Box::pin(self.send_once(address, connection, upload)).await;
+                        }
+                        self.ask(address, connection, false);
+                    }
+                    Some((address, Ok(Finished::Answered(response)))) => {
+                        outcome = self.answered(address, response)?;
+                    }
+                    Some((address, Err(error))) => self.failed(address, error),
+                    None => {
+                        self.time_out_attempts();
+                        self.look_up().await?;
+                    }
+                },
+            }
+        }
+    }
+
+    /// Takes a new snapshot of the route, is admitted under it, and finds the target's addresses.
+    async fn look_up(&mut self) -> Result<(), Failure> {
+        let found = loop {
+            self.take_snapshot()?;
+            let is_in_trouble =
+                self.history.has_setbacks() || self.history.tries().next().is_some();
+            let freshness = if is_in_trouble && self.history.asked().next().is_none() {
+                Freshness::Urgent
+            } else {
+                Freshness::Routine
+            };
+            let deadline = self.history.connect_deadline(Instant::now());
+            tokio::select! {
+                biased;
+                found = self.fetch.transport.addresses(&self.peer, freshness) => break found,
+                _ = self.plans.changed() => {}
+                () = sleep_until(deadline) => break Err(self.peer.lookup_timed_out()),
+            }
+        };
+        match found {
+            Ok(addresses) => self.take_addresses(addresses),
+            Err(error) if error.kind == ErrorKind::Permanent => return Err(self.failure(error)),
+            Err(error) => self.history.found_none(error),
+        }
+        // DNS often names only some of a host's addresses, so one that it leaves out has not left.
+        if self.peer.backend.service.is_some() {
+            self.history.drop_departed(Instant::now());
+        }
+        self.cancel_unwanted();
+        Ok(())
+    }
+
+    fn take_snapshot(&mut self) -> Result<(), Failure> {
+        let plan = self.plans.borrow_and_update().clone();
+        if !Arc::ptr_eq(&plan, &self.plan) && self.has_moved(&plan) {
+            debug!("the route has changed, so the request moves with it");
+            self.history
+                .moved(self.start.server.clone(), Instant::now());
+            self.answer = None;
+            self.return_to_start();
+        }
+        let method = self.fetch.method_at(&self.target);
+        admit(&plan, &self.fetch.route.realms, method, &self.target)?;
+        self.peer = plan.peer(&self.target.server).ok_or_else(|| {
+            let problem = Problem::new("the route has no `realm`", "start the pull again");
+            Failure::bad_gateway(problem)
+        })?;
+        self.plan = plan;
+        Ok(())
+    }
+
+    /// Whether the new plan has another first server than the present one, or trusts another.
+    fn has_moved(&self, plan: &Plan) -> bool {
+        let server = &self.start.server;
+        let is_same = match (self.plan.peer(server), plan.peer(server)) {
+            (Some(old), Some(new)) => old.has_same_terms(&new),
+            _ => false,
+        };
+        !is_same || plan.policy.proxy != self.plan.policy.proxy
+    }
+
+    fn return_to_start(&mut self) {
+        self.target = self.start.clone();
+        self.digest = None;
+    }
+
+    fn take_addresses(&mut self, mut addresses: Vec<Address>) {
+        let known = &self.history.addresses;
+        if addresses.len() == known.len() && addresses.iter().all(|one| known.contains(one)) {
+            return;
+        }
+        // An upload's state may be known to one replica only. It has no id before its first
+        // response, so its repository stands in.
+        let path = ApiPath::of(&self.target.path);
+        let order = match self.target.server {
+            Server::Registry if path.kind == Kind::Upload => Order::PinnedBy(path.repository),
+            Server::Registry | Server::Realm => Order::InTurn,
+            _ => Order::AsListed,
+        };
+        self.peer.health.sort(&mut addresses, order);
+        self.history.found(addresses);
+    }
+
+    fn try_address(&mut self, address: Address, now: Instant) {
+        if self.next_try_is_retry {
+            self.fetch.route.metrics.retries.inc();
+        }
+        self.next_try_is_retry = true;
+        for (silent, _) in self.history.asked() {
+            debug!("{silent} is silent, so {address} is asked too");
+            self.peer.health.failed(silent);
+        }
+        let transport = &self.fetch.transport;
+        if self.may_reuse
+            && let Some(connection) = transport.reuse(&self.peer, address)
+        {
+            return self.ask(address, connection, true);
+        }
+        debug!("connecting to {} at {address}", self.target.server);
+        self.history.connecting(address, now);
+        let attempt = transport.connect(&self.peer, address);
+        self.running.add(address, Step::Connect(attempt));
+    }
+
+    fn ask(&mut self, address: Address, connection: T::Connection, is_reused: bool) {
+        debug!(is_reused, "asking {} at {address}", self.target.server);
+        self.win_race(address, is_reused);
+        let headers = headers::for_server(&self.fetch.headers, &self.target.server);
+        let request = self.fetch.request(&self.target, &headers);
+        let ack_timeout = self.history.terms.ack_timeout();
+        let attempt = self
+            .fetch
+            .transport
+            .exchange(connection, &request, ack_timeout);
+        self.running.add(address, Step::Ask(attempt));
+    }
+
+    fn win_race(&mut self, address: Address, is_reused: bool) {
+        for slower in self.history.asking(address, is_reused, Instant::now()) {
+            debug!("{slower} is slower to connect than {address}");
+            self.peer.health.failed(slower);
+        }
+        self.cancel_unwanted();
+    }
+
+    /// Once an upload has begun nothing cancels or repeats it, whatever becomes of the route.
+    async fn send_once(
+        &mut self,
+        address: Address,
+        connection: T::Connection,
+        upload: Upload,
+    ) -> Result<Answer<T::Body>, Failure> {
+        debug!("uploading to {} at {address}", self.target.server);
+        self.win_race(address, false);
+        let headers = headers::for_server(&self.fetch.headers, &self.target.server);
+        let request = self.fetch.request(&self.target, &headers);
+        let sending = self
+            .fetch
+            .transport
+            .exchange_upload(connection, request, upload);
+        match sending.await {
+            Ok(response) => {
+                self.report_status(address, response.status);
+                Ok(self.answer_from(address, response))
+            }
+            Err(error) => {
+                if error.kind != ErrorKind::Client {
+                    self.peer.health.failed(address);
+                }
+                Err(self.failure(error))
+            }
+        }
+    }
+
+    /// `None` if no attempt has finished: the time has come, or the route has changed.
+    async fn wait(&mut self, wake: Instant) -> Option<(Address, Result<Finished<T>, Error>)> {
+        let is_idle = !self
+            .history
+            .tries()
+            .any(|(_, state)| state.running_until().is_some());
+        if is_idle && !self.was_held {
+            debug!("holding the request");
+            self.was_held = true;
+            self.fetch.route.metrics.held.inc();
+        }
+        tokio::select! {
+            biased;
+            finished = self.running.next() => Some(finished),
+            _ = self.plans.changed() => None,
+            () = sleep_until(wake) => None,
+        }
+    }
+
+    fn answered(
+        &mut self,
+        address: Address,
+        mut response: Response<T::Body>,
+    ) -> Result<Outcome, Failure> {
+        let status = response.status;
+        debug!(
+            "{address} answered {status} for {}",
+            without_query(&self.start.path)
+        );
+        self.report_status(address, status);
+
+        let policy = &self.plan.policy;
+        if is_redirect(status)
+            && policy.follow_redirects
+            && let Some(location) = response.headers.get(header::LOCATION)
+        {
+            let names = self.plan.names();
+            let allow_http = policy.allow_http_redirects;
+            let next = self
+                .target
+                .redirected(status, location.as_bytes(), names, allow_http);
+            self.digest = self.digest.take().or(response.headers.remove(DIGEST));
+            return Ok(Outcome::Redirected(
+                address,
+                next.map_err(Failure::bad_gateway)?,
+            ));
+        }
+        if self.history.terms.waits_out(status) {
+            let retry_after = retry::retry_after(&response.headers, SystemTime::now());
+            self.history.busy(address, retry_after, Instant::now());
+        }
+        self.answer = Some(self.answer_from(address, response));
+        Ok(Outcome::Answered(status))
+    }
+
+    fn answer_from(&self, address: Address, mut response: Response<T::Body>) -> Answer<T::Body> {
+        headers::strip_unless_registry(&mut response.headers, &self.target.server);
+        if let Some(digest) = &self.digest {
+            response.headers.entry(DIGEST).or_insert(digest.clone());
+        }
+        let health = self.peer.health.clone();
+        Answer {
+            response,
+            target: self.target.clone(),
+            sender: Sender { health, address },
+        }
+    }
+
+    fn report_status(&self, address: Address, status: StatusCode) {
+        if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS {
+            self.peer.health.failed(address);
+        } else {
+            self.peer.health.served(address);
+        }
+    }
+
+    fn failed(&mut self, address: Address, error: Error) {
+        let now = Instant::now();
+        let state = self.history.state_of(address);
+        if matches!(state, Some(State::Asked(asked)) if asked.is_reused) {
+            debug!("a pooled connection was dead: {}", error.problem);
+            self.may_reuse = false;
+            return self.history.was_stale(address, now);
+        }
+        debug!("{}", error.problem);
+        self.peer.health.failed(address);
+        self.history.failed(address, error, now);
+    }
+
+    fn time_out_attempts(&mut self) {
+        let now = Instant::now();
+        let is_late = |state: &State| state.running_until().is_some_and(|until| until <= now);
+        let tries = self.history.tries();
+        let late = tries.filter(|(_, state)| is_late(state));
+        let late: Vec<_> = late
+            .map(|(address, state)| (address, state.clone()))
+            .collect();
+        for (address, state) in late {
+            let State::Asked(asked) = state else {
+                self.failed(address, self.peer.connect_timed_out(address));
+                continue;
+            };
+            let server = self.peer.describe(address);
+            let waited = (asked.until - asked.since).as_secs_f32();
+            let problem = Problem::new(
+                format!("{server} timed out, with no answer in {waited:.0} s"),
+                "see its log, or raise answerTimeout if it is that slow",
+            );
+            debug!("{problem}");
+            self.peer.health.failed(address);
+            self.history
+                .silent(address, Error::new(ErrorKind::Interrupted, problem));
+        }
+    }
+
+    fn cancel_unwanted(&mut self) {
+        self.running
+            .retain(|address| self.history.is_running(address));
+    }
+
+    fn failure(&self, error: Error) -> Failure {
+        Failure::of_upstream(error, &self.target.server)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,69 +1,34 @@
-//! Serves a route's listener with hyper, and knows what registries and their clients expect.
+//! One request's registry semantics: where it goes, how long it waits, what is rewritten, how its
+//! body is resumed, and what it says of the route's health. `request` is the place to start.
 
-mod client;
-mod connection;
+mod admit;
+pub mod body;
+mod challenge;
 mod failure;
 mod fetch;
-pub mod headers;
-mod listener;
-mod parallel;
-pub mod range;
-mod record;
-pub mod redirect;
-mod request;
+mod forwarder;
+mod headers;
+mod health;
+mod history;
+mod holds;
+mod kind;
+mod log;
+mod plan;
+mod realms;
+pub mod request;
+mod retry;
 pub mod rewrite;
-mod service;
-mod transfer;
-mod workers;
+mod running;
+#[cfg(test)]
+mod simulation;
+mod tally;
+pub mod target;
+mod transport;
+mod verdict;
 
-use std::sync::Arc;
-
-pub use listener::{Listener, self_test};
-use record::Record;
-use rustls::ServerConfig;
-use tokio::sync::watch;
-pub use workers::Workers;
-
-use crate::{metrics::RouteMetrics, route::Policy, upstream::Peer};
-
-/// How a route forwards at present. A change replaces the plan and leaves listeners and
-/// connections alone.
-pub struct Plan {
-    pub registry: Peer,
-    pub realm: Option<Peer>,
-    pub policy: Policy,
-    /// For clients that start with TLS.
-    pub server: Option<Arc<ServerConfig>>,
-}
-
-/// What the connections of one route share.
-pub struct Forwarder {
-    pub port: u16,
-    pub plan: watch::Sender<Arc<Plan>>,
-    pub metrics: RouteMetrics,
-    pub record: Record,
-    closing: watch::Sender<bool>,
-}
-
-impl Forwarder {
-    pub fn new(port: u16, plan: Plan, metrics: RouteMetrics) -> Arc<Self> {
-        let plan = watch::Sender::new(Arc::new(plan));
-        Arc::new(Self {
-            port,
-            plan,
-            metrics,
-            record: Record::new(port),
-            closing: watch::Sender::new(false),
-        })
-    }
-
-    /// Ends each connection after its request in hand. The client's next request then opens a new
-    /// one, which reaches whoever serves the port by then.
-    pub fn close(&self) {
-        self.closing.send_replace(true);
-    }
-
-    pub fn current(&self) -> Arc<Plan> {
-        self.plan.borrow().clone()
-    }
-}
+pub use challenge::bearer_realm;
+pub use failure::Failure;
+pub use forwarder::Forwarder;
+pub use health::Stage;
+pub use log::RateLimit;
+pub use plan::Plan;

@@ -1,77 +1,336 @@
-//! What a request's path means to a registry.
+//! Answers one request: finds its target, fetches, judges and rewrites the answer.
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind<'a> {
-    /// `/v2/`.
-    Ping,
-    Manifest,
-    Blob,
-    Upload {
-        repository: &'a str,
-    },
-    Token,
-    Other,
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt};
+use http::{HeaderMap, HeaderValue, Method, StatusCode, header, request::Parts};
+use tracing::debug;
+
+use super::{
+    body::Body,
+    failure::Failure,
+    fetch::{Answer, Fetch},
+    forwarder::Forwarder,
+    headers,
+    history::{Terms, is_busy},
+    holds::Hold,
+    kind::{ApiPath, Kind},
+    realms::{REALM_PREFIX, RELAY_PREFIX, RelayId},
+    rewrite::{self, Rewriter},
+    tally::Tally,
+    target::{Server, Target},
+    verdict::{self, Verdict},
+};
+use crate::{
+    problem::Problem,
+    route::Scheme,
+    upstream::{self, Pool, Upload},
+};
+
+/// The limits for the form of a POST for a token.
+const MAX_FORM: usize = 64 << 10;
+const FORM_PATIENCE: Duration = Duration::from_secs(60);
+
+/// What the requests of one client connection share.
+pub struct Context {
+    pub route: Arc<Forwarder>,
+    pub pool: Pool,
+    /// How the client came in.
+    pub scheme: Scheme,
+    pub is_ipv6: bool,
 }
 
-impl<'a> Kind<'a> {
-    /// Reads from the end, because a repository may itself be called `blobs` or `manifests`.
-    pub fn of(path: &'a str) -> Self {
-        let Some(rest) = path.strip_prefix("/v2/").or((path == "/v2").then_some("")) else {
-            return Self::Other;
-        };
-        let Some((parent, last)) = rest.rsplit_once('/') else {
-            return if rest.is_empty() {
-                Self::Ping
-            } else {
-                Self::Other
-            };
-        };
-        if let Some(repository) = parent.strip_suffix("/blobs/uploads") {
-            return Self::Upload { repository };
-        }
-        match parent.rsplit_once('/') {
-            Some((repository, "blobs")) if last == "uploads" => Self::Upload { repository },
-            Some((_, "blobs")) => Self::Blob,
-            Some((_, "manifests")) => Self::Manifest,
-            _ => Self::Other,
-        }
+pub enum Content {
+    Whole(Bytes),
+    Streaming(Box<Download>),
+}
+
+/// A body on its way to the client.
+pub struct Download {
+    body: Body<Pool>,
+    tally: Tally,
+}
+
+impl Download {
+    /// How many bytes are left, if that is known.
+    pub fn remaining(&self) -> Option<u64> {
+        self.body.remaining()
     }
 
-    pub fn label(self) -> &'static str {
+    /// The next piece, or why the body has to end short.
+    pub async fn next(&mut self) -> Result<Option<Bytes>, Problem> {
+        let piece = self.body.next().await;
+        let piece = piece.inspect_err(|problem| self.tally.failed(problem))?;
+        self.tally.sent(piece.as_ref().map_or(0, Bytes::len));
+        if piece.is_none() || self.remaining() == Some(0) {
+            self.tally.whole();
+        }
+        Ok(piece)
+    }
+}
+
+/// `upload` is the request's body, unless it is a read without one.
+pub async fn answer(
+    context: &Context,
+    request: Parts,
+    upload: Option<Upload>,
+) -> http::Response<Content> {
+    let route = &context.route;
+    let Parts {
+        method,
+        uri,
+        mut headers,
+        ..
+    } = request;
+    let host = headers.remove(header::HOST);
+    headers::strip_inbound(&mut headers);
+    // Only the path and query count. Nothing that a client sends chooses the destination.
+    let path = uri.path_and_query().map_or("", |path| path.as_str());
+    let destination = Destination::of(path);
+    let kind = destination.kind(route);
+
+    let mut tally = Tally::begin(route, kind, &method, uri.path());
+    let mut request = Request {
+        context,
+        path,
+        host,
+        kind,
+        hold: route.holds.for_request(&method, path),
+        fetch: Fetch {
+            route: route.clone(),
+            transport: context.pool.clone(),
+            method,
+            headers,
+            form: Bytes::new(),
+        },
+    };
+    let fetched = request.fetch(destination, upload).await;
+    request.note_hold(&fetched);
+    match fetched {
+        Ok((start, answer)) => request.deliver(start, answer, tally),
+        Err(failure) => {
+            tally.gave_up(&failure);
+            own_answer(&failure, route.port)
+        }
+    }
+}
+
+fn own_answer(failure: &Failure, port: u16) -> http::Response<Content> {
+    failure
+        .to_response(port)
+        .map(|json| Content::Whole(json.into()))
+}
+
+/// Where a request's path says that it goes.
+enum Destination<'a> {
+    Own(Target),
+    Relay { id: Option<RelayId>, query: &'a str },
+}
+
+impl<'a> Destination<'a> {
+    fn of(path: &'a str) -> Self {
+        if let Some(rest) = path.strip_prefix(RELAY_PREFIX) {
+            let (id, query) = rest.split_at(rest.find('?').unwrap_or(rest.len()));
+            let id = RelayId::parse(id);
+            return Self::Relay { id, query };
+        }
+        Self::Own(match path.strip_prefix(REALM_PREFIX) {
+            Some(rest) if rest.starts_with('/') => Target::new(Server::Realm, rest),
+            _ => Target::new(Server::Registry, path),
+        })
+    }
+
+    fn kind(&self, route: &Forwarder) -> Kind {
         match self {
-            Self::Ping => "ping",
-            Self::Manifest => "manifest",
-            Self::Blob => "blob",
-            Self::Upload { .. } => "upload",
-            Self::Token => "token",
-            Self::Other => "other",
+            Self::Own(target) if target.server == Server::Registry => {
+                match ApiPath::of(&target.path).kind {
+                    Kind::Other if route.realms.contains(target) => Kind::Token,
+                    kind => kind,
+                }
+            }
+            _ => Kind::Token,
         }
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+struct Request<'a> {
+    context: &'a Context,
+    /// As the client sent it, with the query.
+    path: &'a str,
+    host: Option<HeaderValue>,
+    kind: Kind,
+    hold: Hold,
+    fetch: Fetch<Pool>,
+}
 
-    #[test]
-    fn paths_are_read_from_the_end() {
-        for (path, expected) in [
-            ("/v2/", Kind::Ping),
-            ("/v2", Kind::Ping),
-            ("/v2/a/b/manifests/1", Kind::Manifest),
-            ("/v2/manifests/blobs/sha256:ab", Kind::Blob),
-            ("/v2/a/blobs/uploads/manifests/1", Kind::Manifest),
-            ("/v2/a/b/blobs/uploads/", Kind::Upload { repository: "a/b" }),
-            ("/v2/a/b/blobs/uploads", Kind::Upload { repository: "a/b" }),
-            (
-                "/v2/a/b/blobs/uploads/42",
-                Kind::Upload { repository: "a/b" },
-            ),
-            ("/v2/a/tags/list", Kind::Other),
-            ("/v2/_catalog", Kind::Other),
-            ("/service/token", Kind::Other),
-        ] {
-            assert_eq!(Kind::of(path), expected, "{path}");
+type Fetched = Result<(Target, Answer<upstream::Body>), Failure>;
+
+impl Request<'_> {
+    fn terms(&self) -> Terms {
+        Terms::new(&self.context.route.plan().policy, self.hold)
+    }
+
+    async fn fetch(&mut self, destination: Destination<'_>, upload: Option<Upload>) -> Fetched {
+        let route = &self.context.route;
+        let start = match destination {
+            Destination::Own(target) => target,
+            Destination::Relay { id, query } => {
+                let service = Box::pin(self.token_service(id)).await?;
+                Target::new(service.server, service.path + query)
+            }
+        };
+        let asks_for_token = self.kind == Kind::Token && route.realms.contains(&start);
+        let upload = match upload {
+            Some(upload) if asks_for_token && self.fetch.method == Method::POST => {
+                self.fetch.form = Box::pin(read_form(counted(upload, route))).await?;
+                self.fetch.headers.remove(header::EXPECT);
+                None
+            }
+            upload => upload.map(|upload| counted(upload, route)),
+        };
+        let answer = self.fetch.run(&start, self.terms(), upload).await?;
+        Ok((start, answer))
+    }
+
+    /// The token service that a relay's id stands for.
+    async fn token_service(&self, id: Option<RelayId>) -> Result<Target, Failure> {
+        let route = &self.context.route;
+        let unknown = || {
+            let cause = "the registry advertises no such token service";
+            Failure::new(
+                StatusCode::NOT_FOUND,
+                Problem::new(cause, "start the pull again"),
+            )
+        };
+        let id = id.ok_or_else(unknown)?;
+        if let Some(service) = route.realms.find(&id) {
+            return Ok(service);
+        }
+        debug!("asking the registry for a challenge that another instance has passed on");
+        let anonymous = Fetch {
+            method: Method::GET,
+            headers: HeaderMap::new(),
+            ..self.fetch.clone()
+        };
+        let source = Target::new(Server::Registry, &*id.source);
+        let mut answer = anonymous.run(&source, self.terms(), None).await?;
+        self.rewrite(&mut answer)?;
+        route.realms.find(&id).ok_or_else(unknown)
+    }
+
+    fn note_hold(&self, fetched: &Fetched) {
+        let holds = &self.context.route.holds;
+        match fetched {
+            Ok((_, answer)) if !is_busy(answer.response.status) => holds.served(),
+            Err(failure) if failure.status != StatusCode::SERVICE_UNAVAILABLE => {}
+            _ => holds.gave_up(&self.fetch.method, self.path, self.hold),
         }
     }
+
+    fn rewrite(&self, answer: &mut Answer<upstream::Body>) -> Result<(), Failure> {
+        let headers = &mut answer.response.headers;
+        headers::strip_hop_by_hop(headers);
+        if !Rewriter::concerns(headers) {
+            return Ok(());
+        }
+        let Context {
+            route,
+            scheme,
+            is_ipv6,
+            ..
+        } = self.context;
+        let plan = route.plan();
+        let rewriter = Rewriter {
+            names: plan.names(),
+            dialled: &rewrite::dialled(*scheme, self.host.as_ref(), route.port, *is_ipv6),
+            relays: plan.policy.follow_redirects,
+            challenged: self.path,
+        };
+        let realms = rewriter.apply(headers).map_err(Failure::bad_gateway)?;
+        if answer.target.server.is_registry() {
+            for realm in &realms {
+                debug!("tokens come from {}", realm.server);
+                route.realms.remember(realm);
+            }
+        }
+        Ok(())
+    }
+
+    fn deliver(
+        self,
+        start: Target,
+        mut answer: Answer<upstream::Body>,
+        mut tally: Tally,
+    ) -> http::Response<Content> {
+        let route = &self.context.route;
+        if let Err(failure) = self.rewrite(&mut answer) {
+            tally.gave_up(&failure);
+            return own_answer(&failure, route.port);
+        }
+        let status = answer.response.status;
+        tally.answered(status);
+        let (method, server) = (&self.fetch.method, &answer.target.server);
+        match verdict::judge(self.kind, method, server, status, &answer.response.headers) {
+            Verdict::Passed(stage) => tally.passes_when_whole(stage),
+            Verdict::Failed(problem) => tally.failed(&problem),
+            Verdict::RefusedElsewhere(problem) => {
+                tally.failed(&problem);
+                let mut response = own_answer(&Failure::new(status, problem), route.port);
+                if let Some(delay) = answer.response.headers.remove(header::RETRY_AFTER) {
+                    response.headers_mut().insert(header::RETRY_AFTER, delay);
+                }
+                return response;
+            }
+        }
+        if self.kind == Kind::Manifest && status.is_success() {
+            route
+                .health
+                .saw_path_prefix(ApiPath::of(&start.path).prefix);
+        }
+
+        let (headers, content) = if let Some(whole) = answer.response.body.take_whole() {
+            tally.sent(whole.len());
+            tally.whole();
+            (answer.response.headers, Content::Whole(whole))
+        } else {
+            let (headers, body) = Body::new(self.fetch, start, answer);
+            (
+                headers,
+                Content::Streaming(Box::new(Download { body, tally })),
+            )
+        };
+        let mut response = http::Response::new(content);
+        *response.status_mut() = status;
+        *response.headers_mut() = headers;
+        response
+    }
+}
+
+fn counted(upload: Upload, route: &Forwarder) -> Upload {
+    let counter = route.metrics.request_bytes.clone();
+    let count = move |piece: &Bytes| _ = counter.inc_by(piece.len() as u64);
+    Upload {
+        length: upload.length,
+        pieces: upload.pieces.inspect_ok(count).boxed(),
+    }
+}
+
+async fn read_form(mut upload: Upload) -> Result<Bytes, Failure> {
+    let refuse = |status, why: &str| {
+        let cause = format!("a request for a token {why}");
+        Failure::new(status, Problem::caused_by(cause))
+    };
+    let read = async {
+        let mut form = Vec::new();
+        while let Some(piece) = upload.pieces.next().await {
+            form.extend(piece.map_err(|_| refuse(StatusCode::BAD_REQUEST, "ended early"))?);
+            if form.len() > MAX_FORM {
+                return Err(refuse(StatusCode::PAYLOAD_TOO_LARGE, "exceeds 64 KiB"));
+            }
+        }
+        Ok(form.into())
+    };
+    let read = tokio::time::timeout(FORM_PATIENCE, read).await;
+    read.map_err(|_| refuse(StatusCode::REQUEST_TIMEOUT, "stalled"))?
 }

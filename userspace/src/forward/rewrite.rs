@@ -2,29 +2,34 @@
 
 use http::{HeaderMap, HeaderValue, header};
 
-use crate::route::{Backend, Origin, Scheme, Url, guard};
-
-/// Requests under this path go to the route's `realm`, less the prefix.
-pub const REALM_PREFIX: &str = "/.towline/realm";
+use super::{
+    challenge::{self, has_http_scheme, quoted_len},
+    realms::{REALM_PREFIX, RelayId},
+    target::{Host, Names, Server, Target},
+};
+use crate::{
+    problem::Problem,
+    route::{Origin, Scheme, Url, guard},
+};
 
 /// The origin that the client dialled. `Host` only tells which name of loopback that was.
-pub fn dialled(scheme: Scheme, host: Option<&HeaderValue>, port: u16, ipv6: bool) -> Origin {
+pub fn dialled(scheme: Scheme, host: Option<&HeaderValue>, port: u16, is_ipv6: bool) -> Origin {
     let named = host.and_then(|host| Origin::from_authority(scheme, host.to_str().ok()?).ok());
-    let fallback = || if ipv6 { "::1" } else { "127.0.0.1" }.to_owned();
-    let host = named
-        .map(|named| named.host)
-        .filter(|host| guard::is_redirected_host(host));
-    Origin {
-        scheme,
-        host: host.unwrap_or_else(fallback),
-        port,
-    }
+    let host = match named {
+        Some(named) if guard::is_redirected_host(&named.host) => named.host,
+        _ if is_ipv6 => "::1".to_owned(),
+        _ => "127.0.0.1".to_owned(),
+    };
+    Origin { scheme, host, port }
 }
 
 pub struct Rewriter<'a> {
-    pub registry: &'a Backend,
-    pub realm: Option<&'a Backend>,
+    pub names: Names<'a>,
     pub dialled: &'a Origin,
+    /// Whether a token service on another host is relayed, rather than left to the client.
+    pub relays: bool,
+    /// The path and query that the response answers.
+    pub challenged: &'a str,
 }
 
 impl Rewriter<'_> {
@@ -35,49 +40,44 @@ impl Rewriter<'_> {
             .any(|name| headers.contains_key(name))
     }
 
-    /// Returns the path of the token endpoint, if the registry names one that towline serves.
-    pub fn apply(&self, headers: &mut HeaderMap) -> Option<String> {
-        let mut token_path = None;
+    /// Returns the token services that clients will now ask towline for.
+    pub fn apply(&self, headers: &mut HeaderMap) -> Result<Vec<Target>, Problem> {
+        let mut realms = Vec::new();
         for (name, value) in headers {
-            let Ok(text) = std::str::from_utf8(value.as_bytes()) else {
-                continue;
-            };
+            let text = String::from_utf8_lossy(value.as_bytes());
             let rewritten = match *name {
-                header::LOCATION => self.url(text),
-                header::LINK => Some(self.link(text)),
-                header::WWW_AUTHENTICATE => Some(self.challenge(text, &mut token_path)),
+                header::LOCATION => self.url(&text),
+                header::LINK => Some(self.link(&text)),
+                header::WWW_AUTHENTICATE => Some(self.challenge(&text, &mut realms)?),
                 _ => None,
             };
-            if let Some(new) = rewritten.and_then(|text| HeaderValue::try_from(text).ok()) {
-                *value = new;
+            if let Some(rewritten) = rewritten
+                && rewritten != text
+                && let Ok(rewritten) = HeaderValue::from_bytes(rewritten.as_bytes())
+            {
+                *value = rewritten;
             }
         }
-        token_path
+        Ok(realms)
     }
 
     /// `None` for a relative URL, or one of someone else.
     pub fn url(&self, text: &str) -> Option<String> {
-        let Url { origin, rest } = Url::parse_from(self.registry.origin.scheme, text).ok()?;
-        if self.registry.is_known_as(&origin) {
-            Some(self.local("", rest))
-        } else {
-            self.realm
-                .filter(|realm| realm.is_known_as(&origin))
-                .map(|_| self.local(REALM_PREFIX, rest))
-        }
+        let url = Url::parse_from(self.names.registry.origin.scheme, text).ok()?;
+        Some(match self.names.own_server(&url.origin)? {
+            Server::Realm => self.under_realm_prefix(url.rest),
+            _ => self.local(url.rest),
+        })
     }
 
-    fn local(&self, prefix: &str, rest: &str) -> String {
-        let slash = if prefix.is_empty() || rest.starts_with('/') {
-            ""
-        } else {
-            "/"
-        };
-        format!(
-            "{}://{}{prefix}{slash}{rest}",
-            self.dialled.scheme,
-            self.dialled.host_and_port()
-        )
+    fn local(&self, rest: &str) -> String {
+        let Self { dialled, .. } = self;
+        format!("{}://{}{rest}", dialled.scheme, dialled.host_and_port())
+    }
+
+    fn under_realm_prefix(&self, rest: &str) -> String {
+        let slash = if rest.starts_with('/') { "" } else { "/" };
+        self.local(&format!("{REALM_PREFIX}{slash}{rest}"))
     }
 
     /// Rewrites each `<url>` outside of quoted strings (RFC 8288).
@@ -92,10 +92,8 @@ impl Rewriter<'_> {
             };
             let Some(len) = len else { break };
             out.push_str(before);
-            match item[..len]
-                .strip_prefix('<')
-                .and_then(|url| self.url(&url[..len - 2]))
-            {
+            let url = item[..len].strip_prefix('<');
+            match url.and_then(|url| self.url(&url[..len - 2])) {
                 Some(url) => out.extend(["<", &url, ">"]),
                 None => out.push_str(&item[..len]),
             }
@@ -104,100 +102,119 @@ impl Rewriter<'_> {
         out + rest
     }
 
-    /// Rewrites each `realm` parameter that is a URL, and nothing else.
-    pub fn challenge(&self, mut rest: &str, token_path: &mut Option<String>) -> String {
-        let mut out = String::new();
-        while let Some((before, after)) = rest.split_once('=') {
-            let item = after.trim_start();
-            let quote = if item.starts_with('"') { "\"" } else { "" };
-            let bare = || item.find([',', ' ']).unwrap_or(item.len());
-            let Some(len) = (if quote.is_empty() {
-                Some(bare())
-            } else {
-                quoted_len(item)
-            }) else {
-                break;
-            };
-            let name = before
-                .trim_end()
-                .rsplit([' ', ',', '\t'])
-                .next()
-                .unwrap_or("");
-            let value = &item[quote.len()..len - quote.len()];
-            out.push_str(&rest[..rest.len() - item.len()]);
-            match name
-                .eq_ignore_ascii_case("realm")
-                .then(|| self.realm(value, token_path))
-                .flatten()
-            {
-                Some(url) => out.extend([quote, &url, quote]),
-                None => out.push_str(&item[..len]),
+    /// Rewrites each realm that towline serves, and adds it to `served`.
+    pub fn challenge(&self, header: &str, served: &mut Vec<Target>) -> Result<String, Problem> {
+        let mut out = header.to_owned();
+        // From the end, so that the places of the others stay as they are.
+        for challenge::Realm { place, url } in challenge::realms(header).into_iter().rev() {
+            if let Some((realm, local)) = self.realm(&url)? {
+                out.replace_range(place, &challenge::escape(&local));
+                served.push(realm);
             }
-            rest = &item[len..];
         }
-        out + rest
+        Ok(out)
     }
 
-    /// With a relay, any other host is taken to mean it: the name that a registry advertises is
-    /// seldom that of the Service behind it.
-    fn realm(&self, text: &str, token_path: &mut Option<String>) -> Option<String> {
-        let Url { origin, rest } = Url::parse(text).ok()?;
-        let prefix = if self.registry.is_known_as(&origin) {
-            ""
-        } else {
-            self.realm.and(Some(REALM_PREFIX))?
+    /// Where requests for this realm go, and the URL at which clients make them.
+    fn realm(&self, text: &str) -> Result<Option<(Target, String)>, Problem> {
+        let url = match Url::parse(text) {
+            Ok(url) => url,
+            // Handed on, it might be read after all, and then nobody would verify its host.
+            Err(error) if self.relays && has_http_scheme(text) => {
+                return Err(Problem::new(
+                    format!("the registry's token realm cannot be relayed ({error})"),
+                    "mend it there, or set `followRedirects: false` to leave it to the client",
+                ));
+            }
+            Err(_) => return Ok(None),
         };
-        *token_path = rest
-            .split(['?', '#'])
-            .next()
-            .map(|path| format!("{prefix}{path}"));
-        Some(self.local(prefix, rest))
+        let Some(server) = self.server_of_realm(&url) else {
+            return Ok(None);
+        };
+        let realm = Target::at(server, url.rest);
+        let local = match RelayId::new(&realm, self.challenged) {
+            Some(id) => {
+                let query = realm.path.find('?').map_or("", |at| &realm.path[at..]);
+                self.local(&(id.to_path() + query))
+            }
+            None if realm.server == Server::Realm => self.under_realm_prefix(url.rest),
+            None => self.local(url.rest),
+        };
+        Ok(Some((realm, local)))
     }
-}
 
-/// The length of the quoted string that starts `text`, with both quotes.
-fn quoted_len(text: &str) -> Option<usize> {
-    let mut escaped = false;
-    let closes = |byte| {
-        let plain = !escaped;
-        escaped = plain && byte == b'\\';
-        plain && byte == b'"'
-    };
-    text.bytes().skip(1).position(closes).map(|inner| inner + 2)
+    /// `None` leaves the realm to the client.
+    fn server_of_realm(&self, url: &Url) -> Option<Server> {
+        let origin = &url.origin;
+        let is_on_loopback = guard::check_host(&origin.host) == Err(guard::Forbidden::Loopback);
+        if self.names.registry.is_known_as(origin) {
+            Some(Server::Registry)
+        } else if self.names.realm.is_some() {
+            // The name that a registry advertises is seldom that of the Service behind it.
+            Some(Server::Realm)
+        } else if self.names.is_route(origin) {
+            Some(Server::Registry)
+        } else if self.relays && !is_on_loopback {
+            Some(Server::TokenService(Host::of(url)))
+        } else {
+            None
+        }
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::route::TlsSettings;
+    use crate::route::{Backend, TlsSettings};
 
-    fn rewrite(name: &'static str, value: &'static str, relay: bool) -> String {
+    #[derive(Clone, Copy, PartialEq)]
+    enum Route {
+        Default,
+        WithRealm,
+        NoFollowing,
+    }
+
+    /// The new value, with `@` for what was dialled and `ID` for a relay's id.
+    fn rewrite(name: &'static str, value: &[u8], route: Route) -> Result<String, Problem> {
         let backend = |url: &str| Backend::at(url.parse().unwrap(), TlsSettings::default());
         let (registry, realm) = (backend("https://reg.example"), backend("https://auth.svc"));
-        let dialled = "http://127.0.0.1:31999".parse().unwrap();
+        let rewriter = Rewriter {
+            names: Names {
+                port: 31999,
+                registry: &registry,
+                realm: (route == Route::WithRealm).then_some(&realm),
+            },
+            dialled: &"http://127.0.0.1:31999".parse().unwrap(),
+            relays: route != Route::NoFollowing,
+            challenged: "/v2/",
+        };
         let mut headers = HeaderMap::new();
-        headers.insert(name, HeaderValue::from_static(value));
-        Rewriter {
-            registry: &registry,
-            realm: relay.then_some(&realm),
-            dialled: &dialled,
+        headers.insert(name, HeaderValue::from_bytes(value).unwrap());
+        let realms = rewriter.apply(&mut headers)?;
+        let mut text = String::from_utf8_lossy(headers[name].as_bytes()).into_owned();
+        for id in realms
+            .iter()
+            .filter_map(|realm| RelayId::new(realm, "/v2/"))
+        {
+            text = text.replace(&id.to_path(), "/ID");
         }
-        .apply(&mut headers);
-        headers[name]
-            .to_str()
-            .unwrap()
-            .replace("http://127.0.0.1:31999", "@")
+        assert!(Rewriter::concerns(&headers) && !Rewriter::concerns(&HeaderMap::new()));
+        Ok(text.replace("http://127.0.0.1:31999", "@"))
     }
 
     #[test]
-    fn only_the_registrys_own_origin_is_rewritten() {
+    fn only_the_routes_own_servers_are_rewritten_in_a_location() {
+        let location =
+            |value: &str| rewrite("location", value.as_bytes(), Route::WithRealm).unwrap();
         for (value, expected) in [
             ("https://reg.example/v2/a?_state=%3D+", "@/v2/a?_state=%3D+"),
             ("HTTPS://REG.example:443/x", "@/x"),
             ("http://reg.example/x", "@/x"),
             ("//reg.example/x", "@/x"),
+            ("https://localhost:31999/x", "@/x"),
+            ("https://auth.svc?x", "@/.towline/realm/?x"),
         ] {
-            assert_eq!(rewrite("location", value, false), expected);
+            assert_eq!(location(value), expected);
         }
         for other in [
             "/v2/a",
@@ -205,68 +222,79 @@ mod tests {
             "https://reg.example.net/",
             "https://reg.example@b/",
         ] {
-            assert_eq!(rewrite("location", other, false), other);
+            assert_eq!(location(other), other);
         }
     }
 
     #[test]
     fn links_are_rewritten_outside_quotes() {
+        let link = r#"<https://reg.example/a,b>; title="\"<https://reg.example/>", </c>, <https://reg.example/d>"#;
         assert_eq!(
-            rewrite(
-                "link",
-                r#"<https://reg.example/a,b>; title="\"<https://reg.example/>", </c>, <https://reg.example/d>"#,
-                false
-            ),
+            rewrite("link", link.as_bytes(), Route::Default).unwrap(),
             r#"<@/a,b>; title="\"<https://reg.example/>", </c>, <@/d>"#
         );
     }
 
     #[test]
-    fn only_the_realm_of_a_challenge_is_rewritten() {
-        for (value, relay, expected) in [
+    fn each_realm_is_served_by_whom_the_route_says() {
+        const SAME: &str = "unchanged";
+        for (realm, expected) in [
+            ("https://reg.example/t?a=b", ["@/t?a=b"; 3]),
             (
-                r#"Bearer service="https://reg.example",Realm="https://reg.example/t?a=b",scope="realm=x""#,
-                false,
-                r#"Bearer service="https://reg.example",Realm="@/t?a=b",scope="realm=x""#,
+                "https://127.0.0.1:31999/t",
+                ["@/t", "@/.towline/realm/t", "@/t"],
             ),
             (
-                "Bearer realm=https://reg.example/t, x=1",
-                false,
-                "Bearer realm=@/t, x=1",
+                "https://core/t?a=b",
+                ["@/ID?a=b", "@/.towline/realm/t?a=b", SAME],
             ),
+            (r"https:\/\/core/t", ["@/ID", "@/.towline/realm/t", SAME]),
             (
-                r#"Bearer realm="https://core/t""#,
-                false,
-                r#"Bearer realm="https://core/t""#,
+                "https://127.0.0.1:32000/t",
+                [SAME, "@/.towline/realm/t", SAME],
             ),
-            (
-                r#"Bearer realm="https://core/t""#,
-                true,
-                r#"Bearer realm="@/.towline/realm/t""#,
-            ),
-            (
-                r#"Basic realm="Registry""#,
-                true,
-                r#"Basic realm="Registry""#,
-            ),
+            ("Registry", [SAME; 3]),
         ] {
-            assert_eq!(rewrite("www-authenticate", value, relay), expected);
+            let routes = [Route::Default, Route::WithRealm, Route::NoFollowing];
+            for (route, expected) in routes.into_iter().zip(expected) {
+                let header = |realm| {
+                    format!(
+                        r#"Bearer service="https://reg.example",Realm="{realm}",scope="realm=x""#
+                    )
+                };
+                let new = rewrite("www-authenticate", header(realm).as_bytes(), route);
+                assert_eq!(new, Ok(header(&expected.replace(SAME, realm))));
+            }
         }
     }
 
     #[test]
+    fn no_odd_challenge_slips_past_the_relay() {
+        let challenge = |value, route| rewrite("www-authenticate", value, route);
+        assert_eq!(
+            challenge(
+                b"Bearer x=\"\xff\",realm=\"https://a/t\", Bearer realm=https://b",
+                Route::Default
+            ),
+            Ok("Bearer x=\"\u{fffd}\",realm=\"@/ID\", Bearer realm=@/ID".into())
+        );
+        let with_password = br#"Bearer realm="https://ann:hunter2@core/t""#;
+        let problem = challenge(with_password, Route::Default).unwrap_err();
+        assert!(!problem.to_string().contains("hunter2"));
+        assert!(challenge(with_password, Route::NoFollowing).is_ok());
+    }
+
+    #[test]
     fn host_chooses_only_among_names_of_loopback() {
-        for (host, ipv6, expected) in [
+        for (host, is_ipv6, expected) in [
             ("localhost:31999", false, "http://localhost:31999"),
             ("[::1]:1", true, "http://[::1]:31999"),
             ("evil.example:31999", false, "http://127.0.0.1:31999"),
             ("\"", true, "http://[::1]:31999"),
         ] {
             let host = HeaderValue::from_static(host);
-            assert_eq!(
-                dialled(Scheme::Http, Some(&host), 31999, ipv6).to_string(),
-                expected
-            );
+            let dialled = dialled(Scheme::Http, Some(&host), 31999, is_ipv6);
+            assert_eq!(dialled.to_string(), expected);
         }
     }
 }

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use crate::{
     config::{Config, ConfigError, Location, Sources},
+    problem::Problem,
     route::{Mode, TlsSettings},
     text,
     trust::pem,
@@ -116,7 +117,7 @@ fn read_bundle(path: &Path) -> Result<String, String> {
     let content =
         text::read_limited(path, 1 << 20).map_err(|error| format!("cannot read it: {error}"))?;
     Ok(pem::certificates(&content)
-        .map_err(|error| error.to_string())?
+        .map_err(|error| Problem::from(error).to_string())?
         .iter()
         .map(|der| pem::encode(der))
         .collect())

@@ -16,7 +16,10 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use time::OffsetDateTime;
 
 use super::write::write_atomically;
-use crate::trust::{Certificate, pem};
+use crate::{
+    problem::Problem,
+    trust::{Certificate, pem},
+};
 
 const DAY: i64 = 24 * 60 * 60;
 const LIFETIME: i64 = 365 * DAY;
@@ -40,11 +43,9 @@ impl Authority {
     pub fn settle(folder: &Path, now: i64) -> anyhow::Result<Self> {
         let (key_file, certificate_file) = (folder.join("node.key"), folder.join("node.crt"));
         let key = if let Some(text) = read_optional(&key_file)? {
-            KeyPair::from_pem(&text).with_context(|| {
-                format!(
-                    "{} is damaged; remove it to get a new key",
-                    key_file.display()
-                )
+            KeyPair::from_pem(&text).map_err(|_| {
+                let cause = format!("{} is damaged", key_file.display());
+                Problem::new(cause, "remove it to get a new key")
             })?
         } else {
             let key = KeyPair::generate()?;

@@ -21,7 +21,7 @@ use authority::Authority;
 use rustls::ServerConfig;
 use write::write_atomically;
 
-use crate::{text, trust};
+use crate::{problem::Problem, text, trust};
 
 /// The one file that towline keeps in a route's folder.
 const FILE_NAME: &str = "towline.crt";
@@ -73,7 +73,7 @@ impl NodeTrust {
 
     /// Renews the certificate when that is due, and publishes it for exactly these ports.
     /// Restores what was deleted. Returns the ports for which that failed, and why.
-    pub fn sync(&mut self, ports: &[u16]) -> anyhow::Result<BTreeMap<u16, String>> {
+    pub fn sync(&mut self, ports: &[u16]) -> anyhow::Result<BTreeMap<u16, Problem>> {
         let _lock = lock(&self.state_dir)?;
         let settled = Authority::settle(&self.state_dir, text::now())?;
         if settled.current != self.authority.current {
@@ -91,7 +91,7 @@ impl NodeTrust {
                     .join(FILE_NAME);
                 match self.publish(&path, old.remove(&path)) {
                     Ok(file) => _ = self.published.insert(path, file),
-                    Err(error) => _ = failed.insert(port, format!("{error:#}")),
+                    Err(error) => _ = failed.insert(port, Problem::of(&error)),
                 }
             }
         }

@@ -7,6 +7,8 @@ use std::{
 
 use anyhow::{Context, bail};
 
+use crate::problem::Problem;
+
 const CGROUP2_MAGIC: u32 = 0x6367_7270;
 
 const MOUNT_REMEDY: &str = "mount the node's /sys/fs/cgroup into the pod, read-only";
@@ -31,9 +33,10 @@ impl Placement {
                 .map(Self::Given);
         }
         let Some(root) = root() else {
-            bail!(
-                "no cgroup2 file system is mounted; {MOUNT_REMEDY}, or on a host with cgroup v1 alone use --redirect bind"
-            );
+            bail!(Problem::new(
+                "no cgroup2 file system is mounted",
+                format!("{MOUNT_REMEDY}, or on a host with cgroup v1 alone use --redirect bind"),
+            ));
         };
         refuse_pods_own(&root)?;
         let managed = ["system.slice", "podruntime"]
@@ -90,10 +93,11 @@ fn refuse_pods_own(path: &Path) -> anyhow::Result<()> {
     let nested = path.join("cgroup.events").exists();
     let in_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
     if in_pod && nested && holds(path, std::process::id()) && children(path).is_empty() {
-        bail!(
-            "{} is this pod's own cgroup, not the node's; {MOUNT_REMEDY}",
+        let cause = format!(
+            "{} is this pod's own cgroup, not the node's",
             path.display()
         );
+        bail!(Problem::new(cause, MOUNT_REMEDY));
     }
     Ok(())
 }

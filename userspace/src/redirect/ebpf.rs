@@ -23,7 +23,7 @@ use socket2::{Domain, Socket, Type};
 use towline_common::Scope;
 
 use super::{cgroup::Placement, maps::Maps, memlock};
-use crate::sys;
+use crate::{problem::Problem, sys};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("towline.bpf.o");
 
@@ -47,21 +47,31 @@ pub struct Programs {
     names: [&'static str; 4],
     log: Option<aya_log::EbpfLogger<&'static dyn log::Log>>,
     /// Whether the locked-memory limit left room for small maps alone.
-    cramped: bool,
+    has_small_maps: bool,
 }
 
 impl Programs {
     pub fn load(log: bool) -> anyhow::Result<Self> {
         check_kernel()?;
         check_capabilities()?;
-        memlock::within_limit(|loader, cramped| Self::load_with(loader, cramped, log))
+        memlock::within_limit(|loader, has_small_maps| Self::load_with(loader, has_small_maps, log))
     }
 
-    fn load_with(loader: &mut aya::EbpfLoader, cramped: bool, log: bool) -> anyhow::Result<Self> {
+    fn load_with(
+        loader: &mut aya::EbpfLoader,
+        has_small_maps: bool,
+        log: bool,
+    ) -> anyhow::Result<Self> {
         let names = if log { LOGGING } else { QUIET };
-        let mut object = loader.load(OBJECT).context(
-            "the kernel refused towline's maps; a seccomp, SELinux or AppArmor policy may deny bpf()",
-        )?;
+        let mut object = loader.load(OBJECT).map_err(|error| {
+            Problem::new(
+                format!(
+                    "the kernel refused towline's maps: {}",
+                    crate::text::explain(&error)
+                ),
+                "check whether a seccomp, SELinux or AppArmor policy denies bpf()",
+            )
+        })?;
         let log = log
             .then(|| aya_log::EbpfLogger::init(&mut object))
             .transpose()?;
@@ -71,7 +81,7 @@ impl Programs {
             object,
             names,
             log,
-            cramped,
+            has_small_maps,
         };
         for name in names {
             match programs.get(name)?.load() {
@@ -136,8 +146,10 @@ pub fn check_capabilities() -> anyhow::Result<()> {
         .collect();
     ensure!(
         missing.is_empty() || held.contains(CapabilitySet::SYS_ADMIN),
-        "missing {}; add BPF and NET_ADMIN to the container's capabilities and run it as user 0",
-        missing.join(" and ")
+        Problem::new(
+            format!("missing {}", missing.join(" and ")),
+            "add BPF and NET_ADMIN to the container's capabilities and run it as user 0",
+        )
     );
     Ok(())
 }
@@ -160,7 +172,7 @@ impl Ebpf {
             })?,
             loaded => loaded?,
         };
-        if programs.cramped {
+        if programs.has_small_maps {
             tracing::warn!("{}", memlock::shortage());
         }
         let maps = Maps::take(&mut programs.object)?;
@@ -210,14 +222,22 @@ impl Ebpf {
         let any = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
         let socket = || Socket::new(Domain::IPV4, Type::STREAM, None);
         let (dead, client) = (socket()?, socket()?);
-        let listener = TcpListener::bind(any).context("cannot listen on 127.0.0.1; is lo up?")?;
+        let listener =
+            TcpListener::bind(any).context("cannot listen on 127.0.0.1, as when lo is down")?;
         dead.bind(&any.into())?;
         let dialled = dead.local_addr()?;
         let port = dialled.as_socket().map_or(0, |address| address.port());
 
         let netns = sys::netns_cookie(&client).unwrap_or(0);
-        let teacher = rustix::net::sockopt::socket_cookie(&client)?;
-        self.maps.scope.set(0, Scope { netns, teacher }, 0)?;
+        let probe_socket = rustix::net::sockopt::socket_cookie(&client)?;
+        self.maps.scope.set(
+            0,
+            Scope {
+                netns,
+                teacher: probe_socket,
+            },
+            0,
+        )?;
         self.maps.set(port, &[listener.local_addr()?], &[])?;
         let redirected = client.connect_timeout(&dialled, Duration::from_secs(2));
         self.maps.remove(port);
@@ -239,12 +259,12 @@ impl Ebpf {
         port: u16,
         listeners: &[SocketAddr],
         direct: &[SocketAddr],
-    ) -> Result<(), String> {
+    ) -> Result<(), Problem> {
         self.maps.set(port, listeners, direct).map_err(|error| {
-            if self.programs.cramped {
+            if self.programs.has_small_maps {
                 memlock::shortage()
             } else {
-                format!("{error:#}")
+                Problem::of(&error)
             }
         })
     }

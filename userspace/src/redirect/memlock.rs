@@ -6,9 +6,10 @@
 
 use std::{thread::sleep, time::Duration};
 
-use anyhow::Context;
 use aya::{EbpfLoader, util::KernelVersion};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::problem::Problem;
 
 /// How many routes fit in maps of one page each.
 const FEW_ROUTES: u32 = 15;
@@ -16,8 +17,9 @@ const FEW_ROUTES: u32 = 15;
 const REMEDY: &str = "set the chart's raiseMemlock, or LimitMEMLOCK=infinity for the runtime";
 
 /// What to tell the operator of small maps.
-pub fn shortage() -> String {
-    format!("the locked-memory limit leaves room for {FEW_ROUTES} routes; {REMEDY}")
+pub fn shortage() -> Problem {
+    let cause = format!("the locked-memory limit leaves room for {FEW_ROUTES} routes");
+    Problem::new(cause, REMEDY)
 }
 
 /// Calls `load` for full-sized maps or, where the limit may be why that fails, for small ones.
@@ -44,11 +46,11 @@ pub fn within_limit<T>(
             .map_max_entries("AYA_LOGS", 1);
         outcome = load(&mut small, true);
     }
-    outcome.with_context(|| {
-        format!(
-            "this kernel counts eBPF against {} KiB of locked memory; {REMEDY}",
-            limit >> 10
-        )
+    outcome.map_err(|error| {
+        let kibibytes = limit >> 10;
+        let context = format!("this kernel counts eBPF against {kibibytes} KiB of locked memory:");
+        let problem = Problem::of(&error).prefixed(context);
+        Problem::new(problem.cause, REMEDY).into()
     })
 }
 

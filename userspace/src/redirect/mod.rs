@@ -11,9 +11,10 @@ use std::{
     path::PathBuf,
 };
 
-use anyhow::Context;
 use ebpf::Ebpf;
 use socket2::{Domain, Socket, Type};
+
+use crate::problem::Problem;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Choice {
@@ -29,7 +30,7 @@ pub enum Redirect {
     Ebpf(Box<Ebpf>),
     Bind {
         /// Why eBPF is not used, if it was wanted.
-        fallback: Option<String>,
+        fallback: Option<Problem>,
     },
 }
 
@@ -41,9 +42,9 @@ impl Redirect {
         match Ebpf::start(cgroups, log) {
             Ok(ebpf) => Ok(Self::Ebpf(Box::new(ebpf))),
             Err(error) if choice == Choice::Auto => {
-                let fallback = format!(
+                let fallback = Problem::of(&error).prefixed(
                     "falling back to bind, which works under IPVS and nftables but not under OVN \
-                     (OpenShift), because eBPF is unavailable: {error:#}"
+                     (OpenShift), because eBPF is unavailable:",
                 );
                 Ok(Self::Bind {
                     fallback: Some(fallback),
@@ -72,18 +73,19 @@ impl Redirect {
         &self,
         port: u16,
         is_routed: impl Fn(u16) -> bool,
-    ) -> anyhow::Result<Vec<TcpListener>> {
+    ) -> Result<Vec<TcpListener>, Problem> {
         let open = |ip: IpAddr| match self {
             Self::Ebpf(_) => private(ip, &is_routed),
             Self::Bind { .. } => bind((ip, port).into()),
         };
-        let v4 = open(Ipv4Addr::LOCALHOST.into()).with_context(|| match self {
-            Self::Ebpf(_) => "cannot open a private listener on 127.0.0.1".to_owned(),
-            Self::Bind { .. } => format!(
-                "cannot bind 127.0.0.1:{port}; if an older towline holds it as another user, delete \
-                 that pod; where OVN holds it, only --redirect ebpf works"
-            ),
-        })?;
+        let v4 = open(Ipv4Addr::LOCALHOST.into()).map_err(|error| match self {
+Self::Ebpf(_) => Problem::caused_by(format!("cannot open a private listener on 127.0.0.1: {error}")),
+Self::Bind { .. } => Problem::new(
+format!("cannot bind 127.0.0.1:{port}: {error}"),
+"if an older towline holds it as another user, delete that pod. Where OVN holds it, \
+                 only --redirect ebpf works",
+),
+})?;
         Ok(std::iter::once(v4)
             .chain(open(Ipv6Addr::LOCALHOST.into()))
             .collect())

@@ -10,6 +10,8 @@ pub use origin::{Origin, Scheme, Url};
 pub use proxy::{Proxy, ProxyChoice};
 use serde::{Deserialize, Serialize};
 
+use crate::problem::Problem;
+
 /// A route, with everything that Kubernetes had to tell filled in.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Route {
@@ -56,13 +58,15 @@ impl Backend {
     /// the request stays on TLS. The reverse does not, as it would be a downgrade.
     pub fn is_known_as(&self, other: &Origin) -> bool {
         let own = &self.origin;
-        let both_default = own.has_default_port() && other.has_default_port();
-        let main = other.host == own.host && (other.port == own.port || both_default);
-        let alias = self
-            .aliases
-            .iter()
-            .any(|(host, port)| *host == other.host && *port == other.port);
-        (main || alias) && (own.scheme == Scheme::Https || other.scheme == Scheme::Http)
+        let is_at = |host: &str, port: u16| {
+            let both_default = port == own.scheme.default_port() && other.has_default_port();
+            let is_same_host = host.trim_end_matches('.') == other.host.trim_end_matches('.');
+            is_same_host && (port == other.port || both_default)
+        };
+        let is_named = is_at(&own.host, own.port)
+            || self.aliases.iter().any(|(host, port)| is_at(host, *port));
+        let is_downgrade = own.scheme == Scheme::Http && other.scheme == Scheme::Https;
+        is_named && !is_downgrade
     }
 }
 
@@ -74,7 +78,7 @@ pub enum Addresses {
     /// A Service's ready endpoints; never empty.
     Endpoints(Vec<SocketAddr>),
     /// There are none at present, for this reason.
-    Missing(String),
+    Missing(Problem),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -109,10 +113,21 @@ pub struct Policy {
     pub allow_http_redirects: bool,
     pub proxy: ProxyChoice,
     pub parallel_ranges: u16,
-    /// The one deadline for holding, connecting and following redirects.
+    /// How long a request may take to reach a server that will serve it.
     pub hold_timeout: Duration,
+    /// See [`Policy::answer_timeout`].
+    pub answer_timeout: Option<Duration>,
     /// How long a response body may stand still before it is resumed.
     pub stall_timeout: Duration,
+}
+
+impl Policy {
+    /// How long a live server that has a request may take to answer it. A pull-through registry
+    /// says nothing until it holds the whole image.
+    pub fn answer_timeout(&self) -> Duration {
+        let default = self.hold_timeout.max(Duration::from_secs(300));
+        self.answer_timeout.unwrap_or(default)
+    }
 }
 
 impl Default for Policy {
@@ -126,6 +141,7 @@ impl Default for Policy {
             parallel_ranges: 1,
             // Below the 30 s for which containerd waits for response headers.
             hold_timeout: Duration::from_secs(20),
+            answer_timeout: None,
             stall_timeout: Duration::from_secs(15),
         }
     }

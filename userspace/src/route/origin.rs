@@ -15,7 +15,7 @@ pub enum Scheme {
 }
 
 impl Scheme {
-    fn default_port(self) -> u16 {
+    pub(super) fn default_port(self) -> u16 {
         match self {
             Self::Http => 80,
             Self::Https => 443,
@@ -144,6 +144,8 @@ impl fmt::Display for Origin {
 /// An absolute URL.
 pub struct Url<'a> {
     pub origin: Origin,
+    /// Host and port, as they were written.
+    pub authority: &'a str,
     /// Everything after the authority, as it was written.
     pub rest: &'a str,
 }
@@ -170,6 +172,7 @@ impl<'a> Url<'a> {
         let (authority, rest) = text.split_at(text.find(['/', '?', '#']).unwrap_or(text.len()));
         Ok(Self {
             origin: Origin::from_authority(scheme, authority)?,
+            authority,
             rest,
         })
     }

@@ -7,7 +7,7 @@ use x509_parser::{
     prelude::{FromDer, GeneralName, X509Certificate, X509Name},
 };
 
-use crate::text;
+use crate::{problem::Problem, text};
 
 #[derive(Clone, Debug)]
 pub struct Certificate {
@@ -38,17 +38,13 @@ impl Certificate {
     }
 
     /// What is wrong with its dates at the time `now`, to follow "a certificate that".
-    pub fn date_problem(&self, now: i64) -> Option<String> {
+    pub fn date_problem(&self, now: i64) -> Option<Problem> {
         if now > self.not_after {
-            Some(format!(
-                "expired on {}; renew it",
-                text::timestamp(self.not_after)
-            ))
+            let cause = format!("expired on {}", text::timestamp(self.not_after));
+            Some(Problem::new(cause, "renew it"))
         } else if now < self.not_before {
-            let start = text::timestamp(self.not_before);
-            Some(format!(
-                "is not valid before {start}; check this node's clock"
-            ))
+            let cause = format!("is not valid before {}", text::timestamp(self.not_before));
+            Some(Problem::new(cause, "check this node's clock"))
         } else {
             None
         }

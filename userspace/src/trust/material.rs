@@ -11,6 +11,8 @@ use super::{
     watched::{File, TrustError, Watched},
 };
 
+use crate::problem::Problem;
+
 /// Where Debian, Red Hat, SUSE and Alpine keep their bundle.
 const SYSTEM_BUNDLES: [&str; 4] = [
     "/etc/ssl/certs/ca-certificates.crt",
@@ -49,11 +51,14 @@ pub struct Identity {
 
 impl Identity {
     pub fn parse([certificate_file, key_file]: &[File; 2]) -> Result<Self, TrustError> {
-        let bad_key = |problem: &dyn std::fmt::Display| TrustError::new(&key_file.path, problem);
+        let bad_key = |problem: Problem| TrustError::new(&key_file.path, problem);
         let mut chain = read_certificates(certificate_file)?;
-        let key = pem::private_key(&key_file.content).map_err(|error| bad_key(&error))?;
+        let key = pem::private_key(&key_file.content).map_err(|error| bad_key(error.into()))?;
         let key = provider().key_provider.load_private_key(key).map_err(|_| {
-            bad_key(&"this kind of key is not supported; use RSA of 2048 to 4096 bits, P-256, P-384 or Ed25519")
+            bad_key(Problem::new(
+                "this kind of key is not supported",
+                "use RSA of 2048 to 4096 bits, P-256, P-384 or Ed25519",
+            ))
         })?;
 
         // TLS wants the leaf first, but people also put the CA there.
@@ -62,9 +67,10 @@ impl Identity {
             CertifiedKey::new(vec![der.clone()], key.clone()).keys_match() != mismatch
         };
         let Some(leaf) = chain.iter().position(belongs) else {
-            return Err(bad_key(&format!(
-                "the key does not match the certificate in {}; give the pair that was issued together",
-                certificate_file.path.display()
+            let certificates = certificate_file.path.display();
+            return Err(bad_key(Problem::new(
+                format!("the key does not match the certificate in {certificates}"),
+                "give the pair that was issued together",
             )));
         };
         chain[..=leaf].rotate_right(1);

@@ -12,7 +12,7 @@ mod watched;
 use std::{
     collections::HashMap,
     sync::{
-        Arc, PoisonError, RwLock,
+        Arc,
         atomic::{AtomicU64, Ordering},
     },
 };
@@ -20,13 +20,14 @@ use std::{
 pub use certificate::Certificate;
 pub use crypto::provider;
 use material::{Bundle, Identity, SystemRoots};
+use parking_lot::RwLock;
 use rustls::{ClientConfig, RootCertStore, sign::SingleCertAndKey};
-pub use verify::Refusal;
 use verify::Verifier;
+pub use verify::refusal_within;
 pub use watched::TrustError;
 use watched::Watched;
 
-use crate::{route::TrustFiles, text};
+use crate::{problem::Problem, route::TrustFiles, text};
 
 /// One generation of a route's TLS settings.
 pub struct Clients {
@@ -34,8 +35,8 @@ pub struct Clients {
     pub generation: u64,
     /// For the registry: the route's CA or else the system roots, and the client certificate.
     pub registry: Arc<ClientConfig>,
-    /// For hosts that it redirects to: the route's CA and the system roots, and no certificate.
-    pub storage: Arc<ClientConfig>,
+    /// For the hosts that it names: the route's CA and the system roots, and no certificate.
+    pub foreign: Arc<ClientConfig>,
     pub ca_expiry: Option<i64>,
     pub identity: Option<Certificate>,
 }
@@ -45,11 +46,16 @@ pub struct Clients {
 pub struct Trust(Arc<RwLock<Arc<Clients>>>);
 
 impl Trust {
+    /// Trusts nobody and reads no file.
+    #[cfg(test)]
+    pub fn none() -> Self {
+        let roots = Arc::new(RootCertStore::empty());
+        let clients = clients(&TrustFiles::default(), None, None, &roots);
+        Self(Arc::new(RwLock::new(clients)))
+    }
+
     pub fn current(&self) -> Arc<Clients> {
-        self.0
-            .read()
-            .unwrap_or_else(PoisonError::into_inner)
-            .clone()
+        self.0.read().clone()
     }
 }
 
@@ -126,7 +132,7 @@ impl TrustStore {
             ];
             if system == Some(true) || own.contains(&Some(true)) {
                 let clients = clients(files, ca.as_ref(), identity.as_ref(), self.system.roots());
-                *trust.0.write().unwrap_or_else(PoisonError::into_inner) = clients;
+                *trust.0.write() = clients;
             }
             outcomes.extend(own.into_iter().flatten());
         }
@@ -134,7 +140,7 @@ impl TrustStore {
     }
 
     /// Broken files and expired certificates.
-    pub fn warnings(&self) -> Vec<String> {
+    pub fn warnings(&self) -> Vec<Problem> {
         let now = text::now();
         let mut broken = Vec::new();
         let mut warnings = Vec::new();
@@ -160,26 +166,20 @@ impl TrustStore {
             if let (Some(path), Some(end)) = (&files.ca, clients.ca_expiry.filter(|&end| end < now))
             {
                 let (path, end) = (path.display(), text::timestamp(end));
-                warnings.push(format!(
-                    "{path}: its last certificate expired on {end}; renew it"
-                ));
+                let cause = format!("{path}: its last certificate expired on {end}");
+                warnings.push(Problem::new(cause, "renew it"));
             }
             let dates = clients
                 .identity
                 .as_ref()
                 .and_then(|identity| identity.date_problem(now));
             if let (Some((path, _)), Some(problem)) = (&files.identity, dates) {
-                warnings.push(format!(
-                    "{}: the client certificate {problem}",
-                    path.display()
-                ));
+                let subject = format!("{}: the client certificate", path.display());
+                warnings.push(problem.prefixed(subject));
             }
         }
-        warnings.extend(
-            broken
-                .iter()
-                .map(|error| format!("{error}; keeping the last good one")),
-        );
+        let kept = |error: &&TrustError| error.to_problem().noting("keeping the last good one");
+        warnings.extend(broken.iter().map(kept));
         warnings.sort();
         warnings.dedup();
         warnings
@@ -197,18 +197,11 @@ fn clients(
         ca.map(|ca| &ca.value),
         identity.map(|identity| &identity.value),
     );
-    let verifier = |roots| Verifier {
+    let verifier = |roots, is_for_foreign_hosts| Verifier {
         roots,
         pinned: ca.map(|ca| ca.certificates.clone()).unwrap_or_default(),
-        remedy: match &files.ca {
-            Some(path) => {
-                format!(
-                    "{} does not contain; add it there, no restart needed",
-                    path.display()
-                )
-            }
-            None => "the system roots do not contain; give it as the route's caFile".into(),
-        },
+        ca_file: files.ca.clone(),
+        is_for_foreign_hosts,
         algorithms: provider().signature_verification_algorithms,
     };
     let (own, both) = match ca {
@@ -226,8 +219,8 @@ fn clients(
     };
     Arc::new(Clients {
         generation: GENERATIONS.fetch_add(1, Ordering::Relaxed),
-        registry: client_config(verifier(own), identity),
-        storage: client_config(verifier(both), None),
+        registry: client_config(verifier(own, false), identity),
+        foreign: client_config(verifier(both, true), None),
         ca_expiry: ca.and_then(|ca| ca.expiry),
         identity: identity.and_then(|identity| identity.certificate.clone()),
     })

@@ -10,7 +10,7 @@ use base64::{
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use x509_parser::prelude::{FromDer, X509Certificate};
 
-use crate::text;
+use crate::{problem::Problem, text};
 
 const BASE64: GeneralPurpose = GeneralPurpose::new(
     &base64::alphabet::STANDARD,
@@ -19,18 +19,30 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum PemError {
-    #[error("no certificate found{0}; give a PEM or DER certificate")]
+    #[error("no certificate found{0}")]
     NoCertificate(&'static str),
-    #[error("certificate {0} is damaged or cut off; copy it again, from BEGIN to END")]
+    #[error("certificate {0} is damaged or cut off")]
     DamagedCertificate(usize),
-    #[error("no private key found; give a PKCS#8, PKCS#1 or SEC1 key, in PEM or DER")]
+    #[error("no private key found")]
     NoKey,
-    #[error("the private key is damaged or cut off; copy it again, from BEGIN to END")]
+    #[error("the private key is damaged or cut off")]
     DamagedKey,
-    #[error(
-        "the private key is encrypted; decrypt it with `openssl pkey -in FILE -out FILE.plain`"
-    )]
+    #[error("the private key is encrypted")]
     EncryptedKey,
+}
+
+impl From<PemError> for Problem {
+    fn from(error: PemError) -> Self {
+        let remedy = match error {
+            PemError::NoCertificate(_) => "give a PEM or DER certificate",
+            PemError::DamagedCertificate(_) | PemError::DamagedKey => {
+                "copy it again, from BEGIN to END"
+            }
+            PemError::NoKey => "give a PKCS#8, PKCS#1 or SEC1 key, in PEM or DER",
+            PemError::EncryptedKey => "decrypt it with `openssl pkey -in FILE -out FILE.plain`",
+        };
+        Self::new(error.to_string(), remedy)
+    }
 }
 
 /// All certificates in the file, in order; at least one.

@@ -116,7 +116,8 @@ fn a_pinned_certificate_needs_a_true_signature() {
         let verifier = Verifier {
             roots,
             pinned: vec![der.to_vec().into()],
-            remedy: String::new(),
+            ca_file: None,
+            is_for_foreign_hosts: false,
             algorithms,
         };
         verifier

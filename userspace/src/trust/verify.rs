@@ -1,6 +1,6 @@
 //! Verifies a server's certificate with webpki, and explains a refusal.
 
-use std::sync::Arc;
+use std::{path::PathBuf, sync::Arc};
 
 use rustls::{
     CertificateError, DigitallySignedStruct, Error, OtherError, RootCertStore, SignatureScheme,
@@ -11,20 +11,14 @@ use rustls::{
 };
 
 use super::certificate::{self, Certificate};
+use crate::problem::Problem;
 
-/// Why a certificate was refused, to follow the server's name.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Refusal(String);
-
-impl Refusal {
-    /// The refusal inside a handshake error, if that is what ended the handshake.
-    pub fn within(error: &Error) -> Option<&Self> {
-        let Error::InvalidCertificate(CertificateError::Other(other)) = error else {
-            return None;
-        };
-        other.0.downcast_ref()
-    }
+/// Why a certificate was refused, if that is what ended a handshake. It follows the server's name.
+pub fn refusal_within(error: &Error) -> Option<&Problem> {
+    let Error::InvalidCertificate(CertificateError::Other(other)) = error else {
+        return None;
+    };
+    other.0.downcast_ref()
 }
 
 #[derive(Debug)]
@@ -33,63 +27,84 @@ pub struct Verifier {
     /// The route's CA file. A server may present one of these as its own, which webpki refuses if,
     /// like the output of `openssl req -x509`, it calls itself a CA.
     pub pinned: Vec<CertificateDer<'static>>,
-    /// Follows "which" in a refusal: where the issuer is missing, and what to do about it.
-    pub remedy: String,
+    /// Where those came from.
+    pub ca_file: Option<PathBuf>,
+    /// Whether it is for the hosts that a server names. The route's `serverName` is not for those.
+    pub is_for_foreign_hosts: bool,
     pub algorithms: WebPkiSupportedAlgorithms,
 }
 
 impl Verifier {
+    /// A problem's cause names what the server presented.
     fn check(
         &self,
         leaf: &CertificateDer<'_>,
         intermediates: &[CertificateDer<'_>],
         name: &ServerName<'_>,
         now: UnixTime,
-    ) -> Result<(), String> {
+    ) -> Result<(), Problem> {
         let seconds = i64::try_from(now.as_secs()).unwrap_or(i64::MAX);
-        let facts = Certificate::parse(leaf).ok_or("a certificate that cannot be parsed")?;
+        let facts = Certificate::parse(leaf)
+            .ok_or_else(|| Problem::new("a certificate that cannot be parsed", "reissue it"))?;
         if let Some(problem) = facts.date_problem(seconds) {
-            return Err(format!("a certificate that {problem}"));
+            return Err(problem.prefixed("a certificate that"));
         }
-        let host = name.to_str();
         if facts.names.is_empty() {
-            return Err(format!(
-                "a certificate with no subject alternative name (SAN); a common name does not \
-                 count, so reissue it with {host} as a SAN"
+            return Err(Problem::new(
+                "a certificate with no subject alternative name (SAN)",
+                format!(
+                    "a common name does not count, so reissue it with {} as a SAN",
+                    name.to_str()
+                ),
             ));
         }
-        let parsed = ParsedCertificate::try_from(leaf)
-            .map_err(|error| format!("a certificate that cannot be used: {error}"))?;
+        let parsed = ParsedCertificate::try_from(leaf).map_err(|error| {
+            Problem::new(
+                format!("a certificate that cannot be used: {error}"),
+                "reissue it",
+            )
+        })?;
 
         if !self.pinned.contains(leaf) {
-            let (roots, algorithms) = (&self.roots, self.algorithms.all);
             rustls::client::verify_server_cert_signed_by_trust_anchor(
                 &parsed,
-                roots,
+                &self.roots,
                 intermediates,
                 now,
-                algorithms,
+                self.algorithms.all,
             )
             .map_err(|error| self.explain_chain(&error, &facts, intermediates))?;
         } else if facts.self_issued && certificate::fails_own_signature(leaf) {
-            return Err("a self-signed certificate whose signature is wrong; reissue it".into());
+            let cause = "a self-signed certificate whose signature is wrong";
+            return Err(Problem::new(cause, "reissue it"));
         }
+        self.check_name(&parsed, &facts, name)
+    }
 
+    fn check_name(
+        &self,
+        parsed: &ParsedCertificate<'_>,
+        facts: &Certificate,
+        name: &ServerName<'_>,
+    ) -> Result<(), Problem> {
+        let host = name.to_str();
         // A Service has a short and a fully qualified DNS name; certificates carry either.
         let qualified = host
             .ends_with(".svc")
             .then(|| format!("{host}.cluster.local"));
         let qualified = qualified.and_then(|name| ServerName::try_from(name).ok());
         let mut names = std::iter::once(name).chain(qualified.as_ref());
-        if names.any(|name| rustls::client::verify_server_name(&parsed, name).is_ok()) {
+        if names.any(|name| rustls::client::verify_server_name(parsed, name).is_ok()) {
             return Ok(());
         }
-        let shown = &facts.names[..facts.names.len().min(8)];
-        Err(format!(
-            "a certificate for {}, not for the name {host}; set serverName to one of those, or \
-             reissue it with this SAN",
-            shown.join(", ")
-        ))
+        let shown = facts.names[..facts.names.len().min(8)].join(", ");
+        let remedy = if self.is_for_foreign_hosts {
+            "reissue it with this SAN"
+        } else {
+            "set serverName to one of those, or reissue it with this SAN"
+        };
+        let cause = format!("a certificate for {shown}, not for the name {host}");
+        Err(Problem::new(cause, remedy))
     }
 
     fn explain_chain(
@@ -97,7 +112,7 @@ impl Verifier {
         error: &Error,
         leaf: &Certificate,
         sent: &[CertificateDer<'_>],
-    ) -> String {
+    ) -> Problem {
         use CertificateError as E;
         let top = sent.last().and_then(|der| Certificate::parse(der));
         let issuer = &top.as_ref().unwrap_or(leaf).issuer;
@@ -105,26 +120,42 @@ impl Verifier {
             Error::InvalidCertificate(E::UnknownIssuer | E::BadSignature | E::Other(_))
                 if leaf.self_issued =>
             {
-                format!(
-                    "the untrusted self-signed certificate \"{}\", which {}",
-                    leaf.subject, self.remedy
-                )
+                let subject = &leaf.subject;
+                self.untrusted(&format!(
+                    "the untrusted self-signed certificate \"{subject}\", which"
+                ))
             }
-            Error::InvalidCertificate(E::UnknownIssuer) => {
-                format!(
-                    "a certificate from the unknown issuer \"{issuer}\", which {}",
-                    self.remedy
-                )
-            }
-            Error::InvalidCertificate(E::BadSignature) => format!(
+            Error::InvalidCertificate(E::UnknownIssuer) => self.untrusted(&format!(
+                "a certificate from the unknown issuer \"{issuer}\", which"
+            )),
+            Error::InvalidCertificate(E::BadSignature) => self.untrusted(&format!(
                 "a certificate from an issuer \"{issuer}\" with another key than the trusted one \
-                 of that name, and which {}",
-                self.remedy
-            ),
+                 of that name, and which"
+            )),
             Error::InvalidCertificate(E::Expired | E::ExpiredContext { .. }) => {
-                "an intermediate certificate that has expired; renew it".into()
+                Problem::new("an intermediate certificate that has expired", "renew it")
             }
-            other => format!("a certificate chain that cannot be used: {other}"),
+            other => {
+                Problem::caused_by(format!("a certificate chain that cannot be used: {other}"))
+            }
+        }
+    }
+
+    /// Completes "…, which" with where the issuer is missing.
+    fn untrusted(&self, what: &str) -> Problem {
+        match &self.ca_file {
+            Some(path) => Problem::new(
+                format!("{what} {} does not contain", path.display()),
+                "add it there, no restart needed",
+            ),
+            None if self.is_for_foreign_hosts => Problem::new(
+                format!("{what} the system roots do not contain"),
+                "add it to those",
+            ),
+            None => Problem::new(
+                format!("{what} the system roots do not contain"),
+                "give it as the route's caFile",
+            ),
         }
     }
 }
@@ -141,8 +172,8 @@ impl ServerCertVerifier for Verifier {
         self.check(leaf, intermediates, name, now)
             .map(|()| ServerCertVerified::assertion())
             .map_err(|what| {
-                CertificateError::Other(OtherError(Arc::new(Refusal(format!("presented {what}")))))
-                    .into()
+                let refusal = Arc::new(what.prefixed("presented"));
+                CertificateError::Other(OtherError(refusal)).into()
             })
     }
 

@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::text;
+use crate::{problem::Problem, text};
 
 /// Twenty times a distribution's whole CA bundle.
 const MAX_FILE_SIZE: u64 = 4 << 20;
@@ -16,15 +16,20 @@ const MAX_FILE_SIZE: u64 = 4 << 20;
 #[error("{}: {problem}", path.display())]
 pub struct TrustError {
     path: PathBuf,
-    problem: String,
+    problem: Problem,
 }
 
 impl TrustError {
-    pub fn new(path: &Path, problem: impl std::fmt::Display) -> Self {
+    pub fn new(path: &Path, problem: impl Into<Problem>) -> Self {
         Self {
             path: path.to_owned(),
-            problem: problem.to_string(),
+            problem: problem.into(),
         }
+    }
+
+    pub fn to_problem(&self) -> Problem {
+        let place = format!("{}:", self.path.display());
+        self.problem.clone().prefixed(place)
     }
 }
 
@@ -80,8 +85,12 @@ fn read<const N: usize>(paths: &[PathBuf; N]) -> (Result<[File; N], TrustError>,
         content: Vec::new(),
     });
     let outcome = files.iter_mut().try_for_each(|file| {
-        file.content = text::read_limited(&file.path, MAX_FILE_SIZE)
-            .map_err(|error| TrustError::new(&file.path, format!("cannot read it: {error}")))?;
+        file.content = text::read_limited(&file.path, MAX_FILE_SIZE).map_err(|error| {
+            TrustError::new(
+                &file.path,
+                Problem::caused_by(format!("cannot read it: {error}")),
+            )
+        })?;
         Ok(())
     });
     let files = outcome.map(|()| files);

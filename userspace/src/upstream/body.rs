@@ -4,58 +4,88 @@ use std::{io, time::Duration};
 
 use bytes::Bytes;
 
-use super::{chunked::take, conn::Conn, endpoints::Blame, http1::Framing, pool::Slot};
+use super::{http1::Framing, pool::Slot};
+use crate::io::{Conn, Piece, take};
+
+/// What a body's framing tells of its end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Length {
+    /// This many bytes are left.
+    Known(u64),
+    /// A last chunk marks the end.
+    Chunked,
+    /// It ends with the connection, so a cut looks like the end.
+    UntilClose,
+}
+
+impl Length {
+    pub fn known(self) -> Option<u64> {
+        match self {
+            Self::Known(left) => Some(left),
+            Self::Chunked | Self::UntilClose => None,
+        }
+    }
+}
 
 pub struct Body {
     /// `None` once the body has been received in full.
-    pub(super) conn: Option<Conn>,
+    conn: Option<Conn>,
     /// Received, and not yet handed out.
-    pub(super) unread: Bytes,
-    pub(super) framing: Framing,
+    unread: Bytes,
+    framing: Framing,
     /// Where the connection goes afterwards, if it can be reused.
-    pub(super) slot: Option<Slot>,
-    pub(super) blame: Blame,
+    slot: Option<Slot>,
 }
 
 impl Body {
-    /// How many bytes are left, if the server said.
-    pub fn remaining(&self) -> Option<u64> {
+    pub(super) fn new(conn: Conn, unread: Bytes, framing: Framing, slot: Option<Slot>) -> Self {
+        Self {
+            conn: Some(conn),
+            unread,
+            framing,
+            slot,
+        }
+    }
+
+    pub fn length(&self) -> Length {
         match self.framing {
-            Framing::Length(left) => Some(left),
-            _ => None,
+            Framing::Length(left) => Length::Known(left),
+            Framing::Chunked(_) => Length::Chunked,
+            Framing::Close => Length::UntilClose,
         }
     }
 
-    /// The next piece, which is never empty. Fails after a silence of `stall`.
-    pub async fn next(&mut self, stall: Duration) -> io::Result<Option<Bytes>> {
-        let next = self.advance(stall).await;
-        if next.is_err() {
-            self.blame.failed();
-        }
-        next
+    /// All of the body, if it came together with the head.
+    pub fn take_whole(&mut self) -> Option<Bytes> {
+        let has_arrived = self.length().known()? <= self.unread.len() as u64;
+        has_arrived.then(|| self.decode().ok())?
     }
 
-    async fn advance(&mut self, stall: Duration) -> io::Result<Option<Bytes>> {
+    /// Waits up to `patience` for the next piece. It can be cancelled without loss.
+    pub async fn next(&mut self, patience: Duration) -> io::Result<Piece> {
         loop {
             let data = self.decode()?;
             if !data.is_empty() {
-                return Ok(Some(data));
+                return Ok(Piece::Data(data));
             }
-            let expected = self.remaining().unwrap_or(0);
+            let expected = self.length().known().unwrap_or(0);
             let Some(conn) = &mut self.conn else {
-                return Ok(None);
+                return Ok(Piece::End);
             };
-            match conn.read(expected, stall).await? {
-                Some(bytes) => self.unread = bytes,
-                None if self.framing == Framing::Close => self.conn = None,
-                None => return Err(io::ErrorKind::UnexpectedEof.into()),
+            // A long body has to outlast a brief outage, in which keep-alive probes get lost.
+            conn.set_ack_timeout(None)?;
+            match conn.read(expected, patience).await? {
+                Piece::Data(bytes) => self.unread = bytes,
+                Piece::Silence => return Ok(Piece::Silence),
+                Piece::End if self.framing == Framing::Close => self.conn = None,
+                Piece::End => return Err(io::ErrorKind::UnexpectedEof.into()),
             }
         }
     }
 
     /// Takes data out of what has been received, and releases the connection after the last.
     fn decode(&mut self) -> io::Result<Bytes> {
-        let (data, done) = match &mut self.framing {
+        let (data, is_last) = match &mut self.framing {
             Framing::Length(left) => {
                 let data = take(&mut self.unread, *left);
                 *left -= data.len() as u64;
@@ -70,14 +100,20 @@ impl Body {
             // An empty slice would still pin its buffer.
             self.unread = Bytes::new();
         }
+        if is_last {
+            self.release();
+        }
+        Ok(data)
+    }
+
+    fn release(&mut self) {
         // Bytes beyond the end mean that the server frames differently than we do.
-        if done
-            && let (Some(conn), Some(slot), true) =
-                (self.conn.take(), self.slot.take(), self.unread.is_empty())
+        let is_clean = self.unread.is_empty();
+        if let (Some(conn), Some(slot)) = (self.conn.take(), self.slot.take())
+            && is_clean
         {
             slot.put(conn);
         }
-        Ok(data)
     }
 }
 

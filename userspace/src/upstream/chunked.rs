@@ -4,7 +4,8 @@ use std::io;
 
 use bytes::{Buf, Bytes};
 
-use super::http1::{MAX_HEAD, invalid};
+use super::limits::{MAX_HEAD, invalid};
+use crate::io::take;
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Dechunker {
@@ -74,13 +75,5 @@ impl Dechunker {
         self.line.extend_from_slice(&input[..len]);
         input.advance(len);
         Ok(end.map(|_| std::mem::take(&mut self.line)))
-    }
-}
-
-/// Splits up to `most` bytes off the front. Taking all leaves no hold on the buffer behind.
-pub fn take(input: &mut Bytes, most: u64) -> Bytes {
-    match usize::try_from(most) {
-        Ok(most) if most < input.len() => input.split_to(most),
-        _ => std::mem::take(input),
     }
 }

@@ -4,117 +4,111 @@ use std::io;
 
 use rustls::AlertDescription as Alert;
 
-use crate::trust::Refusal;
+use crate::{problem::Problem, trust};
 
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{message}")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error {
-    pub kind: Kind,
-    message: String,
-    /// The node has no way to this address, as to IPv6 where it has only IPv4.
-    pub unroutable: bool,
+    pub kind: ErrorKind,
+    pub problem: Problem,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum ErrorKind {
     /// Nothing of the request was sent, so any request may try again.
     Unreachable,
     /// The server may have acted on the request.
     Interrupted,
     /// Waiting will not mend it.
     Permanent,
+    /// The node has no way to this address, as to IPv6 where it has only IPv4.
+    Unroutable,
     /// The client stopped sending its body.
     Client,
 }
 
 impl Error {
-    pub fn new(kind: Kind, message: impl Into<String>) -> Self {
-        Self {
-            kind,
-            message: message.into(),
-            unroutable: false,
-        }
+    pub fn new(kind: ErrorKind, problem: Problem) -> Self {
+        Self { kind, problem }
     }
 
-    /// One error for those of all addresses. Waiting is worth it if any of them might recover, but
-    /// must not hide what is wrong with the others.
-    pub(super) fn verdict(mut errors: Vec<Self>) -> Self {
-        errors.sort_by_key(|error| (error.unroutable, error.kind == Kind::Permanent));
-        let mut errors = errors.into_iter();
-        let Some(mut first) = errors.next() else {
-            return Self::new(Kind::Unreachable, "the host has no address");
+    /// Explains an I/O error with `server`. It is of `kind` unless it proves otherwise. `identity`
+    /// names the client certificate that was on offer, and what to do if that is rejected.
+    pub(super) fn from_io(
+        kind: ErrorKind,
+        server: &str,
+        error: &io::Error,
+        identity: Option<Problem>,
+    ) -> Self {
+        let tls = error.get_ref().and_then(|inner| inner.downcast_ref());
+        let (kind, problem) = match tls {
+            Some(tls) => explain_tls(kind, tls, identity),
+            None => explain_socket(kind, error),
         };
-        if let Some(other) =
-            errors.find(|other| other.kind == Kind::Permanent && first.kind != other.kind)
-        {
-            first.message = format!("{first}, and {other}");
-        }
-        first
-    }
-
-    /// Explains an I/O error with `server`. It is of `kind` unless it proves permanent.
-    /// `identity` describes the client certificate that was on offer.
-    pub(super) fn io(kind: Kind, server: &str, error: &io::Error, identity: Option<&str>) -> Self {
-        let tls = error
-            .get_ref()
-            .and_then(|inner| inner.downcast_ref::<rustls::Error>());
-        let (kind, what) = match (tls, error.kind()) {
-            (Some(tls), _) => explain_tls(kind, tls, identity),
-            (None, io::ErrorKind::InvalidData) => (
-                Kind::Permanent,
-                format!("sent an unusable response: {error}"),
-            ),
-            (None, io::ErrorKind::ConnectionRefused) => (kind, "refused the connection".into()),
-            (None, io::ErrorKind::UnexpectedEof) => (kind, "closed the connection".into()),
-            (None, io::ErrorKind::TimedOut) => (kind, "timed out without an answer".into()),
-            (None, _) if kind == Kind::Unreachable => (kind, format!("cannot be reached: {error}")),
-            (None, _) => (kind, format!("broke the connection: {error}")),
-        };
-        let unroutable = matches!(
-            error.raw_os_error(),
-            Some(libc::ENETUNREACH | libc::EADDRNOTAVAIL | libc::EAFNOSUPPORT)
-        );
-        Self {
-            kind,
-            message: format!("{server} {what}"),
-            unroutable,
-        }
+        Self::new(kind, problem.prefixed(server))
     }
 }
 
-fn explain_tls(kind: Kind, error: &rustls::Error, identity: Option<&str>) -> (Kind, String) {
+fn explain_socket(kind: ErrorKind, error: &io::Error) -> (ErrorKind, Problem) {
+    const UNUSABLE: &str = "sent an unusable response:";
+    let what = match error.kind() {
+        io::ErrorKind::InvalidData => {
+            let inner = error.get_ref().and_then(|inner| inner.downcast_ref());
+            let otherwise = || Problem::caused_by(error.to_string());
+            let problem = inner.cloned().unwrap_or_else(otherwise);
+            return (ErrorKind::Permanent, problem.prefixed(UNUSABLE));
+        }
+        io::ErrorKind::ConnectionRefused => "refused the connection".into(),
+        io::ErrorKind::UnexpectedEof => "closed the connection".into(),
+        io::ErrorKind::TimedOut => "timed out without an answer".into(),
+        _ if kind == ErrorKind::Unreachable => format!("cannot be reached: {error}"),
+        _ => format!("broke the connection: {error}"),
+    };
+    let kind = match error.raw_os_error() {
+        Some(libc::ENETUNREACH | libc::EADDRNOTAVAIL | libc::EAFNOSUPPORT) => ErrorKind::Unroutable,
+        _ => kind,
+    };
+    (kind, Problem::caused_by(what))
+}
+
+fn explain_tls(
+    kind: ErrorKind,
+    error: &rustls::Error,
+    identity: Option<Problem>,
+) -> (ErrorKind, Problem) {
     use rustls::Error as E;
-    let what = match error {
-        _ if let Some(refusal) = Refusal::within(error) => refusal.to_string(),
+    let problem = match error {
+        _ if let Some(problem) = trust::refusal_within(error) => problem.clone(),
         E::AlertReceived(
-            alert @ (Alert::CertificateRequired
+            Alert::CertificateRequired
             | Alert::BadCertificate
             | Alert::UnknownCA
             | Alert::CertificateUnknown
             | Alert::CertificateExpired
             | Alert::CertificateRevoked
             | Alert::UnsupportedCertificate
-            | Alert::AccessDenied),
+            | Alert::AccessDenied,
         ) => match identity {
-            Some(identity) => {
-                format!("rejected the client certificate {identity} (TLS alert {alert:?})")
-            }
-            None => "requires a client certificate; set certFile and keyFile".into(),
+            Some(identity) => identity.prefixed("rejected the client certificate"),
+            None => Problem::new("requires a client certificate", "set certFile and keyFile"),
         },
         E::AlertReceived(
             Alert::HandshakeFailure | Alert::ProtocolVersion | Alert::InsufficientSecurity,
         )
-        | E::PeerIncompatible(_) => format!(
-            "refused the TLS handshake ({error}); it may require a client certificate, or lack TLS \
-             1.2 or later with ECDHE"
+        | E::PeerIncompatible(_) => Problem::new(
+            format!("refused the TLS handshake ({error})"),
+            "it may require a client certificate, or lack TLS 1.2 or later with ECDHE",
         ),
-        E::InvalidMessage(_) if kind == Kind::Unreachable => {
-            "does not speak TLS; if it serves plain HTTP, use http:// or remove `tls`".into()
-        }
+        E::InvalidMessage(_) if kind == ErrorKind::Unreachable => Problem::new(
+            "does not speak TLS",
+            "if it serves plain HTTP, use http:// or remove `tls`",
+        ),
         E::InvalidCertificate(_) | E::AlertReceived(Alert::UnrecognisedName) => {
-            format!("failed the TLS handshake: {error}")
+            Problem::caused_by(format!("failed the TLS handshake: {error}"))
         }
-        _ => return (kind, format!("failed at the TLS level: {error}")),
+        _ => {
+            let cause = format!("failed at the TLS level: {error}");
+            return (kind, Problem::caused_by(cause));
+        }
     };
-    (Kind::Permanent, what)
+    (ErrorKind::Permanent, problem)
 }

@@ -3,168 +3,138 @@
 use std::{io, time::Duration};
 
 use bytes::Bytes;
-use http::StatusCode;
-use http_body_util::BodyExt;
-use hyper::body::{Body, Incoming};
-use prometheus_client::metrics::counter::Counter;
-use tokio::{io::Interest, time::timeout};
+use http::{HeaderMap, Method, StatusCode, header};
+
+use tokio::time::timeout;
 
 use super::{
-    buffer::SMALL_READ,
-    conn::Conn,
-    http1::{Head, invalid},
+    body::Body,
+    connect::Connection,
+    error::{Error, ErrorKind},
+    head::read_final_head,
+    http1::{Head, Request},
+    upload::{Upload, UploadError},
 };
+use crate::problem::Problem;
 
-/// How long to wait for `100 Continue` from a server that may never send one.
-const CONTINUE_PATIENCE: Duration = Duration::from_secs(1);
-
-/// How long an upload may stand still. A registry can take minutes to commit a large blob.
-const UPLOAD_IDLE: Duration = Duration::from_secs(600);
-
-/// A request's body, which can be sent once.
-pub struct Upload {
-    pub body: Incoming,
-    pub sent: Counter,
-    /// Whether any of the request may have reached a server.
-    pub started: bool,
+pub struct Response<B = Body> {
+    pub status: StatusCode,
+    pub headers: HeaderMap,
+    pub body: B,
 }
 
-pub enum UploadError {
-    Client(String),
-    Server(io::Error),
-}
-
-impl From<io::Error> for UploadError {
-    fn from(error: io::Error) -> Self {
-        Self::Server(error)
-    }
-}
-
-/// Sends what is queued and waits for the final head. What follows that stays in `unread`.
-pub async fn read_head(conn: &mut Conn, unread: &mut Bytes) -> io::Result<Head> {
-    // A server that refuses us says why, and closes. Its reason matters more than our failed write.
-    let flushed = conn.flush().await;
-    loop {
-        match next_head(conn, unread).await {
-            Ok(head) if head.status.is_informational() => {}
-            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
-                return Err(flushed.err().unwrap_or(error));
-            }
-            other => return other,
-        }
-    }
-}
-
-/// Waits for a head of any status. It can be cancelled without loss.
-async fn next_head(conn: &mut Conn, unread: &mut Bytes) -> io::Result<Head> {
-    loop {
-        if let Some(head) = try_head(conn, unread)? {
-            return Ok(head);
-        }
-        conn.ready(Interest::READABLE).await?;
-    }
-}
-
-fn try_head(conn: &mut Conn, unread: &mut Bytes) -> io::Result<Option<Head>> {
-    loop {
-        if !unread.is_empty()
-            && let Some(head) = Head::parse(unread)?
-        {
-            if head.status == StatusCode::SWITCHING_PROTOCOLS {
-                return Err(invalid("it switched protocols unasked"));
-            }
-            return Ok(Some(head));
-        }
-        match conn
-            .try_read(SMALL_READ)?
-            .ok_or(io::ErrorKind::UnexpectedEof)?
-        {
-            more if more.is_empty() => return Ok(None),
-            more if unread.is_empty() => *unread = more,
-            more => *unread = [&unread[..], &more].concat().into(),
-        }
-    }
-}
-
-/// Streams `upload` after the queued head, a piece at a time, and waits for the final head.
+/// Sends a request that is in memory whole, and waits without limit for the answer's head.
 ///
-/// The server may answer before it has the whole body. The client's body is not touched before the
-/// server has agreed to `Expect: 100-continue`, because that is what makes hyper tell the client.
-pub async fn upload(
-    conn: &mut Conn,
-    unread: &mut Bytes,
-    upload: &mut Upload,
-    expects_continue: bool,
-) -> Result<Head, UploadError> {
-    let chunked = upload.body.size_hint().exact().is_none();
-    let mut finished = upload.body.is_end_stream();
-    if expects_continue {
-        conn.flush().await?;
-        if let Ok(head) = timeout(CONTINUE_PATIENCE, next_head(conn, unread)).await {
-            let head = head?;
-            if !head.status.is_informational() {
-                return Ok(Head {
-                    keep_alive: false,
-                    ..head
-                });
+/// A server's kernel acknowledges a request however slow the server is. So one that stays
+/// unacknowledged for `ack_timeout` went into a dead connection, and fails.
+pub fn exchange(
+    mut connection: Connection,
+    request: &Request,
+    ack_timeout: Duration,
+) -> impl Future<Output = Result<Response, Error>> + use<> {
+    let method = request.method.clone();
+    let length = request.body.len().to_string();
+    let has_body = !matches!(method, Method::GET | Method::HEAD);
+    let framing = has_body.then_some(("content-length", length.as_str()));
+    let queued = connection.queue(request, framing);
+    async move {
+        let mut unread = Bytes::new();
+        let conn = &mut connection.conn;
+        let head = async {
+            queued?;
+            conn.set_ack_timeout(Some(ack_timeout))?;
+            if let Ok(head) = timeout(2 * ack_timeout, read_final_head(conn, &mut unread)).await {
+                return head;
+            }
+            // The request has arrived. From here on the limit would only hit keep-alive probes.
+            conn.set_ack_timeout(None)?;
+            read_final_head(conn, &mut unread).await
+        };
+        match head.await {
+            Ok(head) => connection.into_response(&method, head, unread),
+            Err(error) => {
+                if connection.is_reused && error.kind() == io::ErrorKind::TimedOut {
+                    // Whatever dropped this one without a word has dropped its neighbours too.
+                    connection.slot.clear();
+                }
+                Err(connection.explain(&error))
             }
         }
     }
-    loop {
-        if conn.try_flush().is_err() {
-            return Ok(Head {
-                keep_alive: false,
-                ..timeout(UPLOAD_IDLE, read_head(conn, unread))
-                    .await
-                    .map_err(io::Error::from)??
-            });
+}
+
+/// Sends a request with a body that streams from the client, and waits for the answer's head.
+pub async fn exchange_upload(
+    mut connection: Connection,
+    request: Request<'_>,
+    upload: Upload,
+) -> Result<Response, Error> {
+    let length = upload.length.map(|length| length.to_string());
+    let framing = match &length {
+        Some(length) => ("content-length", length.as_str()),
+        None => ("transfer-encoding", "chunked"),
+    };
+    let expects_continue = request.headers.contains_key(header::EXPECT);
+    let mut unread = Bytes::new();
+    let head = async {
+        connection.queue(&request, Some(framing))?;
+        let conn = &mut connection.conn;
+        upload.send(conn, &mut unread, expects_continue).await
+    };
+    match head.await {
+        Ok(head) => connection.into_response(request.method, head, unread),
+        Err(UploadError::Server(error)) => Err(connection.explain(&error)),
+        Err(UploadError::Client(why)) => {
+            let cause = format!("the request's body ended early: {why}");
+            Err(Error::new(ErrorKind::Client, Problem::caused_by(cause)))
         }
-        let blocked = conn.has_queued();
-        match try_head(conn, unread)? {
-            Some(head) if head.status.is_informational() => continue,
-            Some(head) => {
-                return Ok(Head {
-                    keep_alive: head.keep_alive && finished && !blocked,
-                    ..head
-                });
+    }
+}
+
+impl Connection {
+    /// `framing` is the header that tells where the request's body ends, if it has one.
+    fn queue(&mut self, request: &Request, framing: Option<(&str, &str)>) -> io::Result<()> {
+        let authority = self.peer.authority.as_str();
+        let mut extra = vec![("host", authority)];
+        extra.extend(framing);
+        let mut prefix = String::new();
+        if let Some(proxy) = self.peer.relaying_proxy() {
+            if let Some(authorization) = &proxy.authorization {
+                extra.push(("proxy-authorization", authorization));
             }
-            None => {}
+            prefix = match self.address.endpoint {
+                Some(endpoint) => format!("http://{endpoint}"),
+                None => format!("http://{authority}"),
+            };
         }
-        let interest = if blocked {
-            Interest::READABLE | Interest::WRITABLE
-        } else {
-            Interest::READABLE
-        };
-        let frame = tokio::select! {
-            ready = conn.ready(interest) => { ready?; continue }
-            frame = upload.body.frame(), if !blocked && !finished => frame,
-            () = tokio::time::sleep(UPLOAD_IDLE) => return Err(if blocked || finished {
-                UploadError::Server(io::ErrorKind::TimedOut.into())
-            } else {
-                UploadError::Client("it stalled".into())
-            }),
-        };
-        let frame = frame
-            .transpose()
-            .map_err(|error| UploadError::Client(error.to_string()))?;
-        match frame.map(hyper::body::Frame::into_data) {
-            Some(Ok(data)) if !data.is_empty() => {
-                upload.sent.inc_by(data.len() as u64);
-                if chunked {
-                    conn.queue(
-                        &[format!("{:x}\r\n", data.len()).as_bytes(), &data, b"\r\n"].concat(),
-                    )?;
-                } else {
-                    conn.queue(&data)?;
-                    finished = upload.body.is_end_stream();
-                }
-            }
-            Some(_) => {}
-            None if chunked => {
-                finished = true;
-                conn.queue(b"0\r\n\r\n")?;
-            }
-            None => finished = true,
+        self.conn.queue(&request.encode(&prefix, &extra))
+    }
+
+    fn into_response(
+        self,
+        method: &Method,
+        mut head: Head,
+        unread: Bytes,
+    ) -> Result<Response, Error> {
+        let is_relayed = self.peer.relaying_proxy().is_some();
+        if is_relayed && head.status == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
+            let problem = Problem::new(
+                "the proxy answered 407",
+                "check the credentials in the proxy's URL",
+            );
+            return Err(Error::new(ErrorKind::Permanent, problem));
         }
+        let framing = head.framing(method).map_err(|error| self.explain(&error))?;
+        let slot = head.keep_alive.then_some(self.slot);
+        Ok(Response {
+            status: head.status,
+            headers: head.headers,
+            body: Body::new(self.conn, unread, framing, slot),
+        })
+    }
+
+    fn explain(&self, error: &io::Error) -> Error {
+        self.peer
+            .explain(ErrorKind::Interrupted, self.address, error)
     }
 }

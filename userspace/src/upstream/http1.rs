@@ -9,27 +9,23 @@ use std::io;
 use bytes::{Buf, Bytes};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, header};
 
-use super::chunked::Dechunker;
-
-/// The largest head of a request or a response. Tokens reach a few kilobytes.
-pub const MAX_HEAD: usize = 64 << 10;
-pub const MAX_HEADERS: usize = 100;
+use super::{
+    chunked::Dechunker,
+    limits::{MAX_HEAD, MAX_HEADERS, invalid},
+};
+use crate::problem::Problem;
 
 /// A request without `Host` and without framing headers, which are added on sending.
-#[derive(Clone, Default)]
-pub struct Request {
-    pub method: Method,
+pub struct Request<'a> {
+    pub method: &'a Method,
     /// Path and query, sent as they are.
-    pub target: String,
-    pub headers: HeaderMap,
+    pub target: &'a str,
+    pub headers: &'a HeaderMap,
+    /// A body that is in memory whole.
+    pub body: &'a [u8],
 }
 
-impl Request {
-    /// Whether sending it twice does no harm.
-    pub fn is_read(&self) -> bool {
-        matches!(self.method, Method::GET | Method::HEAD)
-    }
-
+impl Request<'_> {
     /// `prefix` makes the target absolute for a proxy.
     pub fn encode(&self, prefix: &str, extra: &[(&str, &str)]) -> Vec<u8> {
         let mut head = Vec::with_capacity(512);
@@ -37,7 +33,7 @@ impl Request {
             self.method.as_str(),
             " ",
             prefix,
-            &self.target,
+            self.target,
             " HTTP/1.1\r\n",
         ] {
             head.extend_from_slice(part.as_bytes());
@@ -51,6 +47,7 @@ impl Request {
             }
         }
         head.extend_from_slice(b"\r\n");
+        head.extend_from_slice(self.body);
         head
     }
 }
@@ -82,9 +79,8 @@ impl Head {
                 return Err(invalid("its head exceeds 64 KiB or 100 headers"));
             }
             Err(_) => {
-                return Err(invalid(
-                    "it is not HTTP/1; if the server speaks TLS, use https://",
-                ));
+                let problem = Problem::new("it is not HTTP/1", "if it speaks TLS, use https://");
+                return Err(io::Error::new(io::ErrorKind::InvalidData, problem));
             }
         };
         let mut headers = HeaderMap::with_capacity(parsed.headers.len());
@@ -105,6 +101,14 @@ impl Head {
             headers,
             keep_alive,
         }))
+    }
+
+    /// The same head, on a connection that cannot take another request.
+    pub fn ending_connection(self) -> Self {
+        Self {
+            keep_alive: false,
+            ..self
+        }
     }
 
     /// Decides the framing by RFC 9112, section 6.3, and leaves `Content-Length` in line with it.
@@ -158,10 +162,6 @@ pub fn parse_number(text: &str) -> Option<u64> {
         .ok()
         .filter(|_| digits)
         .map(i64::unsigned_abs)
-}
-
-pub fn invalid(problem: &'static str) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, problem)
 }
 
 #[cfg(test)]

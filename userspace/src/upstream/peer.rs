@@ -1,44 +1,54 @@
-//! A server, and how to get a connection to it.
+//! A server: its names, its addresses, and the terms on which it is spoken to.
 
-use std::{
-    collections::HashSet,
-    io,
-    net::SocketAddr,
-    sync::{Arc, PoisonError, RwLock},
-    time::Duration,
+use std::{collections::HashSet, io, net::SocketAddr, sync::Arc};
+
+use parking_lot::RwLock;
+
+use super::{
+    address::{Address, EndpointHealth},
+    egress::Egress,
+    error::{Error, ErrorKind},
+    resolver::{Freshness, Resolver},
 };
-
-use bytes::Bytes;
-use http::Method;
-use socket2::{SockRef, TcpKeepalive};
-use tokio::{net::TcpStream, time::timeout};
-
-use super::{Egress, Endpoints, Error, Kind, Request, conn::Conn, exchange::read_head};
 use crate::{
+    problem::Problem,
     route::{Addresses, Backend, Origin, Proxy, ProxyChoice, Scheme, TlsSettings, guard},
-    trust::{Certificate, Clients, Trust},
+    text,
+    trust::Trust,
 };
 
 /// What all peers share.
 #[derive(Default)]
 pub struct Network {
-    pub egress: Egress,
+    egress: Egress,
+    resolver: Resolver,
     /// The loopback ports that lead back into towline.
     pub routed: RwLock<HashSet<u16>>,
+    /// The health of hosts that servers name, whose peers last for one request.
+    foreign_health: Arc<EndpointHealth>,
+}
+
+impl Network {
+    pub fn new(egress: Egress) -> Self {
+        Self {
+            egress,
+            ..Self::default()
+        }
+    }
 }
 
 pub struct Peer {
     pub backend: Backend,
-    pub endpoints: Arc<Endpoints>,
+    pub health: Arc<EndpointHealth>,
     pub proxy: Option<Proxy>,
     pub trust: Trust,
-    /// A host that a server named, rather than the administrator.
-    foreign: bool,
+    /// Whether a server named this host, rather than the administrator.
+    pub(super) is_foreign: bool,
     /// The value of the `Host` header.
     pub(super) authority: String,
-    /// Equal among peers whose connections are interchangeable. It holds secrets.
+    /// Equal among peers that can share connections. It holds secrets.
     pub(super) pool_name: Arc<str>,
-    network: Arc<Network>,
+    pub(super) network: Arc<Network>,
 }
 
 impl Peer {
@@ -46,7 +56,7 @@ impl Peer {
         backend: Backend,
         trust: Trust,
         choice: &ProxyChoice,
-        endpoints: Arc<Endpoints>,
+        health: Arc<EndpointHealth>,
         network: Arc<Network>,
     ) -> Self {
         let proxy = match choice {
@@ -56,211 +66,165 @@ impl Peer {
             }
             _ => None,
         };
-        let via = proxy
-            .as_ref()
-            .map(|proxy| (&proxy.origin, &proxy.authorization));
+        let via = proxy.as_ref().map(|via| (&via.origin, &via.authorization));
         Self {
             pool_name: format!("{} {:?} {via:?}", backend.origin, backend.tls.server_name).into(),
             authority: backend.origin.authority(),
-            foreign: false,
+            is_foreign: false,
             backend,
-            endpoints,
+            health,
             proxy,
             trust,
             network,
         }
     }
 
-    /// A host that this server redirected to. It never sees the client certificate, and its
-    /// addresses must pass the guard.
-    pub fn foreign(&self, origin: Origin, choice: &ProxyChoice) -> Self {
-        let backend = Backend::at(origin, TlsSettings::default());
+    /// A host that this server named, with its `authority` as written, since a storage URL is
+    /// signed over that. It never sees the client certificate, and must pass the address guard.
+    #[must_use]
+    pub fn foreign(&self, origin: &Origin, authority: &str, choice: &ProxyChoice) -> Self {
         let peer = Self::new(
-            backend,
+            Backend::at(origin.clone(), TlsSettings::default()),
             self.trust.clone(),
             choice,
-            Arc::default(),
+            self.network.foreign_health.clone(),
             self.network.clone(),
         );
         Self {
-            foreign: true,
+            is_foreign: true,
+            authority: authority.to_owned(),
             pool_name: format!("foreign {}", peer.pool_name).into(),
             ..peer
         }
     }
 
-    /// The addresses to try. `None` leaves it to the proxy to resolve the host.
-    pub async fn addresses(&self) -> Result<Option<Vec<SocketAddr>>, Error> {
-        let origin = &self.backend.origin;
-        let forbidden = |why| {
-            Error::new(
-                Kind::Permanent,
-                format!("refusing the redirect to {origin}, which is {why}"),
-            )
-        };
-        if self.foreign {
-            guard::check_host(&origin.host).map_err(forbidden)?;
-        }
-        let addresses = match &self.backend.addresses {
-            Addresses::Missing(why) => return Err(Error::new(Kind::Unreachable, why)),
-            Addresses::Endpoints(endpoints) => endpoints.clone(),
-            Addresses::Resolve if self.proxy.is_some() => return Ok(None),
-            Addresses::Resolve => self.endpoints.resolve(origin).await.map_err(|error| {
-                Error::new(
-                    Kind::Unreachable,
-                    format!("cannot resolve {}: {error}", origin.host),
-                )
-            })?,
-        };
-        if self.foreign {
-            addresses
-                .iter()
-                .try_for_each(|address| guard::check(address.ip()))
-                .map_err(forbidden)?;
-        }
-        Ok(Some(addresses))
+    /// Whether both mean the same server under the same trust, whatever their endpoints.
+    pub fn has_same_terms(&self, other: &Self) -> bool {
+        self.pool_name == other.pool_name && self.backend.tls == other.backend.tls
     }
 
-    /// Opens a connection that is ready for requests.
-    pub(super) async fn connect(
-        &self,
-        address: Option<SocketAddr>,
-        clients: &Clients,
-    ) -> Result<Conn, Error> {
-        let mut conn = self.dial(address).await?;
-        if self.backend.origin.scheme == Scheme::Https {
-            let config = if self.foreign {
-                &clients.storage
-            } else {
-                &clients.registry
-            };
-            let name = self
-                .backend
-                .tls
-                .server_name
-                .as_ref()
-                .unwrap_or(&self.backend.origin.host);
-            let handshake = conn.handshake(config.clone(), name).await;
-            handshake.map_err(|error| self.error(Kind::Unreachable, address, &error))?;
-        }
-        Ok(conn)
-    }
-
-    /// Opens a TCP connection, through the proxy if there is one.
-    async fn dial(&self, address: Option<SocketAddr>) -> Result<Conn, Error> {
+    /// The ways to this server at present; at least one.
+    pub async fn addresses(&self, freshness: Freshness) -> Result<Vec<Address>, Error> {
         let origin = &self.backend.origin;
+        self.check_foreign(|| guard::check_host(&origin.host))?;
+        let endpoints = match &self.backend.addresses {
+            Addresses::Missing(why) => {
+                return Err(Error::new(ErrorKind::Unreachable, why.clone()));
+            }
+            Addresses::Endpoints(endpoints) => endpoints.iter().copied().map(Some).collect(),
+            Addresses::Resolve if self.proxy.is_some() => vec![None],
+            Addresses::Resolve => {
+                let found = self.resolve("", origin, freshness).await?;
+                self.check_foreign(|| found.iter().try_for_each(|one| guard::check(one.ip())))?;
+                return Ok(found.into_iter().map(Address::direct).collect());
+            }
+        };
         let Some(proxy) = &self.proxy else {
-            let dialled = self.tcp(address.as_slice()).await?;
-            return dialled.map_err(|error| self.error(Kind::Unreachable, address, &error));
+            let endpoints = endpoints.into_iter().flatten();
+            return Ok(endpoints.map(Address::direct).collect());
         };
-        let name = format!("the proxy {}", proxy.origin.host_and_port());
-        let failed = |error| Error::io(Kind::Unreachable, &name, &error, None);
-        let found = tokio::net::lookup_host((proxy.origin.host.as_str(), proxy.origin.port)).await;
-        let mut conn = self
-            .tcp(&found.map_err(failed)?.collect::<Vec<_>>())
-            .await?
-            .map_err(failed)?;
-        if origin.scheme == Scheme::Http {
-            // Plain requests are handed to the proxy; most refuse to tunnel to their ports.
-            return Ok(conn);
-        }
+        let proxies = self.resolve("the proxy ", &proxy.origin, freshness).await?;
+        let ways_to = |endpoint| proxies.iter().map(move |&dial| Address { dial, endpoint });
+        Ok(endpoints.into_iter().flat_map(ways_to).collect())
+    }
 
-        let target = address.map_or_else(|| origin.host_and_port(), |address| address.to_string());
-        let mut extra = vec![("host", target.as_str())];
-        extra.extend(
-            proxy
-                .authorization
-                .as_deref()
-                .map(|value| ("proxy-authorization", value)),
+    /// The endpoints as last known, without asking DNS.
+    pub fn known_endpoints(&self) -> Vec<SocketAddr> {
+        let Origin { host, port, .. } = &self.backend.origin;
+        match &self.backend.addresses {
+            Addresses::Endpoints(endpoints) => endpoints.clone(),
+            Addresses::Missing(_) => Vec::new(),
+            Addresses::Resolve => {
+                let known = self.network.resolver.known(host);
+                known.into_iter().map(|ip| (ip, *port).into()).collect()
+            }
+        }
+    }
+
+    async fn resolve(
+        &self,
+        role: &str,
+        Origin { host, port, .. }: &Origin,
+        freshness: Freshness,
+    ) -> Result<Vec<SocketAddr>, Error> {
+        match self.network.resolver.resolve(host, freshness).await {
+            Ok(found) => Ok(found.into_iter().map(|ip| (ip, *port).into()).collect()),
+            Err(why) => Err(Error::new(
+                ErrorKind::Unreachable,
+                Problem::caused_by(format!("cannot resolve {role}{host}: {why}")),
+            )),
+        }
+    }
+
+    fn check_foreign(
+        &self,
+        check: impl FnOnce() -> Result<(), guard::Forbidden>,
+    ) -> Result<(), Error> {
+        if !self.is_foreign {
+            return Ok(());
+        }
+        check().map_err(|why| {
+            let cause = format!("refusing to dial {}, which is {why}", self.backend.origin);
+            Error::new(ErrorKind::Permanent, Problem::caused_by(cause))
+        })
+    }
+
+    /// The proxy, if it relays each request rather than a tunnel. Most proxies refuse to tunnel to
+    /// the ports of plain HTTP.
+    pub(super) fn relaying_proxy(&self) -> Option<&Proxy> {
+        match self.backend.origin.scheme {
+            Scheme::Http => self.proxy.as_ref(),
+            Scheme::Https => None,
+        }
+    }
+
+    /// The error for [`Peer::addresses`] not having finished when time ran out.
+    pub fn lookup_timed_out(&self) -> Error {
+        let origin = self
+            .proxy
+            .as_ref()
+            .map_or(&self.backend.origin, |proxy| &proxy.origin);
+        let cause = format!("cannot resolve {}: DNS does not answer", origin.host);
+        Error::new(ErrorKind::Unreachable, Problem::caused_by(cause))
+    }
+
+    /// The error for a connection to `address` that was still not open when time ran out.
+    pub fn connect_timed_out(&self, address: Address) -> Error {
+        let through = self
+            .proxy
+            .as_ref()
+            .map(|proxy| proxy.origin.host_and_port());
+        let through = through.map(|proxy| format!(" through the proxy {proxy}"));
+        let cause = format!(
+            "connecting to {}{} timed out",
+            self.describe(address),
+            through.unwrap_or_default()
         );
-        let connect = Request {
-            method: Method::CONNECT,
-            target: target.clone(),
-            ..Request::default()
-        };
-        conn.queue(&connect.encode("", &extra)).map_err(failed)?;
-        let status = read_head(&mut conn, &mut Bytes::new())
-            .await
-            .map_err(failed)?
-            .status;
-        let (kind, remedy) = match status.as_u16() {
-            200..300 => return Ok(conn),
-            401 | 407 => (Kind::Permanent, "check the credentials in the proxy's URL"),
-            500.. | 408 | 429 => (Kind::Unreachable, "it cannot reach that host"),
-            _ => (
-                Kind::Permanent,
-                "allow that host and port there, or add the host to NO_PROXY",
-            ),
-        };
-        Err(Error::new(
-            kind,
-            format!("{name} answered {status} for {target}; {remedy}"),
-        ))
+        Error::new(ErrorKind::Unreachable, Problem::caused_by(cause))
     }
 
-    async fn tcp(&self, addresses: &[SocketAddr]) -> Result<io::Result<Conn>, Error> {
-        let loops = |address: &&SocketAddr| {
-            let routed = self
-                .network
-                .routed
-                .read()
-                .unwrap_or_else(PoisonError::into_inner);
-            guard::is_redirected_ip(address.ip()) && routed.contains(&address.port())
-        };
-        if let Some(address) = addresses.iter().find(loops) {
-            let problem = format!("{address} would loop back into towline; give the real address");
-            return Err(Error::new(Kind::Permanent, problem));
-        }
-        Ok(TcpStream::connect(addresses).await.and_then(|tcp| {
-            tcp.set_nodelay(true)?;
-            SockRef::from(&tcp)
-                .set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(30)))?;
-            Ok(Conn::new(tcp))
-        }))
-    }
-
-    /// For diagnosis: whether a TCP connection, or a tunnel, can be opened within `limit`.
-    pub async fn probe_tcp(
-        &self,
-        address: Option<SocketAddr>,
-        limit: Duration,
-    ) -> Option<Result<(), Error>> {
-        Some(timeout(limit, self.dial(address)).await.ok()?.map(drop))
-    }
-
-    /// For diagnosis: the server's certificate, once verified.
-    pub async fn probe_tls(
-        &self,
-        address: Option<SocketAddr>,
-    ) -> Result<Option<Certificate>, Error> {
-        let conn = self.connect(address, &self.trust.current()).await?;
-        Ok(conn.certificate().and_then(Certificate::parse))
-    }
-
-    pub(super) fn error(
-        &self,
-        kind: Kind,
-        address: Option<SocketAddr>,
-        error: &io::Error,
-    ) -> Error {
+    /// Names this server for people, with the endpoint where that adds something.
+    pub fn describe(&self, address: Address) -> String {
         let origin = &self.backend.origin;
-        let server = match address.filter(|_| origin.ip().is_none()) {
-            Some(address) => format!("{} ({address})", origin.host_and_port()),
-            None => origin.host_and_port(),
-        };
-        let identity = self
-            .trust
-            .current()
-            .identity
-            .clone()
-            .filter(|_| !self.foreign)
-            .map(|own| match own.date_problem(crate::text::now()) {
-                Some(problem) => format!("\"{}\", which {problem}", own.subject),
-                None => format!(
-                    "\"{}\"; it must trust the issuer \"{}\"",
-                    own.subject, own.issuer
-                ),
-            });
-        Error::io(kind, &server, error, identity.as_deref())
+        match address.endpoint {
+            Some(endpoint) if origin.ip().is_none() => {
+                format!("{} ({endpoint})", origin.host_and_port())
+            }
+            _ => origin.host_and_port(),
+        }
+    }
+
+    /// Explains an I/O error with this server. It is of `kind` unless it proves permanent.
+    pub(super) fn explain(&self, kind: ErrorKind, address: Address, error: &io::Error) -> Error {
+        let clients = self.trust.current();
+        let identity = clients.identity.as_ref().filter(|_| !self.is_foreign);
+        let rejection = identity.map(|own| {
+            let name = format!("\"{}\"", own.subject);
+            match own.date_problem(text::now()) {
+                Some(problem) => problem.prefixed(format_args!("{name}, which")),
+                None => Problem::new(name, format!("it must trust the issuer \"{}\"", own.issuer)),
+            }
+        });
+        Error::from_io(kind, &self.describe(address), error, rejection)
     }
 }

@@ -2,12 +2,14 @@
 
 use std::{
     collections::HashMap,
-    net::SocketAddr,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use super::conn::Conn;
+use parking_lot::Mutex;
+
+use super::address::Address;
+use crate::io::Conn;
 
 const MAX_IDLE_PER_ADDRESS: usize = 32;
 
@@ -15,7 +17,7 @@ const MAX_IDLE_PER_ADDRESS: usize = 32;
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Key {
     pub peer: Arc<str>,
-    pub address: Option<SocketAddr>,
+    pub address: Address,
     pub trust: u64,
 }
 
@@ -34,14 +36,10 @@ impl Pool {
 
     /// Closes the connections that have been idle for `age`, or that the server has closed.
     pub fn expire(&self, age: Duration) {
-        self.lock().retain(|_, idle| {
+        self.0.lock().retain(|_, idle| {
             idle.retain_mut(|(conn, since)| since.elapsed() < age && conn.is_quiet());
             !idle.is_empty()
         });
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Idle> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -53,13 +51,17 @@ pub struct Slot {
 
 impl Slot {
     pub fn take(&self) -> Option<Conn> {
-        let mut all = self.pool.lock();
+        let mut all = self.pool.0.lock();
         let idle = all.get_mut(&self.key)?;
         std::iter::from_fn(|| idle.pop()).find_map(|(mut conn, _)| conn.is_quiet().then_some(conn))
     }
 
+    pub fn clear(&self) {
+        self.pool.0.lock().remove(&self.key);
+    }
+
     pub fn put(self, mut conn: Conn) {
-        let mut all = self.pool.lock();
+        let mut all = self.pool.0.lock();
         let idle = all.entry(self.key).or_default();
         if idle.len() < MAX_IDLE_PER_ADDRESS && conn.set_batching(false).is_ok() {
             idle.push((conn, Instant::now()));

@@ -1,5 +1,5 @@
-//! Registries that break, stall, lie or are away. Each test of a body runs with and without
-//! `parallelRanges`.
+//! Registries that break, stall, lie or are away. Each test of a body runs in plain HTTP and over
+//! TLS, with and without `parallelRanges`.
 
 use std::{io::ErrorKind, sync::Arc, time::Duration};
 
@@ -9,22 +9,27 @@ const SIZE: usize = 20 * MIB;
 
 type Answer = fn(usize, &Message, &mut Conn, &[u8]) -> Result<()>;
 
-fn in_both_modes(answer: Answer, check: impl Fn(&Towline, &[u8]) -> Result<()>) -> Result<()> {
+fn in_every_mode(answer: Answer, check: impl Fn(&Towline, &[u8]) -> Result<()>) -> Result<()> {
     let (rig, blob) = (Rig::new()?, Arc::new(noise(1, SIZE)));
-    for width in [1, 4] {
+    let ca = Pair::authority("Corp CA")?;
+    let pair = ca.issue(FAR_NAMES)?;
+    for (tls, width) in [(None, 1), (None, 4), (Some(&pair), 1), (Some(&pair), 4)] {
         let served = blob.clone();
-        let script =
-            rig.script(move |number, request, conn| answer(number, request, conn, &served))?;
-        let route = json!({ "upstream": script.url(), "parallelRanges": width, "stallTimeout": "1s", "holdTimeout": "3s" });
-        let towline = run_route(route)?;
-        check(&towline, &blob)
-            .with_context(|| format!("with parallelRanges {width}:\n{}", towline.log()))?;
+        let script = rig.script_with("10.99.0.2:0", tls, move |number, request, conn| {
+            answer(number, request, conn, &served)
+        })?;
+        let mut route = json!({ "upstream": script.url(), "parallelRanges": width, "stallTimeout": "1s", "holdTimeout": "3s" });
+        if tls.is_some() {
+            route["tls"] = json!({ "caFile": ca.cert });
+        }
+        let towline = run_route(route.clone())?;
+        check(&towline, &blob).with_context(|| format!("with {route}:\n{}", towline.log()))?;
     }
     Ok(())
 }
 
 fn arrives_whole(answer: Answer) -> Result<()> {
-    in_both_modes(answer, |towline, blob| {
+    in_every_mode(answer, |towline, blob| {
         expect_blob(blob)?;
         ensure!(towline.metric("resumes_total")? > 0 && towline.metric("failures_total")? == 0);
         Ok(())
@@ -33,7 +38,7 @@ fn arrives_whole(answer: Answer) -> Result<()> {
 
 /// The client gets a true prefix of the blob and then a FIN, and the log says why.
 fn ends_short(answer: Answer, why: &str) -> Result<()> {
-    in_both_modes(answer, |towline, blob| {
+    in_every_mode(answer, |towline, blob| {
         let mut conn = Conn::open(ROUTED)?;
         conn.send(GET_BLOB)?;
         let mut answer = conn.head()?;
@@ -103,6 +108,33 @@ fn a_registry_that_ignores_ranges_is_skipped_through() -> Result<()> {
 }
 
 #[test]
+fn a_range_that_comes_as_a_200_is_spliced_in_where_it_says() -> Result<()> {
+    arrives_whole(|number, request, conn, blob| {
+        let Some(range) = request.range(SIZE).filter(|_| number > 0) else {
+            return send_blob(conn, request, blob, MIB);
+        };
+        let head = format!(
+            "200 OK\ncontent-range: bytes {}-{}/{SIZE}",
+            range.start,
+            range.end - 1
+        );
+        conn.reply(&head, &blob[range])
+    })
+}
+
+#[test]
+fn a_cut_blob_without_any_framing_is_not_taken_for_whole() -> Result<()> {
+    arrives_whole(|number, request, conn, blob| {
+        if number > 0 {
+            return send_blob(conn, request, blob, SIZE);
+        }
+        conn.begin("200 OK")?;
+        conn.write(&blob[..MIB])?;
+        bail!("cut")
+    })
+}
+
+#[test]
 fn a_resume_waits_out_a_503() -> Result<()> {
     arrives_whole(|number, request, conn, blob| match number {
         0 => send_blob(conn, request, blob, MIB),
@@ -125,7 +157,7 @@ fn a_chunked_blob_of_unknown_size_is_resumed() -> Result<()> {
 
 #[test]
 fn a_clients_own_range_is_resumed_within_it() -> Result<()> {
-    in_both_modes(
+    in_every_mode(
         |_, request, conn, blob| send_blob(conn, request, blob, 3 * MIB),
         |_, blob| {
             for (range, expected) in [
@@ -205,22 +237,23 @@ fn a_request_is_held_until_the_registry_is_up() -> Result<()> {
 }
 
 #[test]
-fn one_deadline_covers_refusal_black_hole_and_silence() -> Result<()> {
+fn the_hold_covers_refusal_and_black_hole_and_the_answer_timeout_covers_silence() -> Result<()> {
     let rig = Rig::new()?;
     black_hole(&rig, "81")?;
-    let _silent = rig.script_at("10.99.0.2:82", |_, _, conn| stall(conn))?;
-    for (port, cause) in [
-        (80, "refused the connection"),
-        (81, "timed out"),
-        (82, "timed out"),
+    let silent = rig.script_at("10.99.0.2:82", |_, _, conn| stall(conn))?;
+    for (port, cause, seconds) in [
+        (80, "refused the connection", 2.0..3.9),
+        (81, "connecting to 10.99.0.2:81 timed out", 2.0..3.9),
+        (82, "no answer in 4 s", 4.0..7.9),
     ] {
         let towline = run(&format!(
-            "--route 31999=http://10.99.0.2:{port} --hold-timeout 1s"
+            "--route 31999=http://10.99.0.2:{port} --hold-timeout 2s --answer-timeout 4s"
         ))?;
-        expect_failure(503, &["route 31999", cause])?;
+        within(seconds, || expect_failure(503, &["route 31999", cause]))?;
         expect_text(&ask(ROUTED, "HEAD /v2/")?.line, &["503", cause])?;
         towline.await_log(&[cause])?;
     }
+    assert_eq!(silent.seen().len(), 2);
     Ok(())
 }
 
@@ -288,15 +321,16 @@ fn a_slow_answer_is_waited_for_and_a_silent_replica_is_overtaken() -> Result<()>
 }
 
 #[test]
-fn a_pooled_connection_that_went_silent_is_overtaken() -> Result<()> {
+fn a_pooled_connection_that_a_firewall_forgot_is_replaced() -> Result<()> {
     let rig = Rig::new()?;
-    let script = rig.script(|number, _, conn| {
-        if number == 1 {
-            stall(conn)
-        } else {
-            conn.reply("200 OK", "")
-        }
-    })?;
-    let (_towline, mut conn) = (run_for(&script, "--hold-timeout 4s")?, Conn::open(ROUTED)?);
-    (0..2).try_for_each(|_| conn.ask("GET /v2/")?.expect(200).map(drop))
+    let script =
+        rig.script(|_, _, conn| conn.reply("200 OK", conn.tcp().peer_addr()?.port().to_string()))?;
+    let _towline = run_for(&script, "--hold-timeout 4s")?;
+    let mut conn = Conn::open(ROUTED)?;
+    let first = conn.ask("GET /v2/")?.text();
+    rig.far
+        .sh(&format!("iptables -A INPUT -p tcp --sport {first} -j DROP"))?;
+    assert_ne!(conn.ask("GET /v2/")?.expect(200)?.text(), first);
+    assert_eq!(script.seen().len(), 2);
+    Ok(())
 }

@@ -58,12 +58,16 @@ fn containerd_pulls_ranges_from_distribution() -> Result<()> {
         "big:1",
         &Image::random(&scratch::folder("image")?, 2, &[50 * MIB])?,
     )])?;
-    let (_registry, mut route) = (secure.start(&rig)?, secure.route());
+    let (registry, mut route) = (secure.start(&rig)?, secure.route());
     route["parallelRanges"] = 4.into();
     let towline = run_route(route)?;
     Containerd::start()?
         .pull(&format!("{ROUTED}/big:1"))
         .run()?;
+    // Distribution logs each request. The first of the 13 parts comes with the 200.
+    eventually(5, "twelve ranges", || {
+        check!(registry.log().matches("HTTP/1.1\" 206 ").count() == 12)
+    })?;
     assert_eq!(
         (
             towline.metric("resumes_total")?,
@@ -87,5 +91,17 @@ fn parts_from_storage_outlive_the_clients_token() -> Result<()> {
     let _towline = run_route(json!({ "upstream": registry.url(), "parallelRanges": 4 }))?;
     expect_blob(&blob)?;
     assert_eq!((registry.seen().len(), storage.seen().len()), (1, 8));
+    Ok(())
+}
+
+#[test]
+fn a_request_that_brings_its_own_range_is_not_split() -> Result<()> {
+    let (rig, blob) = (Rig::new()?, Arc::new(noise(1, 30 * MIB)));
+    let served = blob.clone();
+    let script =
+        rig.script(move |_, request, conn| send_blob(conn, request, &served, usize::MAX))?;
+    let _towline = run_route(json!({ "upstream": script.url(), "parallelRanges": 4 }))?;
+    let answer = ask(ROUTED, &format!("{GET_BLOB}\nrange: bytes=0-"))?.expect(206)?;
+    assert!(answer.body == *blob && script.seen().len() == 1);
     Ok(())
 }

@@ -1,12 +1,8 @@
 //! Real clients and real Distribution.
 
-use std::{fs, net::TcpListener};
+use std::net::TcpListener;
 
-use base64::{
-    Engine,
-    prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD},
-};
-use ring::{rand::SystemRandom, signature};
+use base64::{Engine, prelude::BASE64_STANDARD};
 
 use crate::support::*;
 
@@ -57,7 +53,10 @@ fn a_password_passes_through_and_stays_out_of_sight() -> Result<()> {
     let (rig, mut secure) = (Rig::new()?, Secure::new()?);
     let login = secure.registry.require_password()?;
     let _registry = secure.start(&rig)?;
-    let towline = run(&format!("{} --access-log", secure.flags()))?;
+    let towline = run(&format!(
+        "{} --access-log --log-level debug",
+        secure.flags()
+    ))?;
     expect_text(
         &format!("{:#}", secure.pull("").unwrap_err()),
         &["authentication required"],
@@ -104,74 +103,6 @@ fn a_client_certificate_pulls_and_pushes_only_by_consent() -> Result<()> {
     route["allowPush"] = true.into();
     let _towline = run_route(route)?;
     clients::push(&secure.image, &target).run().map(drop)
-}
-
-#[test]
-fn a_token_service_that_only_the_cluster_knows_is_relayed() -> Result<()> {
-    let (rig, mut secure, signer) = (Rig::new()?, Secure::new()?, Pair::authority("Signer")?);
-    secure.registry.config["auth"] = json!({ "token": {
-        "realm": "https://core.harbor.invalid/service/token",
-        "service": "registry", "issuer": "core", "rootcertbundle": signer.cert,
-    }});
-    let _registry = secure.start(&rig)?;
-    let answer = json!({ "token": token(&signer)? }).to_string();
-    let service = rig.script(move |_, _, conn| conn.reply("200 OK", &answer))?;
-
-    let towline = run_route(secure.route())?;
-    expect_text(
-        &format!("{:#}", secure.pull("").unwrap_err()),
-        &["core.harbor.invalid"],
-    )?;
-    towline.stop()?;
-
-    let mut route = secure.route();
-    route["realm"] = json!({ "upstream": service.url() });
-    let _towline = run_route(route)?;
-    secure.pull("")?;
-    Containerd::start()?
-        .pull(&format!("{ROUTED}/app:1"))
-        .run()?;
-    assert!(
-        service
-            .seen()
-            .iter()
-            .all(|request| request.target().starts_with("/service/token?"))
-    );
-    Ok(())
-}
-
-/// A token for pulling `app`, as Distribution verifies it.
-fn token(signer: &Pair) -> Result<String> {
-    let der = |path| -> Result<String> {
-        Ok(fs::read_to_string(path)?
-            .lines()
-            .filter(|line| !line.starts_with('-'))
-            .collect())
-    };
-    let head = json!({ "typ": "JWT", "alg": "ES256", "x5c": [der(&signer.cert)?] });
-    let claims = json!({
-        "iss": "core", "aud": "registry", "exp": 1_u64 << 33,
-        "access": [{ "type": "repository", "name": "app", "actions": ["pull"] }],
-    });
-    let message = [head, claims]
-        .map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string()))
-        .join(".");
-    let (random, key) = (
-        SystemRandom::new(),
-        BASE64_STANDARD.decode(der(&signer.key)?)?,
-    );
-    let key = signature::EcdsaKeyPair::from_pkcs8(
-        &signature::ECDSA_P256_SHA256_FIXED_SIGNING,
-        &key,
-        &random,
-    );
-    let signature = key
-        .ok()
-        .and_then(|key| key.sign(&random, message.as_bytes()).ok());
-    Ok(format!(
-        "{message}.{}",
-        BASE64_URL_SAFE_NO_PAD.encode(signature.context("cannot sign")?)
-    ))
 }
 
 #[test]

@@ -61,11 +61,55 @@ fn storage_under_a_system_root_sees_neither_password_nor_certificate() -> Result
 fn storage_under_the_routes_ca_is_trusted() -> Result<()> {
     let (rig, mut secure) = (Rig::new()?, Secure::new()?);
     let pair = secure.ca.issue(FAR_NAMES)?;
-    let (_servers, _towline) = (
-        with_nginx(&rig, &mut secure, Some(&pair))?,
-        run(&secure.flags())?,
-    );
-    secure.pull("")
+    let _servers = with_nginx(&rig, &mut secure, Some(&pair))?;
+    let towline = run(&secure.flags())?;
+    secure.pull("")?;
+    assert!(towline.metric("response_bytes_total")? > secure.image.size());
+    Ok(())
+}
+
+#[test]
+fn storage_with_an_untrusted_certificate_fails_the_pull_and_is_named() -> Result<()> {
+    let (rig, mut secure) = (Rig::new()?, Secure::new()?);
+    let pair = Pair::authority("Stranger")?.issue(FAR_NAMES)?;
+    let _servers = with_nginx(&rig, &mut secure, Some(&pair))?;
+    let towline = run(&secure.flags())?;
+    assert!(secure.pull("").is_err());
+    let said = Containerd::start()?
+        .pull(&format!("{ROUTED}/app:1"))
+        .fails()?;
+    expect_text(
+        &said,
+        &[
+            "10.99.0.4:9000",
+            "Stranger",
+            "trust.nodeBundle",
+            "`proxy`",
+            "followRedirects: false",
+        ],
+    )?;
+    assert_eq!(route_status(&towline)?["health"], "failing");
+    Ok(())
+}
+
+#[test]
+fn a_refusal_from_storage_names_it_and_challenges_nobody() -> Result<()> {
+    let rig = Rig::new()?;
+    let storage = rig.script(|_, _, conn| {
+        conn.reply(
+            "401 No\nwww-authenticate: Basic realm=s3",
+            "<Error>sig=secret</Error>",
+        )
+    })?;
+    let _towline = run_for(
+        &redirecting(&rig, format!("{}/x?sig=secret", storage.url()))?,
+        "",
+    )?;
+    let answer = ask(ROUTED, GET_BLOB)?.expect(401)?;
+    expect_error(&answer, &[&storage.address, "401"])?;
+    expect_text(&answer.line, &[&storage.address])?;
+    assert!(answer.header("www-authenticate").is_none() && !answer.text().contains("secret"));
+    Ok(())
 }
 
 #[test]
@@ -93,7 +137,7 @@ fn a_cut_blob_resumes_by_way_of_the_registry_with_each_url_exact() -> Result<()>
         &rig,
         format!("{}/a/../b%2f?sig=secret%2B+|N", storage.url()),
     )?;
-    let towline = run_for(&registry, "--access-log")?;
+    let towline = run_for(&registry, "--access-log --log-level debug")?;
     assert!(
         ask(
             ROUTED,
@@ -115,6 +159,15 @@ fn a_cut_blob_resumes_by_way_of_the_registry_with_each_url_exact() -> Result<()>
             .all(|(name, _)| name == "host" || name == "range")
     );
     assert_eq!(registry.seen()[1].header("authorization"), Some("Bearer x"));
+    expect_text(
+        &towline.log(),
+        &[
+            "DEBUG",
+            "following a redirect",
+            "broke",
+            "asking for bytes=1048576-",
+        ],
+    )?;
     assert!(!towline.log().contains("secret"));
     Ok(())
 }
@@ -136,8 +189,11 @@ fn endless_redirects_are_cut_off() -> Result<()> {
     let rig = Rig::new()?;
     let registry = redirecting(&rig, "/again-N".into())?;
     let _towline = run_for(&registry, "")?;
-    expect_error(&ask(ROUTED, GET_BLOB)?.expect(502)?, &["more than 5 times"])?;
-    assert_eq!(registry.seen().len(), 6);
+    expect_error(
+        &ask(ROUTED, GET_BLOB)?.expect(502)?,
+        &["more than 10 times"],
+    )?;
+    assert_eq!(registry.seen().len(), 11);
     Ok(())
 }
 

@@ -1,6 +1,6 @@
 //! What most tests start from.
 
-use std::{path::Path, process::Command};
+use std::{ops::Range, path::Path, process::Command, time::Instant};
 
 pub use anyhow::{Context, Result, bail, ensure};
 pub use serde_json::{Value, json};
@@ -177,13 +177,33 @@ pub fn black_hole(rig: &Rig, port: &str) -> Result<()> {
         .map(drop)
 }
 
-/// `command` with these lines as its `/etc/hosts`.
+/// towline, with these lines as its `/etc/hosts`.
 pub fn with_hosts(hosts: &str, arguments: &str) -> Result<Command> {
+    with_file("/etc/hosts", hosts, arguments)
+}
+
+/// towline, with this `content` in place of a file of the machine.
+pub fn with_file(path: &str, content: &str, arguments: &str) -> Result<Command> {
     let prelude = format!(
-        "mount --bind {} /etc/hosts",
-        scratch::file("hosts", hosts)?.display()
+        "mount --bind {} {path}",
+        scratch::file("file", content)?.display()
     );
     let mut command = xtask::rig::process::with_mounts(&prelude, BINARY);
     Towline::confine(command.words(arguments))?;
     Ok(command)
+}
+
+/// Port 31999's part of the status.
+pub fn route_status(towline: &Towline) -> Result<Value> {
+    Ok(towline.status()?["routes"][0].take())
+}
+
+/// Runs `work`, and fails unless it took a time within these seconds. The bounds tell one deadline
+/// from another, so they are far apart.
+pub fn within<T>(seconds: Range<f32>, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let start = Instant::now();
+    let outcome = work()?;
+    let took = start.elapsed().as_secs_f32();
+    ensure!(seconds.contains(&took), "it took {took} s, not {seconds:?}");
+    Ok(outcome)
 }

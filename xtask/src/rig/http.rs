@@ -8,6 +8,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use rustls::{ServerConfig, ServerConnection, StreamOwned};
+
+use super::Pair;
 
 /// A request or a response.
 #[derive(Clone, Debug, Default)]
@@ -70,7 +73,23 @@ impl Message {
     }
 }
 
-pub struct Conn(pub BufReader<TcpStream>);
+pub trait Stream: Read + Write + Send {
+    fn tcp(&self) -> &TcpStream;
+}
+
+impl Stream for TcpStream {
+    fn tcp(&self) -> &TcpStream {
+        self
+    }
+}
+
+impl Stream for StreamOwned<ServerConnection, TcpStream> {
+    fn tcp(&self) -> &TcpStream {
+        &self.sock
+    }
+}
+
+pub struct Conn(pub BufReader<Box<dyn Stream>>);
 
 impl Conn {
     pub fn open(address: &str) -> Result<Self> {
@@ -80,18 +99,21 @@ impl Conn {
         )?)
     }
 
-    fn new(tcp: TcpStream) -> Result<Self> {
-        tcp.set_read_timeout(Some(Duration::from_secs(40)))?;
-        tcp.set_nodelay(true)?;
-        Ok(Self(BufReader::new(tcp)))
+    fn new(stream: impl Stream + 'static) -> Result<Self> {
+        stream
+            .tcp()
+            .set_read_timeout(Some(Duration::from_secs(40)))?;
+        stream.tcp().set_nodelay(true)?;
+        Ok(Self(BufReader::new(Box::new(stream))))
     }
 
     pub fn tcp(&self) -> &TcpStream {
-        self.0.get_ref()
+        self.0.get_ref().tcp()
     }
 
     pub fn write(&mut self, bytes: impl AsRef<[u8]>) -> Result<()> {
-        Ok(self.0.get_mut().write_all(bytes.as_ref())?)
+        self.0.get_mut().write_all(bytes.as_ref())?;
+        Ok(self.0.get_mut().flush()?)
     }
 
     /// Sends a head. `request` is like `GET /v2/`, with headers on further lines.
@@ -187,28 +209,44 @@ pub fn ask(address: &str, request: &str) -> Result<Message> {
         .with_context(|| format!("{address}: {request:.80}"))
 }
 
+/// A script: it gets each request's number and head. An error from it closes the connection.
+pub trait Answer: Fn(usize, &Message, &mut Conn) -> Result<()> + Send + Sync + 'static {}
+
+impl<F: Fn(usize, &Message, &mut Conn) -> Result<()> + Send + Sync + 'static> Answer for F {}
+
 /// A server that follows a script, for the faults that a real registry will not produce.
 pub struct Script {
     pub address: String,
+    scheme: &'static str,
     seen: Arc<Mutex<Vec<Message>>>,
 }
 
 impl Script {
-    /// `answer` gets each request's number and head. An error from it closes the connection.
-    pub fn serve(
+    pub fn serve(listener: TcpListener, answer: impl Answer) -> Result<Self> {
+        Self::serve_with(listener, None, answer)
+    }
+
+    /// The same, over TLS if there is a certificate.
+    pub fn serve_with(
         listener: TcpListener,
-        answer: impl Fn(usize, &Message, &mut Conn) -> Result<()> + Send + Sync + 'static,
+        pair: Option<&Pair>,
+        answer: impl Answer,
     ) -> Result<Self> {
+        let tls: Option<Arc<ServerConfig>> = pair.map(Pair::server_config).transpose()?;
         let script = Self {
             address: listener.local_addr()?.to_string(),
+            scheme: if tls.is_some() { "https" } else { "http" },
             seen: Arc::default(),
         };
         let (seen, answer) = (script.seen.clone(), Arc::new(answer));
         std::thread::spawn(move || {
             for tcp in listener.incoming().flatten() {
-                let (seen, answer) = (seen.clone(), answer.clone());
+                let (seen, answer, tls) = (seen.clone(), answer.clone(), tls.clone());
                 std::thread::spawn(move || -> Result<()> {
-                    let mut conn = Conn::new(tcp)?;
+                    let mut conn = match tls {
+                        Some(tls) => Conn::new(StreamOwned::new(ServerConnection::new(tls)?, tcp))?,
+                        None => Conn::new(tcp)?,
+                    };
                     loop {
                         let request = conn.head()?;
                         let mut seen = seen.lock().unwrap_or_else(PoisonError::into_inner);
@@ -224,7 +262,7 @@ impl Script {
     }
 
     pub fn url(&self) -> String {
-        format!("http://{}", self.address)
+        format!("{}://{}", self.scheme, self.address)
     }
 
     /// The heads of all requests so far.

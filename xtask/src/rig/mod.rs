@@ -3,6 +3,7 @@
 //! Nothing here touches the machine's own namespace or attaches to its root cgroup.
 
 pub mod clients;
+pub mod dns;
 pub mod http;
 mod net;
 mod nginx;
@@ -73,19 +74,23 @@ impl Rig {
     }
 
     /// A scripted server on the far side.
-    pub fn script(
-        &self,
-        answer: impl Fn(usize, &http::Message, &mut http::Conn) -> Result<()> + Send + Sync + 'static,
-    ) -> Result<http::Script> {
+    pub fn script(&self, answer: impl http::Answer) -> Result<http::Script> {
         self.script_at("10.99.0.2:0", answer)
     }
 
-    pub fn script_at(
+    pub fn script_at(&self, address: &str, answer: impl http::Answer) -> Result<http::Script> {
+        self.script_with(address, None, answer)
+    }
+
+    /// The same, over TLS if there is a certificate.
+    pub fn script_with(
         &self,
         address: &str,
-        answer: impl Fn(usize, &http::Message, &mut http::Conn) -> Result<()> + Send + Sync + 'static,
+        pair: Option<&Pair>,
+        answer: impl http::Answer,
     ) -> Result<http::Script> {
-        http::Script::serve(self.far.run(|| Ok(TcpListener::bind(address)?))?, answer)
+        let listener = self.far.run(|| Ok(TcpListener::bind(address)?))?;
+        http::Script::serve_with(listener, pair, answer)
     }
 }
 

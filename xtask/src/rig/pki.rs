@@ -1,8 +1,12 @@
 //! Certificates, made by the `openssl` command as operators make them.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Arc};
 
 use anyhow::Result;
+use rustls::{
+    ServerConfig,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+};
 
 use super::Scratch;
 use crate::{cmd, cmd::Run};
@@ -74,6 +78,17 @@ impl Pair {
             cert,
             key: self.key.clone(),
         })
+    }
+
+    pub fn server_config(&self) -> Result<Arc<ServerConfig>> {
+        #[expect(deprecated, reason = "ring is what towline itself is built with")]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let chain = vec![CertificateDer::from_pem_file(&self.cert)?];
+        let config = ServerConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(chain, PrivateKeyDer::from_pem_file(&self.key)?)?;
+        Ok(Arc::new(config))
     }
 
     pub fn pem(&self) -> Result<String> {

@@ -1,0 +1,62 @@
+//! One line of doctor's report.
+
+use std::time::Duration;
+
+use serde::Serialize;
+
+use crate::{problem::Problem, text};
+
+/// How long one step may wait for an answer.
+pub const PATIENCE: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Ok,
+    /// Pulls can work, but someone should know.
+    Warn,
+    Fail,
+}
+
+#[derive(Serialize)]
+pub struct Step {
+    pub route: Option<u16>,
+    #[serde(rename = "step")]
+    pub name: &'static str,
+    pub verdict: Verdict,
+    pub detail: String,
+    pub remedy: Option<String>,
+}
+
+impl Step {
+    pub(super) fn new(verdict: Verdict, name: &'static str, problem: Problem) -> Self {
+        Self {
+            route: None,
+            name,
+            verdict,
+            detail: text::one_line(&problem.cause),
+            remedy: problem.remedy.map(|remedy| text::one_line(&remedy)),
+        }
+    }
+
+    pub(super) fn ok(name: &'static str, detail: impl Into<String>) -> Self {
+        Self::new(Verdict::Ok, name, Problem::caused_by(detail))
+    }
+
+    pub(super) fn warn(name: &'static str, cause: impl Into<String>, remedy: &str) -> Self {
+        Self::new(Verdict::Warn, name, Problem::new(cause, remedy))
+    }
+
+    pub(super) fn fail(name: &'static str, cause: impl Into<String>, remedy: &str) -> Self {
+        Self::new(Verdict::Fail, name, Problem::new(cause, remedy))
+    }
+
+    /// A failure for a problem from elsewhere. `otherwise` is the remedy if that has none.
+    pub(super) fn fail_with(name: &'static str, problem: Problem, otherwise: &str) -> Self {
+        Self::new(Verdict::Fail, name, problem.or_remedy(otherwise))
+    }
+}
+
+pub fn has_failed(steps: &[Step]) -> bool {
+    steps.iter().any(|step| step.verdict == Verdict::Fail)
+}

@@ -1,0 +1,136 @@
+//! Refuses what must not be forwarded. Each attempt asks anew, since the route may have changed.
+
+use http::{Method, StatusCode};
+
+use super::{
+    failure::Failure,
+    kind::{ApiPath, Kind},
+    plan::Plan,
+    realms::Realms,
+    target::{Server, Target},
+};
+use crate::problem::Problem;
+
+pub fn admit(
+    plan: &Plan,
+    realms: &Realms,
+    method: &Method,
+    target: &Target,
+) -> Result<(), Failure> {
+    let refuse = |status, cause, remedy| Err(Failure::new(status, Problem::new(cause, remedy)));
+    if method == Method::CONNECT || !target.path.starts_with('/') {
+        return refuse(
+            StatusCode::METHOD_NOT_ALLOWED,
+            "this is a registry's address, not a proxy's",
+            "requests need a path",
+        );
+    }
+    let own_peer = match &target.server {
+        Server::Registry => Some(&plan.registry),
+        Server::Realm => plan.realm.as_ref(),
+        Server::TokenService(_)
+            if !matches!(*method, Method::GET | Method::HEAD | Method::POST) =>
+        {
+            return refuse(
+                StatusCode::METHOD_NOT_ALLOWED,
+                "only requests for tokens are relayed",
+                "use GET or POST",
+            );
+        }
+        _ => None,
+    };
+    let lends_certificate = own_peer.is_some_and(|peer| peer.backend.tls.files.identity.is_some());
+    if method.is_safe() || !lends_certificate || plan.policy.allow_push {
+        return Ok(());
+    }
+
+    let may_be_for_a_token =
+        method == Method::POST && ApiPath::of(&target.path).kind == Kind::Other;
+    if may_be_for_a_token && realms.contains(target) {
+        return Ok(());
+    }
+    // This instance may not have seen the challenge. After a 405, containerd asks again by GET.
+    let status = if may_be_for_a_token {
+        StatusCode::METHOD_NOT_ALLOWED
+    } else {
+        StatusCode::FORBIDDEN
+    };
+    refuse(
+        status,
+        "the route is pull-only, because it lends its client certificate to everything on the node",
+        "set allowPush to change that",
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        forward::{simulation, target::Host},
+        route::Url,
+    };
+
+    fn status(plan: &Plan, server: Server, request: &str) -> u16 {
+        let realms = Realms::default();
+        for advertised in ["/r/v2/token", "/v2/a/blobs/uploads/"] {
+            realms.remember(&Target::new(server.clone(), advertised));
+        }
+        let (method, path) = request.split_once(' ').unwrap();
+        let admitted = admit(
+            plan,
+            &realms,
+            &method.parse().unwrap(),
+            &Target::new(server, path),
+        );
+        admitted.map_or_else(|failure| failure.status.as_u16(), |()| 200)
+    }
+
+    fn plan(has_certificate: bool, allow_push: bool) -> Plan {
+        let mut route = simulation::route(&[1]);
+        route.policy.allow_push = allow_push;
+        if has_certificate {
+            route.registry.tls.files.identity = Some(("crt".into(), "key".into()));
+        }
+        route.realm = Some(route.registry.clone());
+        simulation::plan(&route)
+    }
+
+    #[test]
+    fn a_route_with_a_client_certificate_takes_pulls_and_token_requests_alone() {
+        for (request, expected) in [
+            ("GET /v2/a/blobs/b", 200),
+            ("POST /r/v2/token?scope=a", 200),
+            ("PUT /r/v2/token", 403),
+            ("POST /r/v2/token/../a", 405),
+            ("POST /v2/a/blobs/uploads/", 403),
+            ("DELETE /r/v2/a/manifests/1", 403),
+        ] {
+            for server in [Server::Registry, Server::Realm] {
+                assert_eq!(
+                    status(&plan(true, false), server.clone(), request),
+                    expected,
+                    "{request}"
+                );
+                assert_eq!(status(&plan(true, true), server.clone(), request), 200);
+                assert_eq!(status(&plan(false, false), server, request), 200);
+            }
+        }
+    }
+
+    #[test]
+    fn neither_a_route_nor_a_relay_is_a_general_proxy() {
+        let service = Server::TokenService(Host::of(&Url::parse("https://auth").unwrap()));
+        for (server, request, expected) in [
+            (Server::Registry, "CONNECT /", 405),
+            (Server::Registry, "OPTIONS *", 405),
+            (service.clone(), "POST /token", 200),
+            (service, "DELETE /token", 405),
+        ] {
+            assert_eq!(
+                status(&plan(true, false), server, request),
+                expected,
+                "{request}"
+            );
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! A part of a blob that is fetched into memory before the client needs it.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tokio::{
+    sync::{Semaphore, SemaphorePermit, mpsc},
+    task::AbortHandle,
+};
+use tracing::{Instrument, debug};
+
+use super::{progress::Progress, stream::Stream};
+use crate::forward::transport::Transport;
+
+/// Parts that the whole process may hold: 64 MiB of them.
+static BUDGET: Semaphore = Semaphore::const_new(16);
+
+/// Smaller pieces are gathered, since each costs memory beyond its bytes.
+const MIN_PIECE: usize = 32 << 10;
+
+/// The right to hold one part in memory.
+pub struct Reservation(
+    #[expect(dead_code, reason = "it is held to be dropped")] SemaphorePermit<'static>,
+);
+
+impl Reservation {
+    pub fn try_new() -> Option<Self> {
+        BUDGET.try_acquire().ok().map(Self)
+    }
+}
+
+/// Its pieces can be delivered while it is still arriving.
+pub struct Prefetch {
+    pieces: mpsc::UnboundedReceiver<Bytes>,
+    task: AbortHandle,
+    _memory: Reservation,
+}
+
+impl Prefetch {
+    /// Starts as soon as one of the blob's `connections` is free. Parts start in order, since the
+    /// semaphore is fair.
+    pub fn start<T: Transport>(
+        mut stream: Stream<T>,
+        mut progress: Progress,
+        connections: Arc<Semaphore>,
+        memory: Reservation,
+    ) -> Self {
+        let (sender, pieces) = mpsc::unbounded_channel();
+        let fetch = async move {
+            let _connection = connections.acquire().await;
+            let mut gathered = Vec::new();
+            let report = |problem: &_| debug!("a part failed: {problem}");
+            while let Ok(Some(piece)) = stream.next(&mut progress).await.inspect_err(report) {
+                // Copied, to give the read buffer back.
+                gathered.extend_from_slice(&piece);
+                if gathered.len() >= MIN_PIECE {
+                    let _ = sender.send(std::mem::take(&mut gathered).into_boxed_slice().into());
+                }
+            }
+            if !gathered.is_empty() {
+                let _ = sender.send(gathered.into());
+            }
+        };
+        Self {
+            pieces,
+            task: tokio::spawn(fetch.in_current_span()).abort_handle(),
+            _memory: memory,
+        }
+    }
+
+    /// `None` before the part's end means that it has failed.
+    pub async fn next(&mut self) -> Option<Bytes> {
+        self.pieces.recv().await
+    }
+}
+
+impl Drop for Prefetch {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}

@@ -1,0 +1,173 @@
+//! How far a body has got, and whether another response continues it. It does no I/O.
+
+use super::range::Span;
+
+/// How many of the last bytes delivered are kept, to recognise them in a later response.
+const TAIL: usize = 64;
+
+/// Why a response does not continue a body.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Mismatch {
+    #[error("the server sent another range than was asked for")]
+    Range,
+    #[error("the size changed from {0} to {1} bytes")]
+    Size(u64, u64),
+    #[error("its digest or encoding changed")]
+    Identity,
+    #[error("the server sent other bytes than before")]
+    Content,
+}
+
+#[derive(Clone, Debug)]
+pub struct Progress {
+    /// The offset, in the object, of the next byte to deliver.
+    pub next: u64,
+    /// The offset at which the client's body ends.
+    pub end: Option<u64>,
+    total: Option<u64>,
+    /// The bytes just before `next`.
+    tail: Vec<u8>,
+}
+
+impl Progress {
+    pub fn new(span: Span) -> Self {
+        Self {
+            next: span.start,
+            end: span.end,
+            total: span.total,
+            tail: Vec::new(),
+        }
+    }
+
+    /// The progress of bytes `start..end` of the same object, on their own.
+    pub fn part(&self, start: u64, end: u64) -> Self {
+        Self::new(Span {
+            start,
+            end: Some(end),
+            total: self.total,
+        })
+    }
+
+    pub fn remaining(&self) -> Option<u64> {
+        self.end.map(|end| end - self.next)
+    }
+
+    pub fn advance(&mut self, piece: &[u8]) {
+        self.next += piece.len() as u64;
+        self.tail.extend(&piece[piece.len().saturating_sub(TAIL)..]);
+        self.tail.drain(..self.tail.len().saturating_sub(TAIL));
+    }
+
+    /// Takes the object's size from a response that has proved to continue the body.
+    pub fn learn(&mut self, total: Option<u64>) {
+        self.total = self.total.or(total);
+        self.end = self.end.or(self.total);
+    }
+
+    /// Checks that a response that carries `offered` can continue the body.
+    pub fn accepts(&self, offered: Span) -> Result<(), Mismatch> {
+        if let (Some(known), Some(new)) = (self.total, offered.total)
+            && known != new
+        {
+            return Err(Mismatch::Size(known, new));
+        }
+        // With an unknown size, the break may have come after the last byte.
+        let confirms_the_end = self.end.is_none() && offered.total == Some(self.next);
+        let has_more = offered.end.is_none_or(|end| end > self.next);
+        if offered.start > self.next || !(has_more || confirms_the_end) {
+            return Err(Mismatch::Range);
+        }
+        // A 200 without a length could be anything, such as a login page or just the rest. Unless
+        // nothing was known in the first place, the bytes that it repeats have to vouch for it.
+        let knows_something = self.next > 0 || self.total.is_some();
+        if offered.end.is_none() && self.tail.is_empty() && knows_something {
+            return Err(Mismatch::Range);
+        }
+        Ok(())
+    }
+
+    /// Whether `piece`, which starts at `offset`, has the same bytes as were last delivered,
+    /// where it overlaps those.
+    pub fn agrees_with(&self, offset: u64, piece: &[u8]) -> bool {
+        let tail_start = self.next - self.tail.len() as u64;
+        let skip =
+            |from: u64, to: u64| usize::try_from(to.saturating_sub(from)).unwrap_or(usize::MAX);
+        let new = piece.get(skip(offset, tail_start)..).unwrap_or_default();
+        let old = self
+            .tail
+            .get(skip(tail_start, offset)..)
+            .unwrap_or_default();
+        new.iter().zip(old).all(|(new, old)| new == old)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn after(delivered: &[u8], total: Option<u64>) -> Progress {
+        let mut progress = Progress::new(Span {
+            start: 0,
+            end: total,
+            total,
+        });
+        for piece in delivered.chunks(7) {
+            progress.advance(piece);
+        }
+        progress
+    }
+
+    #[test]
+    fn a_continuation_must_cover_the_next_byte_of_the_same_object() {
+        for (total, offered, expected) in [
+            (Some(100), "bytes 40-99/100", Ok(())),
+            (Some(100), "bytes 0-99/100", Ok(())),
+            (Some(100), "bytes 32-40/*", Ok(())),
+            (Some(100), "bytes 41-99/100", Err(Mismatch::Range)),
+            (Some(100), "bytes 0-39/100", Err(Mismatch::Range)),
+            (Some(100), "bytes 40-99/101", Err(Mismatch::Size(100, 101))),
+            (None, "bytes 0-39/40", Ok(())),
+            (None, "bytes 0-39/41", Err(Mismatch::Range)),
+        ] {
+            let accepted = after(&[0; 40], total).accepts(Span::parse(offered).unwrap());
+            assert_eq!(accepted, expected, "{offered}");
+        }
+    }
+
+    #[test]
+    fn a_response_without_a_length_needs_bytes_to_be_recognised_by() {
+        let sizeless = Span {
+            start: 0,
+            end: None,
+            total: None,
+        };
+        assert_eq!(after(b"a", Some(9)).accepts(sizeless), Ok(()));
+        assert_eq!(after(b"", None).accepts(sizeless), Ok(()));
+        assert_eq!(after(b"", Some(9)).accepts(sizeless), Err(Mismatch::Range));
+        assert_eq!(
+            after(b"", None).part(3, 9).accepts(sizeless),
+            Err(Mismatch::Range)
+        );
+    }
+
+    #[test]
+    fn repeated_bytes_are_compared_with_the_last_ones_delivered() {
+        let object: Vec<u8> = (0..200).collect();
+        let progress = after(&object[..100], None);
+        for (offset, piece, expected) in [
+            (0, &object[..], true),
+            (90, &object[90..95], true),
+            (0, &object[1..], false),
+            (0, &[0; 36], true),
+            (0, &[0; 37], false),
+            (99, &[0], false),
+            (100, &[0], true),
+        ] {
+            assert_eq!(
+                progress.agrees_with(offset, piece),
+                expected,
+                "{offset} {piece:?}"
+            );
+        }
+    }
+}

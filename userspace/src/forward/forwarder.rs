@@ -1,0 +1,64 @@
+//! What the requests of one route share.
+
+use std::sync::Arc;
+
+use tokio::sync::watch;
+
+use super::{
+    health::{RouteHealth, Stage},
+    holds::Holds,
+    log::RouteLog,
+    plan::Plan,
+    realms::Realms,
+};
+use crate::{metrics::RouteMetrics, problem::Problem};
+
+pub struct Forwarder {
+    pub port: u16,
+    pub metrics: RouteMetrics,
+    pub health: RouteHealth,
+    pub log: RouteLog,
+    pub(super) plans: watch::Sender<Arc<Plan>>,
+    pub(super) holds: Holds,
+    pub(super) realms: Realms,
+}
+
+impl Forwarder {
+    pub fn new(plan: Plan, metrics: RouteMetrics) -> Arc<Self> {
+        Arc::new(Self {
+            port: plan.port,
+            metrics,
+            health: RouteHealth::default(),
+            log: RouteLog::new(plan.port),
+            plans: watch::Sender::new(Arc::new(plan)),
+            holds: Holds::default(),
+            realms: Realms::default(),
+        })
+    }
+
+    pub fn plan(&self) -> Arc<Plan> {
+        self.plans.borrow().clone()
+    }
+
+    /// Requests that are waiting take up the new plan at once.
+    pub fn set_plan(&self, plan: Plan) {
+        if !self.plan().registry.has_same_terms(&plan.registry) {
+            // Only the registry that advertised a token service vouches for it.
+            self.realms.clear();
+            self.holds.clear();
+        }
+        self.plans.send_replace(Arc::new(plan));
+    }
+
+    /// Who serves tokens, as the registry last said.
+    pub fn token_service(&self) -> Option<String> {
+        self.realms.latest().map(|server| server.to_string())
+    }
+
+    /// Reports a failure that a client got to see: in the metrics, the status and the log.
+    pub fn fail(&self, stage: Stage, problem: &Problem) {
+        self.metrics.failures.inc();
+        self.health.failed(stage, problem);
+        self.log.warn(problem);
+    }
+}

@@ -1,0 +1,107 @@
+//! What a request's path means to a registry.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// `/v2/`.
+    Ping,
+    Manifest,
+    Blob,
+    Upload,
+    Token,
+    Other,
+}
+
+impl Kind {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Ping => "ping",
+            Self::Manifest => "manifest",
+            Self::Blob => "blob",
+            Self::Upload => "upload",
+            Self::Token => "token",
+            Self::Other => "other",
+        }
+    }
+}
+
+/// A path of the form `<prefix>/v2/<repository>/<blobs or manifests>/<reference>`, or its like.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ApiPath<'a> {
+    /// Never [`Kind::Token`]: only a challenge tells where those are.
+    pub kind: Kind,
+    /// Empty, unless the registry lies under a path, as Artifactory's do.
+    pub prefix: &'a str,
+    pub repository: &'a str,
+    /// A tag, a digest or an upload's id.
+    pub reference: &'a str,
+}
+
+impl<'a> ApiPath<'a> {
+    /// Reads from the end, because a repository may itself be called `blobs` or `manifests`.
+    pub fn of(target: &'a str) -> Self {
+        let path = without_query(target);
+        let (prefix, rest) = path.split_once("/v2/").unwrap_or_default();
+        let (parent, reference) = rest.rsplit_once('/').unwrap_or_default();
+        let (kind, repository) = match (
+            parent.strip_suffix("/blobs/uploads"),
+            parent.rsplit_once('/'),
+        ) {
+            (Some(repository), _) => (Kind::Upload, repository),
+            (_, Some((repository, "blobs"))) if reference == "uploads" => {
+                (Kind::Upload, repository)
+            }
+            (_, Some((repository, "blobs"))) => (Kind::Blob, repository),
+            (_, Some((repository, "manifests"))) => (Kind::Manifest, repository),
+            _ if path.trim_end_matches('/').ends_with("/v2") => (Kind::Ping, ""),
+            _ => (Kind::Other, ""),
+        };
+        Self {
+            kind,
+            prefix,
+            repository,
+            reference,
+        }
+    }
+}
+
+/// The part of a request's target that may be shown. A query may hold a secret.
+pub fn without_query(target: &str) -> &str {
+    target.split_once('?').map_or(target, |(path, _)| path)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn paths_are_read_from_the_end_under_any_prefix() {
+        for (path, kind, repository) in [
+            ("/v2/", Kind::Ping, ""),
+            ("/v2", Kind::Ping, ""),
+            ("/v2/a/b/manifests/1?x=/blobs/y", Kind::Manifest, "a/b"),
+            ("/v2/a/v2/manifests/v2", Kind::Manifest, "a/v2"),
+            ("/v2/manifests/blobs/sha256:ab", Kind::Blob, "manifests"),
+            (
+                "/v2/a/blobs/uploads/manifests/1",
+                Kind::Manifest,
+                "a/blobs/uploads",
+            ),
+            ("/v2/a/b/blobs/uploads/", Kind::Upload, "a/b"),
+            ("/v2/a/b/blobs/uploads", Kind::Upload, "a/b"),
+            ("/v2/a/b/blobs/uploads/42", Kind::Upload, "a/b"),
+            ("/v2/a/tags/list", Kind::Other, ""),
+            ("/v2/_catalog", Kind::Other, ""),
+            ("/service/token", Kind::Other, ""),
+            ("/a/blobs/b", Kind::Other, ""),
+        ] {
+            for prefix in ["", "/artifactory/api/docker/r"] {
+                let target = format!("{prefix}{path}");
+                let read = ApiPath::of(&target);
+                assert_eq!((read.kind, read.repository), (kind, repository), "{target}");
+                if !repository.is_empty() {
+                    assert_eq!(read.prefix, prefix);
+                }
+            }
+        }
+    }
+}

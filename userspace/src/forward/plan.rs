@@ -1,0 +1,69 @@
+//! How a route forwards at present.
+
+use std::sync::Arc;
+
+use super::target::{Names, Server};
+use crate::{
+    route::{Backend, Policy, Route},
+    trust::{TrustError, TrustStore},
+    upstream::{Network, Peer},
+};
+
+/// One snapshot of a route. A change replaces the plan, and leaves listeners and connections alone.
+pub struct Plan {
+    pub port: u16,
+    pub registry: Arc<Peer>,
+    /// The token service that the route's `realm` key names.
+    pub realm: Option<Arc<Peer>>,
+    pub policy: Policy,
+}
+
+impl Plan {
+    /// Keeps what the `previous` plan has learnt of the endpoints' health.
+    pub fn new(
+        route: &Route,
+        previous: Option<&Self>,
+        trust: &mut TrustStore,
+        network: &Arc<Network>,
+    ) -> Result<Self, TrustError> {
+        let mut peer = |backend: &Backend, previous: Option<&Arc<Peer>>| {
+            let trust = trust.get(&backend.tls.files)?;
+            let health = previous.map(|peer| peer.health.clone()).unwrap_or_default();
+            let proxy = &route.policy.proxy;
+            let peer = Peer::new(backend.clone(), trust, proxy, health, network.clone());
+            Ok(Arc::new(peer))
+        };
+        let registry = peer(&route.registry, previous.map(|plan| &plan.registry))?;
+        let realm = match &route.realm {
+            Some(realm) => Some(peer(realm, previous.and_then(|plan| plan.realm.as_ref()))?),
+            None => None,
+        };
+        Ok(Self {
+            port: route.port,
+            registry,
+            realm,
+            policy: route.policy.clone(),
+        })
+    }
+
+    pub(super) fn names(&self) -> Names<'_> {
+        Names {
+            port: self.port,
+            registry: &self.registry.backend,
+            realm: self.realm.as_ref().map(|realm| &realm.backend),
+        }
+    }
+
+    /// `None` for the route's `realm`, if it has none.
+    pub(super) fn peer(&self, server: &Server) -> Option<Arc<Peer>> {
+        match server {
+            Server::Registry => Some(self.registry.clone()),
+            Server::Realm => self.realm.clone(),
+            Server::RegistryOverTls(host) | Server::TokenService(host) | Server::Other(host) => {
+                let proxy = &self.policy.proxy;
+                let peer = self.registry.foreign(&host.origin, &host.authority, proxy);
+                Some(Arc::new(peer))
+            }
+        }
+    }
+}

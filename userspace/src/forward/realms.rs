@@ -1,0 +1,175 @@
+//! The token services that a route's registry has advertised, and the paths that stand for them.
+//!
+//! A relayed service is reached at `/.towline/relay/<hash>.<source>`. The hash is of its origin and
+//! path, and is looked up among those advertised, so a client can name no other. The source is the
+//! request that the registry challenged: a successor that has not seen the challenge repeats that.
+
+use std::collections::VecDeque;
+
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+use parking_lot::Mutex;
+
+use super::{
+    holds::mirror_parameter,
+    kind::without_query,
+    target::{Server, Target},
+};
+use crate::text;
+
+/// Requests under this path go to the route's `realm`, less the prefix.
+pub const REALM_PREFIX: &str = "/.towline/realm";
+pub const RELAY_PREFIX: &str = "/.towline/relay/";
+
+/// Some registries have a token path for each repository. One that was dropped is asked for again.
+const MAX_REALMS: usize = 64;
+
+/// Without their queries, the most recently advertised last.
+#[derive(Default)]
+pub struct Realms(Mutex<VecDeque<Target>>);
+
+impl Realms {
+    pub fn remember(&self, realm: &Target) {
+        let realm = Target::new(realm.server.clone(), without_query(&realm.path));
+        let mut known = self.0.lock();
+        known.retain(|other| *other != realm);
+        if known.len() == MAX_REALMS {
+            known.pop_front();
+        }
+        known.push_back(realm);
+    }
+
+    pub fn contains(&self, target: &Target) -> bool {
+        let path = without_query(&target.path);
+        let is_it = |known: &Target| known.server == target.server && known.path == path;
+        self.0.lock().iter().any(is_it)
+    }
+
+    pub fn find(&self, id: &RelayId) -> Option<Target> {
+        let known = self.0.lock();
+        let mut known = known.iter();
+        known
+            .find(|realm| hash(realm).is_some_and(|hash| hash == id.hash))
+            .cloned()
+    }
+
+    pub fn latest(&self) -> Option<Server> {
+        self.0.lock().back().map(|realm| realm.server.clone())
+    }
+
+    pub fn clear(&self) {
+        self.0.lock().clear();
+    }
+}
+
+/// What follows [`RELAY_PREFIX`] in a path.
+#[derive(Debug, PartialEq, Eq)]
+pub struct RelayId {
+    hash: String,
+    /// A path at the registry whose challenge names this token service.
+    pub source: String,
+}
+
+impl RelayId {
+    /// `None` unless `realm` is a [`Server::TokenService`].
+    pub fn new(realm: &Target, challenged: &str) -> Option<Self> {
+        let path = without_query(challenged);
+        let source = match mirror_parameter(challenged) {
+            Some(parameter) => format!("{path}?{parameter}"),
+            None => path.to_owned(),
+        };
+        let hash = hash(realm)?;
+        Some(Self { hash, source })
+    }
+
+    pub fn parse(text: &str) -> Option<Self> {
+        let (hash, source) = text.split_once('.')?;
+        let source = String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(source).ok()?).ok()?;
+        // The source comes from a client, and goes into a request line.
+        let is_path = source.starts_with('/') && source.bytes().all(|b| b.is_ascii_graphic());
+        let hash = hash.to_owned();
+        is_path.then_some(Self { hash, source })
+    }
+
+    pub fn to_path(&self) -> String {
+        let source = BASE64_URL_SAFE_NO_PAD.encode(&self.source);
+        format!("{RELAY_PREFIX}{}.{source}", self.hash)
+    }
+}
+
+/// Clients hold on to a realm across an upgrade, so this must never change between releases.
+fn hash(realm: &Target) -> Option<String> {
+    let Server::TokenService(host) = &realm.server else {
+        return None;
+    };
+    let url = format!("{}{}", host.origin, without_query(&realm.path));
+    Some(text::sha256(url.as_bytes())[..32].to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{forward::target::Host, route::Url};
+
+    fn realm(url: &str) -> Target {
+        let url = Url::parse(url).unwrap();
+        Target::at(Server::TokenService(Host::of(&url)), url.rest)
+    }
+
+    fn id(url: &str) -> RelayId {
+        RelayId::new(&realm(url), "/v2/").unwrap()
+    }
+
+    #[test]
+    fn an_id_stands_only_for_the_advertised_origin_and_path() {
+        let realms = Realms::default();
+        realms.remember(&realm("https://auth/token?a=b"));
+        assert_eq!(
+            realms.find(&id("https://auth/token")),
+            Some(realm("https://auth/token"))
+        );
+        assert!(realms.contains(&realm("https://auth/token?c")));
+        for other in [
+            "https://auth/admin",
+            "http://auth/token",
+            "https://auth:1/token",
+        ] {
+            assert_eq!(realms.find(&id(other)), None);
+            assert!(!realms.contains(&realm(other)));
+        }
+        realms.clear();
+        assert_eq!(realms.find(&id("https://auth/token")), None);
+    }
+
+    #[test]
+    fn the_path_of_a_relay_is_the_same_in_every_release() {
+        let path = id("https://auth/token").to_path();
+        assert_eq!(
+            path,
+            "/.towline/relay/06d694fa512fb688231e0d35426a320b.L3YyLw"
+        );
+        assert_eq!(
+            RelayId::parse(&path[RELAY_PREFIX.len()..]),
+            Some(id("https://auth/token"))
+        );
+    }
+
+    #[test]
+    fn the_source_keeps_no_secret_and_smuggles_no_request() {
+        let id = RelayId::new(&realm("https://auth"), "/v2/a?_state=secret&ns=b").unwrap();
+        assert_eq!(id.source, "/v2/a?ns=b");
+        for source in ["http://other/", "/ HTTP/1.1\r\n\r\nDELETE /"] {
+            let text = format!("0.{}", BASE64_URL_SAFE_NO_PAD.encode(source));
+            assert_eq!(RelayId::parse(&text), None);
+        }
+    }
+
+    #[test]
+    fn the_least_recently_advertised_realm_makes_way() {
+        let realms = Realms::default();
+        for number in (0..MAX_REALMS).chain([0, MAX_REALMS]) {
+            realms.remember(&realm(&format!("https://auth/{number}")));
+        }
+        let has = |number| realms.contains(&realm(&format!("https://auth/{number}")));
+        assert_eq!([has(0), has(1), has(2)], [true, false, true]);
+    }
+}

@@ -1,0 +1,360 @@
+//! Where a request goes: which server a URL means, and where a redirect leads.
+
+use std::fmt;
+
+use http::StatusCode;
+use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
+
+use super::kind::without_query;
+use crate::{
+    problem::Problem,
+    route::{Backend, Origin, Scheme, Url, guard},
+};
+
+/// What cannot stand in a request line, beside bytes that are not ASCII.
+const NOT_IN_REQUEST_LINE: &AsciiSet = &CONTROLS.add(b' ');
+
+/// A place that a request is sent to.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Target {
+    pub server: Server,
+    /// With the query, both sent as they are.
+    pub path: String,
+    /// Whether a redirect on the way here has turned a POST into a GET.
+    pub becomes_get: bool,
+}
+
+/// Decides whom towline trusts there, and which headers go there.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Server {
+    Registry,
+    /// Where a registry on port 80 sends its clients for TLS. It gets their login like the registry.
+    RegistryOverTls(Host),
+    /// The token service that the route's `realm` key names.
+    Realm,
+    /// A token service that the registry advertised.
+    TokenService(Host),
+    /// Storage, or whatever else a redirect leads to. It gets no credential.
+    Other(Host),
+}
+
+/// A host that a server named, rather than the administrator.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Host {
+    pub origin: Origin,
+    /// As it was written in the URL.
+    pub authority: String,
+}
+
+impl Host {
+    pub fn of(url: &Url) -> Self {
+        Self {
+            origin: url.origin.clone(),
+            authority: url.authority.to_owned(),
+        }
+    }
+}
+
+impl Server {
+    pub fn is_registry(&self) -> bool {
+        matches!(self, Self::Registry | Self::RegistryOverTls(_))
+    }
+}
+
+impl fmt::Display for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Registry => f.write_str("the registry"),
+            Self::RegistryOverTls(host) => write!(f, "the registry at {}", host.origin),
+            Self::Realm => f.write_str("the route's `realm`"),
+            Self::TokenService(host) => write!(f, "the token service {}", host.origin),
+            Self::Other(host) => write!(f, "the redirect's target {}", host.origin),
+        }
+    }
+}
+
+/// The names of a route's own servers.
+#[derive(Clone, Copy)]
+pub struct Names<'a> {
+    /// The route's port on loopback.
+    pub port: u16,
+    pub registry: &'a Backend,
+    pub realm: Option<&'a Backend>,
+}
+
+impl Names<'_> {
+    /// Whether it is the address that clients dial, which a registry may be told is its own.
+    pub fn is_route(&self, origin: &Origin) -> bool {
+        origin.port == self.port && guard::is_redirected_host(&origin.host)
+    }
+
+    /// The route's own server that goes by this name, if one does.
+    pub fn own_server(&self, origin: &Origin) -> Option<Server> {
+        if self.is_route(origin) || self.registry.is_known_as(origin) {
+            Some(Server::Registry)
+        } else if self.realm.is_some_and(|realm| realm.is_known_as(origin)) {
+            Some(Server::Realm)
+        } else {
+            None
+        }
+    }
+
+    fn is_registry_over_tls(&self, origin: &Origin) -> bool {
+        let own = &self.registry.origin;
+        origin.host == own.host && origin.has_default_port() && own.has_default_port()
+    }
+
+    fn scheme_of(&self, server: &Server) -> Scheme {
+        match server {
+            Server::Registry => self.registry.origin.scheme,
+            Server::Realm => self.realm.unwrap_or(self.registry).origin.scheme,
+            Server::RegistryOverTls(host) | Server::TokenService(host) | Server::Other(host) => {
+                host.origin.scheme
+            }
+        }
+    }
+}
+
+pub fn is_redirect(status: StatusCode) -> bool {
+    matches!(status.as_u16(), 301..=303 | 307 | 308)
+}
+
+impl Target {
+    pub fn new(server: Server, path: impl Into<String>) -> Self {
+        Self {
+            server,
+            path: path.into(),
+            becomes_get: false,
+        }
+    }
+
+    /// The target at `server` for what follows the authority in a URL.
+    pub fn at(server: Server, rest: &str) -> Self {
+        let slash = if rest.starts_with('/') { "" } else { "/" };
+        Self::new(server, format!("{slash}{}", sendable(rest.as_bytes())))
+    }
+
+    /// Where a redirect from here leads. Path and query keep every byte that can be sent.
+    ///
+    /// A problem leaves out the URL's path and query, which may be signed.
+    pub fn redirected(
+        &self,
+        status: StatusCode,
+        location: &[u8],
+        names: Names,
+        allow_http: bool,
+    ) -> Result<Self, Problem> {
+        let location = sendable(location);
+        let first_segment = location.split(['/', '?']).next().unwrap_or_default();
+        let is_relative = !location.starts_with("//") && !first_segment.contains(':');
+        let next = if is_relative {
+            Self::new(self.server.clone(), self.join(&location))
+        } else {
+            self.absolute(&location, names, allow_http)?
+        };
+        let keeps_method = matches!(status.as_u16(), 307 | 308);
+        Ok(Self {
+            becomes_get: self.becomes_get || !keeps_method,
+            ..next
+        })
+    }
+
+    fn absolute(&self, location: &str, names: Names, allow_http: bool) -> Result<Self, Problem> {
+        let from = &self.server;
+        let scheme = names.scheme_of(from);
+        let url = Url::parse_from(scheme, location).map_err(|_| {
+            Problem::new(
+                format!("{from} redirected to something that is no HTTP URL without credentials"),
+                "see its configuration",
+            )
+        })?;
+        let server = match (from, names.own_server(&url.origin)) {
+            (_, Some(own)) => own,
+            (Server::TokenService(host), _) if host.origin == url.origin => from.clone(),
+            _ if names.is_registry_over_tls(&url.origin) => Server::RegistryOverTls(Host::of(&url)),
+            _ if scheme == Scheme::Https && url.origin.scheme == Scheme::Http && !allow_http => {
+                return Err(Problem::new(
+                    format!("{from} redirected from HTTPS to plain {}", url.origin),
+                    "set allowHttpRedirects on the route to accept that",
+                ));
+            }
+            _ => Server::Other(Host::of(&url)),
+        };
+        Ok(Self::at(server, url.rest))
+    }
+
+    fn join(&self, mut relative: &str) -> String {
+        let path = without_query(&self.path);
+        if relative.is_empty() {
+            return self.path.clone();
+        }
+        if relative.starts_with('/') {
+            return relative.to_owned();
+        }
+        if relative.starts_with('?') {
+            return format!("{path}{relative}");
+        }
+        let mut folder = parent(path);
+        while let Some((dots @ ("." | ".."), rest)) = relative.split_once('/') {
+            if dots == ".." {
+                folder = parent(folder);
+            }
+            relative = rest;
+        }
+        format!("{folder}/{relative}")
+    }
+}
+
+fn parent(path: &str) -> &str {
+    path.rsplit_once('/').map_or("", |(parent, _)| parent)
+}
+
+/// A URL without its fragment, and with spaces and the like encoded, as Go sends it.
+fn sendable(url: &[u8]) -> String {
+    let url = url.split(|&byte| byte == b'#').next().unwrap_or_default();
+    percent_encode(url, NOT_IN_REQUEST_LINE).to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::route::TlsSettings;
+
+    fn host(url: &str) -> Host {
+        Host::of(&Url::parse(url).unwrap())
+    }
+
+    fn follow(registry: &str, from: Server, location: &str) -> Result<Target, Problem> {
+        let tls = TlsSettings {
+            server_name: Some("alias".into()),
+            ..TlsSettings::default()
+        };
+        let names = Names {
+            port: 31999,
+            registry: &Backend::at(registry.parse().unwrap(), tls),
+            realm: Some(&Backend::at("http://core".parse().unwrap(), <_>::default())),
+        };
+        let start = Target::new(from, "/v2/a/blobs/d?ns=x/y");
+        let status = StatusCode::TEMPORARY_REDIRECT;
+        start.redirected(status, location.as_bytes(), names, false)
+    }
+
+    #[test]
+    fn locations_resolve_and_keep_their_bytes() {
+        for (location, expected) in [
+            (
+                "https://s3/a/../b%2Fc//d?sig=%2b+|{}#part",
+                "/a/../b%2Fc//d?sig=%2b+|{}",
+            ),
+            ("https://s3/a b/é", "/a%20b/%C3%A9"),
+            ("//s3?x", "/?x"),
+            ("/store?u=http://x", "/store?u=http://x"),
+            ("e", "/v2/a/blobs/e"),
+            ("./../../e?f", "/v2/e?f"),
+            ("../../../../../e", "/e"),
+            ("?g", "/v2/a/blobs/d?g"),
+            ("#h", "/v2/a/blobs/d?ns=x/y"),
+        ] {
+            let target = follow("https://reg", Server::Registry, location).unwrap();
+            assert_eq!(target.path, expected);
+        }
+    }
+
+    #[test]
+    fn the_registry_is_known_by_all_its_names_and_by_no_other() {
+        let server =
+            |location| follow("https://reg:5000", Server::Registry, location).map(|to| to.server);
+        for own in [
+            "/x",
+            "https://REG:5000/x",
+            "https://reg.:5000/x",
+            "http://reg:5000/x",
+            "https://alias:5000/x",
+            "http://127.0.0.1:31999/x",
+            "https://localhost:31999/x",
+            "//[::1]:31999/x",
+        ] {
+            assert_eq!(server(own), Ok(Server::Registry), "{own}");
+        }
+        for other in [
+            "https://reg/x",
+            "https://alias:443/x",
+            "https://cdn.reg:5000/x",
+            "https://127.0.0.1:32000/x",
+            "https://10.0.0.1:31999/x",
+        ] {
+            assert_eq!(server(other), Ok(Server::Other(host(other))), "{other}");
+        }
+        assert_eq!(server("http://core/x"), Ok(Server::Realm));
+    }
+
+    #[test]
+    fn a_plain_registry_keeps_its_login_only_on_its_own_way_to_tls() {
+        let server =
+            |registry, location| follow(registry, Server::Registry, location).unwrap().server;
+        let secure = host("https://reg");
+        assert_eq!(
+            server("http://reg", "https://reg/x"),
+            Server::RegistryOverTls(secure.clone())
+        );
+        assert_eq!(
+            server("http://reg:81", "https://reg/x"),
+            Server::Other(secure)
+        );
+        for other in ["https://reg:444", "https://s3", "http://s3"] {
+            assert_eq!(server("http://reg", other), Server::Other(host(other)));
+        }
+    }
+
+    #[test]
+    fn a_token_service_keeps_the_login_only_within_its_origin() {
+        let service = Server::TokenService(host("https://auth"));
+        let server = |location| follow("http://reg", service.clone(), location).map(|to| to.server);
+        assert_eq!(server("/next"), Ok(service.clone()));
+        assert_eq!(server("https://auth:443/next"), Ok(service.clone()));
+        assert_eq!(
+            server("https://auth:444/"),
+            Ok(Server::Other(host("https://auth:444")))
+        );
+        assert!(server("http://auth/").is_err());
+    }
+
+    #[test]
+    fn odd_and_downgrading_locations_are_refused() {
+        for (location, cause) in [
+            ("file:///etc/passwd", "no HTTP URL"),
+            ("https://u:p@s3/", "no HTTP URL"),
+            ("https://s 3/", "no HTTP URL"),
+            ("data:x", "no HTTP URL"),
+            ("http://s3/a", "from HTTPS to plain http://s3"),
+        ] {
+            let problem = follow("https://reg", Server::Registry, location).unwrap_err();
+            assert!(problem.cause.contains(cause), "{location}: {problem}");
+        }
+    }
+
+    #[test]
+    fn only_307_and_308_keep_a_post() {
+        let registry = Backend::at("https://reg".parse().unwrap(), TlsSettings::default());
+        let names = Names {
+            port: 1,
+            registry: &registry,
+            realm: None,
+        };
+        for (codes, becomes_get) in [
+            (&[307, 308][..], false),
+            (&[301], true),
+            (&[303, 307], true),
+        ] {
+            let end = codes
+                .iter()
+                .fold(Target::new(Server::Registry, "/"), |from, &code| {
+                    let status = StatusCode::from_u16(code).unwrap();
+                    assert!(is_redirect(status));
+                    from.redirected(status, b"/x", names, false).unwrap()
+                });
+            assert_eq!(end.becomes_get, becomes_get, "{codes:?}");
+        }
+        assert!(!is_redirect(StatusCode::NOT_MODIFIED));
+    }
+}

@@ -1,0 +1,100 @@
+//! What the fetch loop asks of the network. [`Pool`] is the real one; tests put a simulation in its
+//! place, so that minutes of waiting pass on a paused clock.
+
+use std::{io, sync::Arc, time::Duration};
+
+use futures_util::future::BoxFuture;
+
+use crate::{
+    io::Piece,
+    upstream::{self, Address, Error, Freshness, Length, Peer, Pool, Request, Response, Upload},
+};
+
+/// One attempt, which borrows nothing, so that several can run side by side.
+pub type Attempt<T> = BoxFuture<'static, Result<T, Error>>;
+
+/// Each method does what the function of that name in [`upstream`] does.
+pub trait Transport: Clone + Send + Sync + 'static {
+    type Connection: Send;
+    type Body: ResponseBody;
+
+    fn addresses(
+        &self,
+        peer: &Peer,
+        freshness: Freshness,
+    ) -> impl Future<Output = Result<Vec<Address>, Error>> + Send;
+
+    fn reuse(&self, peer: &Arc<Peer>, address: Address) -> Option<Self::Connection>;
+
+    fn connect(&self, peer: &Arc<Peer>, address: Address) -> Attempt<Self::Connection>;
+
+    fn exchange(
+        &self,
+        connection: Self::Connection,
+        request: &Request,
+        ack_timeout: Duration,
+    ) -> Attempt<Response<Self::Body>>;
+
+    fn exchange_upload<'a>(
+        &self,
+        connection: Self::Connection,
+        request: Request<'a>,
+        upload: Upload,
+    ) -> BoxFuture<'a, Result<Response<Self::Body>, Error>>;
+}
+
+/// See [`upstream::Body`].
+pub trait ResponseBody: Send + 'static {
+    fn length(&self) -> Length;
+
+    fn next(&mut self, patience: Duration) -> impl Future<Output = io::Result<Piece>> + Send;
+}
+
+impl Transport for Pool {
+    type Connection = upstream::Connection;
+    type Body = upstream::Body;
+
+    fn addresses(
+        &self,
+        peer: &Peer,
+        freshness: Freshness,
+    ) -> impl Future<Output = Result<Vec<Address>, Error>> + Send {
+        peer.addresses(freshness)
+    }
+
+    fn reuse(&self, peer: &Arc<Peer>, address: Address) -> Option<Self::Connection> {
+        upstream::reuse(self, peer, address)
+    }
+
+    fn connect(&self, peer: &Arc<Peer>, address: Address) -> Attempt<Self::Connection> {
+        Box::pin(upstream::connect(self.clone(), peer.clone(), address))
+    }
+
+    fn exchange(
+        &self,
+        connection: Self::Connection,
+        request: &Request,
+        ack_timeout: Duration,
+    ) -> Attempt<Response> {
+        Box::pin(upstream::exchange(connection, request, ack_timeout))
+    }
+
+    fn exchange_upload<'a>(
+        &self,
+        connection: Self::Connection,
+        request: Request<'a>,
+        upload: Upload,
+    ) -> BoxFuture<'a, Result<Response, Error>> {
+        Box::pin(upstream::exchange_upload(connection, request, upload))
+    }
+}
+
+impl ResponseBody for upstream::Body {
+    fn length(&self) -> Length {
+        self.length()
+    }
+
+    fn next(&mut self, patience: Duration) -> impl Future<Output = io::Result<Piece>> + Send {
+        self.next(patience)
+    }
+}

@@ -1,0 +1,201 @@
+//! A TCP connection, with or without TLS, that reads into pooled buffers.
+
+use std::{io, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use rustix::net::RecvFlags;
+use rustls::ClientConfig;
+use socket2::SockRef;
+use tokio::{io::Interest, net::TcpStream, time::timeout};
+
+use super::{
+    buffer::{self, LARGE_READ, SMALL_READ},
+    tls::TlsClient,
+};
+use crate::sys;
+
+/// How much of a long body the kernel gathers before it wakes us. On a link slower than the CPU,
+/// wake-ups would otherwise cost more than decryption.
+const BATCH: u32 = 448 << 10;
+
+/// How long bytes may wait for their batch to fill.
+const BATCH_PATIENCE: Duration = Duration::from_millis(20);
+
+/// What waiting for more of a stream came to.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Piece {
+    /// Never empty.
+    Data(Bytes),
+    End,
+    /// Nothing came in time. The stream may still go on.
+    Silence,
+}
+
+pub struct Conn {
+    tcp: TcpStream,
+    tls: Option<Box<TlsClient>>,
+    outbox: Vec<u8>,
+    sent: usize,
+    batching: bool,
+    ack_timeout: Option<Duration>,
+}
+
+impl Conn {
+    pub fn new(tcp: TcpStream) -> Self {
+        Self {
+            tcp,
+            tls: None,
+            outbox: Vec::new(),
+            sent: 0,
+            batching: false,
+            ack_timeout: None,
+        }
+    }
+
+    pub async fn handshake(&mut self, config: Arc<ClientConfig>, name: &str) -> io::Result<()> {
+        self.tls = Some(Box::new(TlsClient::start(config, name, &mut self.outbox)?));
+        while self.tls.as_ref().is_some_and(|tls| tls.is_handshaking()) {
+            self.flush().await?;
+            self.tcp.readable().await?;
+            self.try_read(SMALL_READ)?
+                .ok_or(io::ErrorKind::UnexpectedEof)?;
+        }
+        // Our last handshake message leaves together with the request.
+        Ok(())
+    }
+
+    pub fn certificate(&self) -> Option<&[u8]> {
+        self.tls.as_ref()?.certificate()
+    }
+
+    /// Adds to what [`Conn::try_flush`] sends.
+    pub fn queue(&mut self, plain: &[u8]) -> io::Result<()> {
+        if let Some(tls) = &mut self.tls {
+            return tls.seal(plain, &mut self.outbox);
+        }
+        self.outbox.extend_from_slice(plain);
+        Ok(())
+    }
+
+    pub fn has_queued(&self) -> bool {
+        !self.outbox.is_empty()
+    }
+
+    /// Sends as much as the socket takes now.
+    pub fn try_flush(&mut self) -> io::Result<()> {
+        while self.sent < self.outbox.len() {
+            match self.tcp.try_write(&self.outbox[self.sent..]) {
+                Ok(sent) => self.sent += sent,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(()),
+                Err(error) => return Err(error),
+            }
+        }
+        (self.outbox, self.sent) = (Vec::new(), 0);
+        Ok(())
+    }
+
+    pub async fn flush(&mut self) -> io::Result<()> {
+        while self.has_queued() {
+            self.tcp.writable().await?;
+            self.try_flush()?;
+        }
+        Ok(())
+    }
+
+    pub async fn ready(&self, interest: Interest) -> io::Result<()> {
+        self.tcp.ready(interest).await.map(drop)
+    }
+
+    /// Reads what has arrived, which may be nothing. `None` is the end of the stream.
+    pub fn try_read(&mut self, wanted: usize) -> io::Result<Option<Bytes>> {
+        let Self {
+            tcp, tls, outbox, ..
+        } = self;
+        if tls.as_ref().is_some_and(|tls| tls.is_closed()) {
+            return Ok(None);
+        }
+        let mut ended = false;
+        let mut read = |into: &mut [u8]| {
+            let received = receive(tcp, into)?;
+            ended = received == Some(0);
+            Ok(received.unwrap_or(0))
+        };
+        let bytes = buffer::fill(wanted, |buffer, size| match tls {
+            Some(tls) => tls.open(buffer, size, read, outbox),
+            None => read(&mut buffer[..size]),
+        })?;
+        match tls {
+            // Many servers end without a close_notify; like Go, accept that between records.
+            Some(tls) if ended && tls.is_mid_record() => Err(io::ErrorKind::UnexpectedEof.into()),
+            Some(tls) if tls.is_closed() && bytes.is_empty() => Ok(None),
+            _ => Ok((!ended).then_some(bytes)),
+        }
+    }
+
+    /// Waits up to `patience` for more of a body, of which at least `expected` bytes are still to
+    /// come. It can be cancelled without loss.
+    pub async fn read(&mut self, expected: u64, patience: Duration) -> io::Result<Piece> {
+        // Part of what is expected may be here already, in an unfinished record.
+        let mut batch = expected > u64::from(BATCH) + SMALL_READ as u64;
+        while !self.tls.as_ref().is_some_and(|tls| tls.is_closed()) {
+            self.set_batching(batch)?;
+            let limit = if batch { BATCH_PATIENCE } else { patience };
+            match timeout(limit, self.tcp.readable()).await {
+                Ok(ready) => ready?,
+                Err(_) if batch => {
+                    batch = false;
+                    continue;
+                }
+                Err(_) => return Ok(Piece::Silence),
+            }
+            match self.try_read(LARGE_READ)? {
+                Some(bytes) if bytes.is_empty() => {}
+                Some(bytes) => return Ok(Piece::Data(bytes)),
+                None => break,
+            }
+        }
+        Ok(Piece::End)
+    }
+
+    /// Makes the connection fail if what it sends stays unacknowledged for this long.
+    pub fn set_ack_timeout(&mut self, limit: Option<Duration>) -> io::Result<()> {
+        if self.ack_timeout != limit {
+            SockRef::from(&self.tcp).set_tcp_user_timeout(limit)?;
+            self.ack_timeout = limit;
+        }
+        Ok(())
+    }
+
+    pub fn set_batching(&mut self, on: bool) -> io::Result<()> {
+        if std::mem::replace(&mut self.batching, on) != on {
+            sys::set_receive_low_water(&self.tcp, if on { BATCH } else { 1 })?;
+        }
+        Ok(())
+    }
+
+    /// Whether an idle connection has neither been closed nor been sent anything.
+    pub fn is_quiet(&mut self) -> bool {
+        matches!(self.try_read(SMALL_READ), Ok(Some(bytes)) if bytes.is_empty())
+    }
+}
+
+/// One `recv`; `None` if nothing has arrived.
+///
+/// A short read has emptied the socket, so tokio is told that it is no longer ready. That saves the
+/// system call that would find out, and lets the next batch build up.
+fn receive(tcp: &TcpStream, into: &mut [u8]) -> io::Result<Option<usize>> {
+    let (size, mut received) = (into.len(), None);
+    let outcome = tcp.try_io(Interest::READABLE, || {
+        let (_, len) = rustix::net::recv(tcp, into, RecvFlags::empty())?;
+        received = Some(len);
+        if 0 < len && len < size {
+            Err(io::ErrorKind::WouldBlock.into())
+        } else {
+            Ok(())
+        }
+    });
+    match outcome {
+        Err(error) if error.kind() != io::ErrorKind::WouldBlock => Err(error),
+        _ => Ok(received),
+    }
+}

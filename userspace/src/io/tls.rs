@@ -1,0 +1,140 @@
+//! A TLS client without I/O. This file alone touches rustls's unbuffered API.
+//!
+//! The buffered API reads one record per system call and keeps buffers of its own. Here a large
+//! read is decrypted where it lies, and the plaintext is packed at the front of the same buffer:
+//!
+//! ```text
+//! before  [ headroom ][ carry | records just read ........ | partial ]
+//! after   [ plaintext .......................... ]           └ the next carry
+//! ```
+
+use std::{io, sync::Arc};
+
+use rustls::{
+    ClientConfig,
+    client::UnbufferedClientConnection,
+    pki_types::ServerName,
+    unbuffered::{ConnectionState, EncodeError, UnbufferedStatus},
+};
+
+use super::buffer::SLACK;
+
+/// One record's plaintext, by which writing stays behind reading.
+const HEADROOM: usize = 16 << 10;
+
+pub struct TlsClient {
+    tls: UnbufferedClientConnection,
+    /// Received bytes that are not yet a whole record, or a whole handshake message.
+    carry: Vec<u8>,
+    closed: bool,
+}
+
+impl TlsClient {
+    /// Starts a handshake, leaving its first message in `outbox`.
+    pub fn start(config: Arc<ClientConfig>, name: &str, outbox: &mut Vec<u8>) -> io::Result<Self> {
+        let name = ServerName::try_from(name.to_owned()).map_err(io::Error::other)?;
+        let tls = UnbufferedClientConnection::new(config, name).map_err(io::Error::other)?;
+        let mut session = Self {
+            tls,
+            carry: Vec::new(),
+            closed: false,
+        };
+        session.process(&mut vec![0; HEADROOM], outbox)?;
+        Ok(session)
+    }
+
+    pub fn is_handshaking(&self) -> bool {
+        self.tls.is_handshaking()
+    }
+
+    /// Whether the server said that it has finished.
+    pub fn is_closed(&self) -> bool {
+        self.closed
+    }
+
+    pub fn is_mid_record(&self) -> bool {
+        !self.carry.is_empty()
+    }
+
+    /// The server's certificate, in DER.
+    pub fn certificate(&self) -> Option<&[u8]> {
+        Some(self.tls.peer_certificates()?.first()?)
+    }
+
+    /// Lets `read` put up to `size` bytes into `buffer`, and decrypts them. Returns how much
+    /// plaintext now starts the buffer. Whatever TLS has to answer is added to `outbox`.
+    pub fn open(
+        &mut self,
+        buffer: &mut [u8],
+        size: usize,
+        read: impl FnOnce(&mut [u8]) -> io::Result<usize>,
+        outbox: &mut Vec<u8>,
+    ) -> io::Result<usize> {
+        let start = HEADROOM + self.carry.len();
+        if start > SLACK {
+            return Err(io::Error::other(rustls::Error::PeerSentOversizedRecord));
+        }
+        let end = start + read(&mut buffer[start..start + size])?;
+        buffer[HEADROOM..start].copy_from_slice(&self.carry);
+        self.process(&mut buffer[..end], outbox)
+    }
+
+    fn process(&mut self, buffer: &mut [u8], outbox: &mut Vec<u8>) -> io::Result<usize> {
+        let (mut written, mut consumed) = (0, HEADROOM);
+        loop {
+            let (plain, records) = buffer.split_at_mut(consumed);
+            let UnbufferedStatus { discard, state } = self.tls.process_tls_records(records);
+            consumed += discard;
+            match state.map_err(io::Error::other)? {
+                ConnectionState::ReadTraffic(mut traffic) => {
+                    while let Some(record) = traffic.next_record() {
+                        let record = record.map_err(io::Error::other)?;
+                        let room = plain.get_mut(written..written + record.payload.len());
+                        room.ok_or_else(|| {
+                            io::Error::other(rustls::Error::PeerSentOversizedRecord)
+                        })?
+                        .copy_from_slice(record.payload);
+                        written += record.payload.len();
+                        consumed += record.discard;
+                    }
+                }
+                ConnectionState::EncodeTlsData(mut message) => {
+                    if let Err(EncodeError::InsufficientSize(needs)) = message.encode(&mut []) {
+                        append(outbox, needs.required_size, |room| message.encode(room))?;
+                    }
+                }
+                ConnectionState::TransmitTlsData(transmit) => transmit.done(),
+                ConnectionState::PeerClosed | ConnectionState::Closed => {
+                    self.closed = true;
+                    break;
+                }
+                _ => break,
+            }
+        }
+        self.carry = buffer[consumed..].to_vec();
+        Ok(written)
+    }
+
+    /// Encrypts `plain` onto the end of `outbox`.
+    pub fn seal(&mut self, plain: &[u8], outbox: &mut Vec<u8>) -> io::Result<()> {
+        let state = self.tls.process_tls_records(&mut self.carry).state;
+        let ConnectionState::WriteTraffic(mut traffic) = state.map_err(io::Error::other)? else {
+            return Err(io::ErrorKind::BrokenPipe.into());
+        };
+        // Each record adds at most 29 bytes, and a key update may go ahead of them.
+        let most = plain.len() + plain.len() / 256 + 256;
+        append(outbox, most, |room| traffic.encrypt(plain, room))
+    }
+}
+
+fn append<E: std::error::Error + Send + Sync + 'static>(
+    outbox: &mut Vec<u8>,
+    most: usize,
+    write: impl FnOnce(&mut [u8]) -> Result<usize, E>,
+) -> io::Result<()> {
+    let start = outbox.len();
+    outbox.resize(start + most, 0);
+    let written = write(&mut outbox[start..]);
+    outbox.truncate(start + *written.as_ref().unwrap_or(&0));
+    written.map(drop).map_err(io::Error::other)
+}

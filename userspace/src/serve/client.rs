@@ -1,0 +1,180 @@
+//! A client's socket, shared between hyper and the body that it is being sent.
+
+use std::{
+    io::{self, IoSlice},
+    pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+    },
+    task::{Context, Poll, ready},
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use rustix::event::PollFlags;
+use tokio::{
+    io::{AsyncRead, AsyncWrite, Interest, ReadBuf},
+    net::TcpStream,
+};
+
+use crate::sys;
+
+pub struct Client {
+    pub tcp: TcpStream,
+    requests: AtomicU32,
+    /// Whether hyper still has bytes that the socket would not take.
+    blocked: AtomicBool,
+    /// Whether the client's FIN has been read.
+    finished: AtomicBool,
+    last_request: Mutex<Instant>,
+}
+
+impl Client {
+    pub fn new(tcp: TcpStream) -> Arc<Self> {
+        Arc::new(Self {
+            tcp,
+            requests: AtomicU32::new(0),
+            blocked: AtomicBool::new(false),
+            finished: AtomicBool::new(false),
+            last_request: Mutex::new(Instant::now()),
+        })
+    }
+
+    /// Waits until the socket has room for a large write.
+    ///
+    /// Reading from upstream only then is what keeps a slow client cheap: its backlog stays in the
+    /// kernel's buffers, and no buffer of ours waits with it.
+    pub async fn wait_writable(&self) {
+        let check = || sys::check_ready(&self.tcp, PollFlags::OUT);
+        // A broken socket shows in the write that follows.
+        let _ = self.tcp.async_io(Interest::WRITABLE, check).await;
+    }
+
+    pub fn begin_request(self: &Arc<Self>) -> InHand {
+        self.requests.fetch_add(1, Relaxed);
+        InHand(self.clone())
+    }
+
+    /// Whether it has had no request in hand for this long, so that closing it loses nothing.
+    pub fn is_idle_for(&self, time: Duration) -> bool {
+        let is_busy = self.requests.load(Relaxed) > 0 || self.blocked.load(Relaxed);
+        !is_busy && self.last_request.lock().elapsed() >= time
+    }
+
+    /// Notes a read that got only `len` bytes, so that no system call has to learn the same again.
+    fn emptied(&self, len: usize) {
+        if len == 0 {
+            self.finished.store(true, Relaxed);
+        } else {
+            // This clears tokio's readiness. Only this thread sets it, so no event is lost.
+            let _ = self
+                .tcp
+                .try_io::<()>(Interest::READABLE, || Err(io::ErrorKind::WouldBlock.into()));
+        }
+    }
+
+    /// Ends with a FIN. Closing a socket with unread input sends a reset instead, which can destroy
+    /// a response in transit, and after which containerd does not resume.
+    pub async fn close(&self) {
+        if self.finished.load(Relaxed) {
+            return;
+        }
+        let _ = rustix::net::shutdown(&self.tcp, rustix::net::Shutdown::Write);
+        // In a closure, the buffer is on the stack rather than part of every connection's future.
+        let read = || self.tcp.try_read(&mut [0; 16 << 10]);
+        let discard = async {
+            while self.tcp.readable().await.is_ok() {
+                match read() {
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                    Ok(0) | Err(_) => break,
+                    Ok(_) => tokio::task::coop::consume_budget().await,
+                }
+            }
+        };
+        let _ = tokio::time::timeout(Duration::from_secs(1), discard).await;
+    }
+}
+
+/// Keeps a client from counting as idle, until it is dropped.
+pub struct InHand(Arc<Client>);
+
+impl InHand {
+    pub fn client(&self) -> &Client {
+        &self.0
+    }
+}
+
+impl Drop for InHand {
+    fn drop(&mut self) {
+        self.0.requests.fetch_sub(1, Relaxed);
+        *self.0.last_request.lock() = Instant::now();
+    }
+}
+
+/// The socket as hyper and rustls want it.
+pub struct Io(pub Arc<Client>);
+
+impl AsyncRead for Io {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        loop {
+            ready!(self.0.tcp.poll_read_ready(cx))?;
+            // `try_read_buf` leaves hyper's spare capacity untouched, and so unmapped.
+            match self.0.tcp.try_read_buf(buf) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                Err(error) => return Poll::Ready(Err(error)),
+                Ok(len) => {
+                    if buf.remaining() > 0 {
+                        self.0.emptied(len);
+                    }
+                    return Poll::Ready(Ok(()));
+                }
+            }
+        }
+    }
+}
+
+impl AsyncWrite for Io {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(buf)])
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.0.blocked.store(true, Relaxed);
+        loop {
+            ready!(self.0.tcp.poll_write_ready(cx))?;
+            match self.0.tcp.try_write_vectored(bufs) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                done => {
+                    self.0.blocked.store(false, Relaxed);
+                    return Poll::Ready(done);
+                }
+            }
+        }
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    /// [`Client::close`] does that.
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+}

@@ -1,0 +1,94 @@
+//! Accepts a route's connections.
+
+use std::{io, net::SocketAddr, os::fd::OwnedFd, sync::Arc, time::Duration};
+
+use rustix::{event::PollFlags, net::SocketFlags};
+use socket2::SockRef;
+use tokio::{io::Interest, sync::oneshot, task::JoinHandle};
+
+use super::{connection, frontend::Frontend, workers::Workers};
+use crate::sys;
+
+/// The most unsent data that the kernel queues for a client. The socket counts as writable below
+/// half of that, so a large read always fits.
+const MAX_UNSENT: u32 = 1 << 20;
+
+/// A client that takes no byte for this long is gone.
+const CLIENT_STALL: Duration = Duration::from_secs(600);
+
+/// Serves a listening socket until it is closed or dropped.
+pub struct Listener {
+    pub address: SocketAddr,
+    stop: oneshot::Sender<()>,
+    task: JoinHandle<()>,
+}
+
+impl Listener {
+    pub fn serve(
+        socket: std::net::TcpListener,
+        frontend: Arc<Frontend>,
+        workers: Arc<Workers>,
+    ) -> io::Result<Self> {
+        // Accepted sockets inherit these.
+        let options = SockRef::from(&socket);
+        options.set_tcp_nodelay(true)?;
+        options.set_tcp_notsent_lowat(MAX_UNSENT)?;
+        options.set_tcp_user_timeout(Some(CLIENT_STALL))?;
+        options.set_nonblocking(true)?;
+
+        let address = socket.local_addr()?;
+        let runtime = workers.acceptor().clone();
+        let _entered = runtime.enter();
+        let socket = sys::watch_readable(socket.into())?;
+        let (stop, mut stopped) = oneshot::channel();
+        let task = runtime.spawn(async move {
+            let assign = |tcp| match workers.admit(&tcp) {
+                Ok(slot) => {
+                    let runtime = slot.runtime().clone();
+                    runtime.spawn(connection::serve(
+                        tcp,
+                        frontend.clone(),
+                        address.is_ipv6(),
+                        slot,
+                    ));
+                }
+                Err(problem) => connection::refuse(&tcp, &frontend, problem),
+            };
+            loop {
+                tokio::select! {
+                    _ = &mut stopped => break,
+                    accepted = socket.async_io(Interest::READABLE, accept) => match accepted {
+                        Ok(tcp) => assign(tcp),
+                        Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                        Err(error) => {
+                            let log = &frontend.forwarder.log;
+                            log.warn(format_args!("cannot accept a connection: {error}"));
+                            workers.shed();
+                            tokio::time::sleep(Duration::from_millis(50)).await;
+                        }
+                    },
+                }
+                tokio::task::coop::consume_budget().await;
+            }
+            // Closing would reset the connections that the kernel has already completed.
+            std::iter::from_fn(|| accept(socket.get_ref()).ok()).for_each(assign);
+        });
+        Ok(Self {
+            address,
+            stop,
+            task,
+        })
+    }
+
+    /// Empties the accept queue, then closes the socket.
+    pub async fn close(self) {
+        drop(self.stop);
+        let _ = self.task.await;
+    }
+}
+
+fn accept(socket: &OwnedFd) -> io::Result<std::net::TcpStream> {
+    // An `accept` that finds the queue empty has first made a whole socket in vain.
+    sys::check_ready(socket, PollFlags::IN)?;
+    Ok(rustix::net::accept_with(socket, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC)?.into())
+}

@@ -1,0 +1,14 @@
+//! The side toward clients: listeners, worker threads, admission, and hyper on each connection.
+
+mod client;
+mod connection;
+mod frontend;
+mod listener;
+mod respond;
+mod self_test;
+mod workers;
+
+pub use frontend::Frontend;
+pub use listener::Listener;
+pub use self_test::self_test;
+pub use workers::Workers;

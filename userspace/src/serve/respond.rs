@@ -1,0 +1,113 @@
+//! Between hyper and the forwarder: hands over a request, and sends the body that comes back.
+
+use std::{io, sync::Arc};
+
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use http::{HeaderValue, Method, header};
+use http_body_util::{BodyExt, Either, Full, StreamBody, combinators::UnsyncBoxBody};
+use hyper::body::{Body as _, Frame, Incoming};
+use tracing::{Instrument, Span};
+
+use super::{
+    client::{Client, InHand},
+    frontend::Frontend,
+    self_test,
+};
+use crate::{
+    forward::request::{self, Content, Context, Download},
+    upstream::Upload,
+};
+
+/// A body this short is written without asking the socket for room first.
+const ALWAYS_FITS: u64 = 32 << 10;
+
+type Response = http::Response<Either<Full<Bytes>, UnsyncBoxBody<Bytes, io::Error>>>;
+
+/// Answers the requests of one connection.
+pub struct Responder {
+    pub frontend: Arc<Frontend>,
+    pub client: Arc<Client>,
+    pub context: Context,
+}
+
+impl Responder {
+    pub async fn respond(&self, request: http::Request<Incoming>) -> Response {
+        if self_test::is_self_test(&request) {
+            let port = self.client.tcp.local_addr().map_or(0, |local| local.port());
+            return Response::new(Either::Left(self_test::answer(port).into()));
+        }
+        self.frontend.count_request();
+        let in_hand = self.client.begin_request();
+        let (parts, body) = request.into_parts();
+        let span = tracing::debug_span!(
+            "request",
+            route = self.context.route.port,
+            method = %parts.method,
+            path = parts.uri.path(),
+        );
+        let is_read = matches!(parts.method, Method::GET | Method::HEAD) && body.is_end_stream();
+        let upload = (!is_read).then(|| upload(body));
+
+        let answer = request::answer(&self.context, parts, upload);
+        let mut response = answer
+            .instrument(span.clone())
+            .await
+            .map(|content| match content {
+                Content::Whole(bytes) => Either::Left(bytes.into()),
+                Content::Streaming(download) => {
+                    let pump = Pump {
+                        download,
+                        in_hand,
+                        span,
+                    };
+                    let frames = stream::try_unfold(pump, Pump::step);
+                    Either::Right(StreamBody::new(frames).boxed_unsync())
+                }
+            });
+        if *self.frontend.is_closing.borrow() {
+            let close = HeaderValue::from_static("close");
+            response.headers_mut().insert(header::CONNECTION, close);
+        }
+        response
+    }
+}
+
+fn upload(body: Incoming) -> Upload {
+    Upload {
+        length: body.size_hint().exact(),
+        pieces: body
+            .into_data_stream()
+            .map_err(|error| error.to_string())
+            .boxed(),
+    }
+}
+
+/// Moves a body to the client, one piece at a time.
+struct Pump {
+    download: Box<Download>,
+    in_hand: InHand,
+    span: Span,
+}
+
+impl Pump {
+    async fn step(mut self) -> io::Result<Option<(Frame<Bytes>, Self)>> {
+        let client = self.in_hand.client();
+        if self
+            .download
+            .remaining()
+            .is_none_or(|left| left > ALWAYS_FITS)
+        {
+            client.wait_writable().await;
+        }
+        match self.download.next().instrument(self.span.clone()).await {
+            Ok(piece) => Ok(piece.map(|piece| (Frame::data(piece), self))),
+            Err(problem) => {
+                // hyper drops what it has not written when a body fails; let it write first.
+                tokio::task::yield_now().await;
+                client.wait_writable().await;
+                Err(io::Error::other(problem))
+            }
+        }
+    }
+}

@@ -1,0 +1,196 @@
+//! The threads of the data path.
+//!
+//! Each runs a single-threaded runtime with its own connection pool, and a stream stays on one
+//! thread: work stealing would drag its buffer from cache to cache.
+
+use std::{
+    io,
+    num::NonZero,
+    os::fd::AsRawFd,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use prometheus_client::metrics::counter::Counter;
+use tokio::{
+    runtime::{Builder, Handle},
+    sync::watch,
+};
+
+use crate::{forward::RateLimit, problem::Problem, upstream::Pool};
+
+/// One thread moves more than a 10 Gbit/s link carries.
+const MAX_THREADS: usize = 4;
+
+/// Below the idle timeouts of common load balancers.
+const POOL_IDLE: Duration = Duration::from_secs(50);
+
+/// How long a client may keep a connection without a request. Go's clients give up first.
+const CLIENT_IDLE: Duration = Duration::from_secs(120);
+
+/// The same while closing or short of descriptors. A client that is about to send has time to.
+pub const BRIEF_IDLE: Duration = Duration::from_millis(500);
+
+struct Worker {
+    runtime: Handle,
+    pool: Pool,
+    connections: AtomicUsize,
+}
+
+pub struct Workers {
+    threads: Vec<Arc<Worker>>,
+    /// Tells connections to close if they have been idle for this long.
+    sweep: watch::Sender<Duration>,
+    file_limit: u64,
+    shedding: Mutex<Shedding>,
+    refused: Counter,
+}
+
+#[derive(Default)]
+struct Shedding {
+    last: Option<Instant>,
+    log: RateLimit,
+}
+
+/// A connection's claim on a worker.
+pub struct WorkerSlot {
+    worker: Arc<Worker>,
+    sweeps: watch::Receiver<Duration>,
+}
+
+impl WorkerSlot {
+    pub fn runtime(&self) -> &Handle {
+        &self.worker.runtime
+    }
+
+    pub fn pool(&self) -> Pool {
+        self.worker.pool.clone()
+    }
+
+    /// Tells a connection to close if it has been idle for this long.
+    pub fn sweeps(&self) -> watch::Receiver<Duration> {
+        self.sweeps.clone()
+    }
+}
+
+impl Drop for WorkerSlot {
+    fn drop(&mut self) {
+        self.worker.connections.fetch_sub(1, Relaxed);
+    }
+}
+
+impl Workers {
+    /// Starts a thread for each CPU that the cgroup's quota allows.
+    pub fn start(file_limit: u64, refused: Counter) -> io::Result<Arc<Self>> {
+        let count = std::thread::available_parallelism()
+            .map_or(1, NonZero::get)
+            .min(MAX_THREADS);
+        let start = |index| {
+            let runtime = Builder::new_current_thread()
+                .enable_all()
+                .max_blocking_threads(8)
+                .build()?;
+            let worker = Worker {
+                runtime: runtime.handle().clone(),
+                pool: Pool::default(),
+                connections: 0.into(),
+            };
+            std::thread::Builder::new()
+                .name(format!("forward-{index}"))
+                .spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+            Ok(Arc::new(worker))
+        };
+        let workers = Arc::new(Self {
+            threads: (0..count).map(start).collect::<io::Result<_>>()?,
+            sweep: watch::Sender::new(CLIENT_IDLE),
+            file_limit,
+            shedding: Mutex::default(),
+            refused,
+        });
+        tokio::spawn(workers.clone().keep_house());
+        Ok(workers)
+    }
+
+    /// One timer for all connections, rather than one for each request.
+    async fn keep_house(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(Duration::from_secs(10)).await;
+            self.close_idle(CLIENT_IDLE, POOL_IDLE);
+        }
+    }
+
+    fn close_idle(&self, clients: Duration, pooled: Duration) {
+        self.sweep.send_replace(clients);
+        for worker in &self.threads {
+            let pool = worker.pool.clone();
+            worker.runtime.spawn(async move { pool.expire(pooled) });
+        }
+    }
+
+    /// The runtime that accepts connections. A lone connection is served there too.
+    pub(super) fn acceptor(&self) -> &Handle {
+        &self.threads[0].runtime
+    }
+
+    /// Gives a new connection a slot at the worker that has the fewest, if descriptors allow.
+    pub(super) fn admit(&self, tcp: &std::net::TcpStream) -> Result<WorkerSlot, Problem> {
+        // The kernel hands out the lowest free descriptor, so its number says how many are in use.
+        // The last eighth is kept for the upstream connections of clients already admitted.
+        let in_use = u64::from(tcp.as_raw_fd().unsigned_abs());
+        let limit = self.file_limit;
+        if in_use >= limit / 4 * 3 {
+            self.shed();
+        }
+        if in_use >= limit / 8 * 7 {
+            self.refused.inc();
+            let cause = format!("too many connections for the limit of {limit} open files");
+            return Err(Problem::new(cause, "try again"));
+        }
+        let load = |worker: &&Arc<Worker>| worker.connections.load(Relaxed);
+        let worker = self
+            .threads
+            .iter()
+            .min_by_key(load)
+            .unwrap_or(&self.threads[0]);
+        worker.connections.fetch_add(1, Relaxed);
+        Ok(WorkerSlot {
+            worker: worker.clone(),
+            sweeps: self.sweep.subscribe(),
+        })
+    }
+
+    /// Makes room by closing what is idle.
+    pub(super) fn shed(&self) {
+        let mut shedding = self.shedding.lock();
+        if shedding
+            .last
+            .is_some_and(|last| last.elapsed() < BRIEF_IDLE / 2)
+        {
+            return;
+        }
+        shedding.last = Some(Instant::now());
+        self.close_idle(BRIEF_IDLE, Duration::ZERO);
+        if shedding.log.admit().is_some() {
+            let limit = self.file_limit;
+            tracing::warn!("close to the limit of {limit} open files; closing idle connections");
+        }
+    }
+
+    pub fn connections(&self) -> usize {
+        self.threads
+            .iter()
+            .map(|worker| worker.connections.load(Relaxed))
+            .sum()
+    }
+
+    /// Waits until no client is connected.
+    pub async fn drained(&self) {
+        while self.connections() > 0 {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! A server's addresses, and the order in which to try them.
+
+use std::{
+    collections::HashMap,
+    fmt,
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+/// How long an address that failed is tried last.
+const PENALTY: Duration = Duration::from_secs(30);
+
+/// One way to a server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Address {
+    /// What is dialled: the endpoint itself, or a proxy.
+    pub dial: SocketAddr,
+    /// Who answers. `None` if a proxy resolves the server's name.
+    pub endpoint: Option<SocketAddr>,
+}
+
+impl Address {
+    pub fn direct(endpoint: SocketAddr) -> Self {
+        Self {
+            dial: endpoint,
+            endpoint: Some(endpoint),
+        }
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.endpoint {
+            Some(endpoint) => endpoint.fmt(f),
+            None => write!(f, "what the proxy {} resolves", self.dial),
+        }
+    }
+}
+
+/// How to choose among the addresses that work.
+#[derive(Clone, Copy, Debug)]
+pub enum Order<'a> {
+    /// Take turns, to spread the load.
+    InTurn,
+    /// Keep to the first, so that its connections are reused.
+    AsListed,
+    /// Equal keys go to the same endpoint, whatever its health.
+    PinnedBy(&'a str),
+}
+
+/// Which addresses have failed lately. It outlives changes to the route.
+#[derive(Default)]
+pub struct EndpointHealth(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    turn: usize,
+    failed: HashMap<Address, Instant>,
+}
+
+impl EndpointHealth {
+    /// Puts the best address first, and those that failed lately last.
+    pub fn sort(&self, addresses: &mut Vec<Address>, order: Order) {
+        if addresses.len() < 2 {
+            return;
+        }
+        if let Order::PinnedBy(key) = order {
+            return pin(addresses, key);
+        }
+        let mut state = self.0.lock();
+        let turn = match order {
+            Order::InTurn => state.turn,
+            _ => 0,
+        };
+        state.turn = state.turn.wrapping_add(1);
+
+        // The first address is of the preferred family, and only that family takes turns.
+        let prefers_ipv4 = addresses[0].dial.is_ipv4();
+        let (mut failing, working): (Vec<_>, Vec<_>) = addresses
+            .drain(..)
+            .partition(|address| state.failed_at(address).is_some());
+        let (mut preferred, fallback): (Vec<_>, Vec<_>) = working
+            .into_iter()
+            .partition(|address| address.dial.is_ipv4() == prefers_ipv4);
+        let first = turn.checked_rem(preferred.len()).unwrap_or(0);
+        preferred.rotate_left(first);
+
+        // The families alternate, so that a broken one costs one delay (RFC 8305, section 4).
+        let mut fallback = fallback.into_iter();
+        for address in preferred {
+            addresses.push(address);
+            addresses.extend(fallback.next());
+        }
+        failing.sort_by_key(|address| state.failed_at(address));
+        addresses.extend(fallback.chain(failing));
+    }
+
+    pub fn failed(&self, address: Address) {
+        let mut state = self.0.lock();
+        state.failed.retain(|_, when| when.elapsed() < PENALTY);
+        state.failed.insert(address, Instant::now());
+    }
+
+    pub fn served(&self, address: Address) {
+        self.0.lock().failed.remove(&address);
+    }
+
+    pub fn is_failing(&self, endpoint: SocketAddr) -> bool {
+        let state = self.0.lock();
+        let mut ways = state.failed.keys();
+        ways.any(|way| way.endpoint == Some(endpoint) && state.failed_at(way).is_some())
+    }
+}
+
+impl State {
+    fn failed_at(&self, address: &Address) -> Option<Instant> {
+        let when = self.failed.get(address).copied();
+        when.filter(|when| when.elapsed() < PENALTY)
+    }
+}
+
+/// Orders `addresses` by rendezvous hashing, so that a key keeps its first choice while others come
+/// and go.
+///
+/// An upload may outlive this process, so the hash must never change between releases.
+fn pin(addresses: &mut [Address], key: &str) {
+    addresses.sort_by_cached_key(|address| {
+        let endpoint = address.endpoint?;
+        let ip = match endpoint.ip() {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+            IpAddr::V6(ip) => ip,
+        };
+        let input = [key.as_bytes(), &ip.octets(), &endpoint.port().to_be_bytes()].concat();
+        let hash = ring::digest::digest(&ring::digest::SHA256, &input);
+        Some(hash.as_ref().to_vec())
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn hosts(last: &[u8]) -> Vec<Address> {
+        let host = |&last| Address::direct(([10, 0, 0, last], 5000).into());
+        last.iter().map(host).collect()
+    }
+
+    fn sorted(health: &EndpointHealth, addresses: &[Address], order: Order) -> Vec<Address> {
+        let mut addresses = addresses.to_vec();
+        health.sort(&mut addresses, order);
+        addresses
+    }
+
+    fn first_choices(health: &EndpointHealth, addresses: &[Address]) -> Vec<Address> {
+        let choose = |_| sorted(health, addresses, Order::InTurn)[0];
+        (0..4).map(choose).collect()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn requests_take_turns_and_avoid_a_failing_endpoint_for_a_while() {
+        let health = EndpointHealth::default();
+        let all = hosts(&[1, 2, 3]);
+        assert_eq!(first_choices(&health, &all), hosts(&[1, 2, 3, 1]));
+        health.failed(all[1]);
+        assert_eq!(first_choices(&health, &all), hosts(&[1, 3, 1, 3]));
+        tokio::time::advance(PENALTY).await;
+        assert!(first_choices(&health, &all).contains(&all[1]));
+    }
+
+    #[test]
+    fn the_other_family_is_never_first_and_always_second() {
+        let health = EndpointHealth::default();
+        let ipv6 = Address::direct("[fd00::1]:5000".parse().unwrap());
+        let all = [hosts(&[1, 2, 3]), vec![ipv6]].concat();
+        for _ in 0..4 {
+            assert_eq!(sorted(&health, &all, Order::InTurn)[1], ipv6);
+        }
+    }
+
+    #[test]
+    fn the_pinned_order_is_the_same_in_every_release() {
+        let order = Order::PinnedBy("team/app");
+        let pinned = sorted(&EndpointHealth::default(), &hosts(&[1, 2, 3, 4]), order);
+        assert_eq!(pinned, hosts(&[1, 4, 3, 2]));
+    }
+}

@@ -1,0 +1,165 @@
+//! Gets a connection to one address: from the pool, or by dialling, tunnelling and a handshake.
+
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use http::{HeaderMap, Method};
+use socket2::{SockRef, TcpKeepalive};
+use tokio::net::TcpStream;
+
+use super::{
+    address::Address,
+    error::{Error, ErrorKind},
+    head::read_final_head,
+    http1::Request,
+    peer::Peer,
+    pool::{Key, Pool, Slot},
+};
+use crate::{
+    io::Conn,
+    problem::Problem,
+    route::{Proxy, Scheme, guard},
+    trust::{Certificate, Clients},
+};
+
+/// Probes keep a long wait for an answer alive in NAT tables, and end it if the server is gone.
+const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
+    .with_time(Duration::from_secs(30))
+    .with_interval(Duration::from_secs(15));
+
+/// A connection that is ready for a request.
+pub struct Connection {
+    pub(super) conn: Conn,
+    pub(super) peer: Arc<Peer>,
+    pub(super) address: Address,
+    pub(super) slot: Slot,
+    pub(super) is_reused: bool,
+}
+
+impl Connection {
+    /// The server's verified certificate, if it speaks TLS.
+    pub fn certificate(&self) -> Option<Certificate> {
+        self.conn.certificate().and_then(Certificate::parse)
+    }
+}
+
+/// An idle connection to `address`. It may prove dead, so only a request that can be repeated
+/// should use it.
+pub fn reuse(pool: &Pool, peer: &Arc<Peer>, address: Address) -> Option<Connection> {
+    let slot = slot(pool, peer, address, &peer.trust.current());
+    Some(Connection {
+        conn: slot.take()?,
+        peer: peer.clone(),
+        address,
+        slot,
+        is_reused: true,
+    })
+}
+
+/// Opens a new connection, which goes to `pool` after its request.
+pub async fn connect(pool: Pool, peer: Arc<Peer>, address: Address) -> Result<Connection, Error> {
+    let clients = peer.trust.current();
+    let mut conn = dial(&peer, address).await?;
+    let backend = &peer.backend;
+    if backend.origin.scheme == Scheme::Https {
+        let config = if peer.is_foreign {
+            &clients.foreign
+        } else {
+            &clients.registry
+        };
+        let name = backend.tls.server_name.as_ref();
+        conn.handshake(config.clone(), name.unwrap_or(&backend.origin.host))
+            .await
+            .map_err(|error| peer.explain(ErrorKind::Unreachable, address, &error))?;
+    }
+    Ok(Connection {
+        slot: slot(&pool, &peer, address, &clients),
+        conn,
+        peer,
+        address,
+        is_reused: false,
+    })
+}
+
+fn slot(pool: &Pool, peer: &Peer, address: Address, clients: &Clients) -> Slot {
+    pool.slot(Key {
+        peer: peer.pool_name.clone(),
+        address,
+        trust: clients.generation,
+    })
+}
+
+/// Opens a TCP connection, and a tunnel through it if that takes one.
+pub async fn dial(peer: &Peer, address: Address) -> Result<Conn, Error> {
+    refuse_loop(peer, address.dial)?;
+    let opened = open_tcp(address.dial).await;
+    let Some(proxy) = &peer.proxy else {
+        return opened.map_err(|error| peer.explain(ErrorKind::Unreachable, address, &error));
+    };
+    let mut conn = opened.map_err(|error| proxy_error(proxy, &error))?;
+    if peer.relaying_proxy().is_none() {
+        let target = match address.endpoint {
+            Some(endpoint) => endpoint.to_string(),
+            None => peer.backend.origin.host_and_port(),
+        };
+        tunnel(&mut conn, proxy, &target).await?;
+    }
+    Ok(conn)
+}
+
+fn refuse_loop(peer: &Peer, address: SocketAddr) -> Result<(), Error> {
+    let is_loopback = guard::is_redirected_ip(address.ip());
+    if is_loopback && peer.network.routed.read().contains(&address.port()) {
+        let cause = format!("{address} would loop back into towline");
+        let problem = Problem::new(cause, "give the real address");
+        return Err(Error::new(ErrorKind::Permanent, problem));
+    }
+    Ok(())
+}
+
+async fn open_tcp(address: SocketAddr) -> io::Result<Conn> {
+    let tcp = TcpStream::connect(address).await?;
+    tcp.set_nodelay(true)?;
+    SockRef::from(&tcp).set_tcp_keepalive(&KEEPALIVE)?;
+    Ok(Conn::new(tcp))
+}
+
+async fn tunnel(conn: &mut Conn, proxy: &Proxy, target: &str) -> Result<(), Error> {
+    let request = Request {
+        method: &Method::CONNECT,
+        target,
+        headers: &HeaderMap::new(),
+        body: &[],
+    };
+    let mut extra = vec![("host", target)];
+    if let Some(authorization) = &proxy.authorization {
+        extra.push(("proxy-authorization", authorization));
+    }
+    let ask = async {
+        conn.queue(&request.encode("", &extra))?;
+        read_final_head(conn, &mut Bytes::new()).await
+    };
+    let head = ask.await.map_err(|error| proxy_error(proxy, &error))?;
+    let (kind, remedy) = match head.status.as_u16() {
+        200..300 => return Ok(()),
+        401 | 407 => (
+            ErrorKind::Permanent,
+            "check the credentials in the proxy's URL",
+        ),
+        500.. | 408 | 429 => (ErrorKind::Unreachable, "check that it can reach that host"),
+        _ => (
+            ErrorKind::Permanent,
+            "allow that host and port there, or add the host to NO_PROXY",
+        ),
+    };
+    let cause = format!("{} answered {} for {target}", name(proxy), head.status);
+    Err(Error::new(kind, Problem::new(cause, remedy)))
+}
+
+fn proxy_error(proxy: &Proxy, error: &io::Error) -> Error {
+    Error::from_io(ErrorKind::Unreachable, &name(proxy), error, None)
+}
+
+fn name(proxy: &Proxy) -> String {
+    format!("the proxy {}", proxy.origin.host_and_port())
+}

@@ -1,0 +1,11 @@
+//! The limits on what a server may send, and the error for what breaks them or HTTP's syntax.
+
+use std::io;
+
+/// The largest head of a request or a response. Tokens reach a few kilobytes.
+pub const MAX_HEAD: usize = 64 << 10;
+pub const MAX_HEADERS: usize = 100;
+
+pub fn invalid(problem: &'static str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, problem)
+}

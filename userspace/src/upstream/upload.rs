@@ -1,0 +1,117 @@
+//! Streams a request's body to the server, while listening for an early answer.
+
+use std::{io, time::Duration};
+
+use bytes::Bytes;
+use futures_util::{StreamExt, stream::BoxStream};
+use tokio::{io::Interest, time::timeout};
+
+use super::{
+    head::{read_final_head, read_head, try_read_head},
+    http1::Head,
+};
+use crate::io::Conn;
+
+/// How long to wait for `100 Continue` from a server that may never send one.
+const CONTINUE_PATIENCE: Duration = Duration::from_secs(1);
+
+/// How long an upload may stand still. A registry can take minutes to commit a large blob.
+const UPLOAD_IDLE: Duration = Duration::from_secs(600);
+
+/// A request's body, which can be sent once.
+pub struct Upload {
+    /// `None` if it is sent in chunks.
+    pub length: Option<u64>,
+    pub pieces: BoxStream<'static, Result<Bytes, String>>,
+}
+
+pub enum UploadError {
+    Client(String),
+    Server(io::Error),
+}
+
+impl From<io::Error> for UploadError {
+    fn from(error: io::Error) -> Self {
+        Self::Server(error)
+    }
+}
+
+impl Upload {
+    /// Sends the body after the queued head, a piece at a time, and waits for the final head.
+    ///
+    /// The server may answer before it has the whole body. The client's body is not touched before
+    /// the server has agreed to `Expect: 100-continue`, because that is what makes hyper tell the
+    /// client.
+    pub(super) async fn send(
+        mut self,
+        conn: &mut Conn,
+        unread: &mut Bytes,
+        expects_continue: bool,
+    ) -> Result<Head, UploadError> {
+        if expects_continue {
+            conn.flush().await?;
+            if let Ok(head) = timeout(CONTINUE_PATIENCE, read_head(conn, unread)).await {
+                let head = head?;
+                if !head.status.is_informational() {
+                    return Ok(head.ending_connection());
+                }
+            }
+        }
+        loop {
+            if conn.try_flush().is_err() {
+                let last_words = timeout(UPLOAD_IDLE, read_final_head(conn, unread)).await;
+                return Ok(last_words.map_err(io::Error::from)??.ending_connection());
+            }
+            let is_blocked = conn.has_queued();
+            let wants_piece = !is_blocked && self.length != Some(0);
+            match try_read_head(conn, unread)? {
+                Some(head) if head.status.is_informational() => {
+                    tokio::task::yield_now().await;
+                    continue;
+                }
+                Some(head) if is_blocked || wants_piece => return Ok(head.ending_connection()),
+                Some(head) => return Ok(head),
+                None => {}
+            }
+            let interest = if is_blocked {
+                Interest::READABLE | Interest::WRITABLE
+            } else {
+                Interest::READABLE
+            };
+            tokio::select! {
+                ready = conn.ready(interest) => ready?,
+                piece = self.pieces.next(), if wants_piece => {
+                    self.queue(conn, piece.transpose().map_err(UploadError::Client)?)?;
+                }
+                () = tokio::time::sleep(UPLOAD_IDLE) => return Err(if wants_piece {
+                    UploadError::Client("it stalled".into())
+                } else {
+                    UploadError::Server(io::ErrorKind::TimedOut.into())
+                }),
+            }
+        }
+    }
+
+    /// Frames the next piece, or the end. `length` counts down to what is still to be queued.
+    fn queue(&mut self, conn: &mut Conn, piece: Option<Bytes>) -> Result<(), UploadError> {
+        match (piece, &mut self.length) {
+            (Some(piece), _) if piece.is_empty() => {}
+            (Some(piece), Some(left)) => {
+                *left = left.saturating_sub(piece.len() as u64);
+                conn.queue(&piece)?;
+            }
+            (Some(piece), None) => {
+                let size = format!("{:x}\r\n", piece.len());
+                conn.queue(&[size.as_bytes(), &piece, b"\r\n"].concat())?;
+            }
+            (None, None) => {
+                self.length = Some(0);
+                conn.queue(b"0\r\n\r\n")?;
+            }
+            (None, Some(_)) => {
+                return Err(UploadError::Client("it is shorter than announced".into()));
+            }
+        }
+        Ok(())
+    }
+}

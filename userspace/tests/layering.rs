@@ -1,0 +1,153 @@
+//! The source keeps to the layers of `docs/architecture.md`, and no two files depend on each other.
+
+#![cfg(test)]
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    path::Path,
+};
+
+/// A module's path from the crate's root.
+type Module = Vec<String>;
+
+/// The modules of each row in the manual's table, from the top.
+fn layers() -> Vec<Vec<String>> {
+    let manual = fs::read_to_string(xtask::root().join("docs/architecture.md")).unwrap();
+    let (_, table) = manual.split_once("| Module | Job |\n|---|---|\n").unwrap();
+    let rows = table.lines().map_while(|line| line.split('|').nth(1));
+    let names = |cell: &str| cell.split('`').skip(1).step_by(2).map(Into::into).collect();
+    rows.map(names).collect()
+}
+
+/// Each module's code, without comments and tests.
+fn read_modules(folder: &Path, parent: &Module, found: &mut BTreeMap<Module, String>) {
+    for entry in fs::read_dir(folder).unwrap() {
+        let path = entry.unwrap().path();
+        let name = path.file_stem().unwrap().to_str().unwrap();
+        let mut module = parent.clone();
+        module.extend((name != "mod").then(|| name.to_owned()));
+        let is_for_tests = ["tests", "simulation", "properties", "fuzzing"].contains(&name);
+        if path.is_dir() {
+            read_modules(&path, &module, found);
+        } else if path.extension() == Some("rs".as_ref()) && !is_for_tests {
+            let text = fs::read_to_string(&path).unwrap();
+            let code = text.split("#[cfg(test)]\nmod tests {").next().unwrap();
+            let lines = code.lines().filter(|line| !line.trim().starts_with("//"));
+            found.insert(module, lines.collect::<Vec<_>>().join(" "));
+        }
+    }
+}
+
+/// The paths in a tree like `a::{b, c::d}` at the start of `text`. Returns what follows it.
+fn read_tree<'a>(text: &'a str, mut path: Module, paths: &mut Vec<Module>) -> &'a str {
+    let text = text.trim_start();
+    if let Some(mut rest) = text.strip_prefix('{') {
+        while !rest.trim_start().starts_with('}') {
+            rest = read_tree(rest, path.clone(), paths);
+            rest = rest.trim_start_matches(|c| c != ',' && c != '}');
+            rest = rest.trim_start_matches(',');
+        }
+        return &rest.trim_start()[1..];
+    }
+    let rest = text.trim_start_matches(|c: char| c.is_alphanumeric() || c == '_');
+    match &text[..text.len() - rest.len()] {
+        "super" => _ = path.pop(),
+        "crate" => path.clear(),
+        name => path.push(name.into()),
+    }
+    if let Some(rest) = rest.strip_prefix("::") {
+        return read_tree(rest, path, paths);
+    }
+    paths.push(path);
+    rest
+}
+
+/// The files that `module` refers to by way of `crate` or `super`.
+fn imports(module: &Module, all: &BTreeMap<Module, String>) -> Vec<Module> {
+    let code = &all[module];
+    let mut paths = Vec::new();
+    for (at, _) in code
+        .match_indices("crate::")
+        .chain(code.match_indices("super::"))
+    {
+        if !code[..at].ends_with("::") {
+            read_tree(&code[at..], module.clone(), &mut paths);
+        }
+    }
+    for path in &mut paths {
+        while !all.contains_key(path) && path.pop().is_some() {}
+    }
+    paths.retain(|path| !path.is_empty() && path != module);
+    paths
+}
+
+/// What is wrong with the imports among these modules.
+fn violations(all: &BTreeMap<Module, String>, layers: &[Vec<String>]) -> Vec<String> {
+    let row = |module: &Module| layers.iter().position(|row| row.contains(&module[0]));
+    let mut found = Vec::new();
+    let mut siblings = BTreeSet::new();
+    for from in all.keys() {
+        if row(from).is_none() {
+            found.push(format!("{} is in no row", from[0]));
+        }
+        for to in imports(from, all) {
+            let shared = from.iter().zip(&to).take_while(|(a, b)| a == b).count();
+            let import = format!("{} imports {}", from.join("::"), to.join("::"));
+            if shared == 0 && row(&to) <= row(from) {
+                found.push(format!("{import}, which is not below it"));
+            } else if shared == to.len() {
+                found.push(format!("{import}, its own parent"));
+            } else if shared > 0 && shared < from.len() {
+                siblings.insert((from[..=shared].join("::"), to[..=shared].join("::")));
+            }
+        }
+    }
+    // Peel off the imports that lead nowhere further or that nothing leads to. Cycles remain.
+    loop {
+        let before = siblings.clone();
+        siblings.retain(|(from, to)| {
+            before.iter().any(|next| next.0 == *to) && before.iter().any(|last| last.1 == *from)
+        });
+        if siblings == before {
+            break;
+        }
+    }
+    found.extend(
+        siblings
+            .iter()
+            .map(|(from, to)| format!("{from} imports {to}, in a cycle")),
+    );
+    found
+}
+
+#[test]
+fn modules_import_only_from_below_and_files_form_no_cycle() {
+    let mut all = BTreeMap::new();
+    read_modules(&xtask::root().join("userspace/src"), &Vec::new(), &mut all);
+    all.retain(|module, _| module[0] != "lib" && module[0] != "main");
+    assert!(all.len() > 80);
+    assert_eq!(violations(&all, &layers()), [""; 0]);
+}
+
+#[test]
+fn each_kind_of_violation_is_seen() {
+    let all = [
+        ("low", "fn f() { crate::high::g() }"),
+        ("high", "use crate::low;"),
+        ("high::a", "use super::{Thing, b::{self as c, D}};"),
+        ("high::b", "use crate::{high::a::E, low};"),
+        ("stray", ""),
+    ];
+    let all = all.map(|(name, code)| (name.split("::").map(Into::into).collect(), code.into()));
+    assert_eq!(
+        violations(&all.into(), &[vec!["high".into()], vec!["low".into()]]),
+        [
+            "high::a imports high, its own parent",
+            "low imports high, which is not below it",
+            "stray is in no row",
+            "high::a imports high::b, in a cycle",
+            "high::b imports high::a, in a cycle",
+        ]
+    );
+}
