@@ -9,6 +9,9 @@ tests:
       - {series: 'towline_ready{instance="b"}', values: 0 0 1x18}
       - {series: 'towline_failures_total{instance="a", route="1"}', values: 0+1x20}
       - {series: 'towline_failures_total{instance="b", route="1"}', values: 0x16 1x4}
+      - {series: 'towline_failures_total{instance="a", route="2"}', values: 0x6 1x6 2x6}
+      - {series: 'towline_route_failing{instance="a", route="2"}', values: 0x6 1x13}
+      - {series: 'towline_route_failing{instance="b", route="1"}', values: 0x16 1 0x3}
       - {series: 'towline_endpoints{instance="a", route="1"}', values: 0x20}
       - {series: 'towline_endpoints{instance="a", route="2"}', values: 1x20}
       - {series: 'towline_certificate_expiry_timestamp_seconds{route="1", role="ca"}', values: 864000x20}
@@ -29,6 +32,11 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, instance: a, route: "1"}
             exp_annotations: {summary: Route 1 keeps failing on a. Run towline doctor there.}
+      - alertname: TowlineRouteFailing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, route: "2"}
+            exp_annotations: {summary: No pull has succeeded on route 2 of a since one failed. towline status there shows the cause and the remedy.}
       - alertname: TowlineNoEndpoints
         eval_time: 20m
         exp_alerts:

@@ -19,6 +19,8 @@ drainSeconds: 120
 
 log:
   format: text
+  # warn, info or debug.
+  level: info
   access: false
 
 namespace:

@@ -13,6 +13,13 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Route {{ $labels.route }} keeps failing on {{ $labels.instance }}. Run towline doctor there.
+      # The kubelet's retries are up to five minutes apart, which is too seldom for the rule above.
+      - alert: TowlineRouteFailing
+        expr: towline_route_failing == 1 and increase(towline_failures_total[15m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: No pull has succeeded on route {{ $labels.route }} of {{ $labels.instance }} since one failed. towline status there shows the cause and the remedy.
       - alert: TowlineNoEndpoints
         expr: max by (route) (towline_endpoints) == 0
         for: 5m

@@ -4,6 +4,7 @@
 {{- $_ := set $env "TOWLINE_REDIRECT" .Values.redirect }}
 {{- $_ := set $env "TOWLINE_DRAIN_TIMEOUT" (printf "%ds" (int .Values.drainSeconds)) }}
 {{- $_ := set $env "TOWLINE_LOG_FORMAT" .Values.log.format }}
+{{- if ne (.Values.log.level | default "info") "info" }}{{ $_ := set $env "TOWLINE_LOG_LEVEL" .Values.log.level }}{{ end }}
 {{- if .Values.log.access }}{{ $_ := set $env "TOWLINE_ACCESS_LOG" "true" }}{{ end }}
 {{- if .Values.nodeTrust.dir }}{{ $_ := set $env "TOWLINE_NODE_TRUST_DIR" "/host/certs.d" }}{{ end }}
 {{- with .Values.trust.nodeBundle }}{{ $_ := set $env "SSL_CERT_FILE" (print "/etc/towline-trust/system/" (base .)) }}{{ end }}

@@ -38,8 +38,8 @@ mod bare {
 
     #[unsafe(no_mangle)]
     extern "C" fn main(count: c_int, words: *const *const c_char) -> c_int {
-        // SAFETY: the C library passes `count` strings that end in NUL.
         let word = |index| {
+            // SAFETY: the C library passes `count` strings that end in NUL.
             unsafe { CStr::from_ptr(*words.add(index)) }
                 .to_string_lossy()
                 .into_owned()

@@ -69,7 +69,7 @@ pub fn values(control: &ControlPlane) -> Result<()> {
 
     let awkward = "a\"b: $(c)\n# {{ d }}";
     let everything = json!({
-        "discover": [{ "namespace": "registry" }], "image": { "pullSecrets": ["mirror"] }, "log": { "access": true },
+        "discover": [{ "namespace": "registry", "answerTimeout": "10m" }], "image": { "pullSecrets": ["mirror"] }, "log": { "access": true, "level": "debug" },
         "trust": { "files": { "ca.crt": awkward }, "configMaps": ["corp.ca"], "secrets": ["client"], "nodeBundle": "/etc/ssl/certs/ca.crt" },
         "proxy": { "https": "http://proxy", "noProxy": awkward, "secret": "proxy" }, "nodeTrust": { "dir": "/etc/containers/certs.d" },
         "raiseMemlock": true, "seLinuxType": "own_t", "appArmorProfile": { "type": "RuntimeDefault" }, "openshift": { "enabled": true },
@@ -88,6 +88,7 @@ pub fn values(control: &ControlPlane) -> Result<()> {
             "grafana_dashboard",
             "NetworkPolicy",
             "own_t",
+            "TOWLINE_LOG_LEVEL",
             "SYS_RESOURCE",
             "RuntimeDefault",
             "$$(c)",
