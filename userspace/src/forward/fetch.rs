@@ -14,6 +14,7 @@ use tracing::debug;
 
 use super::{
     admit::admit,
+    answer::{Answer, Sender},
     failure::Failure,
     forwarder::Forwarder,
     headers::{self, DIGEST},
@@ -27,9 +28,7 @@ use super::{
 };
 use crate::{
     problem::Problem,
-    upstream::{
-        self, Address, EndpointHealth, Error, ErrorKind, Freshness, Order, Peer, Response, Upload,
-    },
+    upstream::{self, Address, Error, ErrorKind, Freshness, Order, Peer, Response, Upload},
 };
 
 /// A request, less its target and any body that streams.
@@ -41,25 +40,6 @@ pub struct Fetch<T> {
     pub headers: HeaderMap,
     /// The form of a POST for a token, which is held in memory so that it can be repeated.
     pub form: Bytes,
-}
-
-pub struct Answer<B> {
-    pub response: Response<B>,
-    /// Where it came from, after any redirects.
-    pub target: Target,
-    pub sender: Sender,
-}
-
-/// The address that an answer came from, for reporting on its body.
-pub struct Sender {
-    health: Arc<EndpointHealth>,
-    address: Address,
-}
-
-impl Sender {
-    pub fn report_failure(&self) {
-        self.health.failed(self.address);
-    }
 }
 
 impl<T: Transport> Fetch<T> {
@@ -405,11 +385,11 @@ impl<T: Transport> Run<'_, T> {
         if let Some(digest) = &self.digest {
             response.headers.entry(DIGEST).or_insert(digest.clone());
         }
-        let health = self.peer.health.clone();
+
         Answer {
             response,
             target: self.target.clone(),
-            sender: Sender { health, address },
+            sender: Sender::new(self.peer.health.clone(), address),
         }
     }
 
@@ -447,16 +427,12 @@ impl<T: Transport> Run<'_, T> {
                 self.failed(address, self.peer.connect_timed_out(address));
                 continue;
             };
-            let server = self.peer.describe(address);
-            let waited = (asked.until - asked.since).as_secs_f32();
-            let problem = Problem::new(
-                format!("{server} timed out, with no answer in {waited:.0} s"),
-                "see its log, or raise answerTimeout if it is that slow",
-            );
-            debug!("{problem}");
+            let error = self
+                .peer
+                .answer_timed_out(address, asked.until - asked.since);
+            debug!("{}", error.problem);
             self.peer.health.failed(address);
-            self.history
-                .silent(address, Error::new(ErrorKind::Interrupted, problem));
+            self.history.silent(address, error);
         }
     }
 

@@ -2,6 +2,7 @@
 //! body is resumed, and what it says of the route's health. `request` is the place to start.
 
 mod admit;
+mod answer;
 pub mod body;
 mod challenge;
 mod failure;

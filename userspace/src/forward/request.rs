@@ -8,9 +8,10 @@ use http::{HeaderMap, HeaderValue, Method, StatusCode, header, request::Parts};
 use tracing::debug;
 
 use super::{
+    answer::Answer,
     body::Body,
     failure::Failure,
-    fetch::{Answer, Fetch},
+    fetch::Fetch,
     forwarder::Forwarder,
     headers,
     history::{Terms, is_busy},

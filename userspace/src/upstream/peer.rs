@@ -1,6 +1,6 @@
 //! A server: its names, its addresses, and the terms on which it is spoken to.
 
-use std::{collections::HashSet, io, net::SocketAddr, sync::Arc};
+use std::{collections::HashSet, io, net::SocketAddr, sync::Arc, time::Duration};
 
 use parking_lot::RwLock;
 
@@ -201,6 +201,15 @@ impl Peer {
             through.unwrap_or_default()
         );
         Error::new(ErrorKind::Unreachable, Problem::caused_by(cause))
+    }
+
+    pub fn answer_timed_out(&self, address: Address, waited: Duration) -> Error {
+        let (server, seconds) = (self.describe(address), waited.as_secs_f32());
+        let problem = Problem::new(
+            format!("{server} timed out, with no answer in {seconds:.0} s"),
+            "see its log, or raise answerTimeout if it is that slow",
+        );
+        Error::new(ErrorKind::Interrupted, problem)
     }
 
     /// Names this server for people, with the endpoint where that adds something.

@@ -8,6 +8,8 @@ mod progress;
 pub mod range;
 mod reader;
 mod segments;
+#[cfg(test)]
+mod server_model;
 mod source;
 mod stream;
 #[cfg(test)]

@@ -9,7 +9,7 @@ use super::{
     range::Span,
 };
 use crate::{
-    forward::{fetch::Sender, transport::ResponseBody},
+    forward::{answer::Sender, transport::ResponseBody},
     io::Piece,
     upstream::Length,
 };

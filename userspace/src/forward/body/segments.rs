@@ -20,7 +20,8 @@ use super::{
 };
 use crate::{
     forward::{
-        fetch::{Answer, Fetch, Sender},
+        answer::{Answer, Sender},
+        fetch::Fetch,
         target::Target,
         transport::{ResponseBody, Transport},
     },

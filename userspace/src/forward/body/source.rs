@@ -10,7 +10,8 @@ use super::{
 };
 use crate::{
     forward::{
-        fetch::{Answer, Fetch},
+        answer::Answer,
+        fetch::Fetch,
         headers::{self, DIGEST},
         history::Terms,
         holds::Hold,
