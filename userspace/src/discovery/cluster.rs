@@ -77,11 +77,7 @@ impl From<core::Service> for Service {
                     .node_port
                     .and_then(|port| port.try_into().ok())
                     .filter(|&port| port != 0),
-                https: port
-                    .app_protocol
-                    .as_ref()
-                    .unwrap_or(&name)
-                    .eq_ignore_ascii_case("https"),
+                https: speaks_https(port.app_protocol.as_deref(), &name),
                 name,
             })
         });
@@ -138,6 +134,35 @@ impl From<discovery::EndpointSlice> for Slice {
             service: service.unwrap_or_default(),
             ready,
             local,
+        }
+    }
+}
+
+/// By Istio's convention, a port's name is its protocol, and then anything after a hyphen.
+fn speaks_https(app_protocol: Option<&str>, name: &str) -> bool {
+    let named = name.split_once('-').map_or(name, |(protocol, _)| protocol);
+    app_protocol.unwrap_or(named).eq_ignore_ascii_case("https")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_ports_protocol_comes_before_its_name() {
+        for (app_protocol, name, expected) in [
+            (None, "https", true),
+            (None, "https-registry", true),
+            (None, "httpsish", false),
+            (None, "http-5000", false),
+            (Some("HTTPS"), "http", true),
+            (Some("http"), "https-registry", false),
+        ] {
+            assert_eq!(
+                speaks_https(app_protocol, name),
+                expected,
+                "{app_protocol:?} {name}"
+            );
         }
     }
 }
