@@ -10,12 +10,15 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# auto, ebpf or bind. With bind, pods have no root user, no capability and no hostPath.
+# auto, ebpf or bind. With bind, pods have no root user, no capability and no hostPath. On
+# OpenShift auto means ebpf, since binding cannot work under its network.
 redirect: auto
 # For Linux before 5.11, where eBPF counts as locked memory: adds SYS_RESOURCE, to lift that limit.
 raiseMemlock: false
 # How long pulls in flight get to finish when a pod stops.
 drainSeconds: 120
+# On how many nodes at a time an upgrade starts the new pod beside the old one. It rounds up.
+maxSurge: 10%
 
 log:
   format: text
@@ -35,6 +38,8 @@ rbac:
 trust:
   # CA bundles by file name. They lie beside the config file, so `caFile: ca.crt` finds one.
   files: {}
+  # The same for client certificates and their keys, which go into a Secret.
+  secretFiles: {}
   # ConfigMaps with CA bundles, each mounted at /etc/towline-trust/configmaps/<name>/.
   configMaps: []
   # Secrets with client certificates, each mounted at /etc/towline-trust/secrets/<name>/.
@@ -49,14 +54,19 @@ nodeTrust:
   dir: ""
   stateDir: /var/lib/towline
 
+# A URL with a password goes into a Secret, and so does the config file if a route has such a `proxy`.
 proxy:
   http: ""
   https: ""
   noProxy: ""
-  # A Secret with the keys HTTP_PROXY and HTTPS_PROXY, for URLs that hold a password.
+  # A Secret of your own, with the keys HTTP_PROXY and HTTPS_PROXY.
   secret: ""
 
-# Under SELinux, eBPF needs spc_t. That is the default on OpenShift and with nodeTrust.
+# The default profile of CRI-O up to 1.30 (OpenShift up to 4.17) and of containerd before 1.6.9 denies
+# bpf(). There it has to be Unconfined, or a Localhost profile that allows the call.
+seccompProfile:
+  type: RuntimeDefault
+# Under SELinux, eBPF needs spc_t, also on k3s and RKE2. It is the default on OpenShift and with nodeTrust.
 seLinuxType: ""
 # Such as {type: Localhost, localhostProfile: towline}. Needs Kubernetes 1.30.
 appArmorProfile: {}
@@ -64,7 +74,7 @@ appArmorProfile: {}
 openshift:
   # Adds a SecurityContextConstraints for towline alone.
   enabled: false
-  # Uses the cluster's injected CA bundle as the system roots.
+  # Uses the cluster's injected CA bundle as the system roots. MicroShift has none.
   trustedCA: true
   # Lets the pods in the zarf namespace run with their fixed user ids.
   zarfGrant: false
@@ -79,6 +89,8 @@ networkPolicy:
   ports: []
   # The addresses that traffic from the nodes comes from, tunnel devices included.
   nodeCIDRs: []
+  # Under Cilium, where no address range matches a node: a CiliumNetworkPolicy, which needs none.
+  cilium: false
 
 metrics:
   # Serves /metrics, and nothing else, on the node's address.
@@ -102,6 +114,8 @@ resources:
     memory: 512Mi
 
 priorityClassName: system-node-critical
+# Adds a ResourceQuota for that class, without which GKE admits it in kube-system alone.
+priorityQuota: false
 tolerations:
   - operator: Exists
 nodeSelector:

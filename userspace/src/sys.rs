@@ -180,3 +180,26 @@ pub fn tidy_no_proxy() {
         }
     }
 }
+
+/// Keeps a static build from loading name-service modules. glibc would take those that the root's
+/// `nsswitch.conf` names from that root, along with its C library, and in a borrowed image that
+/// ends in a crash. `files` and `dns` are built in. This has to run before any look-up.
+pub fn use_built_in_name_services() {
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    {
+        unsafe extern "C" {
+            fn __nss_configure_lookup(
+                database: *const libc::c_char,
+                services: *const libc::c_char,
+            ) -> libc::c_int;
+        }
+        for (database, services) in [
+            (c"hosts", c"files dns"),
+            (c"passwd", c"files"),
+            (c"services", c"files"),
+        ] {
+            // SAFETY: both strings end in NUL, and no other thread exists yet.
+            unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) };
+        }
+    }
+}

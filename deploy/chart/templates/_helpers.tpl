@@ -46,3 +46,30 @@ labels:
 {{- define "towline.capabilities" -}}
 BPF, NET_ADMIN{{ if .Values.raiseMemlock }}, SYS_RESOURCE{{ end }}
 {{- end }}
+
+{{/* Binding cannot work under OpenShift's network, so a fallback to it would only hide the cause. */}}
+{{- define "towline.redirect" -}}
+{{ if and .Values.openshift.enabled (eq .Values.redirect "auto") }}ebpf{{ else }}{{ .Values.redirect }}{{ end }}
+{{- end }}
+
+{{- define "towline.seccompProfile" -}}
+{{ .Values.seccompProfile | default (dict "type" "RuntimeDefault") | toJson }}
+{{- end }}
+
+{{/* A config file with a proxy's password in it belongs in a Secret. */}}
+{{- define "towline.configIsSecret" -}}
+{{ range concat .Values.routes .Values.discover }}{{ if contains "@" (.proxy | default "") }}true{{ end }}{{ end }}
+{{- end }}
+
+{{- define "towline.hasSecretFiles" -}}
+{{ if or .Values.trust.secretFiles (include "towline.configIsSecret" .) }}true{{ end }}
+{{- end }}
+
+{{/* The proxy variables that hold a password, as YAML. */}}
+{{- define "towline.secretVariables" -}}
+{{- range $name, $url := dict "HTTP_PROXY" .Values.proxy.http "HTTPS_PROXY" .Values.proxy.https }}
+{{- if contains "@" $url }}
+{{ $name }}: {{ toJson $url }}
+{{- end }}
+{{- end }}
+{{- end }}

@@ -4,11 +4,19 @@
 volumes:
   - name: config
     mount: /etc/towline
+    {{- if include "towline.hasSecretFiles" . }}
+    projected:
+      sources:
+        - configMap: {name: {{ $name }}}
+        - secret: {name: {{ $name }}}
+    {{- else }}
     configMap: {name: {{ $name }}}
+    {{- end }}
   - name: run
     mount: /run/towline
     writable: true
-    emptyDir: {}
+    # The launcher runs the binary from here, and a hardened node's disk may be noexec.
+    emptyDir: {{ if .Values.payload.configMaps }}{medium: Memory}{{ else }}{}{{ end }}
   {{- if ne .Values.redirect "bind" }}
   - name: cgroup
     mount: /host/sys/fs/cgroup
@@ -25,7 +33,7 @@ volumes:
     secret: {secretName: {{ quote $secret }}}
   {{- end }}
   {{- with .Values.trust.nodeBundle }}
-  {{- /* The folder, because a mounted file would not follow its replacement. */}}
+  # The folder, because a mounted file would not follow its replacement.
   - name: system-roots
     mount: /etc/towline-trust/system
     hostPath: {path: {{ dir . | quote }}, type: Directory}

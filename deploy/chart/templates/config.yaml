@@ -1,10 +1,44 @@
+{{- $config := pick .Values "routes" "discover" | toYaml }}
+{{- $configIsSecret := include "towline.configIsSecret" . -}}
 apiVersion: v1
 kind: ConfigMap
 metadata:
   {{- include "towline.metadata" . | nindent 2 }}
+{{- if or .Values.trust.files (not $configIsSecret) }}
 data:
+  {{- if not $configIsSecret }}
   config.yaml: |
-    {{- pick .Values "routes" "discover" | toYaml | nindent 4 }}
+    {{- $config | nindent 4 }}
+  {{- end }}
   {{- range $name, $content := .Values.trust.files }}
   {{ quote $name }}: {{ toJson $content }}
   {{- end }}
+{{- end }}
+{{- if include "towline.hasSecretFiles" . }}
+---
+apiVersion: v1
+kind: Secret
+metadata:
+  {{- include "towline.metadata" . | nindent 2 }}
+data:
+  {{- if $configIsSecret }}
+  config.yaml: {{ b64enc $config }}
+  {{- end }}
+  {{- range $name, $content := .Values.trust.secretFiles }}
+  {{ quote $name }}: {{ b64enc $content | quote }}
+  {{- end }}
+{{- end }}
+{{- with include "towline.secretVariables" . | fromYaml }}
+---
+apiVersion: v1
+kind: Secret
+metadata:
+  name: {{ include "towline.name" $ }}-proxy
+  namespace: {{ $.Release.Namespace | quote }}
+  labels:
+    {{- include "towline.labels" $ | nindent 4 }}
+data:
+  {{- range $name, $url := . }}
+  {{ $name }}: {{ b64enc $url }}
+  {{- end }}
+{{- end }}

@@ -1,5 +1,12 @@
 {{- $bind := eq .Values.redirect "bind" }}
 {{- $binary := include "towline.binary" . }}
+{{- $secretVariables := include "towline.secretVariables" . }}
+{{- $annotations := merge (dict) .Values.podAnnotations }}
+{{- with $secretVariables }}{{ $annotations = set $annotations "towline/proxy-checksum" (sha256sum .) }}{{ end }}
+{{- $live := lookup "apps/v1" "DaemonSet" .Release.Namespace (include "towline.name" .) }}
+{{- if and (dig "metadata" "labels" "towline/installation" "" $live) (not (dig "metadata" "annotations" "meta.helm.sh/release-name" "" $live)) }}
+{{- fail "`towline install` made the DaemonSet of this name. Install the chart beside it under another release name, wait until its pods are ready, and then run `towline uninstall`" }}
+{{- end }}
 {{- $volumes := (include "towline.volumes" . | fromYaml).volumes -}}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -14,14 +21,14 @@ spec:
   # keep the two apart, so there is none.
   updateStrategy:
     type: RollingUpdate
-    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+    rollingUpdate: {maxSurge: {{ .Values.maxSurge | default "10%" | toJson }}, maxUnavailable: 0}
   template:
     metadata:
       labels:
         {{- include "towline.labels" . | nindent 8 }}
         towline/daemonset: {{ include "towline.name" . }}
         {{- with .Values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
-      {{- with .Values.podAnnotations }}
+      {{- with $annotations }}
       annotations: {{ toJson . }}
       {{- end }}
     spec:
@@ -47,7 +54,7 @@ spec:
         - name: towline
           image: {{ printf "%s:%v" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
           {{- if .Values.payload.configMaps }}
-          imagePullPolicy: Never
+          imagePullPolicy: {{ if eq .Values.image.pullPolicy "Always" }}Always{{ else }}Never{{ end }}
           command: [/payload/launcher, {{ quote .Values.payload.sha256 }}, /payload, {{ $binary }}, run]
           {{- else }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
@@ -55,15 +62,20 @@ spec:
           {{- end }}
           env:
             {{- include "towline.env" . | nindent 12 }}
-          {{- with .Values.proxy.secret }}
+          {{- if or .Values.proxy.secret $secretVariables }}
           envFrom:
+            {{- with .Values.proxy.secret }}
             - secretRef: {name: {{ quote . }}}
+            {{- end }}
+            {{- if $secretVariables }}
+            - secretRef: {name: {{ include "towline.name" . }}-proxy}
+            {{- end }}
           {{- end }}
           securityContext:
             privileged: false
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
-            seccompProfile: {type: RuntimeDefault}
+            seccompProfile: {{ include "towline.seccompProfile" . }}
             {{- if and $bind (not .Values.nodeTrust.dir) }}
             runAsNonRoot: true
             runAsUser: 65532

@@ -1,16 +1,28 @@
 {{- with .Values.networkPolicy }}
 {{- if .enabled }}
-{{- if not (or .nodeCIDRs $.Values.openshift.enabled) }}
+{{- if not (or .nodeCIDRs .cilium $.Values.openshift.enabled) }}
 {{- fail "networkPolicy.nodeCIDRs is empty; list the addresses that the nodes' traffic comes from" }}
 {{- end }}
-apiVersion: networking.k8s.io/v1
-kind: NetworkPolicy
+apiVersion: {{ if .cilium }}cilium.io/v2{{ else }}networking.k8s.io/v1{{ end }}
+kind: {{ if .cilium }}Cilium{{ end }}NetworkPolicy
 metadata:
   name: {{ include "towline.name" $ }}
   namespace: {{ required "networkPolicy.namespace must name the registry's namespace" .namespace | quote }}
   labels:
     {{- include "towline.labels" $ | nindent 4 }}
 spec:
+  {{- if .cilium }}
+  endpointSelector: {{ toJson .podSelector }}
+  ingress:
+    - fromEntities: [host, remote-node]
+      {{- with .ports }}
+      toPorts:
+        - ports:
+            {{- range . }}
+            - {protocol: TCP, port: {{ quote . }}}
+            {{- end }}
+      {{- end }}
+  {{- else }}
   podSelector: {{ toJson .podSelector }}
   policyTypes: [Ingress]
   ingress:
@@ -28,5 +40,6 @@ spec:
         - {protocol: TCP, port: {{ toJson . }}}
         {{- end }}
       {{- end }}
+  {{- end }}
 {{- end }}
 {{- end }}

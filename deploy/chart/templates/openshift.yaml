@@ -2,6 +2,7 @@
 {{- $name := include "towline.name" . }}
 {{- $bind := eq .Values.redirect "bind" }}
 {{- $hostPath := not (empty (or (not $bind) .Values.nodeTrust.dir .Values.trust.nodeBundle)) }}
+{{- $seccomp := include "towline.seccompProfile" . | fromYaml }}
 apiVersion: security.openshift.io/v1
 kind: SecurityContextConstraints
 metadata:
@@ -19,7 +20,12 @@ allowPrivilegeEscalation: false
 readOnlyRootFilesystem: true
 allowedCapabilities: [{{ if not $bind }}{{ include "towline.capabilities" . }}{{ end }}]
 requiredDropCapabilities: [ALL]
-seccompProfiles: [runtime/default]
+{{- if eq $seccomp.type "Localhost" }}
+seccompProfiles: [{{ print "localhost/" $seccomp.localhostProfile | quote }}]
+{{- else }}
+# Pods from before a change to Unconfined keep running under the default.
+seccompProfiles: [runtime/default{{ if eq $seccomp.type "Unconfined" }}, unconfined{{ end }}]
+{{- end }}
 runAsUser: {type: RunAsAny}
 seLinuxContext: {type: RunAsAny}
 fsGroup: {type: RunAsAny}

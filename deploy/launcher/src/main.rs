@@ -3,6 +3,8 @@
 //! Joins the files `chunk-<number>-<sha256>` in `FOLDER`, inflates them, checks the result against
 //! `SHA256`, writes it to `TARGET` and runs it. It is static, so it needs nothing from the image
 //! that it runs in. With the standard library it would not fit in a ConfigMap.
+//!
+//! `launcher wait` does nothing, for ever. That keeps an image on a node without running any of it.
 
 #![cfg_attr(panic = "abort", no_std, no_main)]
 
@@ -22,6 +24,9 @@ const REMEDY: &str = "run `towline install --airgap` again to replace the payloa
 
 /// Returns only if it fails, with the reason.
 fn launch(arguments: &[String]) -> String {
+    if matches!(arguments, [_, mode] if mode == "wait") {
+        runtime::wait();
+    }
     let [_, sha256, folder, command @ ..] = arguments else {
         return "too few arguments".into();
     };

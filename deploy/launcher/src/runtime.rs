@@ -19,6 +19,13 @@ pub fn exec(command: &[String]) -> i32 {
     }
 }
 
+pub fn wait() -> ! {
+    loop {
+        // SAFETY: the function has no preconditions.
+        unsafe { libc::pause() };
+    }
+}
+
 pub fn fail(problem: &str) -> ! {
     let line = format!("error: {problem}\n");
     // SAFETY: the pointer and length are those of one string.

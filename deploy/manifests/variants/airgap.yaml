@@ -1,4 +1,4 @@
-# Rendered by `cargo xtask manifests` from deploy/chart, with payload.configMaps={payload},payload.sha256=SHA256
+# Rendered by `cargo xtask manifests` from deploy/chart, with {payload: {configMaps: [payload], sha256: SHA256}}
 ---
 # Source: towline/templates/namespace.yaml
 apiVersion: v1
@@ -60,7 +60,7 @@ spec:
   # keep the two apart, so there is none.
   updateStrategy:
     type: RollingUpdate
-    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+    rollingUpdate: {maxSurge: "10%", maxUnavailable: 0}
   template:
     metadata:
       labels:
@@ -100,7 +100,7 @@ spec:
             privileged: false
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
-            seccompProfile: {type: RuntimeDefault}
+            seccompProfile: {"type":"RuntimeDefault"}
             # Kubernetes gives added capabilities to user 0 alone, who also owns the node's folders.
             runAsUser: 0
             capabilities:
@@ -131,7 +131,8 @@ spec:
         - configMap:
             name: towline
           name: config
-        - emptyDir: {}
+        - emptyDir:
+            medium: Memory
           name: run
         - hostPath:
             path: /sys/fs/cgroup

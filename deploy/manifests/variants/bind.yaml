@@ -1,4 +1,4 @@
-# Rendered by `cargo xtask manifests` from deploy/chart, with redirect=bind
+# Rendered by `cargo xtask manifests` from deploy/chart, with {redirect: bind}
 ---
 # Source: towline/templates/namespace.yaml
 apiVersion: v1
@@ -60,7 +60,7 @@ spec:
   # keep the two apart, so there is none.
   updateStrategy:
     type: RollingUpdate
-    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+    rollingUpdate: {maxSurge: "10%", maxUnavailable: 0}
   template:
     metadata:
       labels:
@@ -100,7 +100,7 @@ spec:
             privileged: false
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
-            seccompProfile: {type: RuntimeDefault}
+            seccompProfile: {"type":"RuntimeDefault"}
             runAsNonRoot: true
             runAsUser: 65532
             runAsGroup: 65532

@@ -1,4 +1,4 @@
-# Rendered by `cargo xtask manifests` from deploy/chart, with openshift.enabled=true,openshift.zarfGrant=true
+# Rendered by `cargo xtask manifests` from deploy/chart, with {openshift: {enabled: true, zarfGrant: true}}
 ---
 # Source: towline/templates/namespace.yaml
 apiVersion: v1
@@ -89,7 +89,7 @@ spec:
   # keep the two apart, so there is none.
   updateStrategy:
     type: RollingUpdate
-    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+    rollingUpdate: {maxSurge: "10%", maxUnavailable: 0}
   template:
     metadata:
       labels:
@@ -126,12 +126,12 @@ spec:
             - name: TOWLINE_LOG_FORMAT
               value: "text"
             - name: TOWLINE_REDIRECT
-              value: "auto"
+              value: "ebpf"
           securityContext:
             privileged: false
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
-            seccompProfile: {type: RuntimeDefault}
+            seccompProfile: {"type":"RuntimeDefault"}
             # Kubernetes gives added capabilities to user 0 alone, who also owns the node's folders.
             runAsUser: 0
             capabilities:
@@ -196,6 +196,7 @@ allowPrivilegeEscalation: false
 readOnlyRootFilesystem: true
 allowedCapabilities: [BPF, NET_ADMIN]
 requiredDropCapabilities: [ALL]
+# Pods from before a change to Unconfined keep running under the default.
 seccompProfiles: [runtime/default]
 runAsUser: {type: RunAsAny}
 seLinuxContext: {type: RunAsAny}

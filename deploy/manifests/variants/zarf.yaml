@@ -1,4 +1,4 @@
-# Rendered by `cargo xtask manifests` from deploy/chart, with discover[0].namespace=zarf,rbac.clusterWide=true
+# Rendered by `cargo xtask manifests` from deploy/chart, with {discover: [{namespace: zarf}], rbac: {clusterWide: true}}
 ---
 # Source: towline/templates/namespace.yaml
 apiVersion: v1
@@ -87,7 +87,7 @@ spec:
   # keep the two apart, so there is none.
   updateStrategy:
     type: RollingUpdate
-    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+    rollingUpdate: {maxSurge: "10%", maxUnavailable: 0}
   template:
     metadata:
       labels:
@@ -127,7 +127,7 @@ spec:
             privileged: false
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
-            seccompProfile: {type: RuntimeDefault}
+            seccompProfile: {"type":"RuntimeDefault"}
             # Kubernetes gives added capabilities to user 0 alone, who also owns the node's folders.
             runAsUser: 0
             capabilities:

@@ -1,19 +1,26 @@
 //! `towline doctor`.
 
+use serde_json::json;
+
 use super::{
     paint::{self, Colour, Output, print},
     run::RunArgs,
 };
-use crate::doctor::{self, Step, Verdict};
+use crate::{
+    doctor::{self, Finding, Report, Step, Verdict},
+    install::{
+        self, Connection,
+        survey::{Question, Survey},
+    },
+    text::one_line,
+};
 
 pub async fn show(args: &RunArgs, output: Output) -> anyhow::Result<bool> {
     let mut steps: Vec<Step> = Vec::new();
     let report = |step: Step| {
         if output == Output::Text {
-            if let Some(port) = step
-                .route
-                .filter(|_| steps.last().is_none_or(|last| last.route != step.route))
-            {
+            let starts_route = steps.last().is_none_or(|last| last.route != step.route);
+            if let (true, Some(port)) = (starts_route, step.route) {
                 print(format_args!("\nroute {port}"));
             }
             describe(&step);
@@ -23,11 +30,71 @@ pub async fn show(args: &RunArgs, output: Output) -> anyhow::Result<bool> {
     doctor::examine(args.settings()?, &args.admin.address(), report).await?;
     let ok = !doctor::has_failed(&steps);
     if output == Output::Json {
-        paint::print_json(&serde_json::json!({ "ok": ok, "steps": steps }));
+        paint::print_json(&Report { ok, steps });
     }
     Ok(ok)
 }
 
+pub async fn show_cluster(connection: &Connection, output: Output) -> anyhow::Result<bool> {
+    let survey = Survey::begin(connection).await?;
+    let of_cluster = survey.findings().await?;
+    let problems = of_cluster
+        .problems
+        .into_iter()
+        .map(|problem| Finding::of_cluster(Verdict::Fail, problem));
+    let warnings = of_cluster
+        .warnings
+        .into_iter()
+        .map(|problem| Finding::of_cluster(Verdict::Warn, problem));
+    let mut findings: Vec<_> = problems.chain(warnings).collect();
+    if output == Output::Text {
+        findings.iter().for_each(describe_finding);
+    }
+
+    let answers = survey.ask_nodes::<Report>(Question::Doctor).await;
+    let total = answers.len();
+    let passed = answers
+        .iter()
+        .filter(|answer| answer.outcome.as_ref().is_ok_and(|report| report.ok))
+        .count();
+    let of_nodes = doctor::group(
+        answers
+            .into_iter()
+            .map(|answer| (answer.node, answer.outcome)),
+    );
+    if output == Output::Text {
+        of_nodes.iter().for_each(describe_finding);
+        print(format_args!("{passed} of {total} nodes pass"));
+    }
+    findings.extend(of_nodes);
+    let ok = total > 0
+        && findings
+            .iter()
+            .all(|finding| finding.step.verdict != Verdict::Fail);
+    if output == Output::Json {
+        paint::print_json(
+            &json!({ "ok": ok, "nodes": total, "passed": passed, "findings": findings }),
+        );
+    }
+    Ok(ok)
+}
+
+fn describe_finding(Finding { step, nodes }: &Finding) {
+    describe(step);
+    if !nodes.is_empty() {
+        let route = step
+            .route
+            .map(|port| format!("route {port}, "))
+            .unwrap_or_default();
+        print(format_args!(
+            "{:23}{route}on {}",
+            "",
+            one_line(&install::enumerate(nodes))
+        ));
+    }
+}
+
+/// A step from a pod is text from outside.
 fn describe(
     Step {
         name,
@@ -42,8 +109,12 @@ fn describe(
         Verdict::Warn => Colour::Yellow.paint("warn"),
         Verdict::Fail => Colour::Red.paint("FAIL"),
     };
-    print(format_args!("{mark}  {name:<15}  {detail}"));
+    print(format_args!(
+        "{mark}  {:<15}  {}",
+        one_line(name),
+        one_line(detail)
+    ));
     if let Some(remedy) = remedy {
-        print(format_args!("{:23}-> {remedy}", ""));
+        print(format_args!("{:23}-> {}", "", one_line(remedy)));
     }
 }

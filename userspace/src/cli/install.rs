@@ -1,4 +1,4 @@
-//! The flags of `install` and `uninstall`.
+//! The flags of `install`, `preload` and `uninstall`.
 
 use std::{path::PathBuf, time::Duration};
 
@@ -6,8 +6,9 @@ use clap::{Args, ValueEnum, builder::BoolishValueParser};
 
 use super::{paint, run::RouteArgs};
 use crate::{
-    config,
-    install::{self, Connection, NodeTrustChoice, Options, Routes},
+    config::{self, Config, ConfigError},
+    install::{self, Airgap, Connection, Options, Preload, Values},
+    redirect,
     route::Policy,
 };
 
@@ -55,7 +56,7 @@ enum DryRun {
     None,
     /// Without asking the cluster
     Client,
-    /// With what the cluster tells of OpenShift, CRI-O and its images
+    /// With what the cluster tells of its platform and its images
     #[value(alias = "true")]
     Server,
 }
@@ -78,11 +79,11 @@ pub struct InstallArgs {
     #[arg(long, env = "TOWLINE_AIRGAP", value_parser = BoolishValueParser::new())]
     airgap: bool,
 
-    /// The static binary to send in place of this one
+    /// A static binary to send in place of this one, or for another architecture; repeatable
     #[arg(long, env = "TOWLINE_BINARY", value_name = "FILE", requires = "airgap")]
-    binary: Option<PathBuf>,
+    binary: Vec<PathBuf>,
 
-    /// The image to run it in [default: each node's sandbox image]
+    /// The image to run it in, on the nodes that have it now or after an upgrade [default: each node's sandbox image]
     #[arg(
         long,
         env = "TOWLINE_HOST_IMAGE",
@@ -111,6 +112,23 @@ pub struct InstallArgs {
     #[arg(long, env = "TOWLINE_GRANT_ZARF_SCC", value_parser = BoolishValueParser::new(), requires = "preset")]
     grant_zarf_scc: bool,
 
+    /// How connections to a routed port get to towline [default: auto, or on OpenShift ebpf]
+    #[arg(long, env = "TOWLINE_REDIRECT", value_enum)]
+    redirect: Option<redirect::Choice>,
+
+    /// A file of the chart's values, as for Helm; repeatable
+    #[arg(long, env = "TOWLINE_VALUES", value_name = "FILE")]
+    values: Vec<PathBuf>,
+
+    /// One of the chart's values, such as `metrics.rules=true`; repeatable
+    #[arg(
+        long,
+        env = "TOWLINE_SET",
+        value_name = "KEY=VALUE",
+        hide_env_values = true
+    )]
+    set: Vec<String>,
+
     /// How long to wait for the pods
     #[arg(long, env = "TOWLINE_TIMEOUT", value_name = "D", default_value = "10m", value_parser = config::parse_duration)]
     timeout: Duration,
@@ -124,41 +142,32 @@ pub struct InstallArgs {
 }
 
 impl InstallArgs {
-    pub async fn execute(mut self) -> anyhow::Result<()> {
-        let zarf = matches!(self.preset, Some(Preset::Zarf));
-        let names_zarf = || {
-            self.routes
-                .sources(Policy::default(), false)?
-                .load()
-                .map(|config| {
-                    config
-                        .discover
-                        .iter()
-                        .any(|entry| entry.namespace == "zarf")
-                })
-        };
-        if zarf && !names_zarf()? {
-            self.routes.discover.push("zarf".into());
+    pub async fn execute(self) -> anyhow::Result<()> {
+        let is_for_zarf = matches!(self.preset, Some(Preset::Zarf));
+        let mut values = self.chart_values(is_for_zarf)?;
+        let sources = self
+            .routes
+            .sources(Policy::default(), self.node_trust_dir.is_some())?;
+        let mut config = install::add_routes(&sources, &mut values)?;
+        if is_for_zarf {
+            config = install::add_discovery("zarf", &mut values)?;
         }
-        let detected = if self.no_node_trust {
-            NodeTrustChoice::Off
-        } else {
-            NodeTrustChoice::Detect
-        };
+        if config == Config::default() {
+            return Err(ConfigError::new(
+                "no routes",
+                "give --preset, --route, --discover or --config",
+            )
+            .into());
+        }
         let options = Options {
-            routes: Routes::read(
-                &self
-                    .routes
-                    .sources(Policy::default(), self.node_trust_dir.is_some())?,
-            )?,
-            zarf,
-            grant_zarf_scc: self.grant_zarf_scc,
-            cluster_wide: self.cluster_wide,
+            values,
+            config,
+            is_for_zarf,
             image: self.image,
-            airgap: self.airgap,
-            binary: self.binary,
-            host_image: self.host_image,
-            node_trust: self.node_trust_dir.map_or(detected, NodeTrustChoice::At),
+            airgap: self.airgap.then_some(Airgap {
+                binaries: self.binary,
+                host_image: self.host_image,
+            }),
             timeout: self.timeout,
         };
         match (self.mode.dry_run, &self.cluster.into()) {
@@ -167,6 +176,64 @@ impl InstallArgs {
                 .await
                 .map(|yaml| paint::print(yaml.trim_end())),
         }
+    }
+
+    /// As for Helm, a later source beats an earlier one: files, `--set`, and then the other flags.
+    fn chart_values(&self, is_for_zarf: bool) -> Result<Values, ConfigError> {
+        let mut values = Values::default();
+        for file in &self.values {
+            values.merge_file(file)?;
+        }
+        for assignment in &self.set {
+            values.assign(assignment)?;
+        }
+        if self.cluster_wide || is_for_zarf {
+            values.set("rbac.clusterWide", true);
+        }
+        if self.grant_zarf_scc {
+            values.set("openshift.zarfGrant", true);
+        }
+        if self.node_trust_dir.is_some() || self.no_node_trust {
+            values.set(
+                "nodeTrust.dir",
+                self.node_trust_dir.as_deref().unwrap_or_default(),
+            );
+        }
+        if let Some(name) = self.redirect.and_then(|choice| choice.to_possible_value()) {
+            values.set("redirect", name.get_name());
+        }
+        Ok(values)
+    }
+}
+
+#[derive(Args)]
+pub struct PreloadArgs {
+    /// A static binary whose launcher to use in place of this one's, or for another architecture; repeatable
+    #[arg(long, env = "TOWLINE_BINARY", value_name = "FILE")]
+    binary: Vec<PathBuf>,
+
+    /// How long to wait for the images to arrive
+    #[arg(long, env = "TOWLINE_TIMEOUT", value_name = "D", default_value = "10m", value_parser = config::parse_duration)]
+    timeout: Duration,
+
+    #[command(flatten)]
+    mode: DryRunArgs,
+    #[command(flatten)]
+    cluster: ClusterArgs,
+}
+
+impl PreloadArgs {
+    pub async fn execute(self) -> anyhow::Result<()> {
+        let preload = Preload {
+            binaries: self.binary,
+            timeout: self.timeout,
+        };
+        let connection = self.cluster.into();
+        if self.mode.dry_run == DryRun::None {
+            return preload.apply(&connection).await;
+        }
+        paint::print(preload.dry_run(&connection).await?.trim_end());
+        Ok(())
     }
 }
 

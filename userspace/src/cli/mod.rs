@@ -6,11 +6,12 @@ mod logging;
 mod paint;
 mod run;
 mod status;
+mod survey;
 
 use std::{io::Write, process::ExitCode};
 
 use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
-use install::{ClusterArgs, InstallArgs, UninstallArgs};
+use install::{ClusterArgs, InstallArgs, PreloadArgs, UninstallArgs};
 use paint::Output;
 use run::{AdminArgs, RunArgs};
 
@@ -42,12 +43,13 @@ Examples:
 const INSTALL_EXAMPLES: &str = "\
 Examples:
   towline install --preset zarf --airgap
+  towline install --preset zarf --airgap --set metrics.podMonitor=true --values more.yaml
   towline install --discover registry --image mirror.example.com/towline:0.1.0
   towline install --route 31999=https://registry.example.com --ca-file ca.crt --dry-run";
 
 const DOCTOR_EXAMPLES: &str = "\
 Examples:
-  kubectl --namespace towline exec POD -- /towline doctor
+  towline doctor --cluster
   towline doctor --route 31999=https://registry.example.com:5000 --ca-file ca.crt";
 
 #[derive(Subcommand)]
@@ -71,15 +73,23 @@ enum Command {
     /// Follow a pull's path on this node, and say where it breaks
     #[command(after_help = DOCTOR_EXAMPLES)]
     Doctor {
+        /// Run it on every node, through its pod, and add what only the cluster shows
+        #[arg(long, env = "TOWLINE_CLUSTER", value_parser = clap::builder::BoolishValueParser::new())]
+        cluster: bool,
         #[command(flatten)]
         output: OutputArgs,
         #[command(flatten)]
         run: RunArgs,
+        #[command(flatten)]
+        connection: ClusterArgs,
     },
     /// Install towline in a cluster, or upgrade it
     #[command(after_help = INSTALL_EXAMPLES)]
     Install(InstallArgs),
-    /// Remove what install made
+    /// Keep the images of the routed registries' own pods on every node, so that those can move
+    #[command(after_help = "Example:\n  zarf init && towline preload")]
+    Preload(PreloadArgs),
+    /// Remove what install and preload made
     #[command(after_help = "Example:\n  towline uninstall --context staging --dry-run")]
     Uninstall(UninstallArgs),
     /// Print a completion script for a shell
@@ -114,7 +124,8 @@ enum Probe {
 
 pub fn main() -> ExitCode {
     sys::tidy_no_proxy();
-    let _ = trust::provider().as_ref().clone().install_default();
+    sys::use_built_in_name_services();
+    trust::install_for_libraries();
     match execute(Cli::parse().command) {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::FAILURE,
@@ -144,10 +155,17 @@ fn execute(command: Command) -> anyhow::Result<bool> {
             connection,
             output,
             ..
-        } => block_on(status::show_cluster(&connection.into(), output.output)),
+        } => block_on(survey::show(&connection.into(), output.output)),
         Command::Status { admin, output, .. } => status::show(&admin.address(), output.output),
-        Command::Doctor { run, output } => block_on(doctor::show(&run, output.output)),
+        Command::Doctor {
+            cluster: true,
+            connection,
+            output,
+            ..
+        } => block_on(doctor::show_cluster(&connection.into(), output.output)),
+        Command::Doctor { run, output, .. } => block_on(doctor::show(&run, output.output)),
         Command::Install(args) => block_on(args.execute()).map(|()| true),
+        Command::Preload(args) => block_on(args.execute()).map(|()| true),
         Command::Uninstall(args) => block_on(args.execute()).map(|()| true),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -69,7 +69,7 @@ pub struct RunArgs {
     )]
     state_dir: PathBuf,
 
-    /// How long pulls in flight get to finish after SIGTERM
+    /// How long pulls in flight get to finish after a signal to stop
     #[arg(long, env = "TOWLINE_DRAIN_TIMEOUT", value_name = "D", default_value = "2m", value_parser = config::parse_duration, help_heading = "Node")]
     drain_timeout: Duration,
 

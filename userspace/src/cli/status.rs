@@ -3,10 +3,6 @@
 use super::paint::{self, Colour, Output, print};
 use crate::{
     admin,
-    install::{
-        Connection,
-        survey::{Node, Survey},
-    },
     route::Mode,
     status::{Health, RouteStatus, Status},
     text::one_line,
@@ -112,106 +108,5 @@ fn row(route: &RouteStatus) -> [(Colour, String); 8] {
                 .unwrap_or_else(|| "none".into()),
         ),
         plain(route.source.clone()),
-    ]
-}
-
-pub async fn show_cluster(connection: &Connection, output: Output) -> anyhow::Result<bool> {
-    let survey = Survey::take(connection).await?;
-    if output == Output::Json {
-        paint::print_json(&survey);
-        return Ok(survey.is_well());
-    }
-    let heading = [
-        "NODE",
-        "STATE",
-        "VERSION",
-        "REDIRECT",
-        "ROUTES",
-        "IN FLIGHT",
-        "SENT",
-        "POD",
-    ];
-    print(paint::table(heading, survey.nodes.iter().map(node_row)));
-    let mut notes = Vec::new();
-    for Node {
-        name,
-        status,
-        problem,
-        ..
-    } in &survey.nodes
-    {
-        let own = status.iter().flat_map(|status| {
-            let failing = status
-                .routes
-                .iter()
-                .filter(|route| route.health == Health::Failing);
-            let errors = failing.filter_map(|route| {
-                Some(format!(
-                    "route {}: {}",
-                    route.port,
-                    route.last_error.as_ref()?.message
-                ))
-            });
-            status
-                .waiting_for
-                .iter()
-                .map(|reason| format!("waiting for {reason}"))
-                .chain(status.warnings.clone())
-                .chain(errors)
-        });
-        notes.extend(
-            problem
-                .clone()
-                .into_iter()
-                .chain(own)
-                .map(|note| one_line(&format!("{name}: {note}"))),
-        );
-    }
-    notes.extend(survey.problems.iter().map(|problem| one_line(problem)));
-    if !notes.is_empty() {
-        print(format_args!("\n{}", notes.join("\n")));
-    }
-    Ok(survey.is_well())
-}
-
-fn node_row(node: &Node) -> [(Colour, String); 8] {
-    let cell = |text: &dyn Fn(&Status) -> String| {
-        (
-            Colour::Plain,
-            node.status.as_ref().map_or_else(|| "-".into(), text),
-        )
-    };
-    let routes = |status: &Status| match status
-        .routes
-        .iter()
-        .filter(|route| route.health == Health::Failing)
-        .count()
-    {
-        0 => status.routes.len().to_string(),
-        failing => format!("{} ({failing} failing)", status.routes.len()),
-    };
-    [
-        (Colour::Plain, node.name.clone()),
-        match &node.status {
-            Some(status) if status.ready => (Colour::Green, "ready".into()),
-            Some(_) => (Colour::Red, "not ready".into()),
-            None => (Colour::Red, "no answer".into()),
-        },
-        cell(&|status| status.version.clone()),
-        cell(&|status| status.redirect.clone()),
-        cell(&routes),
-        cell(&|status| {
-            status
-                .routes
-                .iter()
-                .map(|route| route.in_flight)
-                .sum::<i64>()
-                .to_string()
-        }),
-        cell(&|status| paint::bytes(status.routes.iter().map(|route| route.bytes).sum())),
-        (
-            Colour::Plain,
-            node.pod.clone().unwrap_or_else(|| "-".into()),
-        ),
     ]
 }

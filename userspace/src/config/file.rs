@@ -4,7 +4,7 @@
 
 use std::{fmt::Display, path::Path};
 
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use serde_saphyr::Spanned;
 
 use super::{
@@ -76,14 +76,18 @@ fn given_even_if_empty<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Tls
     Ok(Some(Option::deserialize(input)?.unwrap_or_default()))
 }
 
-pub fn parse(path: &Path, text: &str, defaults: &Policy) -> Result<Config, ConfigError> {
+/// Each document of a YAML file.
+pub fn parse_yaml<T: DeserializeOwned>(path: &Path, text: &str) -> Result<Vec<T>, ConfigError> {
     // A snippet could show a proxy's password.
     let options = serde_saphyr::options! { with_snippet: false };
-    let documents: Vec<Document> = serde_saphyr::from_multiple_with_options(text, options)
-        .map_err(|error| {
-            let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
-            ConfigError::new(path.display(), message)
-        })?;
+    serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
+        let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+        ConfigError::new(path.display(), message)
+    })
+}
+
+pub fn parse(path: &Path, text: &str, defaults: &Policy) -> Result<Config, ConfigError> {
+    let documents: Vec<Document> = parse_yaml(path, text)?;
 
     let reader = |list: &str, index: usize, entry: &Spanned<Entry>| Reader {
         place: format!(

@@ -10,6 +10,7 @@ mod values;
 use std::path::{Path, PathBuf};
 
 pub use error::ConfigError;
+pub use file::parse_yaml;
 pub use model::{Config, DiscoverConfig, Location, RouteConfig, ServiceRef, Target};
 pub use values::{parse_duration, parse_name, parse_port, parse_server_name, parse_timeout};
 

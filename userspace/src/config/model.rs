@@ -79,6 +79,12 @@ impl Config {
             .collect()
     }
 
+    pub fn has_direct_mode(&self) -> bool {
+        let routes = self.routes.iter().map(|route| &route.policy);
+        let mut policies = routes.chain(self.discover.iter().map(|entry| &entry.policy));
+        policies.any(|policy| policy.mode == Mode::Direct)
+    }
+
     /// All TLS settings, each with the place that it was given in.
     pub fn tls_settings(&self) -> impl Iterator<Item = (&str, &TlsSettings)> {
         let routes = self

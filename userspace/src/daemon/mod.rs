@@ -1,6 +1,7 @@
 //! `towline run`: start-up order, the control loop, and the drain.
 
 mod active;
+mod signals;
 mod table;
 
 use std::{
@@ -11,9 +12,9 @@ use std::{
 };
 
 use anyhow::Context;
+use signals::StopSignals;
 use table::Table;
 use tokio::{
-    signal::unix::{SignalKind, signal},
     task::JoinSet,
     time::{MissedTickBehavior, interval, sleep},
 };
@@ -200,15 +201,9 @@ fn stop_on_signal(
     workers: &Workers,
     limit: Duration,
 ) -> std::io::Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) = (
-        signal(SignalKind::terminate())?,
-        signal(SignalKind::interrupt())?,
-    );
+    let mut signals = StopSignals::listen()?;
     Ok(async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
+        signals.any().await;
         let listeners = table.lock().begin_drain();
         tracing::info!(connections = workers.connections(), "detached; draining");
         let drain = async {
@@ -221,7 +216,7 @@ fn stop_on_signal(
         tokio::select! {
             () = drain => return,
             () = sleep(limit) => {}
-            _ = interrupt.recv() => {}
+            () = signals.interrupt() => {}
         }
         tracing::warn!(
             connections = workers.connections(),

@@ -1,5 +1,6 @@
 //! `towline doctor`: follows a pull's path, step by step. It attaches nothing and writes nothing.
 
+mod cluster;
 mod loopback;
 mod node;
 mod reach;
@@ -12,6 +13,7 @@ use std::{
     sync::Arc,
 };
 
+pub use cluster::{Finding, Report, group};
 use futures_util::{StreamExt, stream};
 use node::Node;
 use step::PATIENCE;

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::{problem::Problem, text};
 
 /// How long one step may wait for an answer.
 pub const PATIENCE: Duration = Duration::from_secs(3);
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
     Ok,
@@ -18,11 +18,11 @@ pub enum Verdict {
     Fail,
 }
 
-#[derive(Serialize)]
+#[derive(PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 pub struct Step {
     pub route: Option<u16>,
     #[serde(rename = "step")]
-    pub name: &'static str,
+    pub name: String,
     pub verdict: Verdict,
     pub detail: String,
     pub remedy: Option<String>,
@@ -32,7 +32,7 @@ impl Step {
     pub(super) fn new(verdict: Verdict, name: &'static str, problem: Problem) -> Self {
         Self {
             route: None,
-            name,
+            name: name.into(),
             verdict,
             detail: text::one_line(&problem.cause),
             remedy: problem.remedy.map(|remedy| text::one_line(&remedy)),

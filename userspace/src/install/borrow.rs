@@ -1,264 +1,257 @@
 //! Chooses, for each node, an image that it already has for the launcher to run in.
 //!
-//! Nodes with the same choice share a DaemonSet. One of those also takes the nodes that join later.
+//! Nodes with the same architecture and image share a DaemonSet. Nothing on a Node tells that it has
+//! been re-imaged, and nothing of towline's runs there to react. So for each architecture one
+//! DaemonSet, with the image that nodes are moving to, has a pod on every node. Where its image is
+//! still missing that pod stands by, and it starts when the node comes back with the image.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::collections::BTreeMap;
 
-use anyhow::{Result, bail, ensure};
-use serde_json::{Value, json};
+use anyhow::{Result, bail};
+use k8s_openapi::api::{
+    apps::v1::DaemonSet,
+    core::v1::{Node, Pod},
+};
+use kube::ResourceExt;
 
 use super::{
-    cluster::{items, word},
-    detect::Facts,
-    pods,
+    candidates::{Candidates, sandbox_version},
+    facts::Facts,
+    nodes, pods,
+    routing::Routing,
 };
-use crate::text;
+use crate::{config::ConfigError, problem::Problem, text};
 
+pub const ARCHITECTURE_LABEL: &str = "kubernetes.io/arch";
+
+/// The nodes that one DaemonSet serves.
 #[derive(Debug, PartialEq)]
 pub struct Group {
     pub name: String,
+    pub architecture: &'static str,
     pub image: String,
-    /// With `open`, the nodes that it leaves to other groups; otherwise its own.
-    nodes: Vec<String>,
-    open: bool,
+    pub nodes: Vec<String>,
+    /// Whether it has pods on all other nodes of its architecture too, present and future.
+    pub is_everywhere: bool,
 }
 
-pub fn assign(facts: &Facts, given: Option<&str>) -> Result<Vec<Group>> {
-    let mut by_image: BTreeMap<&str, Vec<&Value>> =
-        given.map(|image| (image, Vec::new())).into_iter().collect();
-    for node in facts.nodes.iter().filter(|_| given.is_none()) {
-        match choose(node, facts) {
-            Some(image) => by_image.entry(image).or_default().push(node),
-            None if !pods::is_ready(node) => {}
-            None => bail!(
-                "the node {} reports no image to borrow; name one that all nodes have with --host-image",
-                pods::name(node)
-            ),
+pub struct Borrower<'a> {
+    facts: &'a Facts,
+    /// What earlier installs left.
+    installed: &'a [&'a DaemonSet],
+    candidates: Candidates<'a>,
+    /// The administrator's choice.
+    named: Option<&'a str>,
+    /// Whether nodes pull at every start, so that they need not have that image.
+    pub is_pulled: bool,
+}
+
+impl<'a> Borrower<'a> {
+    pub fn new(
+        facts: &'a Facts,
+        installed: &'a [&'a DaemonSet],
+        routing: Routing<'a>,
+        named: Option<&'a str>,
+    ) -> Result<Self> {
+        if let Some(image) = named.filter(|image| routing.serves_image(image)) {
+            let problem = format!(
+                "{image} comes from a port that towline itself serves; name an image that nodes have without it"
+            );
+            bail!(ConfigError::new("--host-image", problem));
         }
+        let candidates = Candidates::new(facts, routing);
+        Ok(Self {
+            facts,
+            installed,
+            candidates,
+            named,
+            is_pulled: false,
+        })
     }
-    ensure!(
-        !by_image.is_empty(),
-        "there is no node to find an image on; name one with --host-image"
-    );
 
-    // Nodes that join later are likeliest to resemble the youngest.
-    let youngest = |nodes: &[&Value]| {
-        nodes
-            .iter()
-            .map(|node| word(&node["metadata"]["creationTimestamp"]).to_owned())
-            .max()
-    };
-    let open = by_image
-        .iter()
-        .max_by_key(|(_, nodes)| youngest(nodes))
-        .map_or("", |(image, _)| *image);
-    let existing = |image: &str| {
-        facts
-            .daemon_sets
-            .iter()
-            .find(|set| set.borrowed.as_deref() == Some(image))
-    };
-    let plain_name_taken = by_image
-        .keys()
-        .any(|image| existing(image).is_some_and(|set| set.name == "towline"));
-    let group = |&image: &&str| {
-        let listed = by_image
-            .iter()
-            .filter(|(other, _)| (**other == image) != (image == open));
-        Group {
-            name: match existing(image) {
-                Some(set) => set.name.clone(),
-                None if image == open && !plain_name_taken => "towline".into(),
-                None => format!("towline-{:.8}", text::sha256(image.as_bytes())),
-            },
-            image: image.into(),
-            nodes: listed
-                .flat_map(|(_, nodes)| nodes)
-                .map(|node| pods::name(node).into())
-                .collect(),
-            open: image == open,
+    pub fn groups(&self, architectures: &[&'static str]) -> Result<Vec<Group>> {
+        let mut groups = Vec::new();
+        for &architecture in architectures {
+            // A node that has not told its architecture counts as of the first.
+            let is_of_it = |node: &&Node| {
+                nodes::architecture(node).unwrap_or(architectures[0]) == architecture
+            };
+            let by_image = self.assign(self.facts.nodes.iter().filter(is_of_it))?;
+            let coming = self.coming_image(architecture, &by_image)?;
+            groups.extend(by_image.iter().map(|(&image, nodes)| {
+                Group {
+                    name: self
+                        .existing(architecture, image)
+                        .map(ResourceExt::name_any)
+                        .unwrap_or_default(),
+                    architecture,
+                    image: image.into(),
+                    nodes: nodes.iter().map(|node| node.name_any()).collect(),
+                    is_everywhere: image == coming,
+                }
+            }));
         }
-    };
-    Ok(by_image.keys().map(group).collect())
-}
+        self.name_new(&mut groups);
+        Ok(groups)
+    }
 
-/// What works on a node stays. Otherwise the newest sandbox image is best, because the kubelet
-/// never collects it. A node lists only its largest images, so that may be out of sight; then the
-/// one that most nodes have will do, which is kept for as long as towline's container uses it.
-fn choose<'a>(node: &'a Value, facts: &'a Facts) -> Option<&'a str> {
-    let here = || {
-        facts
-            .pods
-            .iter()
-            .filter(|pod| pods::node_of(pod) == pods::name(node))
-    };
-    let missing: Vec<_> = here()
-        .filter(|pod| pods::lacks_image(pod))
-        .filter_map(pods::borrowed_image)
-        .collect();
-    let working = here()
-        .filter(|pod| pods::is_ready(pod) && !pods::is_leaving(pod))
-        .filter_map(pods::borrowed_image);
-    let rank = |(image, size): &(&str, u64)| {
-        let repository = image
-            .rsplit('/')
-            .next()
-            .and_then(|last| last.split([':', '@']).next())
-            .unwrap_or("");
-        let sandbox =
-            repository.contains("pause") || ["ose-pod", "pod-infrastructure"].contains(&repository);
-        let version: Vec<u32> = image
-            .rsplit(':')
-            .next()
-            .unwrap_or("")
-            .split(['.', 'v', '-'])
-            .filter_map(|n| n.parse().ok())
+    fn assign(
+        &self,
+        nodes: impl Iterator<Item = &'a Node>,
+    ) -> Result<BTreeMap<&'a str, Vec<&'a Node>>> {
+        let mut by_image: BTreeMap<_, Vec<_>> = self
+            .named
+            .map(|image| (image, Vec::new()))
+            .into_iter()
             .collect();
-        let holders = || {
-            facts
-                .nodes
-                .iter()
-                .filter(|other| images(other).any(|(name, _)| name == *image))
-                .count()
-        };
-        (
-            sandbox.then_some(version),
-            if sandbox { 0 } else { holders() },
-            Reverse(*size),
-        )
-    };
-    let listed = || {
-        images(node)
-            .filter(|(image, _)| !missing.contains(image))
-            .max_by_key(rank)
-            .map(|(image, _)| image)
-    };
-    working
-        .into_iter()
-        .find(|image| !missing.contains(image))
-        .or_else(listed)
-}
-
-/// Each image's name, a tag if it has one, and its size.
-fn images(node: &Value) -> impl Iterator<Item = (&str, u64)> {
-    items(&node["status"]["images"]).iter().filter_map(|image| {
-        let names = items(&image["names"])
-            .iter()
-            .map(word)
-            .filter(|name| !name.contains('<') && !name.starts_with("sha256:"));
-        Some((
-            names.min_by_key(|name| name.contains('@'))?,
-            image["sizeBytes"].as_u64().unwrap_or(0),
-        ))
-    })
-}
-
-impl Group {
-    pub fn affinity(&self) -> Option<Value> {
-        // A field requirement takes one value. Those of a term must all hold, and one term must.
-        let operator = if self.open { "NotIn" } else { "In" };
-        let each = self
-            .nodes
-            .iter()
-            .map(|node| json!({ "key": "metadata.name", "operator": operator, "values": [node] }));
-        let terms: Vec<_> = match (self.open, self.nodes.is_empty()) {
-            (true, true) => return None,
-            (true, false) => vec![json!({ "matchFields": each.collect::<Vec<_>>() })],
-            (false, _) => each
-                .map(|field| json!({ "matchFields": [field] }))
-                .collect(),
-        };
-        Some(
-            json!({ "nodeAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": { "nodeSelectorTerms": terms } } }),
-        )
+        for node in nodes {
+            match self.choose(node) {
+                Some(image) => by_image.entry(image).or_default().push(node),
+                None if !nodes::is_ready(node) => {}
+                None => bail!(Problem::new(
+                    format!(
+                        "the node {} reports no image to borrow, other than any from a routed port \
+                         or behind a pull secret",
+                        node.name_any()
+                    ),
+                    "name one that it has with --host-image",
+                )),
+            }
+        }
+        Ok(by_image)
     }
 
-    pub fn describe_nodes(&self) -> String {
-        match (self.open, self.nodes.is_empty()) {
-            (true, true) => "all nodes".into(),
-            (true, false) => "all other nodes".into(),
-            (false, _) => self.nodes.join(", "),
+    /// The named image wherever it is or may be; else what works on the node; else the best there.
+    fn choose(&self, node: &'a Node) -> Option<&'a str> {
+        if self.is_pulled && self.named.is_some() {
+            return self.named;
+        }
+        let name = node.name_any();
+        let own = self
+            .installed
+            .iter()
+            .flat_map(|set| self.facts.pods_of(set));
+        let here: Vec<&Pod> = own.filter(|pod| pods::node_of(pod) == name).collect();
+        let images_of = |test: fn(&Pod) -> bool| -> Vec<&'a str> {
+            let pods = here.iter().filter(|pod| test(pod));
+            pods.filter_map(|pod| pods::borrowed_image(pod.spec.as_ref()?))
+                .collect()
+        };
+        let missing = images_of(|pod| pods::pull_failure(pod).is_some());
+        let mut working = images_of(pods::is_serving);
+        working.retain(|image| !missing.contains(image) && self.candidates.allows(image));
+
+        let named = self.named.filter(|image| !missing.contains(image));
+        let is_there = |image: &&str| working.contains(image) || nodes::lists_image(node, image);
+        let may_be_unlisted = working.is_empty() && !nodes::lists_all_images(node);
+        if let Some(image) = named.filter(|image| is_there(image) || may_be_unlisted) {
+            return Some(image);
+        }
+        let newest_working = working
+            .iter()
+            .max_by_key(|image| sandbox_version(image))
+            .copied();
+        newest_working
+            .or_else(|| self.candidates.best_on(node, &missing))
+            .or(named)
+    }
+
+    /// The image that replaced and new nodes are likeliest to have.
+    fn coming_image(
+        &self,
+        architecture: &str,
+        by_image: &BTreeMap<&'a str, Vec<&Node>>,
+    ) -> Result<&'a str> {
+        let likelihood = |&(&image, nodes): &(&&'a str, &Vec<&Node>)| {
+            let set = self.existing(architecture, image);
+            let has_just_appeared = set.is_none();
+            let was_coming = set.is_some_and(|set| !is_pinned(set));
+            let youngest = nodes.iter().map(|node| node.creation_timestamp()).max();
+            (
+                has_just_appeared,
+                was_coming,
+                sandbox_version(image),
+                youngest,
+            )
+        };
+        let likeliest = by_image
+            .iter()
+            .max_by_key(likelihood)
+            .map(|(&image, _)| image);
+        match self.named.or(likeliest) {
+            Some(image) => Ok(image),
+            None => bail!(Problem::new(
+                "there is no node to find an image on",
+                "name one with --host-image"
+            )),
         }
     }
+
+    fn existing(&self, architecture: &str, image: &str) -> Option<&'a DaemonSet> {
+        self.installed.iter().copied().find(|set| {
+            let borrowed = pods::template_spec(set).and_then(pods::borrowed_image);
+            borrowed == Some(image)
+                && self
+                    .architecture_of(set)
+                    .is_none_or(|own| own == architecture)
+        })
+    }
+
+    /// One from a cluster of one architecture does not say which, but its working pods show it.
+    fn architecture_of(&self, set: &'a DaemonSet) -> Option<&'a str> {
+        let selector = pods::template_spec(set)?.node_selector.as_ref();
+        if let Some(architecture) = selector.and_then(|labels| labels.get(ARCHITECTURE_LABEL)) {
+            return Some(architecture);
+        }
+        let working = self.facts.pods_of(set).find(|pod| pods::is_serving(pod))?;
+        let mut nodes = self.facts.nodes.iter();
+        nodes::architecture(nodes.find(|node| node.name_any() == pods::node_of(working))?)
+    }
+
+    /// A new group never takes over a DaemonSet that borrows: its pods serve until the new are ready.
+    fn name_new(&self, groups: &mut [Group]) {
+        let borrows = |set: &&&DaemonSet| {
+            pods::template_spec(set)
+                .and_then(pods::borrowed_image)
+                .is_some()
+        };
+        let mut is_plain_name_free = !self
+            .installed
+            .iter()
+            .filter(borrows)
+            .any(|set| set.name_any() == "towline");
+        let mut taken = Vec::new();
+        for group in groups {
+            if group.name.is_empty() || taken.contains(&group.name) {
+                group.name = if group.is_everywhere && std::mem::take(&mut is_plain_name_free) {
+                    "towline".into()
+                } else {
+                    let identity = format!("{} {}", group.architecture, group.image);
+                    format!("towline-{:.8}", text::sha256(identity.as_bytes()))
+                };
+            }
+            taken.push(group.name.clone());
+        }
+    }
+}
+
+/// Whether it is for named nodes alone.
+pub fn is_pinned(set: &DaemonSet) -> bool {
+    let affinity =
+        pods::template_spec(set).and_then(|spec| spec.affinity.as_ref()?.node_affinity.as_ref());
+    let required = affinity.and_then(|affinity| {
+        affinity
+            .required_during_scheduling_ignored_during_execution
+            .as_ref()
+    });
+    let terms = required
+        .iter()
+        .flat_map(|required| &required.node_selector_terms);
+    terms
+        .flat_map(|term| &term.match_fields)
+        .flatten()
+        .any(|field| field.operator == "In")
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::install::detect::DaemonSet;
-
-    fn node(name: &str, images: &[&str]) -> Value {
-        let images: Vec<_> = images
-            .iter()
-            .map(|image| json!({ "names": ["x@sha256:1", image], "sizeBytes": image.len() }))
-            .collect();
-        let status =
-            json!({ "images": images, "conditions": [{ "type": "Ready", "status": "True" }] });
-        json!({ "metadata": { "name": name, "creationTimestamp": name }, "status": status })
-    }
-
-    fn images_of(facts: &Facts) -> Vec<String> {
-        assign(facts, None)
-            .unwrap()
-            .iter()
-            .map(|group| format!("{} on {}", group.image, group.describe_nodes()))
-            .collect()
-    }
-
-    #[test]
-    fn the_newest_sandbox_image_is_preferred_and_then_the_commonest() {
-        let nodes = vec![node("a", &["r/app:1", "r/pause:3.9", "r/pause:3.10"])];
-        assert_eq!(
-            images_of(&Facts {
-                nodes,
-                ..Facts::default()
-            }),
-            ["r/pause:3.10 on all nodes"]
-        );
-        let nodes = vec![
-            node("a", &["r/x:1", "r/proxy:1"]),
-            node("b", &["r/y:1", "r/proxy:1"]),
-        ];
-        assert_eq!(
-            images_of(&Facts {
-                nodes,
-                ..Facts::default()
-            }),
-            ["r/proxy:1 on all nodes"]
-        );
-    }
-
-    #[test]
-    fn a_working_node_stays_put_and_one_without_its_image_moves() {
-        let pod = |node: &str, status: Value| {
-            let container = json!({ "image": "r/pause:1", "command": ["/payload/launcher"] });
-            json!({ "spec": { "nodeName": node, "containers": [container] }, "status": status })
-        };
-        let facts = Facts {
-            nodes: vec![
-                node("a", &["r/pause:1", "r/pause:2"]),
-                node("b", &["r/pause:1", "r/other:1"]),
-            ],
-            pods: vec![
-                pod(
-                    "a",
-                    json!({ "conditions": [{ "type": "Ready", "status": "True" }] }),
-                ),
-                pod(
-                    "b",
-                    json!({ "containerStatuses": [{ "state": { "waiting": { "reason": "ErrImageNeverPull" } } }] }),
-                ),
-            ],
-            daemon_sets: vec![DaemonSet {
-                name: "towline".into(),
-                borrowed: Some("r/pause:1".into()),
-            }],
-            ..Facts::default()
-        };
-        assert_eq!(
-            images_of(&facts),
-            ["r/other:1 on all other nodes", "r/pause:1 on a"]
-        );
-        assert_eq!(assign(&facts, None).unwrap()[1].name, "towline");
-    }
-}
+mod tests;

@@ -1,18 +1,21 @@
-//! The API server, reached as kubectl would, and objects of any kind as JSON.
+//! The API server, reached as kubectl would.
 
 use std::{fmt, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::{
-    Api, Client, Config,
+    Api, Client, Config, Resource, ResourceExt,
     api::{
-        ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams,
+        ApiResource, DeleteParams, DynamicObject, GetParams, GroupVersionKind, ListParams,
+        ObjectList, Patch, PatchParams, PostParams,
     },
     config::{KubeConfigOptions, Kubeconfig},
+    core::Request,
 };
-use serde_json::Value;
+use serde::{Serialize, de::DeserializeOwned};
 
-use crate::{config::ConfigError, discovery::api, text};
+use crate::{config::ConfigError, discovery::api, problem::Problem, text};
 
 /// Marks what install made. Its value is the installation's namespace.
 pub const OWNER_LABEL: &str = "towline/installation";
@@ -64,60 +67,56 @@ impl Connection {
     }
 }
 
+/// One of k8s-openapi's types.
+pub trait Typed: Resource<DynamicType = ()> + Clone + Serialize + DeserializeOwned {}
+
+impl<K: Resource<DynamicType = ()> + Clone + Serialize + DeserializeOwned> Typed for K {}
+
+/// The same object, as one of any kind.
+pub fn erase(object: &impl Typed) -> DynamicObject {
+    serde_json::from_value(serde_json::json!(object)).expect("every object has a kind and metadata")
+}
+
+/// A kind by its names, for those that k8s-openapi lacks and for handling all alike.
+pub fn kind(api_version: &str, kind: &str) -> ApiResource {
+    let (group, version) = api_version.rsplit_once('/').unwrap_or(("", api_version));
+    let mut resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind));
+    if kind == "SecurityContextConstraints" {
+        resource.plural = kind.to_lowercase();
+    }
+    resource
+}
+
 /// Names an object.
 #[derive(Clone, PartialEq)]
 pub struct Id {
-    pub api_version: String,
-    pub kind: String,
+    pub kind: ApiResource,
     pub namespace: Option<String>,
     pub name: String,
 }
 
 impl Id {
-    pub fn new(api_version: &str, kind: &str, namespace: Option<&str>, name: &str) -> Self {
+    pub fn of(object: &DynamicObject) -> Self {
+        let types = object.types.clone().unwrap_or_default();
         Self {
-            api_version: api_version.into(),
-            kind: kind.into(),
-            namespace: namespace.map(Into::into),
-            name: name.into(),
+            kind: kind(&types.api_version, &types.kind),
+            namespace: object.namespace(),
+            name: object.name_any(),
         }
     }
 
-    pub fn of(object: &Value) -> Self {
-        let meta = &object["metadata"];
-        Self::new(
-            word(&object["apiVersion"]),
-            word(&object["kind"]),
-            meta["namespace"].as_str(),
-            word(&meta["name"]),
-        )
+    pub fn is<K: Typed>(&self) -> bool {
+        self.kind.kind == K::kind(&())
     }
 }
 
 impl fmt::Display for Id {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let namespace = self
-            .namespace
-            .as_ref()
-            .map(|namespace| format!("{namespace}/"));
-        write!(
-            f,
-            "{} {}{}",
-            self.kind,
-            namespace.unwrap_or_default(),
-            self.name
-        )
+        match &self.namespace {
+            Some(namespace) => write!(f, "{} {namespace}/{}", self.kind.kind, self.name),
+            None => write!(f, "{} {}", self.kind.kind, self.name),
+        }
     }
-}
-
-/// A string, or else an empty one.
-pub fn word(value: &Value) -> &str {
-    value.as_str().unwrap_or("")
-}
-
-/// A list's items, or else none.
-pub fn items(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
 }
 
 /// A request that failed, in the API server's own words.
@@ -127,6 +126,12 @@ pub struct ApiError {
     /// Zero if there was no answer.
     pub code: u16,
     pub message: String,
+}
+
+impl ApiError {
+    pub fn is_by_rbac(&self) -> bool {
+        self.message.contains("is forbidden: User") || self.message.contains("attempting to grant")
+    }
 }
 
 impl From<kube::Error> for ApiError {
@@ -145,13 +150,12 @@ impl From<kube::Error> for ApiError {
 }
 
 /// Adds the remedy where it was RBAC that refused.
-pub fn explain_rbac(refusal: ApiError) -> anyhow::Error {
-    let by_rbac = refusal.message.contains("is forbidden: User")
-        || refusal.message.contains("attempting to grant");
-    if by_rbac {
-        anyhow!("RBAC blocks it: {refusal}; use the kubeconfig of a cluster administrator")
+pub fn explain_rbac(error: ApiError) -> anyhow::Error {
+    if error.is_by_rbac() {
+        let cause = format!("RBAC blocks it: {error}");
+        Problem::new(cause, "use the kubeconfig of a cluster administrator").into()
     } else {
-        refusal.into()
+        error.into()
     }
 }
 
@@ -179,50 +183,68 @@ impl Cluster {
         })
     }
 
-    fn api(&self, api_version: &str, kind: &str, namespace: Option<&str>) -> Api<DynamicObject> {
-        let (group, version) = api_version.rsplit_once('/').unwrap_or(("", api_version));
-        let mut resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind));
-        if kind == "SecurityContextConstraints" {
-            resource.plural = kind.to_lowercase();
-        }
-        match namespace {
-            Some(namespace) => Api::namespaced_with(self.client.clone(), namespace, &resource),
-            None => Api::all_with(self.client.clone(), &resource),
-        }
-    }
-
     fn api_of(&self, id: &Id) -> Api<DynamicObject> {
-        self.api(&id.api_version, &id.kind, id.namespace.as_deref())
+        match &id.namespace {
+            Some(namespace) => Api::namespaced_with(self.client.clone(), namespace, &id.kind),
+            None => Api::all_with(self.client.clone(), &id.kind),
+        }
     }
 
-    pub async fn get(&self, id: &Id) -> Result<Option<Value>, ApiError> {
-        Ok(self
-            .api_of(id)
-            .get_opt(&id.name)
-            .await?
-            .map(|object| serde_json::json!(object)))
+    pub async fn get<K: Typed>(
+        &self,
+        namespace: Option<&str>,
+        name: &str,
+    ) -> Result<Option<K>, ApiError> {
+        let request = Request::new(K::url_path(&(), namespace)).get(name, &GetParams::default());
+        match self.send(request).await {
+            Err(ApiError { code: 404, .. }) => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
+    pub async fn get_any(&self, id: &Id) -> Result<Option<DynamicObject>, ApiError> {
+        Ok(self.api_of(id).get_opt(&id.name).await?)
+    }
+
+    /// The objects with these labels, in `namespace` or anywhere.
+    pub async fn list<K: Typed>(
+        &self,
+        namespace: Option<&str>,
+        labels: &str,
+    ) -> Result<Vec<K>, ApiError> {
+        self.list_at(K::url_path(&(), namespace), labels).await
+    }
+
+    /// The objects of a kind that this installation made, in any namespace.
+    pub async fn owned(&self, kind: &ApiResource) -> Result<Vec<(Id, ObjectMeta)>, ApiError> {
+        let labels = format!("{OWNER_LABEL}={}", self.namespace);
+        let path = DynamicObject::url_path(kind, None);
+        let objects: Vec<DynamicObject> = self.list_at(path, &labels).await?;
+        let identify = |object: DynamicObject| {
+            let id = Id {
+                kind: kind.clone(),
+                ..Id::of(&object)
+            };
+            (id, object.metadata)
+        };
+        Ok(objects.into_iter().map(identify).collect())
     }
 
     /// Lists in pages. A kind that the cluster does not know has no objects.
-    pub async fn list(
+    async fn list_at<K: Clone + DeserializeOwned>(
         &self,
-        api_version: &str,
-        kind: &str,
-        namespace: Option<&str>,
+        path: String,
         labels: &str,
-    ) -> Result<Vec<Value>, ApiError> {
-        let (api, mut all) = (self.api(api_version, kind, namespace), Vec::new());
+    ) -> Result<Vec<K>, ApiError> {
+        let request = Request::new(path);
         let mut params = ListParams::default().labels(labels).limit(500);
+        let mut all = Vec::new();
         loop {
-            let page = match api.list(&params).await.map_err(ApiError::from) {
+            let page: ObjectList<K> = match self.send(request.list(&params)).await {
                 Err(ApiError { code: 404, .. }) => return Ok(all),
                 page => page?,
             };
-            all.extend(page.items.into_iter().map(|object| {
-                let mut object = serde_json::json!(object);
-                (object["apiVersion"], object["kind"]) = (api_version.into(), kind.into());
-                object
-            }));
+            all.extend(page.items);
             params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {
                 return Ok(all);
@@ -230,60 +252,58 @@ impl Cluster {
         }
     }
 
-    /// The objects of a kind that this installation made, in `namespace` or anywhere.
-    pub async fn owned(
+    /// Returns the object as admitted.
+    pub async fn create<K: Typed>(&self, object: &K, dry_run: bool) -> Result<K, ApiError> {
+        let request = Request::new(K::url_path(&(), object.meta().namespace.as_deref()));
+        let params = PostParams {
+            dry_run,
+            ..PostParams::default()
+        };
+        let body = serde_json::json!(object).to_string();
+        self.send(request.create(&params, body.into())).await
+    }
+
+    async fn send<T: DeserializeOwned>(
         &self,
-        api_version: &str,
-        kind: &str,
-        namespace: Option<&str>,
-    ) -> Result<Vec<Value>, ApiError> {
-        self.list(
-            api_version,
-            kind,
-            namespace,
-            &format!("{OWNER_LABEL}={}", self.namespace),
-        )
-        .await
+        request: Result<http::Request<Vec<u8>>, kube::core::request::Error>,
+    ) -> Result<T, ApiError> {
+        let request = request.map_err(kube::Error::BuildRequest)?;
+        Ok(self.client.request(request).await?)
     }
 
-    pub fn owns(&self, object: &Value) -> bool {
-        object["metadata"]["labels"][OWNER_LABEL] == *self.namespace
+    pub fn owns(&self, object: &impl Resource) -> bool {
+        object.labels().get(OWNER_LABEL) == Some(&self.namespace)
     }
 
-    /// Server-side apply. Returns the object as admitted.
-    pub async fn apply(&self, object: &Value, dry_run: bool) -> Result<Value, ApiError> {
-        let (id, params) = (
-            Id::of(object),
-            PatchParams {
-                dry_run,
-                ..PatchParams::apply("towline").force()
-            },
-        );
-        Ok(serde_json::json!(
-            self.api_of(&id)
-                .patch(&id.name, &params, &Patch::Apply(object))
-                .await?
-        ))
+    /// Server-side apply.
+    pub async fn apply(&self, object: &DynamicObject, dry_run: bool) -> Result<(), ApiError> {
+        let id = Id::of(object);
+        let params = PatchParams {
+            dry_run,
+            ..PatchParams::apply("towline").force()
+        };
+        self.api_of(&id)
+            .patch(&id.name, &params, &Patch::Apply(object))
+            .await?;
+        Ok(())
     }
 
-    pub async fn apply_all(&self, objects: &[Value]) -> Result<()> {
+    pub async fn apply_all(&self, objects: &[DynamicObject]) -> Result<()> {
         for object in objects {
-            self.apply(object, false)
-                .await
-                .with_context(|| format!("cannot apply {}", Id::of(object)))?;
+            let applied = self.apply(object, false).await.map_err(explain_rbac);
+            applied.with_context(|| format!("cannot apply {}", Id::of(object)))?;
         }
         Ok(())
     }
 
     pub async fn delete(&self, id: &Id) -> Result<()> {
-        match self
+        let deleted = self
             .api_of(id)
             .delete(&id.name, &DeleteParams::background())
-            .await
-            .map_err(ApiError::from)
-        {
+            .await;
+        match deleted.map_err(ApiError::from) {
             Ok(_) | Err(ApiError { code: 404, .. }) => Ok(()),
-            Err(refusal) => Err(refusal).with_context(|| format!("cannot delete {id}")),
+            Err(error) => Err(error).with_context(|| format!("cannot delete {id}")),
         }
     }
 }

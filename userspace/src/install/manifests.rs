@@ -1,202 +1,233 @@
-//! The objects to apply, made from the committed renders of the chart.
-//!
-//! The chart alone says what an object looks like. A feature is whatever its render adds to the
-//! plain one; this file only fills in names and data.
+//! The objects to apply: what the chart renders, with install's marks and its payload.
 
 use anyhow::{Context, Result};
-use serde_json::{Value, json};
+use k8s_openapi::{
+    api::{
+        apps::v1::DaemonSet,
+        core::v1::{
+            ConfigMap, Namespace, NodeSelectorRequirement, NodeSelectorTerm, PodSpec,
+            ResourceQuota, Secret, ServiceAccount,
+        },
+    },
+    apimachinery::pkg::apis::meta::v1::ObjectMeta,
+};
+use kube::{ResourceExt, api::DynamicObject};
+use serde_json::json;
 
 use super::{
-    borrow::Group,
-    cluster::{Id, OWNER_LABEL},
+    borrow::{ARCHITECTURE_LABEL, Group},
+    chart::{self, Values},
+    cluster::{Id, OWNER_LABEL, erase},
     payload::Payload,
-    routes::Routes,
+    pods::{REVISION, SET_LABEL},
 };
 use crate::text;
 
-/// On a pod, tells which install it stems from.
-pub const REVISION: &str = "towline/revision";
-
-macro_rules! render {
-    ($name:literal) => {
-        serde_saphyr::from_multiple::<Value>(include_str!(concat!(
-            "../../../deploy/manifests/",
-            $name,
-            ".yaml"
-        )))?
-    };
-}
-
-pub struct Choices<'a> {
-    pub namespace: &'a str,
-    pub routes: &'a Routes,
-    pub cluster_wide: bool,
-    pub openshift: bool,
-    pub zarf_grant: bool,
-    pub node_trust: Option<&'a str>,
-    pub image: Option<&'a str>,
-    pub airgap: Option<(Payload, Vec<Group>)>,
+/// All that decides what is applied.
+pub struct Design {
+    pub namespace: String,
+    pub values: Values,
+    pub image: Option<String>,
+    /// Both are empty unless the install is air-gapped.
+    pub payloads: Vec<Payload>,
+    pub groups: Vec<Group>,
 }
 
 /// In the order in which they are applied.
 #[derive(Default)]
 pub struct Manifests {
     /// What must exist before a pod can be tried.
-    pub foundation: Vec<Value>,
-    pub support: Vec<Value>,
-    pub daemon_sets: Vec<Value>,
+    pub foundation: Vec<DynamicObject>,
+    pub support: Vec<DynamicObject>,
+    pub daemon_sets: Vec<Planned>,
+}
+
+pub struct Planned {
+    pub set: DaemonSet,
+    /// The nodes that other DaemonSets serve. A pod of this one only stands by there.
+    pub stands_by_on: Vec<String>,
 }
 
 impl Manifests {
-    pub fn build(choices: &Choices) -> Result<Self> {
-        let plain = Value::Array(render!("towline"));
-        let mut objects = plain.clone();
-        for (wanted, render) in [
-            (choices.cluster_wide, render!("variants/zarf")),
-            (!choices.cluster_wide, render!("variants/discover")),
-            (choices.openshift, render!("variants/openshift")),
-            (choices.zarf_grant, render!("variants/zarf-scc")),
-            (choices.node_trust.is_some(), render!("variants/node-trust")),
-            (choices.airgap.is_some(), render!("variants/airgap")),
-        ] {
-            if wanted {
-                overlay(&mut objects, &plain, &render.into());
+    pub fn build(design: &Design) -> Result<Self> {
+        let mut manifests = Self::default();
+        let mut plain_set = None;
+        for object in render(design, &design.values)? {
+            let id = Id::of(&object);
+            let admits_pods = id.is::<ServiceAccount>()
+                || id.is::<ResourceQuota>()
+                || id.kind.kind == "SecurityContextConstraints";
+            if id.is::<Namespace>() {
+                manifests.foundation.insert(0, object);
+            } else if admits_pods {
+                manifests.foundation.push(object);
+            } else if id.is::<DaemonSet>() {
+                plain_set = Some(object.try_parse::<DaemonSet>()?);
+            } else {
+                manifests.support.push(object);
             }
         }
+        let mut plain_set = plain_set.context("the chart has no DaemonSet")?;
+        let settings = manifests.settings();
 
-        let mut manifests = Self::default();
-        for object in objects.as_array_mut().into_iter().flatten() {
-            manifests.add(object.take(), choices)?;
+        for payload in &design.payloads {
+            manifests.add_payload(design, payload, &plain_set.metadata)?;
         }
-        manifests
-            .foundation
-            .sort_by_key(|object| object["kind"] != "Namespace");
+        if design.payloads.is_empty() {
+            if let Some(image) = &design.image {
+                set_image(pod_spec(&mut plain_set), image);
+            }
+            manifests.daemon_sets.push(Planned {
+                set: plain_set,
+                stands_by_on: Vec::new(),
+            });
+        }
+        for Planned { set, .. } in &mut manifests.daemon_sets {
+            let template = &mut set.spec.get_or_insert_default().template;
+            // With the settings in it, a finished rollout means that the new routes are live.
+            let revision = text::sha256(json!([template, settings]).to_string().as_bytes());
+            let annotations = template
+                .metadata
+                .get_or_insert_default()
+                .annotations
+                .get_or_insert_default();
+            annotations.insert(REVISION.into(), revision[..16].into());
+        }
         Ok(manifests)
     }
 
-    pub fn all(&self) -> impl Iterator<Item = &Value> {
+    pub fn all(&self) -> Vec<DynamicObject> {
+        let sets = self.daemon_sets.iter().map(|planned| erase(&planned.set));
         self.foundation
             .iter()
             .chain(&self.support)
-            .chain(&self.daemon_sets)
+            .cloned()
+            .chain(sets)
+            .collect()
     }
 
-    fn add(&mut self, mut object: Value, choices: &Choices) -> Result<()> {
-        let (Id { kind, name, .. }, namespace) = (Id::of(&object), choices.namespace);
-        object["metadata"]["labels"][OWNER_LABEL] = namespace.into();
-        for pointer in ["/metadata/namespace", "/subjects/0/namespace"] {
-            if let Some(place) = object.pointer_mut(pointer) {
-                *place = namespace.into();
-            }
+    /// The content of the ConfigMap and the Secret that pods mount.
+    fn settings(&self) -> Vec<serde_json::Value> {
+        let is_mounted = |object: &&DynamicObject| {
+            let id = Id::of(object);
+            id.name == "towline" && (id.is::<ConfigMap>() || id.is::<Secret>())
+        };
+        self.support
+            .iter()
+            .filter(is_mounted)
+            .map(|object| object.data.clone())
+            .collect()
+    }
+
+    /// Adds one architecture's ConfigMaps and DaemonSets.
+    fn add_payload(&mut self, design: &Design, payload: &Payload, like: &ObjectMeta) -> Result<()> {
+        for (name, files) in &payload.parts {
+            self.support.push(erase(&ConfigMap {
+                metadata: ObjectMeta {
+                    name: Some(name.clone()),
+                    ..like.clone()
+                },
+                immutable: Some(true),
+                binary_data: Some(files.clone()),
+                data: None,
+            }));
         }
-        match kind.as_str() {
-            "Namespace" => self.foundation.push_mut(object)["metadata"]["name"] = namespace.into(),
-            "ServiceAccount" => self.foundation.push(object),
-            "SecurityContextConstraints" => {
-                self.foundation.push_mut(object)["users"] =
-                    json!([format!("system:serviceaccount:{namespace}:towline")]);
-            }
-            "Role" | "RoleBinding" => {
-                for watched in choices.routes.config.namespaces() {
-                    self.support.push_mut(object.clone())["metadata"]["namespace"] = watched.into();
-                }
-            }
-            "ConfigMap" if name == "towline" => {
-                for (name, data) in choices
-                    .airgap
-                    .iter()
-                    .flat_map(|(payload, _)| &payload.parts)
-                {
-                    let mut part = json!({ "apiVersion": "v1", "kind": kind, "metadata": object["metadata"], "immutable": true, "binaryData": data });
-                    part["metadata"]["name"] = name.as_str().into();
-                    self.support.push(part);
-                }
-                self.support.push_mut(object)["data"] = json!(choices.routes.files);
-            }
-            "DaemonSet" => self.daemon_sets = daemon_sets(object, choices)?,
-            _ => self.support.push(object),
+        let mut values = design.values.clone();
+        let names: Vec<_> = payload.parts.iter().map(|(name, _)| name).collect();
+        values.set(
+            "payload",
+            json!({ "configMaps": names, "sha256": payload.sha256 }),
+        );
+        if design.payloads.len() > 1 {
+            values.merge(json!({ "nodeSelector": { ARCHITECTURE_LABEL: payload.architecture } }));
+        }
+        let rendered = render(design, &values)?
+            .into_iter()
+            .find(|object| Id::of(object).is::<DaemonSet>());
+        let set: DaemonSet = rendered
+            .context("the chart has no DaemonSet")?
+            .try_parse()?;
+
+        let groups = design.groups.iter();
+        for group in groups.filter(|group| group.architecture == payload.architecture) {
+            let others = design.groups.iter().filter(|other| *other != group);
+            self.daemon_sets.push(Planned {
+                set: for_group(set.clone(), group),
+                stands_by_on: others.flat_map(|other| other.nodes.clone()).collect(),
+            });
         }
         Ok(())
     }
 }
 
-fn daemon_sets(mut set: Value, choices: &Choices) -> Result<Vec<Value>> {
-    let pod = &mut set["spec"]["template"]["spec"];
-    if let Some(folder) = choices.node_trust {
-        volume(pod, "node-trust")?["hostPath"]["path"] = folder.into();
+fn render(design: &Design, values: &Values) -> Result<Vec<DynamicObject>> {
+    let mut objects = chart::render(&design.namespace, values)?;
+    for object in &mut objects {
+        object
+            .labels_mut()
+            .insert(OWNER_LABEL.into(), design.namespace.clone());
     }
-    if let Some(image) = choices.image {
-        pod["containers"][0]["image"] = image.into();
-    }
-    let mut sets = Vec::new();
-    if let Some((payload, groups)) = &choices.airgap {
-        pod["containers"][0]["command"][1] = payload.sha256.as_str().into();
-        let sources = payload
-            .parts
-            .iter()
-            .map(|(name, _)| json!({ "configMap": { "name": name } }));
-        volume(pod, "payload")?["projected"]["sources"] = sources.collect();
-        for group in groups {
-            let set = sets.push_mut(set.clone());
-            set["metadata"]["name"] = group.name.as_str().into();
-            set["spec"]["selector"]["matchLabels"]["towline/daemonset"] =
-                group.name.as_str().into();
-            let template = &mut set["spec"]["template"];
-            template["metadata"]["labels"]["towline/daemonset"] = group.name.as_str().into();
-            template["spec"]["containers"][0]["image"] = group.image.as_str().into();
-            if let Some(affinity) = group.affinity() {
-                template["spec"]["affinity"] = affinity;
-            }
-        }
-    } else {
-        sets.push(set);
-    }
-    for template in sets.iter_mut().map(|set| &mut set["spec"]["template"]) {
-        // With the config in it, a finished rollout means that the new routes are live.
-        let revision = text::sha256(
-            json!([template, choices.routes.files])
-                .to_string()
-                .as_bytes(),
-        );
-        template["metadata"]["annotations"][REVISION] = revision[..16].into();
-    }
-    Ok(sets)
+    Ok(objects)
 }
 
-fn volume<'a>(pod: &'a mut Value, name: &str) -> Result<&'a mut Value> {
-    let mut volumes = pod["volumes"].as_array_mut().into_iter().flatten();
-    volumes
-        .find(|volume| volume["name"] == name)
-        .with_context(|| format!("the chart has no volume {name}"))
+fn pod_spec(set: &mut DaemonSet) -> &mut PodSpec {
+    set.spec
+        .get_or_insert_default()
+        .template
+        .spec
+        .get_or_insert_default()
 }
 
-/// Makes to `target` the additions and changes that lead from `plain` to `variant`.
-fn overlay(target: &mut Value, plain: &Value, variant: &Value) {
-    let key = |item: &Value| json!([item["kind"], item["metadata"]["name"], item["name"]]);
-    match (target, variant) {
-        _ if plain == variant => {}
-        (Value::Object(target), Value::Object(variant)) => {
-            for (name, value) in variant {
-                overlay(
-                    target.entry(name).or_insert(Value::Null),
-                    &plain[name],
-                    value,
-                );
-            }
+fn set_image(pod: &mut PodSpec, image: &str) {
+    for container in &mut pod.containers {
+        container.image = Some(image.into());
+    }
+}
+
+fn for_group(mut set: DaemonSet, group: &Group) -> DaemonSet {
+    set.metadata.name = Some(group.name.clone());
+    let spec = set.spec.get_or_insert_default();
+    for labels in [
+        &mut spec.selector.match_labels,
+        &mut spec.template.metadata.get_or_insert_default().labels,
+    ] {
+        labels
+            .get_or_insert_default()
+            .insert(SET_LABEL.into(), group.name.clone());
+    }
+    let pod = pod_spec(&mut set);
+    set_image(pod, &group.image);
+    if !group.is_everywhere {
+        pin(pod, &group.nodes);
+    }
+    set
+}
+
+/// Narrows the pod's node affinity to these nodes. A node matches if any term matches, a term
+/// matches if all its requirements do, and a requirement on a field takes one value.
+fn pin(pod: &mut PodSpec, nodes: &[String]) {
+    let affinity = pod
+        .affinity
+        .get_or_insert_default()
+        .node_affinity
+        .get_or_insert_default();
+    let required = affinity
+        .required_during_scheduling_ignored_during_execution
+        .get_or_insert_default();
+    let mut terms = std::mem::take(&mut required.node_selector_terms);
+    if terms.is_empty() {
+        terms.push(NodeSelectorTerm::default());
+    }
+    for node in nodes {
+        for mut term in terms.iter().cloned() {
+            term.match_fields
+                .get_or_insert_default()
+                .push(NodeSelectorRequirement {
+                    key: "metadata.name".into(),
+                    operator: "In".into(),
+                    values: Some(vec![node.clone()]),
+                });
+            required.node_selector_terms.push(term);
         }
-        (Value::Array(target), Value::Array(variant))
-            if variant.iter().all(|item| key(item) != key(&Value::Null)) =>
-        {
-            for item in variant {
-                let before = super::cluster::items(plain)
-                    .iter()
-                    .find(|old| key(old) == key(item));
-                match target.iter_mut().find(|own| key(own) == key(item)) {
-                    Some(own) => overlay(own, before.unwrap_or(&Value::Null), item),
-                    None => target.push(item.clone()),
-                }
-            }
-        }
-        (target, variant) => *target = variant.clone(),
     }
 }

@@ -2,25 +2,24 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use super::routes::Routes;
+use super::chart::Values;
+use crate::config::Config;
 
-#[expect(clippy::struct_excessive_bools, reason = "they are independent flags")]
 pub struct Options {
-    pub routes: Routes,
-    pub zarf: bool,
-    pub grant_zarf_scc: bool,
-    pub cluster_wide: bool,
+    /// With the routes among them.
+    pub values: Values,
+    /// The same routes, as the daemon will read them.
+    pub config: Config,
+    pub is_for_zarf: bool,
+    /// towline's image, in place of the one that the values name.
     pub image: Option<String>,
-    pub airgap: bool,
-    pub binary: Option<PathBuf>,
-    pub host_image: Option<String>,
-    pub node_trust: NodeTrustChoice,
+    pub airgap: Option<Airgap>,
     pub timeout: Duration,
 }
 
-pub enum NodeTrustChoice {
-    /// On where a node runs CRI-O.
-    Detect,
-    At(String),
-    Off,
+pub struct Airgap {
+    /// Static builds to send, in place of this program or for other architectures.
+    pub binaries: Vec<PathBuf>,
+    /// The image to borrow wherever a node has it, now or later.
+    pub host_image: Option<String>,
 }

@@ -1,96 +1,215 @@
-//! Reading pods and nodes.
+//! Reading pods and DaemonSets.
 
-use serde_json::Value;
+use std::collections::BTreeMap;
 
-use super::cluster::{ApiError, Cluster, items, word};
-use crate::route::{Origin, Scheme, guard};
+use k8s_openapi::api::{
+    apps::v1::DaemonSet,
+    core::v1::{
+        Container, ContainerStateWaiting, ContainerStatus, Pod, PodCondition, PodSpec,
+        PodTemplateSpec, Service,
+    },
+};
+use kube::{Resource, ResourceExt};
 
-/// Selects towline's pods, however they were installed.
+use crate::{
+    problem::Problem,
+    route::{Origin, Scheme, guard},
+};
+
+/// Selects towline's pods and DaemonSets, however they were installed.
 pub const TOWLINE: &str = "app.kubernetes.io/name=towline";
 
-pub async fn linux_nodes(cluster: &Cluster) -> Result<Vec<Value>, ApiError> {
-    cluster
-        .list("v1", "Node", None, "kubernetes.io/os=linux")
-        .await
+/// The name of what `towline preload` makes.
+pub const PRELOAD: &str = "towline-preload";
+
+/// The label that tells one DaemonSet's pods from another's.
+pub const SET_LABEL: &str = "towline/daemonset";
+
+/// On a pod, tells which install it stems from.
+pub const REVISION: &str = "towline/revision";
+
+/// Where the launcher is, in a pod that borrows its image.
+pub const LAUNCHER: &str = "/payload/launcher";
+
+pub fn template(set: &DaemonSet) -> Option<&PodTemplateSpec> {
+    Some(&set.spec.as_ref()?.template)
 }
 
-pub fn name(object: &Value) -> &str {
-    word(&object["metadata"]["name"])
+pub fn template_spec(set: &DaemonSet) -> Option<&PodSpec> {
+    template(set)?.spec.as_ref()
 }
 
-/// For a pod or a node.
-pub fn is_ready(object: &Value) -> bool {
-    items(&object["status"]["conditions"])
+pub fn belongs_to(pod: &Pod, set: &DaemonSet) -> bool {
+    let is_it = |uid: &String| set.metadata.uid.as_ref() == Some(uid);
+    pod.owner_references().iter().any(|owner| is_it(&owner.uid))
+}
+
+fn conditions(pod: &Pod) -> impl Iterator<Item = &PodCondition> {
+    pod.status
         .iter()
-        .any(|c| c["type"] == "Ready" && c["status"] == "True")
+        .flat_map(|status| &status.conditions)
+        .flatten()
 }
 
-pub fn is_leaving(object: &Value) -> bool {
-    !object["metadata"]["deletionTimestamp"].is_null()
+pub fn is_ready(pod: &Pod) -> bool {
+    conditions(pod).any(|condition| condition.type_ == "Ready" && condition.status == "True")
 }
 
-/// The node that a DaemonSet's pod is meant for, even before it is scheduled.
-pub fn node_of(pod: &Value) -> &str {
-    let required =
-        &pod["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"];
-    pod["spec"]["nodeName"].as_str().unwrap_or(word(
-        &required["nodeSelectorTerms"][0]["matchFields"][0]["values"][0],
-    ))
+pub fn is_leaving(object: &impl Resource) -> bool {
+    object.meta().deletion_timestamp.is_some()
 }
 
-/// The image that a pod or template runs the launcher in.
-pub fn borrowed_image(pod: &Value) -> Option<&str> {
-    let container = &pod["spec"]["containers"][0];
-    container["image"]
-        .as_str()
-        .filter(|_| container["command"][0] == "/payload/launcher")
+/// Whether it is ready, and stays.
+pub fn is_serving(pod: &Pod) -> bool {
+    is_ready(pod) && !is_leaving(pod)
 }
 
-pub fn lacks_image(pod: &Value) -> bool {
-    pod["status"]["containerStatuses"][0]["state"]["waiting"]["reason"] == "ErrImageNeverPull"
+pub fn has_ended(pod: &Pod) -> bool {
+    let phase = pod
+        .status
+        .as_ref()
+        .and_then(|status| status.phase.as_deref());
+    matches!(phase, Some("Succeeded" | "Failed"))
 }
 
-/// Why one of towline's pods will not become ready by waiting, and what to do.
-pub fn fault(pod: &Value) -> Option<String> {
-    let (status, image) = (
-        &pod["status"]["containerStatuses"][0],
-        word(&pod["spec"]["containers"][0]["image"]),
-    );
-    let waiting = &status["state"]["waiting"];
-    let ended = status["state"]
-        .get("terminated")
-        .unwrap_or(&status["lastState"]["terminated"]);
-    match word(&waiting["reason"]) {
-        _ if is_ready(pod) || status["state"]["running"].is_object() => None,
-        "ErrImageNeverPull" if borrowed_image(pod).is_some() => Some(format!(
-            "the node lacks the borrowed image {image}; run `towline install --airgap` again"
-        )),
-        "ErrImageNeverPull" | "ErrImagePull" | "ImagePullBackOff" | "InvalidImageName" => {
-            Some(format!(
-                "the node cannot get the image {image}; import it there, give --image, or use --airgap"
-            ))
-        }
-        "CreateContainerError" | "CreateContainerConfigError" | "RunContainerError" => Some(
-            format!("its container cannot start: {}", word(&waiting["message"])),
-        ),
-        _ if ended.is_object() => {
-            let last_words = word(&ended["message"])
-                .lines()
-                .last()
-                .unwrap_or(word(&ended["reason"]));
-            Some(format!(
-                "it exits with code {}: {last_words}",
-                ended["exitCode"]
-            ))
-        }
-        _ => {
-            let refused = items(&pod["status"]["conditions"])
-                .iter()
-                .find(|c| c["reason"] == "Unschedulable");
-            refused
-                .map(|condition| format!("it cannot be scheduled: {}", word(&condition["message"])))
-        }
+/// The node that a pod is on. A DaemonSet's pod is meant for one even before it is scheduled.
+pub fn node_of(pod: &Pod) -> &str {
+    let Some(spec) = &pod.spec else { return "" };
+    let name = spec.node_name.as_ref().or_else(|| {
+        let affinity = spec.affinity.as_ref()?.node_affinity.as_ref()?;
+        let required = affinity
+            .required_during_scheduling_ignored_during_execution
+            .as_ref()?;
+        let fields = required
+            .node_selector_terms
+            .first()?
+            .match_fields
+            .as_ref()?;
+        fields.first()?.values.as_ref()?.first()
+    });
+    name.map_or("", String::as_str)
+}
+
+pub fn main_container(pod: &Pod) -> Option<&Container> {
+    pod.spec.as_ref()?.containers.first()
+}
+
+/// The image that a pod or a template runs the launcher in.
+pub fn borrowed_image(spec: &PodSpec) -> Option<&str> {
+    let container = spec.containers.first()?;
+    let is_launcher = container.command.as_ref()?.first()? == LAUNCHER;
+    is_launcher.then_some(container.image.as_deref()?)
+}
+
+/// Those of its init containers too.
+pub fn images(pod: &Pod) -> impl Iterator<Item = &str> {
+    let specs = pod.spec.iter();
+    let containers = specs.flat_map(|spec| {
+        spec.init_containers
+            .iter()
+            .flatten()
+            .chain(&spec.containers)
+    });
+    containers.filter_map(|container| container.image.as_deref())
+}
+
+pub fn pull_secrets(pod: &Pod) -> impl Iterator<Item = &str> {
+    let references = pod
+        .spec
+        .iter()
+        .flat_map(|spec| &spec.image_pull_secrets)
+        .flatten();
+    references.map(|reference| reference.name.as_str())
+}
+
+/// Those of its init containers too.
+pub fn statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
+    let lists = pod
+        .status
+        .iter()
+        .flat_map(|status| [&status.init_container_statuses, &status.container_statuses]);
+    lists.flatten().flatten()
+}
+
+pub fn waiting(status: &ContainerStatus) -> Option<&ContainerStateWaiting> {
+    status.state.as_ref()?.waiting.as_ref()
+}
+
+/// The runtime's reason, if one of the pod's images cannot be had.
+pub fn pull_failure(pod: &Pod) -> Option<&str> {
+    const REASONS: [&str; 4] = [
+        "ErrImageNeverPull",
+        "ErrImagePull",
+        "ImagePullBackOff",
+        "InvalidImageName",
+    ];
+    statuses(pod).filter_map(waiting).find_map(|waiting| {
+        let reason = waiting
+            .reason
+            .as_deref()
+            .filter(|reason| REASONS.contains(reason))?;
+        Some(waiting.message.as_deref().unwrap_or(reason))
+    })
+}
+
+/// Why one of towline's pods will not become ready by waiting.
+pub fn fault(pod: &Pod) -> Option<Problem> {
+    let Some(status) = statuses(pod).next() else {
+        let refusal = conditions(pod)
+            .find(|condition| condition.reason.as_deref() == Some("Unschedulable"))?;
+        let message = refusal.message.as_deref().unwrap_or_default();
+        return Some(Problem::caused_by(format!(
+            "it cannot be scheduled: {message}"
+        )));
+    };
+    let state = status.state.as_ref()?;
+    if is_ready(pod) || state.running.is_some() {
+        return None;
     }
+    if pull_failure(pod).is_some() {
+        return missing_image(pod);
+    }
+    if let Some(ContainerStateWaiting {
+        reason: Some(reason),
+        message,
+    }) = &state.waiting
+        && [
+            "CreateContainerError",
+            "CreateContainerConfigError",
+            "RunContainerError",
+        ]
+        .contains(&&**reason)
+    {
+        let message = message.as_deref().unwrap_or(reason);
+        return Some(Problem::caused_by(format!(
+            "its container cannot start: {message}"
+        )));
+    }
+    let earlier = || status.last_state.as_ref()?.terminated.as_ref();
+    let end = state.terminated.as_ref().or_else(earlier)?;
+    let last_line = end
+        .message
+        .as_deref()
+        .and_then(|message| message.lines().last());
+    let last_words = last_line.or(end.reason.as_deref()).unwrap_or_default();
+    Some(Problem::caused_by(format!(
+        "it exits with code {}: {last_words}",
+        end.exit_code
+    )))
+}
+
+fn missing_image(pod: &Pod) -> Option<Problem> {
+    let image = images(pod).next()?;
+    Some(match borrowed_image(pod.spec.as_ref()?) {
+        Some(_) => Problem::new(
+            format!("the node lacks the borrowed image {image}"),
+            "run `towline install --airgap` again",
+        ),
+        None => Problem::new(
+            format!("the node cannot get the image {image}"),
+            "import it there, give --image, or use --airgap",
+        ),
+    })
 }
 
 /// The loopback port that an image is pulled from, if it is.
@@ -99,10 +218,34 @@ pub fn loopback_port(image: &str) -> Option<u16> {
     guard::is_redirected_host(&origin.host).then_some(origin.port)
 }
 
-/// Those of all of a pod's images.
-pub fn loopback_ports(pod: &Value) -> impl Iterator<Item = u16> {
-    let containers = ["initContainers", "containers"]
-        .into_iter()
-        .flat_map(|list| items(&pod["spec"][list]));
-    containers.filter_map(|container| loopback_port(word(&container["image"])))
+/// Whether the Service sends traffic to pods with these labels, if they are in its namespace.
+pub fn selects_labels(service: &Service, labels: &BTreeMap<String, String>) -> bool {
+    let selector = service
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.selector.as_ref());
+    selector.is_some_and(|selector| {
+        !selector.is_empty()
+            && selector
+                .iter()
+                .all(|(key, value)| labels.get(key) == Some(value))
+    })
+}
+
+/// The pods behind a Service that are meant to keep running.
+pub fn behind<'a>(service: &'a Service, all: &'a [Pod]) -> impl Iterator<Item = &'a Pod> {
+    all.iter().filter(|pod| {
+        let is_selected = pod.metadata.namespace == service.metadata.namespace
+            && selects_labels(service, pod.labels());
+        is_selected && !is_leaving(*pod) && !has_ended(pod)
+    })
+}
+
+/// `namespace/name`.
+pub fn full_name(object: &impl Resource) -> String {
+    format!(
+        "{}/{}",
+        object.namespace().unwrap_or_default(),
+        object.name_any()
+    )
 }

@@ -1,79 +1,162 @@
 //! Finds out by dry runs what would block the install, while nothing is running yet.
 
-use anyhow::{Result, anyhow, bail};
-use serde_json::{Value, json};
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use k8s_openapi::{
+    api::{apps::v1::DaemonSet, core::v1::Pod},
+    apimachinery::pkg::apis::meta::v1::ObjectMeta,
+};
+use kube::api::DynamicObject;
+use tokio::time::sleep;
 
 use super::{
-    cluster::{ApiError, Cluster, Id, explain_rbac, word},
-    manifests::Manifests,
-    output::say,
+    cluster::{ApiError, Cluster, Id, explain_rbac},
     pods,
 };
+use crate::problem::Problem;
 
-/// Checks that every object may be applied, and that none is someone else's.
-pub async fn permissions(cluster: &Cluster, manifests: &Manifests) -> Result<()> {
-    for object in manifests.all() {
+/// Checks that every object may be applied, and that none is someone else's. Returns those that
+/// exist, as they are now.
+pub async fn permissions(
+    cluster: &Cluster,
+    objects: &[DynamicObject],
+) -> Result<Vec<DynamicObject>> {
+    let mut existing = Vec::new();
+    for object in objects {
         let id = Id::of(object);
-        match cluster.get(&id).await.map_err(explain_rbac)? {
-            Some(old) if !cluster.owns(&old) => bail!(
-                "{id} exists, and was not made by `towline install --namespace {}`; upgrade or remove it the way it was installed",
-                cluster.namespace
-            ),
+        match cluster.get_any(&id).await.map_err(explain_rbac)? {
+            Some(old) if !cluster.owns(&old) => bail!(Problem::new(
+                format!(
+                    "{id} exists, and was not made by `towline install --namespace {}`",
+                    cluster.namespace
+                ),
+                "upgrade or remove it the way it was installed",
+            )),
             Some(old) if pods::is_leaving(&old) => {
-                bail!("{id} is still being deleted; try again in a moment")
+                bail!(Problem::new(
+                    format!("{id} is still being deleted"),
+                    "try again in a moment"
+                ))
             }
-            _ => {}
+            old => existing.extend(old),
         }
-        match (cluster.apply(object, true).await, &id.namespace) {
-            (Err(ApiError { code: 404, .. }), Some(missing)) if *missing != cluster.namespace => {
-                bail!(
-                    "the namespace {missing} does not exist, so it can hold no Role; create it, or pass --cluster-wide for a read-only ClusterRole"
-                )
-            }
-            // Our namespace, or the role that this binds, is yet to be made.
-            (Ok(_) | Err(ApiError { code: 404, .. }), _) => {}
-            (Err(refusal), _) => {
-                return Err(explain_rbac(refusal).context(format!("cannot apply {id}")));
-            }
+        match cluster.apply(object, true).await {
+            Ok(()) => {}
+            Err(ApiError { code: 404, .. }) => explain_absence(cluster, &id).await?,
+            Err(error) => return Err(explain_rbac(error).context(format!("cannot apply {id}"))),
         }
     }
-    Ok(())
+    Ok(existing)
 }
 
-/// Submits each DaemonSet's pod to admission. The DaemonSet itself would be accepted, and then
-/// never get a pod.
-pub async fn admission(cluster: &Cluster, daemon_sets: &[Value]) -> Result<()> {
-    for set in daemon_sets {
-        let (template, namespace) = (&set["spec"]["template"], &cluster.namespace);
-        let metadata = json!({ "name": "towline-preflight", "namespace": namespace, "labels": template["metadata"]["labels"] });
-        let pod = json!({ "apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"] });
-        let admitted = cluster.apply(&pod, true).await.map_err(|refusal| match &refusal.message {
-            message if message.contains("violates PodSecurity") => anyhow!(
-                "Pod Security blocks towline's pods, which use the host's network; leave out --namespace, or run \
-                 `kubectl label --overwrite namespace {namespace} pod-security.kubernetes.io/enforce=privileged` ({message})"
+/// Our namespace, or the role that a binding names, may be yet to be made. Nothing else is.
+async fn explain_absence(cluster: &Cluster, id: &Id) -> Result<()> {
+    let is_custom = id.kind.group.contains('.') && !id.kind.group.ends_with(".k8s.io");
+    if is_custom
+        && cluster
+            .client
+            .list_api_group_resources(&id.kind.api_version)
+            .await
+            .is_err()
+    {
+        bail!(Problem::new(
+            format!("the cluster does not know the kind {}", id.kind.kind),
+            format!(
+                "install what brings {} first, or turn that value off",
+                id.kind.group
             ),
-            message if message.contains("security context constraint") => anyhow!(
-                "no SecurityContextConstraints admits towline's pods; run \
-                 `oc adm policy add-scc-to-user towline -z towline -n {namespace}` ({message})"
-            ),
-            message if message.contains("is forbidden: User") => explain_rbac(refusal),
-            message => anyhow!("an admission policy blocks towline's pods; exempt the namespace {namespace} from it ({message})"),
-        })?;
-
-        let container = &admitted["spec"]["containers"][0];
-        if container["imagePullPolicy"] != "Always" {
-            continue;
-        }
-        let image = word(&container["image"]);
-        if pods::borrowed_image(template).is_some() || pods::loopback_port(image).is_some() {
-            bail!(
-                "the AlwaysPullImages admission plugin (MicroK8s's cis-hardening turns it on) forbids using an image that is \
-                 already on a node; run towline by its systemd unit, give an --image that nodes can pull, or turn the plugin off"
-            );
-        }
-        say(format_args!(
-            "note: AlwaysPullImages is on, so nodes must be able to pull {image} whenever towline starts."
         ));
     }
-    Ok(())
+    match &id.namespace {
+        Some(missing) if *missing != cluster.namespace && id.kind.kind != "RoleBinding" => {
+            bail!(Problem::new(
+                format!(
+                    "the namespace {missing} does not exist, so it can hold no {}",
+                    id.kind.kind
+                ),
+                if id.kind.kind == "Role" {
+                    "create it, or pass --cluster-wide for a read-only ClusterRole"
+                } else {
+                    "create it first"
+                },
+            ))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// A pod as the DaemonSet would make it.
+pub fn pod_of(set: &DaemonSet) -> Pod {
+    let template = pods::template(set).cloned().unwrap_or_default();
+    Pod {
+        metadata: ObjectMeta {
+            generate_name: Some("towline-preflight-".into()),
+            namespace: set.metadata.namespace.clone(),
+            ..template.metadata.unwrap_or_default()
+        },
+        spec: template.spec,
+        status: None,
+    }
+}
+
+pub fn always_pulls(pod: &Pod) -> bool {
+    pods::main_container(pod)
+        .is_some_and(|container| container.image_pull_policy.as_deref() == Some("Always"))
+}
+
+/// Submits a DaemonSet's pod to admission, and returns it as admitted. The DaemonSet itself would be
+/// accepted, and then never get a pod.
+pub async fn admission(cluster: &Cluster, set: &DaemonSet) -> Result<Pod> {
+    let pod = pod_of(set);
+    let mut outcome = cluster.create(&pod, true).await;
+    // A new quota counts once its controller has seen it, and a new service account once cached.
+    for _ in 0..20 {
+        let is_early = |error: &ApiError| {
+            ["quota", "serviceaccount"]
+                .iter()
+                .any(|word| error.message.contains(word))
+                && !error.is_by_rbac()
+        };
+        if !outcome.as_ref().is_err_and(is_early) {
+            break;
+        }
+        sleep(Duration::from_millis(500)).await;
+        outcome = cluster.create(&pod, true).await;
+    }
+    outcome.map_err(|error| {
+        explain_admission(error, pod.metadata.namespace.as_deref().unwrap_or_default())
+    })
+}
+
+fn explain_admission(error: ApiError, namespace: &str) -> anyhow::Error {
+    let message = &error.message;
+    let (cause, remedy) = if error.is_by_rbac() {
+        return explain_rbac(error);
+    } else if message.contains("violates PodSecurity") {
+        (
+            "Pod Security blocks towline's pods, which use the host's network",
+            format!(
+                "leave out --namespace, or run `kubectl label --overwrite namespace {namespace} pod-security.kubernetes.io/enforce=privileged`"
+            ),
+        )
+    } else if message.contains("security context constraint") {
+        (
+            "no SecurityContextConstraints admits towline's pods",
+            format!(
+                "grant one that does: `oc adm policy add-scc-to-user SCC -z towline -n {namespace}`"
+            ),
+        )
+    } else if message.contains("quota") {
+        (
+            "a quota blocks towline's pods",
+            "raise it. If it is about their priority class, pass --set priorityQuota=true".into(),
+        )
+    } else {
+        (
+            "an admission policy blocks towline's pods",
+            format!("exempt the namespace {namespace} from it"),
+        )
+    };
+    Problem::new(format!("{cause} ({message})"), remedy).into()
 }

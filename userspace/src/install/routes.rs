@@ -1,126 +1,152 @@
-//! Turns route flags and a config file into the content of the ConfigMap.
+//! Turns route flags and a config file into the chart's values, with the files that they name.
 
-use std::{collections::BTreeMap, path::Path};
+use std::path::Path;
 
+use rustls::pki_types::PrivateKeyDer;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::chart::Values;
 use crate::{
-    config::{Config, ConfigError, Location, Sources},
+    config::{self, Config, ConfigError, Location, Sources},
     problem::Problem,
-    route::{Mode, TlsSettings},
+    route::TlsSettings,
     text,
-    trust::pem,
+    trust::pem::{self, PemError},
 };
 
-pub struct Routes {
-    pub config: Config,
-    /// `config.yaml`, and the CA files that it names.
-    pub files: BTreeMap<String, String>,
+/// As much as a ConfigMap holds.
+const MAX_FILE_SIZE: u64 = 1 << 20;
+
+/// The config file's two lists, with each entry as it was written.
+#[derive(Default, Deserialize)]
+struct Lists {
+    routes: Option<Vec<Value>>,
+    discover: Option<Vec<Value>>,
 }
 
-impl Routes {
-    pub fn read(sources: &Sources) -> Result<Self, ConfigError> {
-        let content = sources.read()?;
-        let config = sources.combine(&content)?;
-        if config == Config::default() {
-            return Err(ConfigError::new(
-                "no routes",
-                "give --preset, --route, --discover or --config",
-            ));
-        }
-        if let Some((place, _)) = config
-            .tls_settings()
-            .find(|(_, tls)| tls.files.identity.is_some())
-        {
-            return Err(ConfigError::new(
-                place,
-                "a client certificate belongs in a Secret; use the chart's `trust.secrets`",
-            ));
-        }
+/// Adds the routes of `sources` to any that `values` has, and returns all of them.
+pub fn add_routes(sources: &Sources, values: &mut Values) -> Result<Config, ConfigError> {
+    let content = sources.read()?;
+    let config = sources.combine(&content)?;
 
-        let invalid = |error: &dyn std::fmt::Display| ConfigError::new("--config", error);
-        let documents: Vec<Value> = serde_saphyr::from_multiple(&text::decode(&content))
-            .map_err(|_| invalid(&"it is not plain YAML"))?;
-        let from_file = |list| {
-            documents
-                .iter()
-                .flat_map(move |document| super::cluster::items(&document[list]))
-                .cloned()
-        };
-        let flag_routes = sources.flags.routes.iter().filter_map(|route| {
-            let Location::Url(origin) = &route.registry.location else {
-                return None;
-            };
-            Some(json!({ "port": route.port, "upstream": origin.to_string() }))
-        });
-        let mut routes: Vec<_> = flag_routes.chain(from_file("routes")).collect();
-        let flag_namespaces = sources
-            .flags
-            .discover
-            .iter()
-            .map(|entry| json!({ "namespace": entry.namespace }));
-        let mut discover: Vec<_> = flag_namespaces.chain(from_file("discover")).collect();
-
-        let mut files = BTreeMap::new();
-        for (entry, route) in routes.iter_mut().zip(&config.routes) {
-            embed(entry, route.registry.tls.as_ref(), &mut files)?;
-            if let Some(realm) = &route.realm {
-                embed(&mut entry["realm"], realm.tls.as_ref(), &mut files)?;
-            }
+    let mut routes = Vec::new();
+    for route in &sources.flags.routes {
+        if let Location::Url(origin) = &route.registry.location {
+            routes.push(json!({ "port": route.port, "upstream": origin.to_string() }));
         }
-        for (entry, parsed) in discover.iter_mut().zip(&config.discover) {
-            embed(entry, parsed.tls.as_ref(), &mut files)?;
-        }
-        let yaml = serde_saphyr::to_string(&json!({ "routes": routes, "discover": discover }))
-            .map_err(|error| invalid(&error))?;
-        files.insert("config.yaml".into(), yaml);
-        Ok(Self { config, files })
+    }
+    let flag_namespaces = sources.flags.discover.iter();
+    let mut discover: Vec<_> = flag_namespaces
+        .map(|entry| json!({ "namespace": entry.namespace }))
+        .collect();
+    for lists in config::parse_yaml::<Lists>(Path::new("--config"), &text::decode(&content))? {
+        routes.extend(lists.routes.into_iter().flatten());
+        discover.extend(lists.discover.into_iter().flatten());
     }
 
-    pub fn has_direct(&self) -> bool {
-        let routes = self.config.routes.iter().map(|route| &route.policy);
-        routes
-            .chain(self.config.discover.iter().map(|entry| &entry.policy))
-            .any(|policy| policy.mode == Mode::Direct)
+    for (entry, route) in routes.iter_mut().zip(&config.routes) {
+        embed(entry, route.registry.tls.as_ref(), values)?;
+        if let Some(realm) = &route.realm {
+            embed(&mut entry["realm"], realm.tls.as_ref(), values)?;
+        }
     }
+    for (entry, parsed) in discover.iter_mut().zip(&config.discover) {
+        embed(entry, parsed.tls.as_ref(), values)?;
+    }
+    append(values, "routes", routes);
+    append(values, "discover", discover);
+    config_of(values)
 }
 
-/// Writes an entry's `tls`, with its CA as one of `files`. Only certificates are copied: a key that
-/// shares their file stays behind.
+/// Makes sure that a namespace is discovered, and returns all routes.
+pub fn add_discovery(namespace: &str, values: &mut Values) -> Result<Config, ConfigError> {
+    let discovered = config_of(values)?.discover;
+    if !discovered.iter().any(|entry| entry.namespace == namespace) {
+        append(values, "discover", vec![json!({ "namespace": namespace })]);
+    }
+    config_of(values)
+}
+
+fn append(values: &mut Values, list: &str, more: Vec<Value>) {
+    let given = values.get(list).as_array().cloned().unwrap_or_default();
+    values.set(list, [given, more].concat());
+}
+
+fn config_of(values: &Values) -> Result<Config, ConfigError> {
+    let file = json!({ "routes": values.get("routes"), "discover": values.get("discover") });
+    let sources = Sources {
+        file: Some("the routes".into()),
+        ..Sources::default()
+    };
+    sources.combine(file.to_string().as_bytes())
+}
+
+/// Writes an entry's `tls`, with its files beside the config file. Only what is needed is copied,
+/// so a key that shares a file with a CA never reaches the ConfigMap.
 fn embed(
     entry: &mut Value,
     tls: Option<&TlsSettings>,
-    files: &mut BTreeMap<String, String>,
+    values: &mut Values,
 ) -> Result<(), ConfigError> {
     let Some(tls) = tls else { return Ok(()) };
-    entry["tls"] = json!({});
+    let mut keys = json!({});
     if let Some(name) = &tls.server_name {
-        entry["tls"]["serverName"] = name.as_str().into();
+        keys["serverName"] = name.as_str().into();
     }
-    if let Some(path) = &tls.files.ca {
-        let bundle =
-            read_bundle(path).map_err(|problem| ConfigError::new(path.display(), problem))?;
-        let name = files
-            .iter()
-            .find(|(_, known)| **known == bundle)
-            .map_or_else(
-                || format!("ca-{}.crt", files.len() + 1),
-                |(name, _)| name.clone(),
-            );
-        entry["tls"]["caFile"] = name.as_str().into();
-        files.insert(name, bundle);
+    if let Some(ca) = &tls.files.ca {
+        keys["caFile"] = add_file(values, "files", "ca-N.crt", &read(ca, certificates)?).into();
     }
+    if let Some((certificate, key)) = &tls.files.identity {
+        keys["certFile"] = add_file(
+            values,
+            "secretFiles",
+            "tls-N.crt",
+            &read(certificate, certificates)?,
+        )
+        .into();
+        keys["keyFile"] =
+            add_file(values, "secretFiles", "tls-N.key", &read(key, private_key)?).into();
+    }
+    entry["tls"] = keys;
     Ok(())
 }
 
-fn read_bundle(path: &Path) -> Result<String, String> {
-    let content =
-        text::read_limited(path, 1 << 20).map_err(|error| format!("cannot read it: {error}"))?;
-    Ok(pem::certificates(&content)
-        .map_err(|error| Problem::from(error).to_string())?
+/// Puts `content` among the chart's `trust.<list>`, unless it is there. Returns its name.
+fn add_file(values: &mut Values, list: &str, pattern: &str, content: &str) -> String {
+    let files = values
+        .get(&format!("trust.{list}"))
+        .as_object()
+        .cloned()
+        .unwrap_or_default();
+    let names = (1..=files.len() + 1).map(|number| pattern.replace('N', &number.to_string()));
+    let mut names = names.filter(|name| files.get(name).is_none_or(|known| known == content));
+    let name = names.next().unwrap_or_default();
+    values.merge(json!({ "trust": { list: { &name: content } } }));
+    name
+}
+
+fn read(path: &Path, to_pem: fn(&[u8]) -> Result<String, PemError>) -> Result<String, ConfigError> {
+    let content = text::read_limited(path, MAX_FILE_SIZE)
+        .map_err(|error| ConfigError::new(path.display(), format!("cannot read it: {error}")))?;
+    to_pem(&content).map_err(|error| ConfigError::new(path.display(), Problem::from(error)))
+}
+
+fn certificates(file: &[u8]) -> Result<String, PemError> {
+    Ok(pem::certificates(file)?
         .iter()
         .map(|der| pem::encode(der))
         .collect())
+}
+
+fn private_key(file: &[u8]) -> Result<String, PemError> {
+    let key = pem::private_key(file)?;
+    let label = match key {
+        PrivateKeyDer::Pkcs1(_) => "RSA PRIVATE KEY",
+        PrivateKeyDer::Sec1(_) => "EC PRIVATE KEY",
+        _ => "PRIVATE KEY",
+    };
+    Ok(pem::encode_as(label, key.secret_der()))
 }
 
 #[cfg(test)]
@@ -128,35 +154,43 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_config_file_travels_with_its_ca_and_without_a_key() {
-        let (folder, pair) = (
-            tempfile::tempdir().unwrap(),
-            rcgen::generate_simple_self_signed(["a".into()]).unwrap(),
-        );
-        let yaml = "routes: [{port: '1', upstream: 'https://a', allowPush: yes, tls: {caFile: both.pem}}]\ndiscover:\n- namespace: b\n  tls:\n";
+    fn a_config_file_travels_with_its_files_and_a_key_only_in_the_secret() {
+        let folder = tempfile::tempdir().unwrap();
+        let pair = rcgen::generate_simple_self_signed(["a".into()]).unwrap();
+        let (certificate, key) = (pair.cert.pem(), pair.signing_key.serialize_pem());
         std::fs::write(
             folder.path().join("both.pem"),
-            pair.signing_key.serialize_pem() + &pair.cert.pem(),
+            format!("{key}{certificate}"),
         )
         .unwrap();
+        let yaml = "routes:\n- {port: '1', upstream: 'https://a', allowPush: yes, tls: {caFile: both.pem}}\n\
+                    - {port: 2, upstream: 'https://a', tls: {caFile: both.pem, certFile: both.pem, keyFile: both.pem}}\n\
+                    discover:\n- namespace: b\n  tls:\n";
         std::fs::write(folder.path().join("c.yaml"), yaml).unwrap();
-        let Routes { files, .. } = Routes::read(&Sources {
+        let sources = Sources {
             file: Some(folder.path().join("c.yaml")),
             ..Sources::default()
-        })
-        .unwrap();
+        };
+        let mut values = Values::default();
+        values.set("discover", json!([{ "namespace": "from-values" }]));
+        let config = add_routes(&sources, &mut values).unwrap();
 
-        assert_eq!(files["ca-1.crt"], pair.cert.pem());
-        let config = Sources::default()
-            .combine(files["config.yaml"].as_bytes())
-            .unwrap();
+        assert_eq!(
+            values.get("trust.files"),
+            &json!({ "ca-1.crt": certificate })
+        );
+        assert_eq!(
+            values.get("trust.secretFiles"),
+            &json!({ "tls-1.crt": certificate, "tls-1.key": key })
+        );
         let ca_files: Vec<_> = config
             .tls_settings()
             .map(|(_, tls)| tls.files.ca.clone())
             .collect();
         assert_eq!(
-            (ca_files, config.routes[0].policy.allow_push),
-            (vec![Some("ca-1.crt".into()), None], true)
+            ca_files,
+            [Some("ca-1.crt".into()), Some("ca-1.crt".into()), None]
         );
+        assert!(config.routes[0].policy.allow_push && config.discover.len() == 2);
     }
 }

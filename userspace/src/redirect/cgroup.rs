@@ -33,9 +33,8 @@ impl Placement {
                 .map(Self::Given);
         }
         let Some(root) = root() else {
-            bail!(Problem::new(
-                "no cgroup2 file system is mounted",
-                format!("{MOUNT_REMEDY}, or on a host with cgroup v1 alone use --redirect bind"),
+            bail!(no_hierarchy(
+                &fs::read_to_string("/proc/self/mountinfo").unwrap_or_default()
             ));
         };
         refuse_pods_own(&root)?;
@@ -65,6 +64,19 @@ impl Placement {
             Self::TopLevel(root) => !holds(root, std::process::id()),
             Self::Root(_) => true,
         }
+    }
+}
+
+/// Why there is no cgroup v2 among these mounts.
+fn no_hierarchy(mountinfo: &str) -> Problem {
+    if mountinfo.contains(" - cgroup ") {
+        Problem::new(
+            "no cgroup2 file system is mounted, as this node has cgroup v1 alone",
+            "boot it with systemd.unified_cgroup_hierarchy=1, which on OpenShift is `cgroupMode: v2` \
+             in nodes.config/cluster. Except under OVN, --redirect bind works too",
+        )
+    } else {
+        Problem::new("no cgroup2 file system is mounted", MOUNT_REMEDY)
     }
 }
 
@@ -147,6 +159,16 @@ fn mounts_by_height(mountinfo: &str) -> Vec<PathBuf> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_node_with_cgroup_v1_alone_is_told_what_to_do() {
+        let remedy = |mountinfo| no_hierarchy(mountinfo).remedy.unwrap();
+        assert!(
+            remedy("1 0 0:1 / /sys/fs/cgroup/cpu ro - cgroup cgroup rw,cpu")
+                .contains("cgroupMode: v2")
+        );
+        assert_eq!(remedy("1 0 0:1 / / ro - ext4 /dev/a rw"), MOUNT_REMEDY);
+    }
 
     #[test]
     fn the_nodes_hierarchy_is_preferred_to_the_pods() {

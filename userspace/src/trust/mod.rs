@@ -18,7 +18,7 @@ use std::{
 };
 
 pub use certificate::Certificate;
-pub use crypto::provider;
+pub use crypto::{install_for_libraries, provider};
 use material::{Bundle, Identity, SystemRoots};
 use parking_lot::RwLock;
 use rustls::{ClientConfig, RootCertStore, sign::SingleCertAndKey};

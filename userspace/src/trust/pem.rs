@@ -116,9 +116,13 @@ pub fn private_key(file: &[u8]) -> Result<PrivateKeyDer<'static>, PemError> {
 
 /// A certificate in PEM.
 pub fn encode(der: &[u8]) -> String {
+    encode_as("CERTIFICATE", der)
+}
+
+pub fn encode_as(label: &str, der: &[u8]) -> String {
     let lines: Vec<String> = der.chunks(48).map(|chunk| BASE64.encode(chunk)).collect();
     format!(
-        "-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n",
+        "-----BEGIN {label}-----\n{}\n-----END {label}-----\n",
         lines.join("\n")
     )
 }

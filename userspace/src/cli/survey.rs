@@ -1,0 +1,182 @@
+//! `towline status --cluster`.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::paint::{self, Colour, Output, print};
+use crate::{
+    install::{
+        self, Connection,
+        survey::{Answer, Question, Survey},
+    },
+    problem::Problem,
+    status::{Health, RouteStatus, Status},
+    text::one_line,
+};
+
+#[derive(Serialize)]
+struct ClusterStatus {
+    nodes: Vec<NodeStatus>,
+    /// What is wrong beyond towline's own pods.
+    problems: Vec<String>,
+    warnings: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct NodeStatus {
+    name: String,
+    pod: Option<String>,
+    status: Option<Status>,
+    /// Why there is no status.
+    problem: Option<String>,
+}
+
+pub async fn show(connection: &Connection, output: Output) -> anyhow::Result<bool> {
+    let survey = Survey::begin(connection).await?;
+    let findings = survey.findings().await?;
+    let messages = |list: &[Problem]| {
+        list.iter()
+            .map(|one| one_line(&one.to_string()))
+            .collect::<Vec<_>>()
+    };
+    let problems = messages(&findings.problems);
+    let warnings = messages(&findings.warnings);
+    // These come first, since a node that has just died keeps the rest waiting.
+    if output == Output::Text {
+        for problem in &problems {
+            print(format_args!("{} {problem}", Colour::Red.paint("problem:")));
+        }
+        for warning in &warnings {
+            print(format_args!(
+                "{} {warning}",
+                Colour::Yellow.paint("warning:")
+            ));
+        }
+    }
+
+    let answers = survey.ask_nodes(Question::Status).await;
+    let nodes: Vec<_> = answers.into_iter().map(NodeStatus::from).collect();
+    let is_well = problems.is_empty() && !nodes.is_empty() && nodes.iter().all(NodeStatus::is_well);
+    match output {
+        Output::Text => describe(&nodes),
+        Output::Json => paint::print_json(&ClusterStatus {
+            nodes,
+            problems,
+            warnings,
+        }),
+    }
+    Ok(is_well)
+}
+
+fn describe(nodes: &[NodeStatus]) {
+    let heading = [
+        "NODE",
+        "STATE",
+        "VERSION",
+        "REDIRECT",
+        "ROUTES",
+        "IN FLIGHT",
+        "SENT",
+        "POD",
+    ];
+    print(paint::table(heading, nodes.iter().map(NodeStatus::row)));
+    let mut nodes_by_note: BTreeMap<String, Vec<&str>> = BTreeMap::new();
+    for node in nodes {
+        for note in node.notes() {
+            nodes_by_note.entry(note).or_default().push(&node.name);
+        }
+    }
+    if !nodes_by_note.is_empty() {
+        print("");
+    }
+    for (note, names) in nodes_by_note {
+        print(one_line(&format!("{}: {note}", install::enumerate(names))));
+    }
+}
+
+impl From<Answer<Status>> for NodeStatus {
+    fn from(Answer { node, pod, outcome }: Answer<Status>) -> Self {
+        Self {
+            name: node,
+            pod,
+            problem: outcome.as_ref().err().map(ToString::to_string),
+            status: outcome.ok(),
+        }
+    }
+}
+
+fn failing(status: &Status) -> impl Iterator<Item = &RouteStatus> {
+    status
+        .routes
+        .iter()
+        .filter(|route| route.health == Health::Failing)
+}
+
+impl NodeStatus {
+    fn is_well(&self) -> bool {
+        self.status
+            .as_ref()
+            .is_some_and(|status| status.ready && failing(status).count() == 0)
+    }
+
+    fn notes(&self) -> Vec<String> {
+        let Some(status) = &self.status else {
+            return self.problem.iter().cloned().collect();
+        };
+        let waits = status
+            .waiting_for
+            .iter()
+            .map(|reason| format!("waiting for {reason}"));
+        let errors = failing(status).map(|route| {
+            let message = route
+                .last_error
+                .as_ref()
+                .map(|error| error.message.as_str());
+            format!(
+                "route {}: {}",
+                route.port,
+                message.unwrap_or("it has no ready endpoints")
+            )
+        });
+        waits.chain(status.warnings.clone()).chain(errors).collect()
+    }
+
+    fn row(&self) -> [(Colour, String); 8] {
+        let cell = |text: fn(&Status) -> String| {
+            (
+                Colour::Plain,
+                self.status.as_ref().map_or_else(|| "-".into(), text),
+            )
+        };
+        let state = match &self.status {
+            Some(_) if self.is_well() => (Colour::Green, "ready"),
+            Some(status) if status.ready => (Colour::Red, "failing"),
+            Some(_) => (Colour::Red, "not ready"),
+            None => (Colour::Red, "no answer"),
+        };
+        [
+            (Colour::Plain, self.name.clone()),
+            (state.0, state.1.into()),
+            cell(|status| status.version.clone()),
+            cell(|status| status.redirect.clone()),
+            cell(|status| match failing(status).count() {
+                0 => status.routes.len().to_string(),
+                count => format!("{} ({count} failing)", status.routes.len()),
+            }),
+            cell(|status| {
+                status
+                    .routes
+                    .iter()
+                    .map(|route| route.in_flight)
+                    .sum::<i64>()
+                    .to_string()
+            }),
+            cell(|status| paint::bytes(status.routes.iter().map(|route| route.bytes).sum())),
+            (
+                Colour::Plain,
+                self.pod.clone().unwrap_or_else(|| "-".into()),
+            ),
+        ]
+    }
+}

@@ -1,0 +1,85 @@
+//! Puts the reports of many nodes together.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::step::{Step, Verdict};
+use crate::problem::Problem;
+
+/// What `towline doctor --output json` prints.
+#[derive(Deserialize, Serialize)]
+pub struct Report {
+    pub ok: bool,
+    pub steps: Vec<Step>,
+}
+
+/// A warning or a failure, with the nodes that report it. One without nodes is about the cluster.
+#[derive(Serialize)]
+pub struct Finding {
+    #[serde(flatten)]
+    pub step: Step,
+    pub nodes: Vec<String>,
+}
+
+impl Finding {
+    pub fn of_cluster(verdict: Verdict, problem: Problem) -> Self {
+        Self {
+            step: Step::new(verdict, "cluster", problem),
+            nodes: Vec::new(),
+        }
+    }
+}
+
+/// Equal findings become one. Failures come first.
+pub fn group(reports: impl Iterator<Item = (String, Result<Report, Problem>)>) -> Vec<Finding> {
+    let mut nodes_by_step: BTreeMap<Step, Vec<String>> = BTreeMap::new();
+    for (node, report) in reports {
+        let steps = match report {
+            Ok(report) => report.steps,
+            Err(problem) => vec![Step::new(Verdict::Fail, "node", problem)],
+        };
+        for step in steps.into_iter().filter(|step| step.verdict != Verdict::Ok) {
+            nodes_by_step.entry(step).or_default().push(node.clone());
+        }
+    }
+    let mut findings: Vec<_> = nodes_by_step
+        .into_iter()
+        .map(|(step, nodes)| Finding { step, nodes })
+        .collect();
+    findings.sort_by_key(|finding| finding.step.verdict != Verdict::Fail);
+    findings
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn equal_findings_are_one_and_failures_come_first() {
+        let report = |cause: &str| {
+            let steps = vec![
+                Step::ok("kernel", cause),
+                Step::warn("hook", "odd", "look"),
+                Step::fail("TCP", cause, "mend"),
+            ];
+            Ok(Report { ok: false, steps })
+        };
+        let reports = [
+            ("a", report("x")),
+            ("b", report("y")),
+            ("c", report("x")),
+            ("d", Err(Problem::caused_by("down"))),
+        ];
+        let findings = group(
+            reports
+                .into_iter()
+                .map(|(node, report)| (node.into(), report)),
+        );
+        let lines: Vec<_> = findings
+            .iter()
+            .map(|found| format!("{} {}", found.step.detail, found.nodes.concat()))
+            .collect();
+        assert_eq!(lines, ["x ac", "y b", "down d", "odd abc"]);
+    }
+}

@@ -1,0 +1,123 @@
+//! `towline install`, step by step.
+
+use anyhow::Result;
+use kube::{ResourceExt, api::DynamicObject};
+
+use super::{
+    borrow::is_pinned,
+    cluster::{Cluster, Connection, erase},
+    manifests::{Design, Manifests, Planned},
+    options::Options,
+    output::say,
+    plan::Site,
+    pods, preflight, pull_proof, remove,
+    rollout::Rollout,
+    survey,
+};
+
+/// What would be applied, as YAML. With `offline`, or no cluster to ask, nothing is detected.
+pub async fn dry_run(connection: &Connection, options: &Options, offline: bool) -> Result<String> {
+    let mut site = Site::default();
+    if !offline {
+        match Cluster::connect(connection).await {
+            Ok(cluster) => site = Site::inspect(&cluster).await?,
+            Err(error) => say(format_args!(
+                "note: not detecting the platform or its images: {error:#}"
+            )),
+        }
+    }
+    to_yaml(&Manifests::build(&site.design(connection.namespace(), options)?)?.all())
+}
+
+pub fn to_yaml(objects: &[DynamicObject]) -> Result<String> {
+    let document = |object| Ok(format!("---\n{}", serde_saphyr::to_string(object)?));
+    objects.iter().map(document).collect()
+}
+
+pub async fn install(connection: &Connection, options: &Options) -> Result<()> {
+    let cluster = Cluster::connect(connection).await?;
+    let site = Site::inspect(&cluster).await?;
+    let mut design = site.design(&cluster.namespace, options)?;
+    let manifests = Manifests::build(&design)?;
+    let before = preflight::permissions(&cluster, &manifests.all()).await?;
+
+    let foundation = manifests.foundation.clone();
+    let manifests = match try_out(&cluster, &site, options, &mut design, manifests).await {
+        Ok(manifests) => manifests,
+        Err(refusal) => {
+            remove::undo(&cluster, &foundation, &before).await;
+            return Err(refusal);
+        }
+    };
+    cluster.apply_all(&manifests.support).await?;
+    let nodes = roll_out(&cluster, &site, &manifests, options).await?;
+    remove::prune(&cluster, &manifests.all()).await?;
+
+    say(format_args!(
+        "towline is ready on {nodes} {}.",
+        if nodes == 1 { "node" } else { "nodes" }
+    ));
+    survey::report_warnings(&cluster).await;
+    if options.is_for_zarf {
+        say("Next: zarf init. After that, `towline preload` lets its registry move between nodes.");
+    }
+    Ok(())
+}
+
+/// Applies only what a pod needs in order to be admitted, and finds out whether one could start.
+async fn try_out(
+    cluster: &Cluster,
+    site: &Site,
+    options: &Options,
+    design: &mut Design,
+    manifests: Manifests,
+) -> Result<Manifests> {
+    cluster.apply_all(&manifests.foundation).await?;
+    let mut always_pulls = false;
+    for Planned { set, .. } in &manifests.daemon_sets {
+        always_pulls |= preflight::always_pulls(&preflight::admission(cluster, set).await?);
+    }
+    if !always_pulls {
+        return Ok(manifests);
+    }
+    say("Pods here pull their image at every start, as under AlwaysPullImages.");
+    // The DaemonSet then says what its pods do, and so shows that this has been tried.
+    design.values.set("image.pullPolicy", "Always");
+    site.borrow(design, options)?;
+    let manifests = Manifests::build(design)?;
+    let routing = site.facts.routing(&options.config);
+    pull_proof::prove(cluster, &manifests.daemon_sets, &site.facts.nodes, routing).await?;
+    say("Every node can pull it. They have to whenever towline starts, so keep that registry up.");
+    Ok(manifests)
+}
+
+/// Returns on how many nodes towline is ready.
+async fn roll_out(
+    cluster: &Cluster,
+    site: &Site,
+    manifests: &Manifests,
+    options: &Options,
+) -> Result<usize> {
+    let mut rollout = Rollout::new(cluster, options.timeout, pods::fault);
+    let apply = async |sets: &[&Planned]| {
+        let objects: Vec<_> = sets.iter().map(|planned| erase(&planned.set)).collect();
+        cluster.apply_all(&objects).await
+    };
+    let all: Vec<&Planned> = manifests.daemon_sets.iter().collect();
+
+    // A node that moves to another DaemonSet keeps its old pod until the new one is ready.
+    let installed = site.facts.installed_in(&cluster.namespace);
+    let gains_nodes = |planned: &&Planned| {
+        let is_new = !installed
+            .iter()
+            .any(|old| old.name_any() == planned.set.name_any());
+        is_new || !is_pinned(&planned.set)
+    };
+    let first: Vec<&Planned> = all.iter().copied().filter(gains_nodes).collect();
+    if first.len() < all.len() {
+        apply(&first).await?;
+        rollout.await_settled(&first).await?;
+    }
+    apply(&all).await?;
+    rollout.await_ready(&all).await
+}

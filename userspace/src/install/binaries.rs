@@ -1,0 +1,170 @@
+//! The static builds that `cargo xtask dist` makes: the program, with its launcher appended.
+
+use std::{
+    collections::BTreeSet,
+    fs,
+    path::{Path, PathBuf},
+};
+
+use k8s_openapi::api::core::v1::Node;
+use kube::ResourceExt;
+use object::{
+    Endianness,
+    elf::{self, FileHeader64},
+    read::elf::{FileHeader, ProgramHeader},
+};
+
+use super::nodes;
+use crate::config::ConfigError;
+
+/// `cargo xtask dist` appends the launcher, its length in eight little-endian bytes, and this.
+const LAUNCHER_MARK: &[u8] = b"towline-launcher";
+
+const REMEDY: &str = "pass --binary with a static build from `cargo xtask dist`";
+
+pub struct Binary {
+    /// As Kubernetes calls it.
+    pub architecture: &'static str,
+    pub program: Vec<u8>,
+    pub launcher: Vec<u8>,
+}
+
+impl Binary {
+    /// One for each architecture among the nodes, from those `given` or else this very program.
+    pub fn for_nodes(given: &[PathBuf], nodes: &[Node]) -> Result<Vec<Self>, ConfigError> {
+        let read = |path: &PathBuf| Self::read(path, &path.display().to_string());
+        let mut binaries = given.iter().map(read).collect::<Result<Vec<_>, _>>()?;
+        match Self::read(Path::new("/proc/self/exe"), "this binary") {
+            Ok(own) => binaries.push(own),
+            Err(error) if binaries.is_empty() => return Err(error),
+            Err(_) => {}
+        }
+        for node in nodes {
+            if let Some(needed) = nodes::architecture(node)
+                && !binaries.iter().any(|binary| binary.architecture == needed)
+            {
+                let cause = format!("the node {} is {needed}", node.name_any());
+                let remedy = format!("{REMEDY} for that architecture, which its --target makes");
+                return Err(ConfigError::new(cause, remedy));
+            }
+        }
+        let mut needed: BTreeSet<&str> = nodes.iter().filter_map(nodes::architecture).collect();
+        if needed.is_empty() {
+            binaries.truncate(1);
+        } else {
+            binaries.retain(|binary| needed.remove(binary.architecture));
+        }
+        Ok(binaries)
+    }
+
+    fn read(path: &Path, name: &str) -> Result<Self, ConfigError> {
+        let unfit = |problem: &str| ConfigError::new(name, format!("it {problem}; {REMEDY}"));
+        let file = fs::read(path).map_err(|error| unfit(&format!("cannot be read ({error})")))?;
+        let architecture = static_architecture(&file).map_err(unfit)?;
+        let (program, launcher) = split(&file).ok_or_else(|| unfit("carries no launcher"))?;
+        Ok(Self {
+            architecture,
+            program: program.into(),
+            launcher: launcher.into(),
+        })
+    }
+}
+
+/// The program and its launcher.
+fn split(file: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (rest, length) = file.strip_suffix(LAUNCHER_MARK)?.split_last_chunk()?;
+    let length = u64::from_le_bytes(*length).try_into().ok()?;
+    rest.split_at_checked(rest.len().checked_sub(length)?)
+}
+
+fn static_architecture(file: &[u8]) -> Result<&'static str, &'static str> {
+    const UNKNOWN: &str = "is not a 64-bit Linux program";
+    let header = FileHeader64::<Endianness>::parse(file).map_err(|_| UNKNOWN)?;
+    let endian = header.endian().map_err(|_| UNKNOWN)?;
+    let segments = header.program_headers(endian, file).map_err(|_| UNKNOWN)?;
+    if segments
+        .iter()
+        .any(|segment| segment.p_type(endian) == elf::PT_INTERP)
+    {
+        return Err("is linked dynamically, and a borrowed image has no C library");
+    }
+    match header.e_machine(endian) {
+        elf::EM_X86_64 => Ok("amd64"),
+        elf::EM_AARCH64 => Ok("arm64"),
+        elf::EM_PPC64 => Ok("ppc64le"),
+        elf::EM_S390 => Ok("s390x"),
+        elf::EM_RISCV => Ok("riscv64"),
+        _ => Err(UNKNOWN),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn build(machine: u8) -> Vec<u8> {
+        let mut file = [
+            &b"\x7fELF\x02\x01\x01"[..],
+            &[0; 57],
+            b"L",
+            &1_u64.to_le_bytes(),
+            LAUNCHER_MARK,
+        ]
+        .concat();
+        file[18] = machine;
+        file
+    }
+
+    /// The architectures chosen from these files for such nodes, or why there are none.
+    fn choose(files: &[&[u8]], architectures: &[&str]) -> String {
+        let folder = tempfile::tempdir().unwrap();
+        let write = |(number, content): (usize, &&[u8])| {
+            let path = folder.path().join(number.to_string());
+            fs::write(&path, content).unwrap();
+            path
+        };
+        let paths: Vec<_> = files.iter().enumerate().map(write).collect();
+        let node = |name| {
+            serde_json::from_value(json!({ "status": { "nodeInfo": { "architecture": name } } }))
+                .unwrap()
+        };
+        match Binary::for_nodes(&paths, &architectures.iter().map(node).collect::<Vec<_>>()) {
+            Ok(chosen) => {
+                assert!(
+                    chosen
+                        .iter()
+                        .all(|binary| binary.launcher == b"L" && binary.program.len() == 64)
+                );
+                chosen
+                    .iter()
+                    .map(|binary| binary.architecture)
+                    .collect::<Vec<_>>()
+                    .join(" ")
+            }
+            Err(error) => error.to_string(),
+        }
+    }
+
+    #[test]
+    fn each_architecture_among_the_nodes_gets_one_binary() {
+        let (amd64, arm64) = (build(62), build(183));
+        assert_eq!(
+            choose(&[&amd64, &arm64, &amd64], &["arm64", "amd64", "arm64"]),
+            "amd64 arm64"
+        );
+        assert_eq!(choose(&[&amd64, &arm64], &["arm64", ""]), "arm64");
+        assert_eq!(choose(&[&arm64, &amd64], &[]), "arm64");
+        assert!(choose(&[&arm64], &["amd64"]).contains("is amd64"));
+    }
+
+    #[test]
+    fn only_a_whole_static_program_is_taken() {
+        let whole = build(183);
+        for length in 0..whole.len() {
+            assert!(choose(&[&whole[..length]], &["arm64"]).contains("--binary"));
+        }
+        assert!(choose(&[&fs::read("/bin/sh").unwrap()], &[]).contains("linked dynamically"));
+    }
+}

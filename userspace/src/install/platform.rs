@@ -1,0 +1,224 @@
+//! What particular distributions and runtimes need, as values for the chart.
+
+use anyhow::{Result, bail};
+use k8s_openapi::api::core::v1::Node;
+use serde::Deserialize;
+
+use super::{
+    chart::Values,
+    cluster::{ApiError, Cluster, Id, kind},
+    nodes::{self, kubelet_version, runtime_version},
+};
+use crate::{config::Config, problem::Problem};
+
+const ZARF_REGISTRY: &str = "127.0.0.1:31999";
+
+/// What the API server tells of the distribution. The nodes tell the rest.
+#[derive(Default)]
+pub struct Platform {
+    api_groups: Vec<String>,
+    /// From OpenShift's cluster-wide settings.
+    allowed_registries: Vec<String>,
+    has_cgroup_v1: bool,
+}
+
+/// The parts that matter of OpenShift's `Image` and `Node` settings.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct OpenShiftSpec {
+    registry_sources: RegistrySources,
+    cgroup_mode: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct RegistrySources {
+    allowed_registries: Vec<String>,
+}
+
+impl Platform {
+    pub async fn detect(cluster: &Cluster) -> Result<Self, ApiError> {
+        let groups = cluster.client.list_api_groups().await?.groups;
+        let mut platform = Self {
+            api_groups: groups.into_iter().map(|group| group.name).collect(),
+            ..Self::default()
+        };
+        if platform.has_group("config.openshift.io") {
+            let images = openshift_settings(cluster, "Image").await?;
+            platform.allowed_registries = images.registry_sources.allowed_registries;
+            platform.has_cgroup_v1 = openshift_settings(cluster, "Node").await?.cgroup_mode == "v1";
+        }
+        Ok(platform)
+    }
+
+    fn has_group(&self, name: &str) -> bool {
+        self.api_groups.iter().any(|group| group == name)
+    }
+
+    pub fn is_openshift(&self) -> bool {
+        self.has_group("security.openshift.io")
+    }
+
+    /// Sets the values that this cluster needs, except where the administrator has set them.
+    /// Returns what to say about that.
+    pub fn adapt(&self, nodes: &[Node], values: &mut Values) -> Result<Vec<String>> {
+        let mut remarks = Vec::new();
+        let uses_ebpf = values.get("redirect") != "bind";
+        if self.has_cgroup_v1 && uses_ebpf {
+            bail!(Problem::new(
+                "this OpenShift cluster's nodes have cgroup v1 alone, to which eBPF cannot attach, \
+                 and binding cannot work under OVN",
+                "move them to v2, which reboots each: oc patch nodes.config/cluster --type merge \
+                 --patch '{\"spec\":{\"cgroupMode\":\"v2\"}}'",
+            ));
+        }
+        if self.is_openshift() && values.suggest("openshift.enabled", true) {
+            remarks.push(if self.has_group("config.openshift.io") {
+                "Found OpenShift: adding the SecurityContextConstraints `towline`, and the cluster's CA bundle.".into()
+            } else {
+                values.suggest("openshift.trustedCA", false);
+                "Found MicroShift: adding the SecurityContextConstraints `towline`.".into()
+            });
+        }
+        let runs_cri_o = nodes
+            .iter()
+            .any(|node| runtime_version(node, "cri-o").is_some());
+        if runs_cri_o && values.suggest("nodeTrust.dir", "/etc/containers/certs.d") {
+            remarks.push("CRI-O wants TLS on loopback.".into());
+        }
+        if uses_ebpf
+            && let Some(names) = nodes::those(nodes, default_seccomp_denies_bpf)
+            && values.suggest("seccompProfile.type", "Unconfined")
+        {
+            remarks.push(format!(
+                "The runtime's default seccomp profile denies bpf() on {names}, so towline's pods \
+                 run with seccomp Unconfined. Install again once all nodes have CRI-O 1.31 or \
+                 containerd 1.6.9."
+            ));
+        }
+        let is_named = |name| {
+            nodes
+                .iter()
+                .any(|node| kubelet_version(node).contains(name))
+        };
+        if uses_ebpf
+            && (is_named("+k3s") || is_named("+rke2"))
+            && values.suggest("seLinuxType", "spc_t")
+        {
+            remarks.push("Found k3s or RKE2: using the SELinux type spc_t, which bpf() needs where SELinux enforces.".into());
+        }
+        if is_named("-gke.")
+            && values.get("priorityClassName") != ""
+            && values.suggest("priorityQuota", true)
+        {
+            remarks.push(
+                "Found GKE: adding the ResourceQuota that towline's priority class needs there."
+                    .into(),
+            );
+        }
+        let wants_policy = values.get("networkPolicy.enabled") == true;
+        if wants_policy
+            && self.has_group("cilium.io")
+            && values.suggest("networkPolicy.cilium", true)
+        {
+            remarks.push(
+                "Found Cilium, where no address range matches a node: using a CiliumNetworkPolicy."
+                    .into(),
+            );
+        }
+        Ok(remarks)
+    }
+
+    /// What OpenShift's administrator has to do that install does not.
+    pub fn advise(&self, config: &Config, is_for_zarf: bool, values: &Values) -> Vec<String> {
+        let mut remarks = Vec::new();
+        if self.is_openshift() && is_for_zarf && values.get("openshift.zarfGrant") != true {
+            remarks.push("Zarf's own pods have fixed user ids, which OpenShift rejects. Pass --grant-zarf-scc, or run:".into());
+            remarks.push(
+                "  oc adm policy add-scc-to-group nonroot-v2 system:serviceaccounts:zarf".into(),
+            );
+        }
+        let allowed = &self.allowed_registries;
+        if allowed.is_empty() {
+            return remarks;
+        }
+        let mut blocked: Vec<_> = config
+            .routes
+            .iter()
+            .map(|route| format!("127.0.0.1:{}", route.port))
+            .collect();
+        blocked.extend(is_for_zarf.then(|| ZARF_REGISTRY.to_owned()));
+        blocked.retain(|address| !allowed.contains(address));
+        let may_be_injector =
+            |address: &String| address.starts_with("127.0.0.1:") && address != ZARF_REGISTRY;
+        if is_for_zarf && !allowed.iter().any(may_be_injector) {
+            blocked.push("the injector's port, which `zarf init --injector-port` fixes".into());
+        }
+        if !blocked.is_empty() {
+            remarks.push(format!(
+                "warning: allowedRegistries in image.config.openshift.io/cluster would block pulls; add {}",
+                blocked.join(" and ")
+            ));
+        }
+        remarks
+    }
+}
+
+async fn openshift_settings(cluster: &Cluster, name: &str) -> Result<OpenShiftSpec, ApiError> {
+    let id = Id {
+        kind: kind("config.openshift.io/v1", name),
+        namespace: None,
+        name: "cluster".into(),
+    };
+    let object = cluster.get_any(&id).await?;
+    let spec =
+        object.and_then(|mut object| serde_json::from_value(object.data["spec"].take()).ok());
+    Ok(spec.unwrap_or_default())
+}
+
+/// These allow `bpf()` only to a container with `CAP_SYS_ADMIN`.
+fn default_seccomp_denies_bpf(node: &Node) -> bool {
+    let is_before = |runtime, first: &[u32]| {
+        runtime_version(node, runtime).is_some_and(|version| *version < *first)
+    };
+    is_before("cri-o", &[1, 31]) || is_before("containerd", &[1, 6, 9])
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_runtimes_that_deny_bpf_lose_their_seccomp_profile() {
+        for (runtime, redirect, expected) in [
+            (
+                "cri-o://1.27.1-8.1.rhaos4.14.git3fecb83.el9",
+                "auto",
+                "Unconfined",
+            ),
+            ("cri-o://1.30.14", "auto", "Unconfined"),
+            ("cri-o://1.30.14", "bind", "RuntimeDefault"),
+            ("cri-o://1.31.0", "auto", "RuntimeDefault"),
+            ("containerd://1.6.8", "ebpf", "Unconfined"),
+            ("containerd://1.6.20~ds1", "auto", "RuntimeDefault"),
+            ("containerd://2.0.0", "auto", "RuntimeDefault"),
+            ("docker://1.2.3", "auto", "RuntimeDefault"),
+        ] {
+            let node = json!({
+                "metadata": { "name": "a" },
+                "status": { "nodeInfo": { "containerRuntimeVersion": runtime } },
+            });
+            let mut values = Values::default();
+            values.set("redirect", redirect);
+            let nodes = [Node::default(), serde_json::from_value(node).unwrap()];
+            Platform::default().adapt(&nodes, &mut values).unwrap();
+            assert_eq!(
+                values.get("seccompProfile.type"),
+                expected,
+                "{runtime} {redirect}"
+            );
+        }
+    }
+}

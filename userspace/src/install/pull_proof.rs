@@ -1,0 +1,183 @@
+//! Where the kubelet pulls at every start, proves that each node can pull towline's image.
+//!
+//! A pod on each node asks for the image, under the same admission as any other pod. Its command
+//! does not exist, so nothing of the image runs.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use anyhow::{Result, bail};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use k8s_openapi::api::{
+    apps::v1::DaemonSet,
+    core::v1::{Container, Node, Pod},
+};
+use kube::{
+    Api, ResourceExt,
+    api::{DeleteParams, ListParams},
+};
+use tokio::time::{Instant, sleep};
+
+use super::{
+    cluster::{Cluster, OWNER_LABEL, explain_rbac},
+    manifests::Planned,
+    nodes,
+    output::say,
+    pods, preflight,
+    routing::Routing,
+};
+use crate::problem::Problem;
+
+const NAME: &str = "towline-pull-proof";
+const AT_ONCE: usize = 16;
+const PATIENCE: Duration = Duration::from_secs(180);
+
+const NO_WAY_AROUND: &str = "where nothing can be pulled no pod starts, Zarf's injector included. \
+    Give the nodes a registry to pull from and name an image there (--host-image with --airgap, or \
+    else --image), or turn the plugin off";
+
+pub async fn prove(
+    cluster: &Cluster,
+    sets: &[Planned],
+    nodes: &[Node],
+    routing: Routing<'_>,
+) -> Result<()> {
+    let mut probes = Vec::new();
+    for Planned { set, stands_by_on } in sets {
+        let served = nodes
+            .iter()
+            .filter(|node| nodes::is_ready(node) && selects(set, node));
+        let served = served.filter(|node| !stands_by_on.contains(&node.name_any()));
+        probes.extend(served.map(|node| probe(cluster, set, node)));
+    }
+    if let Some(image) = probes
+        .iter()
+        .flat_map(pods::images)
+        .find(|image| routing.serves_image(image))
+    {
+        bail!(refusal(&format!(
+            "towline cannot pull {image} through itself"
+        )));
+    }
+    say(format_args!(
+        "Trying that pull on each node, {} in all.",
+        probes.len()
+    ));
+
+    // An interrupted install may have left some.
+    remove_probes(cluster).await?;
+    let outcome = run(cluster, &probes).await;
+    remove_probes(cluster).await?;
+    let failures = outcome?;
+    let Some((image, by_node)) = failures.first_key_value() else {
+        return Ok(());
+    };
+    let why = by_node.values().next().cloned().unwrap_or_default();
+    bail!(refusal(&format!(
+        "{} cannot pull {image} ({why})",
+        nodes::enumerate(by_node.keys())
+    )))
+}
+
+fn refusal(what: &str) -> Problem {
+    Problem::new(
+        format!(
+            "the AlwaysPullImages admission plugin (MicroK8s's cis-hardening turns it on) makes nodes \
+             pull an image even if they have it, and {what}"
+        ),
+        NO_WAY_AROUND,
+    )
+}
+
+fn selects(set: &DaemonSet, node: &Node) -> bool {
+    let selector = pods::template_spec(set).and_then(|spec| spec.node_selector.as_ref());
+    selector
+        .into_iter()
+        .flatten()
+        .all(|(key, value)| node.labels().get(key) == Some(value))
+}
+
+fn probe(cluster: &Cluster, set: &DaemonSet, node: &Node) -> Pod {
+    let mut pod = preflight::pod_of(set);
+    pod.metadata.generate_name = Some(format!("{NAME}-"));
+    pod.metadata.annotations = None;
+    let labels = pod.labels_mut();
+    labels.insert("app.kubernetes.io/name".into(), NAME.into());
+    labels.insert(OWNER_LABEL.into(), cluster.namespace.clone());
+
+    let spec = pod.spec.get_or_insert_default();
+    spec.node_name = Some(node.name_any());
+    spec.affinity = None;
+    spec.volumes = None;
+    spec.restart_policy = Some("Never".into());
+    spec.termination_grace_period_seconds = Some(0);
+    spec.automount_service_account_token = Some(false);
+    for container in &mut spec.containers {
+        *container = Container {
+            name: container.name.clone(),
+            image: container.image.take(),
+            image_pull_policy: Some("Always".into()),
+            command: Some(vec![format!("/{NAME}")]),
+            security_context: container.security_context.take(),
+            resources: container.resources.take(),
+            ..Default::default()
+        };
+    }
+    pod
+}
+
+/// Why each image that failed did so, by node.
+type Failures = BTreeMap<String, BTreeMap<String, String>>;
+
+async fn run(cluster: &Cluster, probes: &[Pod]) -> Result<Failures> {
+    let creations = stream::iter(probes).map(|probe| cluster.create(probe, false));
+    let created = creations
+        .buffer_unordered(AT_ONCE)
+        .try_for_each(async |_| Ok(()));
+    created.await.map_err(explain_rbac)?;
+
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        let running: Vec<Pod> = cluster
+            .list(Some(&cluster.namespace), &selector(cluster))
+            .await?;
+        let open: Vec<&Pod> = running.iter().filter(|pod| !has_pulled(pod)).collect();
+        let is_settled = open.iter().all(|pod| pods::pull_failure(pod).is_some());
+        if is_settled || Instant::now() >= deadline {
+            let mut failures = Failures::new();
+            for pod in open {
+                let image = pods::images(pod).collect();
+                let why = pods::pull_failure(pod).unwrap_or("the pull did not end in time");
+                failures
+                    .entry(image)
+                    .or_default()
+                    .insert(pods::node_of(pod).into(), why.into());
+            }
+            return Ok(failures);
+        }
+        sleep(Duration::from_secs(1)).await;
+    }
+}
+
+/// Whatever goes wrong after the pull shows that the pull went right.
+fn has_pulled(pod: &Pod) -> bool {
+    pods::statuses(pod).any(|status| {
+        let reason = pods::waiting(status).and_then(|waiting| waiting.reason.as_deref());
+        !status.image_id.is_empty()
+            || matches!(reason, Some("CreateContainerError" | "RunContainerError"))
+    })
+}
+
+fn selector(cluster: &Cluster) -> String {
+    format!(
+        "app.kubernetes.io/name={NAME},{OWNER_LABEL}={}",
+        cluster.namespace
+    )
+}
+
+async fn remove_probes(cluster: &Cluster) -> Result<()> {
+    let api = Api::<Pod>::namespaced(cluster.client.clone(), &cluster.namespace);
+    let which = ListParams::default().labels(&selector(cluster));
+    api.delete_collection(&DeleteParams::default().grace_period(0), &which)
+        .await?;
+    Ok(())
+}

@@ -1,0 +1,225 @@
+//! What is wrong that no single node can see.
+
+use anyhow::Result;
+use k8s_openapi::api::{
+    apps::v1::DaemonSet,
+    authorization::v1::{ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec},
+};
+use kube::ResourceExt;
+
+use super::{ask::serving_pods, registries};
+use crate::{
+    config::Config,
+    install::{
+        cluster::{ApiError, Cluster, explain_rbac},
+        facts::Facts,
+        nodes, pods, preflight,
+        routing::installed_config,
+    },
+    problem::Problem,
+};
+
+/// From this version on, CRI-O no longer falls back to plain HTTP on loopback.
+const STRICT_CRI_O: [u32; 2] = [1, 35];
+
+#[derive(Default)]
+pub struct Findings {
+    /// Pulls fail, or will at the next restart.
+    pub problems: Vec<Problem>,
+    pub warnings: Vec<Problem>,
+}
+
+pub async fn gather(cluster: &Cluster, facts: &Facts) -> Result<Findings> {
+    let mut findings = Findings::default();
+    let config = installed_config(cluster, &facts.daemon_sets).await;
+    let config = config.map_err(explain_rbac)?.unwrap_or_default();
+    for registry in registries::self_hosted(facts, facts.routing(&config)) {
+        findings.problems.extend(registry.deadlock(facts));
+        findings.warnings.extend(registry.scarcity(facts));
+    }
+    findings.problems.extend(zarf_proxy_mode(facts, &config));
+    findings.check_node_trust(facts);
+
+    // These take more than the right to read, so they may have to be left out.
+    for set in &facts.daemon_sets {
+        let checks = async {
+            findings.check_pull_policy(cluster, facts, set).await?;
+            findings.check_permissions(cluster, set).await
+        };
+        if let Err(error) = checks.await {
+            let cause = format!(
+                "cannot check admission and permissions for {}: {error}",
+                pods::full_name(set)
+            );
+            findings.warnings.push(Problem::caused_by(cause));
+        }
+    }
+    for list in [&mut findings.problems, &mut findings.warnings] {
+        list.sort();
+        list.dedup();
+    }
+    Ok(findings)
+}
+
+/// In that mode Zarf's registry has no NodePort, and a proxy of its own that CRI-O cannot use.
+fn zarf_proxy_mode(facts: &Facts, config: &Config) -> Option<Problem> {
+    let mut in_zarf = facts
+        .pods
+        .iter()
+        .filter(|pod| pod.namespace().as_deref() == Some("zarf"));
+    let has_proxy = in_zarf.any(|pod| {
+        pod.owner_references()
+            .iter()
+            .any(|owner| owner.name == "zarf-registry-proxy")
+    });
+    (has_proxy
+        && config
+            .discover
+            .iter()
+            .any(|entry| entry.namespace == "zarf"))
+    .then(|| {
+        Problem::new(
+            "Zarf is in proxy mode, in which its registry has no NodePort for towline to route",
+            "run `zarf init --registry-mode=nodeport`",
+        )
+    })
+}
+
+impl Findings {
+    fn check_node_trust(&mut self, facts: &Facts) {
+        const REMEDY: &str = "run `towline install` again, or set the chart's nodeTrust.dir to /etc/containers/certs.d";
+        let serving = serving_pods(facts);
+        let lacks_trust = |name: &str| {
+            let container = serving.get(name).and_then(|pod| pods::main_container(pod));
+            container.is_some_and(|container| {
+                !container
+                    .env
+                    .iter()
+                    .flatten()
+                    .any(|variable| variable.name == "TOWLINE_NODE_TRUST_DIR")
+            })
+        };
+        let affected = |is_strict: bool| {
+            nodes::those(&facts.nodes, |node| {
+                let version = nodes::runtime_version(node, "cri-o");
+                version.is_some_and(|version| (*version >= STRICT_CRI_O[..]) == is_strict)
+                    && lacks_trust(&node.name_any())
+            })
+        };
+        if let Some(names) = affected(true) {
+            let cause = format!(
+                "CRI-O on {names} wants TLS on loopback, and towline runs there without node trust"
+            );
+            self.problems.push(Problem::new(cause, REMEDY));
+        }
+        if let Some(names) = affected(false) {
+            let cause = format!(
+                "CRI-O on {names} will want TLS on loopback from 1.35, and towline runs there without node trust"
+            );
+            self.warnings.push(Problem::new(cause, REMEDY));
+        }
+    }
+
+    /// Pods from before `AlwaysPullImages` run on, and only their successors have to pull.
+    async fn check_pull_policy(
+        &mut self,
+        cluster: &Cluster,
+        facts: &Facts,
+        set: &DaemonSet,
+    ) -> Result<(), ApiError> {
+        let next = preflight::pod_of(set);
+        let has_unproven_pods = facts
+            .pods_of(set)
+            .any(|pod| !preflight::always_pulls(pod) || pods::pull_failure(pod).is_some());
+        if preflight::always_pulls(&next) || !has_unproven_pods {
+            return Ok(());
+        }
+        if preflight::always_pulls(&cluster.create(&next, true).await?) {
+            let image: String = pods::images(&next).collect();
+            self.problems.push(Problem::new(
+                format!("AlwaysPullImages has been turned on, so a new pod of towline starts only where {image} can be pulled"),
+                "run `towline install` again, which tries that on each node. With Helm, try it, and set image.pullPolicy to Always",
+            ));
+        }
+        Ok(())
+    }
+
+    async fn check_permissions(
+        &mut self,
+        cluster: &Cluster,
+        set: &DaemonSet,
+    ) -> Result<(), ApiError> {
+        let home = set.namespace().unwrap_or_default();
+        let account =
+            pods::template_spec(set).and_then(|spec| spec.service_account_name.as_deref());
+        let account = account.unwrap_or("default");
+        for namespace in installed_config(cluster, [set])
+            .await?
+            .unwrap_or_default()
+            .namespaces()
+        {
+            let lost = |resource: &str| {
+                Problem::new(
+                    format!(
+                        "towline's service account {home}/{account} may no longer list and watch {resource} in {namespace}"
+                    ),
+                    "run `towline install` or `helm upgrade` again, which restores its Role",
+                )
+            };
+            if !may_watch(cluster, (&home, account), &namespace, ("", "services")).await? {
+                self.problems.push(lost("services"));
+            } else if !may_watch(
+                cluster,
+                (&home, account),
+                &namespace,
+                ("discovery.k8s.io", "endpointslices"),
+            )
+            .await?
+            {
+                self.warnings
+                    .push(lost("endpointslices").noting("using ClusterIPs instead"));
+            }
+        }
+        Ok(())
+    }
+}
+
+async fn may_watch(
+    cluster: &Cluster,
+    (home, account): (&str, &str),
+    namespace: &str,
+    (group, resource): (&str, &str),
+) -> Result<bool, ApiError> {
+    for verb in ["list", "watch"] {
+        let groups = [
+            "system:authenticated".into(),
+            "system:serviceaccounts".into(),
+            format!("system:serviceaccounts:{home}"),
+        ];
+        let spec = SubjectAccessReviewSpec {
+            user: Some(format!("system:serviceaccount:{home}:{account}")),
+            groups: Some(groups.into()),
+            resource_attributes: Some(ResourceAttributes {
+                namespace: Some(namespace.into()),
+                group: Some(group.into()),
+                resource: Some(resource.into()),
+                verb: Some(verb.into()),
+                ..ResourceAttributes::default()
+            }),
+            ..SubjectAccessReviewSpec::default()
+        };
+        let review = cluster
+            .create(
+                &SubjectAccessReview {
+                    spec,
+                    ..Default::default()
+                },
+                false,
+            )
+            .await?;
+        if !review.status.is_some_and(|status| status.allowed) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}

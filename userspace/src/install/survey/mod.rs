@@ -1,0 +1,80 @@
+//! The view of a whole cluster, for `status --cluster`, `doctor --cluster` and the end of an install.
+
+mod ask;
+mod findings;
+mod registries;
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+pub use ask::{Answer, Question};
+pub use findings::Findings;
+use serde::de::DeserializeOwned;
+
+use super::{
+    cluster::{Cluster, Connection},
+    facts::Facts,
+    nodes,
+    output::say,
+};
+use crate::status::Status;
+
+pub struct Survey {
+    cluster: Cluster,
+    facts: Facts,
+}
+
+impl Survey {
+    /// Looks at towline in the connection's namespace, or else in any.
+    pub async fn begin(connection: &Connection) -> Result<Self> {
+        let cluster = Cluster::connect(connection).await?;
+        let mut facts = Facts::gather(&cluster).await?;
+        if connection.namespace.is_some() {
+            facts
+                .daemon_sets
+                .retain(|set| set.metadata.namespace == connection.namespace);
+        }
+        Ok(Self { cluster, facts })
+    }
+
+    /// What only the cluster shows. It needs no answer from any node.
+    pub async fn findings(&self) -> Result<Findings> {
+        findings::gather(&self.cluster, &self.facts).await
+    }
+
+    /// Runs a command in towline's pod on each node, and reads its JSON.
+    pub async fn ask_nodes<T: DeserializeOwned>(&self, question: Question) -> Vec<Answer<T>> {
+        ask::all(&self.cluster, &self.facts, question).await
+    }
+}
+
+/// Says what the pods of an install warn of, such as a fallback to bind.
+pub(super) async fn report_warnings(cluster: &Cluster) {
+    let mut facts = match Facts::gather(cluster).await {
+        Ok(facts) => facts,
+        Err(error) => {
+            return say(format_args!(
+                "note: not asking the pods for warnings: {error:#}"
+            ));
+        }
+    };
+    facts.daemon_sets.retain(|set| cluster.owns(set));
+    let mut nodes_by_note: BTreeMap<String, Vec<String>> = BTreeMap::new();
+    for Answer { node, pod, outcome } in ask::all::<Status>(cluster, &facts, Question::Status).await
+    {
+        let notes = match outcome {
+            Ok(status) => status.warnings,
+            Err(problem) if pod.is_some() => vec![problem.to_string()],
+            Err(_) => Vec::new(),
+        };
+        for note in notes {
+            nodes_by_note.entry(note).or_default().push(node.clone());
+        }
+    }
+    for (note, names) in nodes_by_note {
+        say(format_args!(
+            "warning on {}: {note}",
+            nodes::enumerate(names)
+        ));
+    }
+}

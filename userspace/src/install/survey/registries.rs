@@ -1,0 +1,114 @@
+//! Registries that pull their own image from themselves, and so can start only where it already is.
+
+use k8s_openapi::api::core::v1::{Node, Pod, Service};
+use kube::ResourceExt;
+
+use crate::{
+    install::{
+        facts::Facts,
+        nodes, pods,
+        routing::{Routing, node_ports},
+    },
+    problem::Problem,
+};
+
+pub struct SelfHosted<'a> {
+    service: &'a Service,
+    pods: Vec<&'a Pod>,
+    /// The ports that lead to the Service.
+    ports: Vec<u16>,
+}
+
+pub fn self_hosted<'a>(facts: &'a Facts, routing: Routing) -> Vec<SelfHosted<'a>> {
+    let registry = |service: &'a Service| {
+        let mut ports = routing.ports_of(service);
+        ports.extend(node_ports(service));
+        if ports.is_empty() {
+            return None;
+        }
+        let pods = pods::behind(service, &facts.pods).collect();
+        let registry = SelfHosted {
+            service,
+            pods,
+            ports,
+        };
+        let serves_itself = registry
+            .pods
+            .iter()
+            .any(|pod| registry.own_image(pod).is_some());
+        serves_itself.then_some(registry)
+    };
+    facts.services.iter().filter_map(registry).collect()
+}
+
+impl<'a> SelfHosted<'a> {
+    /// The pod's image that comes from this very registry.
+    fn own_image(&self, pod: &'a Pod) -> Option<&'a str> {
+        let is_own = |image: &&str| {
+            pods::loopback_port(image).is_some_and(|port| self.ports.contains(&port))
+        };
+        pods::images(pod).find(is_own)
+    }
+
+    /// It does not wait for the pull to fail, which takes a whole hold.
+    pub fn deadlock(&self, facts: &Facts) -> Option<Problem> {
+        if self.pods.iter().any(|pod| pods::is_ready(pod)) {
+            return None;
+        }
+        let (pod, image) = self.pods.iter().find_map(|&pod| {
+            let image = self.own_image(pod)?;
+            let node = facts
+                .nodes
+                .iter()
+                .find(|node| node.name_any() == pods::node_of(pod))?;
+            let is_stuck = pods::pull_failure(pod).is_some() || !has_image(facts, node, image);
+            is_stuck.then_some((pod, image))
+        })?;
+        let holders = nodes::those(&facts.nodes, |node| {
+            nodes::is_ready(node) && has_image(facts, node, image)
+        });
+        let node = pods::node_of(pod);
+        let remedy = match holders {
+            Some(holders) => format!(
+                "{image} is on {holders}. Uncordon one of those, run `kubectl cordon {node}` and cordon any other node without it, \
+                 delete the pod, and once it runs, run `towline preload`"
+            ),
+            None => format!(
+                "no node lists {image}, though one that ran it may have it: send the pod back there. \
+                 Otherwise import it on {node}, or for Zarf's registry run `zarf init` again"
+            ),
+        };
+        let cause = format!(
+            "the registry's Pod {} on {node} is stuck pulling its image from itself",
+            pods::full_name(pod)
+        );
+        Some(Problem::new(cause, remedy))
+    }
+
+    /// Whether a drain or a lost node could lead to a deadlock.
+    pub fn scarcity(&self, facts: &Facts) -> Option<Problem> {
+        let image = self.pods.iter().find_map(|pod| self.own_image(pod))?;
+        let lacking = nodes::those(&facts.nodes, |node| {
+            nodes::is_ready(node) && !has_image(facts, node, image)
+        })?;
+        Some(Problem::new(
+            format!(
+                "the registry {} serves its own image {image}, so it could not start on {lacking}, where that is missing",
+                pods::full_name(self.service)
+            ),
+            "run `towline preload`",
+        ))
+    }
+}
+
+/// A node lists only its largest images, and is slow to, but a container that has started is proof.
+fn has_image(facts: &Facts, node: &Node, image: &str) -> bool {
+    let name = node.name_any();
+    let mut here = facts.pods.iter().filter(|pod| pods::node_of(pod) == name);
+    let has_started = |pod: &Pod| {
+        pods::statuses(pod).all(|status| !status.image_id.is_empty())
+            && pods::statuses(pod).next().is_some()
+    };
+    nodes::lists_image(node, image)
+        || here.any(|pod| pods::images(pod).any(|used| used == image) && has_started(pod))
+}
