@@ -1,55 +1,46 @@
-//! `cargo xtask dist`: the static binary, its image, an SBOM and their checksums.
+//! `cargo xtask dist`: the static binaries, their image, a Zarf component, an SBOM and checksums.
 
 use std::{
-    collections::BTreeSet,
     fmt::Write,
     fs,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, bail, ensure};
 use flate2::Compression;
-use serde_json::{Value, json};
+use serde_json::json;
 use xtask::{
     cmd,
     cmd::{Run, cargo},
-    oci::Builder,
-    sha256,
+    oci::{self, Builder, Image},
+    sha256, tools,
 };
+
+use crate::{ebpf, sbom, zarf};
 
 /// The name under which the image archive imports, and the chart's default.
 pub const IMAGE: &str = concat!("localhost/towline:", env!("CARGO_PKG_VERSION"));
+
+pub const ARM64: &str = "aarch64-unknown-linux-gnu";
 
 /// Ends a binary that carries the launcher, after that and its length in eight little-endian bytes.
 /// `towline install` looks for it.
 const LAUNCHER_MARK: &[u8] = b"towline-launcher";
 
 pub struct Dist {
+    /// For this machine. Those for other architectures lie beside it, as `towline-<architecture>`.
     pub binary: PathBuf,
     pub archive: PathBuf,
 }
 
-pub fn build() -> Result<Dist> {
-    let host = cmd!("rustc", "--print", "host-tuple")
-        .run()?
-        .trim()
-        .to_owned();
-    let mut binary = build_static(&host, "towline", "release")?;
-    let launcher = build_static(&host, "towline-launcher", "launcher")?;
-    ensure!(
-        launcher.len() <= 1 << 20,
-        "the launcher has {} bytes, which no ConfigMap holds",
-        launcher.len()
-    );
-    binary.extend(
-        [
-            &launcher,
-            &(launcher.len() as u64).to_le_bytes()[..],
-            LAUNCHER_MARK,
-        ]
-        .concat(),
-    );
+/// Builds for this machine, and for these further `targets`.
+pub fn build(targets: &[String]) -> Result<Dist> {
+    let host = host()?;
+    let mut binaries = vec![(oci::architecture(), binary(xtask::root(), &host)?)];
+    for target in targets.iter().filter(|target| **target != host) {
+        binaries.push((architecture(target)?, binary(xtask::root(), target)?));
+    }
 
     let folder = xtask::target_dir().join("dist");
     let _ = fs::remove_dir_all(&folder);
@@ -57,21 +48,24 @@ pub fn build() -> Result<Dist> {
         binary: folder.join("towline"),
         archive: folder.join("towline-image.tar"),
     };
-    let config = json!({ "Entrypoint": ["/towline"], "Cmd": ["run"], "User": "65532:65532", "Env": ["PATH=/"] });
-    let image = Builder::new(&folder.join("layout"))?
-        .files(&[("towline", &binary)], Compression::default())?
-        .finish(IMAGE, &config)?;
-    image.archive(&dist.archive)?;
-    fs::remove_dir_all(image.folder)?;
-    fs::write(&dist.binary, binary)?;
-    fs::set_permissions(&dist.binary, fs::Permissions::from_mode(0o755))?;
-    fs::write(
-        folder.join("towline.cdx.json"),
-        serde_json::to_string_pretty(&sbom(&host)?)?,
-    )?;
+    write_archive(&binaries, &folder.join("layout"), &dist.archive)?;
+    let mut files = Vec::new();
+    for (architecture, content) in &binaries {
+        let name = if files.is_empty() {
+            "towline".into()
+        } else {
+            format!("towline-{architecture}")
+        };
+        write_program(&folder.join(&name), content)?;
+        files.push((*architecture, name));
+    }
+    fs::write(folder.join("zarf.yaml"), zarf::components(&files)?)?;
+    let sbom = serde_json::to_string_pretty(&sbom::list(&host)?)?;
+    fs::write(folder.join("towline.cdx.json"), sbom)?;
 
     let mut sums = String::new();
-    for name in ["towline", "towline-image.tar", "towline.cdx.json"] {
+    let names = files.iter().map(|(_, name)| name.as_str());
+    for name in names.chain(["towline-image.tar", "towline.cdx.json", "zarf.yaml"]) {
         writeln!(sums, "{}  {name}", sha256(&fs::read(folder.join(name))?))?;
     }
     fs::write(folder.join("SHA256SUMS"), &sums)?;
@@ -79,51 +73,106 @@ pub fn build() -> Result<Dist> {
     Ok(dist)
 }
 
-/// With an explicit target, the flag spares build scripts and macros, which cannot be static.
-fn build_static(target: &str, package: &str, profile: &str) -> Result<Vec<u8>> {
-    cargo(&format!(
-        "build --locked --target {target} --package {package} --profile {profile}"
-    ))
-    .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static")
-    .show()?;
-    Ok(fs::read(
-        xtask::target_dir().join(Path::new(target).join(profile).join(package)),
+pub fn host() -> Result<String> {
+    Ok(cmd!("rustc", "--print", "host-tuple").run()?.trim().into())
+}
+
+/// What OCI and Kubernetes call it.
+fn architecture(target: &str) -> Result<&'static str> {
+    match target {
+        ARM64 => Ok("arm64"),
+        "x86_64-unknown-linux-gnu" => Ok("amd64"),
+        _ => bail!("--target must be {ARM64} or x86_64-unknown-linux-gnu"),
+    }
+}
+
+pub fn write_program(path: &Path, content: &[u8]) -> Result<()> {
+    fs::write(path, content)?;
+    Ok(fs::set_permissions(
+        path,
+        fs::Permissions::from_mode(0o755),
     )?)
 }
 
-/// Every crate in the binary, the launcher and the eBPF object, in CycloneDX.
-fn sbom(target: &str) -> Result<Value> {
-    let tree = format!(
-        "tree --locked --target {target} --edges normal --prefix none -p towline -p towline-launcher -p towline-ebpf"
+/// The static program from the workspace at `source`, with its launcher appended.
+pub fn binary(source: &Path, target: &str) -> Result<Vec<u8>> {
+    let program = build_static(source, target, "towline", "release")?;
+    let launcher = build_static(source, target, "towline-launcher", "launcher")?;
+    let length = launcher.len() as u64;
+    ensure!(
+        length <= 1 << 20,
+        "the launcher has {length} bytes, which no ConfigMap holds"
     );
-    let listing = cargo(&tree).args(["--format", "{p}|{l}|"]).run()?;
-    let mut crates = BTreeSet::new();
-    for line in listing.lines().filter(|line| !line.is_empty()) {
-        let (name, rest) = line
-            .split_once(" v")
-            .context("unexpected output of cargo tree")?;
-        crates.insert((name, rest.split([' ', '|']).next(), rest.split('|').nth(1)));
+    Ok([
+        &program,
+        &launcher,
+        &length.to_le_bytes()[..],
+        LAUNCHER_MARK,
+    ]
+    .concat())
+}
+
+/// With an explicit target, the flag spares build scripts and macros, which cannot be static.
+fn build_static(source: &Path, target: &str, package: &str, profile: &str) -> Result<Vec<u8>> {
+    let mut build = cargo(&format!(
+        "build --locked --target {target} --package {package} --profile {profile}"
+    ));
+    build
+        .current_dir(source)
+        .env("CARGO_TARGET_DIR", xtask::target_dir())
+        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static");
+    if target != host()? {
+        build = cross(build, target)?;
     }
-    let component = |(name, version, license): (&str, Option<&str>, Option<&str>)| {
-        let (version, license) = (
-            version.unwrap_or(""),
-            license.unwrap_or("").replace('/', " OR "),
-        );
-        let purl = format!("pkg:cargo/{name}@{}", version.replace('+', "%2B"));
-        json!({ "type": "library", "name": name, "version": version, "purl": purl, "licenses": [{ "expression": license }] })
+    build.show()?;
+    Ok(fs::read(
+        xtask::target_dir().join(target).join(profile).join(package),
+    )?)
+}
+
+/// Adds Debian's cross compiler, and builds the standard library if the toolchain has none for it.
+fn cross(mut build: std::process::Command, target: &str) -> Result<std::process::Command> {
+    let needs: &[tools::Need] = if target == ARM64 {
+        &[
+            ("aarch64-linux-gnu-gcc", "gcc-aarch64-linux-gnu"),
+            ("/usr/aarch64-linux-gnu/lib/libc.a", "libc6-dev-arm64-cross"),
+        ]
+    } else {
+        &[
+            ("x86_64-linux-gnu-gcc", "gcc-x86-64-linux-gnu"),
+            ("/usr/x86_64-linux-gnu/lib/libc.a", "libc6-dev-amd64-cross"),
+        ]
     };
-    let mut components: Vec<_> = crates.into_iter().map(component).collect();
-    if let Some(version) = cmd!("getconf", "GNU_LIBC_VERSION")
-        .run()
-        .unwrap_or_default()
-        .trim()
-        .strip_prefix("glibc ")
-    {
-        components.push(json!({ "type": "library", "name": "glibc", "version": version, "licenses": [{ "expression": "LGPL-2.1-or-later" }] }));
+    tools::debian(needs)?;
+    let variable = format!(
+        "CARGO_TARGET_{}_LINKER",
+        target.to_uppercase().replace('-', "_")
+    );
+    build.env(variable, needs[0].0);
+
+    let libraries = cmd!("rustc", "--print", "target-libdir", "--target", target).run()?;
+    if Path::new(libraries.trim()).exists() {
+        return Ok(build);
     }
-    let subject =
-        json!({ "type": "application", "name": "towline", "version": env!("CARGO_PKG_VERSION") });
-    Ok(
-        json!({ "bomFormat": "CycloneDX", "specVersion": "1.5", "version": 1, "metadata": { "component": subject }, "components": components }),
-    )
+    build.words("-Z build-std=std,panic_abort");
+    ebpf::with_library_source(build)
+}
+
+/// One image, or an index of one for each architecture.
+fn write_archive(binaries: &[(&str, Vec<u8>)], layout: &Path, archive: &Path) -> Result<()> {
+    let config = json!({ "Entrypoint": ["/towline"], "Cmd": ["run"], "User": "65532:65532", "Env": ["PATH=/"] });
+    let mut images = Vec::new();
+    for (architecture, content) in binaries {
+        let builder = Builder::new(layout)?.architecture(architecture);
+        images.push(
+            builder
+                .files(&[("towline", content)], Compression::default())?
+                .finish(IMAGE, &config)?,
+        );
+    }
+    if images.len() > 1 {
+        Image::write_index(IMAGE, &images)?;
+    }
+    images[0].archive(archive)?;
+    Ok(fs::remove_dir_all(layout)?)
 }

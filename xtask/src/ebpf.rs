@@ -57,15 +57,10 @@ fn build() -> Result<Vec<u8>> {
     let sources = fs::read_dir(cargo_home.join("registry/src"))?
         .flatten()
         .map(|entry| (entry.path(), "crates"));
-    for (from, to) in sources.chain([
-        (xtask::root().to_owned(), "towline"),
-        (library.clone(), "library"),
-    ]) {
+    for (from, to) in sources.chain([(xtask::root().to_owned(), "towline"), (library, "library")]) {
         flags.push(format!("--remap-path-prefix={}={to}", from.display()));
     }
-    pinned(cmd::cargo("build --locked --package towline-ebpf --profile ebpf --target bpfel-unknown-none -Z build-std=core"))?
-        .env("RUSTC_BOOTSTRAP", "1")
-        .env("__CARGO_TESTS_ONLY_SRC_ROOT", library)
+    with_library_source(cmd::cargo("build --locked --package towline-ebpf --profile ebpf --target bpfel-unknown-none -Z build-std=core"))?
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
         .show()?;
 
@@ -78,6 +73,15 @@ fn build() -> Result<Vec<u8>> {
     )
     .run()?;
     Ok(fs::read(folder.join("stripped.o"))?)
+}
+
+/// Lets a cargo command use `-Z build-std` on the stable compiler.
+pub fn with_library_source(command: Command) -> Result<Command> {
+    let mut command = pinned(command)?;
+    command
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("__CARGO_TESTS_ONLY_SRC_ROOT", library_source()?);
+    Ok(command)
 }
 
 /// Makes a command use the one compiler release whose LLVM the linker matches.

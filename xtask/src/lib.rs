@@ -3,6 +3,7 @@
 pub mod cluster;
 pub mod cmd;
 pub mod oci;
+pub mod renders;
 pub mod rig;
 pub mod tools;
 

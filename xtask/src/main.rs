@@ -5,6 +5,8 @@ mod dist;
 mod e2e;
 mod ebpf;
 mod manifests;
+mod sbom;
+mod zarf;
 
 use std::{os::unix::process::CommandExt, process::ExitCode};
 
@@ -28,8 +30,12 @@ enum Task {
     },
     /// Prove it on real Kubernetes
     E2e(e2e::Options),
-    /// Build the static binary, its image, an SBOM and checksums into target/dist
-    Dist,
+    /// Build the static binary, its image, a Zarf component, an SBOM and checksums into target/dist
+    Dist {
+        /// Build for this target too, such as aarch64-unknown-linux-gnu
+        #[arg(long)]
+        target: Vec<String>,
+    },
     /// Render deploy/manifests from the chart
     Manifests {
         /// Only fail if they are stale
@@ -65,7 +71,7 @@ fn run(task: Task) -> Result<()> {
         .exec()
         .into()),
         Task::E2e(options) => Scratch::finish_on_signal().and_then(|()| e2e::run(&options)),
-        Task::Dist => dist::build().map(drop),
+        Task::Dist { target } => dist::build(&target).map(drop),
         Task::Manifests { check } => manifests::run(check),
         Task::Ebpf { check } => ebpf::run(check),
     }

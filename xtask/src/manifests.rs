@@ -1,34 +1,11 @@
-//! `cargo xtask manifests`: renders the chart into the plain manifests that `towline install` embeds.
+//! `cargo xtask manifests`: renders the chart into the plain manifests for those without Helm.
 
 use std::fs;
 
 use anyhow::{Result, ensure};
-use xtask::{cmd, cmd::Run, tools};
+use xtask::{cmd, cmd::Run, renders::RENDERS, tools};
 
-const RENDERS: [(&str, &str); 8] = [
-    ("towline", ""),
-    (
-        "variants/airgap",
-        "payload.configMaps={payload},payload.sha256=SHA256",
-    ),
-    ("variants/bind", "redirect=bind"),
-    ("variants/discover", "discover[0].namespace=registry"),
-    (
-        "variants/node-trust",
-        "nodeTrust.dir=/etc/containers/certs.d",
-    ),
-    ("variants/openshift", "openshift.enabled=true"),
-    (
-        "variants/zarf",
-        "discover[0].namespace=zarf,rbac.clusterWide=true",
-    ),
-    (
-        "variants/zarf-scc",
-        "openshift.enabled=true,openshift.zarfGrant=true",
-    ),
-];
-
-/// The chart with these values, as `--set` takes them.
+/// The chart with these values, in YAML.
 pub fn render(values: &str) -> Result<String> {
     let mut helm = cmd!(
         tools::kubernetes("helm")?,
@@ -37,9 +14,8 @@ pub fn render(values: &str) -> Result<String> {
         xtask::root().join("deploy/chart")
     );
     let text = helm
-        .words("--namespace towline --set")
-        .arg(format!("namespace.create=true,{values}"))
-        .run()?;
+        .words("--namespace towline --set namespace.create=true --values -")
+        .feed(values.as_bytes())?;
     // Releases of Helm differ in blank lines.
     Ok(text
         .lines()
@@ -51,7 +27,7 @@ pub fn render(values: &str) -> Result<String> {
 pub fn run(check: bool) -> Result<()> {
     let folder = xtask::root().join("deploy/manifests");
     for (name, values) in RENDERS {
-        let with = if values.is_empty() {
+        let with = if values == "{}" {
             "its default values"
         } else {
             values

@@ -19,10 +19,13 @@ pub struct Image {
     pub digest: String,
     /// Each layer's digest and size.
     pub layers: Vec<(String, u64)>,
+    /// The manifest as an index lists it.
+    descriptor: Value,
 }
 
 pub struct Builder {
     folder: PathBuf,
+    architecture: String,
     layers: Vec<Value>,
     diff_ids: Vec<String>,
 }
@@ -32,9 +35,18 @@ impl Builder {
         fs::create_dir_all(folder.join("blobs/sha256"))?;
         Ok(Self {
             folder: folder.to_owned(),
+            architecture: architecture().into(),
             layers: Vec::new(),
             diff_ids: Vec::new(),
         })
+    }
+
+    #[must_use]
+    pub fn architecture(self, name: &str) -> Self {
+        Self {
+            architecture: name.into(),
+            ..self
+        }
     }
 
     /// Adds a layer of executable files, owned by root and without dates.
@@ -66,24 +78,16 @@ impl Builder {
     /// `name` is what a runtime calls the image after importing it.
     pub fn finish(self, name: &str, config: &Value) -> Result<Image> {
         let rootfs = json!({ "type": "layers", "diff_ids": self.diff_ids });
-        let config = json!({ "architecture": architecture(), "os": "linux", "config": config, "rootfs": rootfs });
+        let config = json!({ "architecture": self.architecture, "os": "linux", "config": config, "rootfs": rootfs });
         let manifest = json!({
             "schemaVersion": 2,
             "mediaType": "application/vnd.oci.image.manifest.v1+json",
             "config": self.blob("config.v1+json", config.to_string().as_bytes())?,
             "layers": self.layers,
         });
-        let mut entry = self.blob("manifest.v1+json", manifest.to_string().as_bytes())?;
-        entry["annotations"] =
-            json!({ "io.containerd.image.name": name, "org.opencontainers.image.ref.name": name });
-        fs::write(
-            self.folder.join("index.json"),
-            json!({ "schemaVersion": 2, "manifests": [entry] }).to_string(),
-        )?;
-        fs::write(
-            self.folder.join("oci-layout"),
-            r#"{"imageLayoutVersion":"1.0.0"}"#,
-        )?;
+        let mut descriptor = self.blob("manifest.v1+json", manifest.to_string().as_bytes())?;
+        self.publish(name, descriptor.clone())?;
+        descriptor["platform"] = json!({ "os": "linux", "architecture": self.architecture });
 
         let digest = |blob: &Value| blob["digest"].as_str().unwrap_or_default().to_owned();
         let layers = self
@@ -93,9 +97,22 @@ impl Builder {
             .collect();
         Ok(Image {
             folder: self.folder,
-            digest: digest(&entry),
+            digest: digest(&descriptor),
             layers,
+            descriptor,
         })
+    }
+
+    /// Makes `entry` the one thing that the layout names.
+    fn publish(&self, name: &str, mut entry: Value) -> Result<()> {
+        entry["annotations"] =
+            json!({ "io.containerd.image.name": name, "org.opencontainers.image.ref.name": name });
+        let index = json!({ "schemaVersion": 2, "manifests": [entry] });
+        fs::write(self.folder.join("index.json"), index.to_string())?;
+        Ok(fs::write(
+            self.folder.join("oci-layout"),
+            r#"{"imageLayoutVersion":"1.0.0"}"#,
+        )?)
     }
 
     fn blob(&self, kind: &str, content: &[u8]) -> Result<Value> {
@@ -116,6 +133,17 @@ impl Image {
                 builder.files(&[(&format!("data-{index}"), &content)], Compression::none())?;
         }
         builder.finish("random", &json!({}))
+    }
+
+    /// Makes images that share a folder into one of several architectures.
+    pub fn write_index(name: &str, images: &[Self]) -> Result<()> {
+        let builder = Builder::new(&images[0].folder)?;
+        let manifests: Vec<_> = images.iter().map(|image| &image.descriptor).collect();
+        let index = json!({ "schemaVersion": 2, "mediaType": "application/vnd.oci.image.index.v1+json", "manifests": manifests });
+        builder.publish(
+            name,
+            builder.blob("index.v1+json", index.to_string().as_bytes())?,
+        )
     }
 
     pub fn size(&self) -> u64 {

@@ -17,6 +17,7 @@ mkdir -p /dev/pts /dev/shm /etc/cni/net.d
 
 # The cgroups are laid out as systemd would.
 runtime=/sys/fs/cgroup/system.slice/containerd.service
+[ ! -e /node/crio.conf ] || runtime=/sys/fs/cgroup/system.slice/crio.service
 mkdir -p /sys/fs/cgroup/init.scope "$runtime"
 echo 1 >/sys/fs/cgroup/init.scope/cgroup.procs
 
@@ -36,18 +37,34 @@ echo 1 >/proc/sys/net/ipv4/ip_forward
 socat "TCP-LISTEN:2222,bind=$address,fork,reuseaddr" EXEC:/bin/sh,stderr &
 
 cp /node/pods.conflist /etc/cni/net.d
-sh -c "echo 0 >$runtime/cgroup.procs; exec containerd --config /node/containerd.toml" >/var/log/containerd 2>&1 &
+start_runtime() {
+  sh -c "echo 0 >$runtime/cgroup.procs; exec $1" >/var/log/runtime 2>&1 &
+  while [ ! -S "$2" ]; do sleep 0.2; done
+  socket=$2
+}
 xargs kube-proxy </node/kube-proxy.flags >/var/log/kube-proxy 2>&1 &
-while [ ! -S /run/containerd/containerd.sock ]; do sleep 0.2; done
-if [ ! -e /var/imported ]; then
-  for archive in /node/*.tar; do ctr --namespace k8s.io images import "$archive"; done
-  touch /var/imported
+if [ -e /node/crio.conf ]; then
+  mkdir -p /etc/containers /var/tmp
+  echo '{"default": [{"type": "insecureAcceptAnything"}]}' >/etc/containers/policy.json
+  printf '[storage]\ndriver = "overlay"\nrunroot = "/run/containers/storage"\ngraphroot = "/var/lib/containers/storage"\n' \
+    >/etc/containers/storage.conf
+  for archive in /node/*.tar; do
+    name=$(tar -xOf "$archive" index.json | jq -r '.manifests[0].annotations["io.containerd.image.name"]')
+    skopeo copy -q --preserve-digests "oci-archive:$archive" "containers-storage:$name"
+  done
+  start_runtime "crio --config /node/crio.conf" /run/crio/crio.sock
+else
+  start_runtime "containerd --config /node/containerd.toml" /run/containerd/containerd.sock
+  if [ ! -e /var/imported ]; then
+    for archive in /node/*.tar; do ctr --namespace k8s.io images import "$archive"; done
+    touch /var/imported
+  fi
 fi
 
 # A scenario restarts the kubelet by ending it.
 touch /etc/kubelet.flags
 while true; do
   xargs kubelet --config /node/kubelet.json --kubeconfig /node/kubelet.conf --node-ip "$address" \
-    </etc/kubelet.flags >>/var/log/kubelet 2>&1
+    --container-runtime-endpoint "unix://$socket" </etc/kubelet.flags >>/var/log/kubelet 2>&1
   sleep 1
 done

@@ -1,5 +1,5 @@
 #!/bin/sh
-# confine.sh PROGRAMS FILES: run as process 1 of new namespaces of every kind, in an empty folder.
+# confine.sh PROGRAMS FILES [SHARED]: run as process 1 of new namespaces of every kind, in an empty folder.
 # Leaves the machine's file system, cgroups and sysctls behind, and boots a node.
 set -eu
 mkdir root
@@ -7,6 +7,14 @@ mount -t tmpfs node root
 cd root
 cp -a "$1/." .
 cp -a "$2/." node
+if [ -d node/root ]; then
+  cp -a --remove-destination node/root/. .
+  rm -r node/root
+fi
+if [ -n "${3-}" ]; then
+  mkdir shared
+  mount --bind "$3" shared
+fi
 
 mount -t proc proc proc
 mount -t sysfs -o ro sys sys

@@ -24,6 +24,10 @@ const NAMES: &str = "IP:10.77.0.1,IP:10.96.0.1";
 #[derive(Clone, Default)]
 pub struct Options {
     pub always_pull_images: bool,
+    /// Admits `system-node-critical` only where a quota covers it, as GKE does.
+    pub limits_critical_pods: bool,
+    /// Leaves nodes Ready although no kubelet reports on them.
+    pub has_bare_nodes: bool,
 }
 
 pub struct ControlPlane {
@@ -78,13 +82,18 @@ impl ControlPlane {
             .helpers
             .push(plane.spawn("etcd --data-dir etcd --unsafe-no-fsync")?);
         plane.start_api(options)?;
-        let common = "--kubeconfig admin.conf --leader-elect=false --secure-port 0";
+        let common = "--kubeconfig admin.conf --leader-elect=false --secure-port 0 --kube-api-qps 200 --kube-api-burst 400";
+        let controllers = if options.has_bare_nodes {
+            "*,-node-lifecycle-controller"
+        } else {
+            "*"
+        };
         let accounts = format!(
             "--root-ca-file {} --service-account-private-key-file tokens.key",
             plane.ca.cert.display()
         );
         plane.helpers.push(plane.spawn(&format!(
-            "kube-controller-manager {common} {accounts} --use-service-account-credentials"
+            "kube-controller-manager {common} {accounts} --use-service-account-credentials --controllers {controllers}"
         ))?);
         plane
             .helpers
@@ -122,7 +131,13 @@ impl ControlPlane {
         self.stop_api();
         let defaults = json!({ "enforce": "restricted" });
         let security = json!({ "apiVersion": "pod-security.admission.config.k8s.io/v1", "kind": "PodSecurityConfiguration", "defaults": defaults });
-        let plugins = json!([{ "name": "PodSecurity", "configuration": security }]);
+        let mut plugins = vec![json!({ "name": "PodSecurity", "configuration": security })];
+        if options.limits_critical_pods {
+            let scope = json!({ "scopeName": "PriorityClass", "operator": "In", "values": ["system-node-critical"] });
+            let limited = json!([{ "resource": "pods", "matchScopes": [scope] }]);
+            let quota = json!({ "apiVersion": "apiserver.config.k8s.io/v1", "kind": "ResourceQuotaConfiguration", "limitedResources": limited });
+            plugins.push(json!({ "name": "ResourceQuota", "configuration": quota }));
+        }
         let admission = json!({ "apiVersion": "apiserver.config.k8s.io/v1", "kind": "AdmissionConfiguration", "plugins": plugins });
         fs::write(self.folder.join("admission.json"), admission.to_string())?;
         let [cert, key, ca, client_cert, client_key] = [
@@ -140,7 +155,7 @@ impl ControlPlane {
              --kubelet-client-certificate {client_cert} --kubelet-client-key {client_key}
              --kubelet-preferred-address-types InternalIP --service-account-issuer https://kubernetes.default.svc
              --service-account-key-file tokens.key --service-account-signing-key-file tokens.key
-             --admission-control-config-file admission.json --enable-admission-plugins NodeRestriction{}",
+             --enable-aggregator-routing --admission-control-config-file admission.json --enable-admission-plugins NodeRestriction{}",
             if options.always_pull_images { ",AlwaysPullImages" } else { "" }
         ))?;
         api.until(120, "the API server", || {
@@ -152,9 +167,11 @@ impl ControlPlane {
 
     /// The text of a kubeconfig for a subject like `/O=group/CN=user`.
     pub fn kubeconfig(&self, subject: &str) -> Result<String> {
-        let (user, data) = (self.ca.issue_to(subject, "")?, |path: &Path| {
-            fs::read(path).map(|bytes| BASE64_STANDARD.encode(bytes))
-        });
+        self.kubeconfig_of(&self.ca.issue_to(subject, "")?)
+    }
+
+    pub fn kubeconfig_of(&self, user: &Pair) -> Result<String> {
+        let data = |path: &Path| fs::read(path).map(|bytes| BASE64_STANDARD.encode(bytes));
         let cluster = json!({ "server": format!("https://{ADDRESS}:6443"), "certificate-authority-data": data(&self.ca.cert)? });
         let config = json!({
             "apiVersion": "v1", "kind": "Config", "current-context": "e2e",

@@ -1,10 +1,13 @@
 //! A real Kubernetes cluster in a closed network namespace. The control plane runs as plain
 //! processes; nodes are QEMU guests or confined processes.
 
+pub mod bare;
 mod control;
 mod disk;
 mod node;
+mod runtime;
 
-pub use control::{ControlPlane, Options};
+pub use control::{ADDRESS, ControlPlane, Options};
 pub use disk::{Kernel, add_programs, busybox_root};
 pub use node::{Machine, Node, Spec};
+pub use runtime::Runtime;

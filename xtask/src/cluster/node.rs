@@ -1,4 +1,4 @@
-//! A node: containerd, kubelet and kube-proxy.
+//! A node: a runtime, kubelet and kube-proxy.
 
 use std::{
     fs,
@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 
-use super::{ControlPlane, Kernel, disk};
+use super::{ControlPlane, Kernel, Runtime, disk};
 use crate::{
     cmd,
     cmd::Run,
@@ -34,11 +34,16 @@ pub struct Spec {
     pub sandbox_image: String,
     /// Archives of the images that it starts out with.
     pub images: Vec<PathBuf>,
+    /// Any but Debian's needs a confined node, and so does the next.
+    pub runtime: Runtime,
+    /// A folder that it finds as `/shared`.
+    pub shared: Option<PathBuf>,
 }
 
 pub struct Node {
     pub name: String,
     pub address: String,
+    pub sandbox_image: String,
     pub process: Process,
     cgroup: PathBuf,
     net: Net,
@@ -59,7 +64,8 @@ impl Node {
                 fs::create_dir(&cgroup)?;
                 let net = Net::new()?;
                 control.net.sh(&format!(
-                    "ip link add node{number} master br0 up type veth peer name eth0 netns {}",
+                    "ip link delete node{number} 2>/dev/null || true
+                     ip link add node{number} master br0 up type veth peer name eth0 address 02:77:00:00:00:0{number} netns {}",
                     net.path()
                 ))?;
                 let unshare = "unshare --mount --pid --uts --ipc --cgroup --fork --kill-child";
@@ -77,6 +83,7 @@ impl Node {
                     files
                 );
                 command
+                    .args(&spec.shared)
                     .env_clear()
                     .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")
                     .current_dir(scratch::folder("node")?);
@@ -93,6 +100,7 @@ impl Node {
         Ok(Self {
             name: format!("node{number}"),
             address,
+            sandbox_image: spec.sandbox_image.clone(),
             process,
             cgroup,
             net: control.net.try_clone()?,
@@ -115,7 +123,7 @@ impl Node {
     }
 
     pub fn logs(&self) -> String {
-        self.sh("tail -n 12 /var/log/kubelet /var/log/kube-proxy /var/log/containerd | cut -c-400")
+        self.sh("tail -n 12 /var/log/kubelet /var/log/kube-proxy /var/log/runtime | cut -c-400")
             .unwrap_or_default()
     }
 
@@ -187,11 +195,8 @@ fn files(control: &ControlPlane, number: u8, spec: &Spec) -> Result<PathBuf> {
         "featureGates": { "KubeletInUserNamespace": confined },
     });
 
-    let containerd = format!(
-        "version = 2\n[plugins.'io.containerd.grpc.v1.cri']\nsandbox_image = '{}'\ndisable_apparmor = true\n\
-         disable_cgroup = {confined}\nrestrict_oom_score_adj = {confined}\ncni.bin_dir = '/opt/cni/bin'\n",
-        spec.sandbox_image
-    );
+    spec.runtime
+        .prepare(&folder, &spec.sandbox_image, confined)?;
     let proxy = "--kubeconfig /node/kube-proxy.conf --cluster-cidr 10.244.0.0/16 --conntrack-max-per-core 0 --oom-score-adj 0";
     for (name, content) in [
         ("number", number.to_string()),
@@ -202,7 +207,6 @@ fn files(control: &ControlPlane, number: u8, spec: &Spec) -> Result<PathBuf> {
             "pods.conflist",
             json!({ "cniVersion": "1.0.0", "name": "pods", "plugins": [bridge] }).to_string(),
         ),
-        ("containerd.toml", containerd),
         ("kubelet.json", kubelet.to_string()),
         (
             "kubelet.conf",

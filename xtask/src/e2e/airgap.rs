@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use xtask::{
     check,
-    cluster::{Kernel, Machine, Node, Options},
+    cluster::{Kernel, Machine, Node},
     cmd::Run,
     eventually, expect_text,
     rig::scratch,
@@ -26,14 +26,8 @@ pub fn run(images: &Images) -> Result<()> {
         &[guest, images.node(Machine::Confined, "nftables", true)],
         |world| {
             world.deploy_registry()?;
-            let config = json!({ "routes": world.values()?["routes"] })
-                .to_string()
-                .replace("ca.crt", &world.ca.cert.to_string_lossy());
-            let install = format!(
-                "install --airgap --config {}",
-                scratch::file("config.yaml", &config)?.display()
-            );
-            await_images(world)?;
+            let install = format!("install --airgap {}", world.config_flag()?);
+            world.await_images()?;
             world.towline(&install).run()?;
             world.expect_pulls(31999, "after an air-gapped install")?;
             let before = world.pods()?;
@@ -51,23 +45,9 @@ pub fn run(images: &Images) -> Result<()> {
             collect_and_reboot(world)?;
             damage(world, &install)?;
             join(world, &install)?;
-            always_pull_images(world, &install, &config)
+            systemd(world)
         },
     )
-}
-
-fn await_images(world: &World) -> Result<()> {
-    world.nodes.iter().try_for_each(|node| {
-        eventually(90, "the node's images", || {
-            expect_text(
-                &world
-                    .control
-                    .get(&format!("node {}", node.name))?
-                    .to_string(),
-                &["/pause:"],
-            )
-        })
-    })
 }
 
 fn payload(world: &World) -> Result<Vec<String>> {
@@ -105,9 +85,7 @@ fn upgrade(world: &mut World, install: &str) -> Result<()> {
         })?;
         drop(interrupted);
         world.towline(&next).run()?;
-        eventually(200, "the old pods to go", || {
-            check!(world.pods()?.len() == 2)
-        })
+        world.await_single_pods()
     })?;
     ensure!(
         payload(world)?.iter().all(|name| !old.contains(name)),
@@ -168,11 +146,9 @@ fn damage(world: &World, install: &str) -> Result<()> {
 }
 
 fn join(world: &mut World, install: &str) -> Result<()> {
-    let mut spec = world.images.node(Machine::Confined, "nftables", true);
-    (spec.sandbox_image, spec.images) = (
-        images::NEXT_PAUSE.into(),
-        vec![world.images.next_pause.clone()],
-    );
+    let spec = world
+        .images
+        .bare_node(Machine::Confined, "nftables", images::NEXT_PAUSE);
     let node = Node::boot(&world.control, 3, &spec)?;
     node.await_ready(&world.control)?;
     eventually(120, "the report", || {
@@ -198,19 +174,11 @@ fn join(world: &mut World, install: &str) -> Result<()> {
     world.expect_pulls(31999, "on each node of the mixed cluster")
 }
 
-fn always_pull_images(world: &mut World, install: &str, config: &str) -> Result<()> {
+fn systemd(world: &mut World) -> Result<()> {
     world.towline("uninstall --force").run()?;
     eventually(120, "the namespace to go", || {
         world.control.kubectl("get namespace towline").fails()
     })?;
-    world.control.start_api(&Options {
-        always_pull_images: true,
-    })?;
-    expect_text(
-        &world.towline(install).fails()?,
-        &["AlwaysPullImages", "systemd unit"],
-    )?;
-    shown("install names AlwaysPullImages");
 
     // These nodes have no systemd, so the unit's command runs with its variables and capabilities.
     let unit = fs::read_to_string(xtask::root().join("deploy/systemd/towline.service"))?;
@@ -243,7 +211,7 @@ fn always_pull_images(world: &mut World, install: &str, config: &str) -> Result<
         fs::write(node.path("/etc/towline/ca.crt")?, world.ca.pem()?)?;
         fs::write(
             node.path("/etc/towline/config.yaml")?,
-            config.replace(&*world.ca.cert.to_string_lossy(), "ca.crt"),
+            json!({ "routes": world.values()?["routes"] }).to_string(),
         )?;
         fs::write(
             node.path("/etc/towline/kubeconfig")?,
@@ -253,8 +221,5 @@ fn always_pull_images(world: &mut World, install: &str, config: &str) -> Result<
         node.sh(&format!("{variables} /usr/bin/setpriv --bounding-set -all{capabilities} {command} >/var/log/towline 2>&1 &"))?;
     }
     world.expect_redirect("ebpf")?;
-    world.expect_pulls(
-        31999,
-        "under AlwaysPullImages, by the systemd unit's command",
-    )
+    world.expect_pulls(31999, "by the systemd unit's command")
 }

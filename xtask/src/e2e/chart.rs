@@ -2,22 +2,24 @@
 
 use std::fs;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
 use xtask::{cluster::ControlPlane, cmd::Run, expect_text, rig::scratch};
 
-use super::{objects::object, shown};
+use super::{install::Stage, objects::object, shown};
 
 /// Teaches the API server a kind that an operator or OpenShift would bring.
 pub fn define(
     control: &ControlPlane,
-    group: &str,
+    api_version: &str,
     kind: &str,
     plural: &str,
     scope: &str,
 ) -> Result<()> {
+    let (group, version) = api_version.split_once('/').context("no group")?;
     let schema = json!({ "openAPIV3Schema": { "type": "object", "x-kubernetes-preserve-unknown-fields": true } });
-    let versions = json!([{ "name": "v1", "served": true, "storage": true, "schema": schema }]);
+    let versions = json!([{ "name": version, "served": true, "storage": true, "schema": schema }]);
     let spec = json!({ "group": group, "scope": scope, "names": { "kind": kind, "plural": plural }, "versions": versions });
     control.apply(&object(
         "apiextensions.k8s.io/v1",
@@ -42,21 +44,48 @@ pub fn parse(control: &ControlPlane, yaml: &str) -> Result<Vec<Value>> {
     Ok(objects)
 }
 
-pub fn values(control: &ControlPlane) -> Result<()> {
-    define(
-        control,
-        "monitoring.coreos.com",
-        "PodMonitor",
-        "podmonitors",
-        "Namespaced",
-    )?;
-    define(
-        control,
-        "monitoring.coreos.com",
-        "PrometheusRule",
-        "prometheusrules",
-        "Namespaced",
-    )?;
+pub fn define_monitoring(control: &ControlPlane) -> Result<()> {
+    for (kind, plural) in [
+        ("PodMonitor", "podmonitors"),
+        ("PrometheusRule", "prometheusrules"),
+    ] {
+        define(
+            control,
+            "monitoring.coreos.com/v1",
+            kind,
+            plural,
+            "Namespaced",
+        )?;
+    }
+    Ok(())
+}
+
+/// An object without install's own marks, and with its config file as data.
+fn essence(mut object: Value) -> Result<Value> {
+    if let Some(labels) = object["metadata"]["labels"].as_object_mut() {
+        labels.remove("towline/installation");
+    }
+    if let Some(Value::Object(annotations)) =
+        object.pointer_mut("/spec/template/metadata/annotations")
+    {
+        annotations.remove("towline/revision");
+    }
+    let is_secret = object["kind"] == "Secret";
+    if let Some(file) = object.pointer_mut("/data/config.yaml") {
+        let text = file.as_str().unwrap_or_default();
+        let yaml = if is_secret {
+            BASE64_STANDARD.decode(text)?
+        } else {
+            text.into()
+        };
+        *file = serde_saphyr::from_slice(&yaml)?;
+    }
+    Ok(object)
+}
+
+pub fn values(stage: &Stage) -> Result<()> {
+    let control = &stage.control;
+    define_monitoring(control)?;
     ["registry", "zarf"]
         .into_iter()
         .try_for_each(|name| control.namespace(name))?;
@@ -70,8 +99,10 @@ pub fn values(control: &ControlPlane) -> Result<()> {
     let awkward = "a\"b: $(c)\n# {{ d }}";
     let everything = json!({
         "discover": [{ "namespace": "registry", "answerTimeout": "10m" }], "image": { "pullSecrets": ["mirror"] }, "log": { "access": true, "level": "debug" },
-        "trust": { "files": { "ca.crt": awkward }, "configMaps": ["corp.ca"], "secrets": ["client"], "nodeBundle": "/etc/ssl/certs/ca.crt" },
-        "proxy": { "https": "http://proxy", "noProxy": awkward, "secret": "proxy" }, "nodeTrust": { "dir": "/etc/containers/certs.d" },
+        "routes": [{ "port": 1, "upstream": "https://a", "proxy": "http://ann:hunter2@proxy" }], "maxSurge": 3, "priorityQuota": true,
+        "seccompProfile": { "type": "Localhost", "localhostProfile": "a.json" }, "tolerations": [{ "key": "a", "operator": "Exists" }],
+        "trust": { "files": { "ca.crt": awkward }, "secretFiles": { "tls.key": awkward }, "configMaps": ["corp.ca"], "secrets": ["client"], "nodeBundle": "/etc/ssl/certs/ca.crt" },
+        "proxy": { "https": "http://proxy", "http": "http://ann:hunter2@proxy", "noProxy": awkward, "secret": "proxy" }, "nodeTrust": { "dir": "/etc/containers/certs.d" },
         "raiseMemlock": true, "seLinuxType": "own_t", "appArmorProfile": { "type": "RuntimeDefault" }, "openshift": { "enabled": true },
         "networkPolicy": { "enabled": true, "namespace": "registry", "nodeCIDRs": ["10.0.0.0/8"], "ports": [5000, "https"] },
         "metrics": { "podMonitor": true, "rules": true, "dashboard": true, "labels": { "release": "1" } },
@@ -94,6 +125,23 @@ pub fn values(control: &ControlPlane) -> Result<()> {
             "$$(c)",
         ],
     )?;
+
+    let file = scratch::file("values.yaml", everything.to_string())?;
+    let dry_run = format!(
+        "install --dry-run=client --namespace default --values {}",
+        file.display()
+    );
+    let mut ours = parse(control, &stage.towline(&dry_run).run()?)?;
+    ours.retain(|object| object["kind"] != "Namespace");
+    ensure!(ours.len() == objects.len());
+    for (ours, helms) in ours.into_iter().zip(objects) {
+        let (ours, helms) = (essence(ours)?, essence(helms)?);
+        ensure!(
+            ours == helms,
+            "install has\n{ours}\nwhere Helm has\n{helms}"
+        );
+    }
+    shown("with every value set, install and Helm give the same objects");
 
     let mut renders = vec![rendered];
     for page in fs::read_dir(xtask::root().join("docs"))?.flatten() {

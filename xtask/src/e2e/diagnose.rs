@@ -4,7 +4,11 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use xtask::{cluster::Machine, cmd::Run, eventually, expect_text};
 
-use super::{images::Images, objects, shown, world::World};
+use super::{
+    images::{self, Images},
+    objects, shown,
+    world::World,
+};
 
 pub fn run(images: &Images) -> Result<()> {
     let node = images.node(Machine::Confined, "nftables", false);
@@ -18,6 +22,8 @@ pub fn run(images: &Images) -> Result<()> {
             .control
             .kubectl("label nodes --all towline=yes")
             .run()?;
+        values["discover"] = json!([{ "namespace": "zarf" }]);
+        world.control.namespace("zarf")?;
         world.helm(&values)?;
         let survey: Value =
             serde_json::from_str(&world.towline("status --cluster --output json").run()?)?;
@@ -45,7 +51,13 @@ pub fn run(images: &Images) -> Result<()> {
                 "NetworkPolicy",
             ],
         )?;
+        expect_text(
+            &world.towline("doctor --cluster").fails()?,
+            &["NetworkPolicy", "route 31999, on node1", "of 2 nodes pass"],
+        )?;
         shown("doctor suspects a NetworkPolicy");
+        world.nodes[1].sh("iptables -D FORWARD -p tcp --dport 5000 -j DROP")?;
+        cluster_faults(world)?;
 
         world
             .control
@@ -59,12 +71,69 @@ pub fn run(images: &Images) -> Result<()> {
         world.control.kubectl("label node node2 towline-").run()?;
         let findings = [
             "node2: towline is not running",
-            "registry/registry on node1 is stuck pulling its image from itself",
+            "Pod registry/registry on node1 is stuck pulling its image from itself",
         ];
         eventually(60, "the findings", || {
             expect_text(&world.towline("status --cluster").fails()?, &findings)
         })?;
         shown("status names a node without towline, and a registry that pulls from itself");
+
+        world.nodes.remove(0);
+        for command in ["status --cluster", "doctor --cluster"] {
+            let report = world.towline(command).fails()?;
+            ensure!(
+                report.contains("check that the node and its kubelet are up")
+                    || report.contains("the node is down"),
+                "{report}"
+            );
+            ensure!(!report.contains("EOF while parsing"), "{report}");
+        }
+        shown("both name a dead node");
         Ok(())
     })
+}
+
+/// Faults that no pod can see. Each is undone before the next.
+fn cluster_faults(world: &World) -> Result<()> {
+    let control = &world.control;
+    let expect = |parts: &[&str]| {
+        eventually(20, "the finding", || {
+            expect_text(&world.towline("status --cluster").fails()?, parts)
+        })?;
+        expect_text(&world.towline("doctor --cluster").fails()?, parts)
+    };
+    expect_text(
+        &world.towline("doctor --cluster").run()?,
+        &["2 of 2 nodes pass"],
+    )?;
+
+    let mut binding = control.get("-n registry rolebinding towline")?;
+    binding["metadata"] = json!({ "name": "towline", "namespace": "registry", "labels": binding["metadata"]["labels"], "annotations": binding["metadata"]["annotations"] });
+    control
+        .kubectl("-n registry delete rolebinding towline")
+        .run()?;
+    expect(&["may no longer list and watch services in registry"])?;
+    control.apply(&binding)?;
+
+    // An imitation: only the DaemonSet's name is Zarf's.
+    let pod = objects::pod("zarf/proxy", "", images::PAUSE);
+    let template =
+        json!({ "metadata": { "labels": pod["metadata"]["labels"] }, "spec": pod["spec"] });
+    let spec =
+        json!({ "selector": { "matchLabels": pod["metadata"]["labels"] }, "template": template });
+    control.apply(&objects::object(
+        "apps/v1",
+        "DaemonSet",
+        "zarf/zarf-registry-proxy",
+        json!({ "spec": spec }),
+    ))?;
+    expect(&[
+        "Zarf is in proxy mode",
+        "zarf init --registry-mode=nodeport",
+    ])?;
+    control
+        .kubectl("-n zarf delete daemonset zarf-registry-proxy --wait=false")
+        .run()?;
+    shown("status and doctor name lost permissions, and Zarf's proxy mode");
+    Ok(())
 }

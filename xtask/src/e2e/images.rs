@@ -6,9 +6,9 @@ use std::{
 };
 
 use anyhow::Result;
-use serde_json::json;
+use serde_json::{Value, json};
 use xtask::{
-    cluster::{add_programs, busybox_root},
+    cluster::{Runtime, add_programs, busybox_root},
     cmd,
     cmd::Run,
     oci::{Builder, Image},
@@ -24,17 +24,23 @@ pub const REGISTRY: &str = "e2e.invalid/registry:1";
 /// Serves the image `library/registry` as Zarf's injector does.
 pub const INJECTOR: &str = "e2e.invalid/injector:1";
 
+/// Has a C library with a name-service module that it asks for, and stops on SIGQUIT, as nginx's does.
+pub const AWKWARD: &str = "e2e.invalid/awkward:1";
+
 pub struct Images {
     pub dist: Dist,
+    pub runtime: Runtime,
     pub app: Image,
     pub pause: PathBuf,
     pub next_pause: PathBuf,
     pub registry: PathBuf,
+    /// The same, for storing in a registry.
+    pub registry_image: Image,
     pub injector: PathBuf,
 }
 
 impl Images {
-    pub fn build(dist: Dist) -> Result<Self> {
+    pub fn build(dist: Dist, runtime: Runtime) -> Result<Self> {
         let app = image("app", "sleep 1d", |root| {
             busybox_root(root)?;
             Ok(fs::write(root.join("data"), xtask::noise(1, 1 << 20))?)
@@ -81,20 +87,36 @@ impl Images {
             next_pause: pause(NEXT_PAUSE)?,
             registry: archive(&registry)?,
             injector: archive(&injector)?,
+            registry_image: registry,
             dist,
+            runtime,
             app,
         })
     }
 }
 
+/// The archive of [`AWKWARD`].
+pub fn awkward() -> Result<PathBuf> {
+    let config = json!({ "Entrypoint": ["/none"], "StopSignal": "SIGQUIT" });
+    archive(&image_with(AWKWARD, &config, |root| {
+        let script = "cp -L --parents /lib/*-linux-gnu/libnss_hesiod.so.2 /lib/*-linux-gnu/libresolv.so.2 /lib/*-linux-gnu/libc.so.6 /lib/*-linux-gnu/ld-linux* .
+                      mkdir etc; echo 'hosts: hesiod files dns' >etc/nsswitch.conf";
+        cmd!("sh", "-ec", script).current_dir(root).run().map(drop)
+    })?)
+}
+
 fn image(name: &str, command: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<Image> {
+    let config = json!({ "Entrypoint": command.split(' ').collect::<Vec<_>>(), "User": "65535:65535", "Env": ["PATH=/usr/bin:/bin"] });
+    image_with(name, &config, fill)
+}
+
+fn image_with(name: &str, config: &Value, fill: impl FnOnce(&Path) -> Result<()>) -> Result<Image> {
     let root = scratch::folder("root")?;
     fill(&root)?;
     cmd!("chmod", "-R", "a+rX", root).run()?;
-    let config = json!({ "Entrypoint": command.split(' ').collect::<Vec<_>>(), "User": "65535:65535", "Env": ["PATH=/usr/bin:/bin"] });
     Builder::new(&scratch::folder("image")?)?
         .tree(&root)?
-        .finish(name, &config)
+        .finish(name, config)
 }
 
 fn archive(image: &Image) -> Result<PathBuf> {

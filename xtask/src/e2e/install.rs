@@ -1,44 +1,62 @@
-//! `towline install` against the real API server. Its nodes are bare objects, and OpenShift is an
-//! imitation made of custom resources and an admission policy.
+//! `towline install` against the real API server, whose nodes are bare objects.
 
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use serde_json::{Value, json};
+use serde_json::json;
 use xtask::{
     check,
-    cluster::{ControlPlane, Options},
+    cluster::{ControlPlane, Options, bare},
     cmd::Run,
     eventually, expect_text,
     rig::scratch,
 };
 
-use super::{chart, images::Images, objects::object, shown};
+use super::{chart, images::Images, platforms, shown};
 
-const ZARF: &str = "install --preset zarf";
+pub const ZARF: &str = "install --preset zarf";
 
-struct Stage<'a> {
-    control: ControlPlane,
+pub struct Stage<'a> {
+    pub control: ControlPlane,
     images: &'a Images,
 }
 
 pub fn run(images: &Images) -> Result<()> {
-    let stage = Stage {
-        control: ControlPlane::start(&Options::default())?,
-        images,
-    };
+    let mut stage = Stage::start(images)?;
     stage.obstacles()?;
+    stage.no_ready_node()?;
+    bare::set_nodes(&stage.control, 1, &json!({}))?;
     stage.removal()?;
-    stage.openshift()?;
-    chart::values(&stage.control)
+    platforms::run(&mut stage)?;
+    chart::values(&stage)
 }
 
-impl Stage<'_> {
-    fn towline(&self, arguments: &str) -> Command {
+impl<'a> Stage<'a> {
+    pub fn start(images: &'a Images) -> Result<Self> {
+        let control = ControlPlane::start(&Options {
+            has_bare_nodes: true,
+            ..Options::default()
+        })?;
+        Ok(Self { control, images })
+    }
+
+    /// Runs towline while pods start and stop, and returns what it said.
+    pub fn install(&self, arguments: &str) -> Result<String> {
+        let (outcome, _) =
+            bare::with_kubelets(&self.control, || self.towline(arguments).outcome(&[]))?;
+        ensure!(
+            outcome.code == Some(0),
+            "`towline {arguments}` failed: {}",
+            outcome.text()
+        );
+        Ok(outcome.text())
+    }
+
+    pub fn towline(&self, arguments: &str) -> Command {
         self.control.command(&self.images.dist.binary, arguments)
     }
 
-    fn refuses(&self, arguments: &str, parts: &[&str]) -> Result<()> {
+    pub fn refuses(&self, arguments: &str, parts: &[&str]) -> Result<()> {
         expect_text(&self.towline(arguments).fails()?, parts)
     }
 
@@ -63,7 +81,15 @@ impl Stage<'_> {
             &format!("{ZARF} --namespace default"),
             &["Pod Security blocks", "kubectl label"],
         )?;
-        self.towline("uninstall --namespace default").run()?;
+        self.control.kubectl("get serviceaccount towline").fails()?;
+        self.refuses(
+            &format!("{ZARF} --set metrics.rules=true"),
+            &["does not know the kind PrometheusRule"],
+        )?;
+        self.refuses(
+            &format!("{ZARF} --set metrics.rulez=true"),
+            &["--set", "rulez"],
+        )?;
         self.control.kubectl("create configmap towline").run()?;
         self.refuses(
             &format!("{ZARF} --namespace default"),
@@ -80,12 +106,11 @@ impl Stage<'_> {
         let owned = || {
             self.control.kubectl("get -A -o name -l towline/installation ns,ds,cm,sa,role,rolebinding,clusterrole,clusterrolebinding").run()
         };
-        self.towline(&format!("{ZARF} --namespace edge")).run()?;
+        self.install(&format!("{ZARF} --namespace edge"))?;
         ensure!(owned()?.contains("clusterrole."));
-        self.towline(
+        self.install(
             "install --discover default --namespace edge --image mirror.invalid/towline:2",
-        )
-        .run()?;
+        )?;
         let (objects, account) = (owned()?, "--as system:serviceaccount:edge:towline");
         ensure!(
             !objects.contains("clusterrole") && objects.contains("rolebinding."),
@@ -113,10 +138,7 @@ impl Stage<'_> {
             .kubectl("-n edge create secret generic mine")
             .run()?;
         expect_text(
-            &self
-                .towline("uninstall --namespace edge")
-                .outcome(&[])?
-                .text(),
+            &self.install("uninstall --namespace edge")?,
             &["kept Namespace edge, which holds Secret mine"],
         )?;
         ensure!(owned()?.trim() == "namespace/edge");
@@ -127,114 +149,24 @@ impl Stage<'_> {
         Ok(())
     }
 
-    fn openshift(&self) -> Result<()> {
-        let control = &self.control;
-        chart::define(
-            control,
-            "security.openshift.io",
-            "SecurityContextConstraints",
-            "securitycontextconstraints",
-            "Cluster",
-        )?;
-        chart::define(control, "config.openshift.io", "Image", "images", "Cluster")?;
-        let sources =
-            json!({ "spec": { "registrySources": { "allowedRegistries": ["mirror.invalid"] } } });
-        control.apply(&object(
-            "config.openshift.io/v1",
-            "Image",
-            "cluster",
-            sources,
-        ))?;
-        let info = json!({ "containerRuntimeVersion": "cri-o://1.35.0", "architecture": "s390x" });
-        let node = json!({ "metadata": { "labels": { "kubernetes.io/os": "linux" } }, "status": { "nodeInfo": info } });
-        control
-            .kubectl("create -f -")
-            .feed(object("v1", "Node", "worker", node).to_string().as_bytes())?;
+    fn no_ready_node(&self) -> Result<()> {
         self.refuses(
-            &format!("{ZARF} --airgap"),
-            &["the node worker is s390x", "--binary"],
+            &format!("{ZARF} --timeout 2s"),
+            &["ready on no node", "no Linux node matches"],
         )?;
-
-        let advice = [
-            "/etc/containers/certs.d and /var/lib/towline writable",
-            "oc adm policy add-scc-to-group",
-            "add 127.0.0.1:31999",
-        ];
-        expect_text(
-            &self
-                .towline(&format!("{ZARF} --dry-run"))
-                .outcome(&[])?
-                .stderr,
-            &advice,
-        )?;
-        let ours = chart::parse(
-            control,
-            &self
-                .towline(&format!("{ZARF} --grant-zarf-scc --dry-run"))
-                .run()?,
-        )?;
-        let values = "discover[0].namespace=zarf,rbac.clusterWide=true,openshift.enabled=true,openshift.zarfGrant=true,nodeTrust.dir=/etc/containers/certs.d";
-        let helms = chart::parse(control, &crate::manifests::render(values)?)?;
-        ensure!(ours.len() == helms.len());
-        for (ours, helms) in ours
-            .into_iter()
-            .map(essence)
-            .zip(helms.into_iter().map(essence))
-        {
-            ensure!(
-                ours == helms,
-                "install has\n{ours}\nwhere the chart has\n{helms}"
-            );
-        }
-        shown(
-            "on imitated OpenShift with CRI-O, install gives its advice and the same objects as the chart",
-        );
-
-        let rules = json!([{ "apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"] }]);
-        let checks = json!([{ "expression": "false", "message": "unable to validate against any security context constraint" }]);
-        let policy = json!({ "spec": { "matchConstraints": { "resourceRules": rules }, "validations": checks } });
-        let binding = json!({ "spec": { "policyName": "scc", "validationActions": ["Deny"] } });
-        control.apply(&object(
-            "admissionregistration.k8s.io/v1",
-            "ValidatingAdmissionPolicy",
-            "scc",
-            policy,
-        ))?;
-        control.apply(&object(
-            "admissionregistration.k8s.io/v1",
-            "ValidatingAdmissionPolicyBinding",
-            "scc",
-            binding,
-        ))?;
-        eventually(30, "the refusal", || {
+        let not_ready = json!([{ "type": "Ready", "status": "False", "message": "cni plugin not initialized" }]);
+        bare::set_nodes(&self.control, 1, &json!({ "conditions": not_ready }))?;
+        eventually(20, "the refusal", || {
             self.refuses(
-                &format!("{ZARF} --timeout 1s"),
-                &["no SecurityContextConstraints admits", "oc adm policy"],
+                &format!("{ZARF} --timeout 2s"),
+                &["no node is Ready (bare1: cni plugin not initialized)"],
             )
         })?;
-        control.get("securitycontextconstraints towline")?;
-        shown("install names a refusal by an SCC");
+        self.install("uninstall")?;
+        eventually(60, "the namespace to go", || {
+            self.control.kubectl("get namespace towline").fails()
+        })?;
+        shown("install fails, with the reason, when it ends with no Ready node");
         Ok(())
-    }
-}
-
-/// An object without install's own marks, and with the order of named items left out.
-fn essence(value: Value) -> Value {
-    match value {
-        Value::Object(mut fields) => {
-            fields.retain(|key, value| {
-                !["towline/installation", "config.yaml"].contains(&key.as_str())
-                    && value.get("towline/revision").is_none()
-            });
-            fields
-                .into_iter()
-                .map(|(key, value)| (key, essence(value)))
-                .collect()
-        }
-        Value::Array(mut items) => {
-            items.sort_by_key(|item| item["name"].to_string());
-            items.into_iter().map(essence).collect()
-        }
-        other => other,
     }
 }

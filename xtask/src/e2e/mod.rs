@@ -1,24 +1,37 @@
 //! `cargo xtask e2e`: towline on real Kubernetes.
 
 mod airgap;
+mod always_pull;
+mod arm64;
 mod chart;
 mod dataplanes;
 mod diagnose;
 mod discovery;
+mod handover;
+mod hardened;
 mod images;
 mod install;
+mod large;
 mod node_trust;
 mod objects;
+mod platforms;
+mod real_zarf;
+mod replacement;
 mod upgrade;
 mod world;
 mod zarf;
 
-use std::time::Instant;
+use std::{path::PathBuf, time::Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use images::Images;
-use xtask::{cluster::Kernel, tools};
+use xtask::{
+    cluster::{Kernel, Runtime},
+    tools,
+};
+
+use crate::dist;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -27,13 +40,19 @@ pub struct Options {
     /// The kernels for `ipvs` [default: all]
     #[arg(long, value_delimiter = ',')]
     kernel: Vec<Kernel>,
+    /// A folder with the binaries of containerd 2 or of CRI-O, for `zarf` and `node-trust`
+    #[arg(long, value_name = "DIR")]
+    runtime: Option<PathBuf>,
+    /// A folder with `zarf` and its init package, with which `zarf` is no replay
+    #[arg(long, value_name = "DIR")]
+    zarf: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 enum Scenario {
     /// Services, RBAC, outages and rotation, against the API server alone
     Discovery,
-    /// The chart's values, and what blocks an install, against the API server alone
+    /// The chart's values, platforms, and what blocks an install, against the API server alone
     Install,
     /// kube-proxy's iptables mode, where towline must do no harm
     Iptables,
@@ -53,23 +72,57 @@ enum Scenario {
     Zarf,
     /// Reboot, garbage collection, a joining node and damage, after an air-gapped install, in QEMU
     AirgapLifecycle,
+    /// A self-hosted registry is drained, and every node is replaced
+    NodeReplacement,
+    /// The `AlwaysPullImages` admission plugin
+    AlwaysPull,
+    /// seccomp that denies `bpf()`, a noexec folder, and an awkward image to borrow
+    Hardened,
+    /// An air-gapped install with the chart's features, and the move from it to Helm
+    Handover,
+    /// An upgrade in place from the first release, which is built for this
+    ReleaseUpgrade,
+    /// Install, `status` and `doctor` on 500 bare nodes
+    LargeCluster,
+    /// The arm64 build under qemu-user, and a cluster of both architectures
+    Arm64,
 }
+
+const WITH_ANY_RUNTIME: [Scenario; 2] = [Scenario::Zarf, Scenario::NodeTrust];
 
 pub fn run(options: &Options) -> Result<()> {
     tools::require_root("e2e")?;
     tools::debian(tools::RIG)?;
     tools::debian(&[("htpasswd", "apache2-utils")])?;
-    let images = Images::build(crate::dist::build()?)?;
+    let scenarios = match (&options.scenario[..], &options.runtime) {
+        ([], None) => Scenario::value_variants(),
+        ([], Some(_)) => &WITH_ANY_RUNTIME,
+        (named, _) => named,
+    };
+    ensure!(
+        options.runtime.is_none()
+            || scenarios
+                .iter()
+                .all(|scenario| WITH_ANY_RUNTIME.contains(scenario)),
+        "--runtime works with the scenarios zarf and node-trust"
+    );
+    let runtime = options
+        .runtime
+        .as_deref()
+        .map(Runtime::in_folder)
+        .transpose()?;
+    let targets = Vec::from_iter(
+        scenarios
+            .contains(&Scenario::Arm64)
+            .then(|| dist::ARM64.into()),
+    );
+    let images = Images::build(dist::build(&targets)?, runtime.unwrap_or_default())?;
     let kernels = if options.kernel.is_empty() {
         Kernel::value_variants()
     } else {
         &options.kernel
     };
-    for scenario in if options.scenario.is_empty() {
-        Scenario::value_variants()
-    } else {
-        &options.scenario
-    } {
+    for scenario in scenarios {
         let (start, name) = (
             Instant::now(),
             scenario.to_possible_value().context("no name")?,
@@ -87,8 +140,18 @@ pub fn run(options: &Options) -> Result<()> {
             Scenario::Upgrade => upgrade::run(&images),
             Scenario::Diagnose => diagnose::run(&images),
             Scenario::NodeTrust => node_trust::run(&images),
-            Scenario::Zarf => zarf::run(&images),
+            Scenario::Zarf => match &options.zarf {
+                Some(folder) => real_zarf::run(&images, folder),
+                None => zarf::run(&images),
+            },
             Scenario::AirgapLifecycle => airgap::run(&images),
+            Scenario::NodeReplacement => replacement::run(&images),
+            Scenario::AlwaysPull => always_pull::run(&images),
+            Scenario::Hardened => hardened::run(&images),
+            Scenario::Handover => handover::to_helm(&images),
+            Scenario::ReleaseUpgrade => handover::from_first_release(&images),
+            Scenario::LargeCluster => large::run(&images),
+            Scenario::Arm64 => arm64::run(&images),
         };
         outcome.with_context(|| format!("the scenario {} failed", name.get_name()))?;
         println!(

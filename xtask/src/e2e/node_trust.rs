@@ -38,11 +38,24 @@ pub fn run(images: &Images) -> Result<()> {
             for client in CLIENTS {
                 expect_text(&pull(client)?.fails()?, &["HTTP response to HTTPS client"])?;
             }
-            shown("skopeo and podman fail without node trust");
+            eventually(20, "the route to show it", || {
+                expect_text(
+                    &world.towline("status --cluster").fails()?,
+                    &["a client insists on TLS", "nodeTrust.dir"],
+                )
+            })?;
+            shown("skopeo and podman fail without node trust, and status says why");
+            if images.runtime.is_cri_o() {
+                world.expect_failed_pull(31999, "HTTP response to HTTPS client")?;
+                expect_text(
+                    &world.towline("doctor --cluster").fails()?,
+                    &["CRI-O on node1 wants TLS"],
+                )?;
+            }
 
             values["nodeTrust"]["dir"] = CERTS.into();
             world.helm(&values)?;
-            world.expect_pulls(31999, "by containerd, with node trust on")?;
+            world.expect_pulls(31999, "by the runtime, with node trust on")?;
             let (certificate, done) = (
                 node.sh(&format!("cat {CERTS}/127.0.0.1:31999/towline.crt"))?,
                 AtomicBool::new(false),

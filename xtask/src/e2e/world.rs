@@ -36,18 +36,36 @@ pub struct World<'a> {
 impl Images {
     /// A node that has the sandbox and registry images, and towline's unless it is air-gapped.
     pub fn node(&self, machine: Machine, proxy: &'static str, airgap: bool) -> Spec {
-        let own = (!airgap).then(|| self.dist.archive.clone());
-        let images = [self.pause.clone(), self.registry.clone()]
-            .into_iter()
-            .chain(own)
-            .collect();
+        let mut spec = self.bare_node(machine, proxy, images::PAUSE);
+        spec.images.push(self.registry.clone());
+        spec.images
+            .extend((!airgap).then(|| self.dist.archive.clone()));
+        spec
+    }
+
+    /// A node that has only its sandbox image, which is one of the two pause images.
+    pub fn bare_node(&self, machine: Machine, proxy: &'static str, sandbox: &str) -> Spec {
+        let archive = if sandbox == images::PAUSE {
+            &self.pause
+        } else {
+            &self.next_pause
+        };
         Spec {
             machine,
             proxy,
-            sandbox_image: images::PAUSE.into(),
-            images,
+            sandbox_image: sandbox.into(),
+            images: vec![archive.clone()],
+            runtime: self.runtime.clone(),
+            shared: None,
         }
     }
+}
+
+/// What becomes of a Node when its machine is re-imaged.
+#[derive(Clone, Copy, PartialEq)]
+pub enum NodeObject {
+    Kept,
+    Deleted,
 }
 
 impl<'a> World<'a> {
@@ -92,6 +110,42 @@ impl<'a> World<'a> {
         self.control.command(&self.images.dist.binary, arguments)
     }
 
+    /// Waits until each node lists the image that it has for its sandboxes.
+    pub fn await_images(&self) -> Result<()> {
+        self.nodes.iter().try_for_each(|node| {
+            eventually(90, "the node's images", || {
+                let status = self.control.get(&format!("node {}", node.name))?["status"].take();
+                expect_text(&status["images"].to_string(), &[&node.sandbox_image])
+            })
+        })
+    }
+
+    /// Ends a node without warning, and boots a new one under its name.
+    pub fn replace_node(
+        control: &ControlPlane,
+        nodes: &mut Vec<Node>,
+        index: usize,
+        spec: &Spec,
+        object: NodeObject,
+    ) -> Result<()> {
+        let name = nodes.remove(index).name;
+        if object == NodeObject::Deleted {
+            control.kubectl(&format!("delete node {name}")).run()?;
+            // The garbage collector would take a minute over this.
+            let orphans = format!(
+                "delete pods --all-namespaces --force --field-selector spec.nodeName={name}"
+            );
+            control.kubectl(&orphans).run()?;
+        }
+        let node = Node::boot(control, u8::try_from(index)? + 1, spec)?;
+        eventually(120, "its kubelet", || {
+            node.sh("curl -fsS http://127.0.0.1:10248/healthz")
+        })?;
+        node.await_ready(control)?;
+        nodes.insert(index, node);
+        Ok(())
+    }
+
     /// Starts a TLS registry on the last node, behind NodePort 31999.
     pub fn deploy_registry(&self) -> Result<()> {
         self.control.namespace("registry")?;
@@ -127,11 +181,7 @@ impl<'a> World<'a> {
 
     /// Creates a pod and waits until it is ready.
     pub fn start(&self, pod: &Value) -> Result<()> {
-        self.control.apply(pod)?;
-        self.control
-            .kubectl("wait --timeout 300s --for condition=Ready -f -")
-            .feed(pod.to_string().as_bytes())
-            .map(drop)
+        start(&self.control, pod)
     }
 
     /// On every node, translates a NodePort for all local addresses and holds it open.
@@ -157,6 +207,14 @@ impl<'a> World<'a> {
         Ok(json!({ "routes": [route], "trust": { "files": { "ca.crt": self.ca.pem()? } } }))
     }
 
+    /// The same route, as a flag of `towline install`.
+    pub fn config_flag(&self) -> Result<String> {
+        let mut routes = self.values()?["routes"].take();
+        routes[0]["tls"]["caFile"] = json!(self.ca.cert);
+        let file = scratch::file("config.yaml", json!({ "routes": routes }).to_string())?;
+        Ok(format!("--config {}", file.display()))
+    }
+
     /// Installs or upgrades the chart, and waits until only its new pods are left.
     pub fn helm(&self, values: &Value) -> Result<()> {
         self.control.namespace("towline")?;
@@ -175,6 +233,10 @@ impl<'a> World<'a> {
         self.control
             .kubectl("-n towline rollout status --timeout 400s daemonset/towline")
             .run()?;
+        self.await_single_pods()
+    }
+
+    pub fn await_single_pods(&self) -> Result<()> {
         eventually(200, "the old pods to go", || {
             check!(self.pods()?.len() == self.nodes.len())
         })
@@ -206,26 +268,25 @@ impl<'a> World<'a> {
         })
     }
 
-    fn app(node: &Node, port: u16) -> Value {
+    fn app(node: &str, port: u16) -> Value {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         objects::pod(
             &format!("default/app-{}", COUNT.fetch_add(1, Ordering::Relaxed)),
-            &node.name,
+            node,
             &format!("127.0.0.1:{port}/app:1"),
         )
     }
 
-    fn delete(&self, pod: &Value) -> Result<()> {
-        self.control
-            .kubectl("delete --wait=false -f -")
-            .feed(pod.to_string().as_bytes())
-            .map(drop)
+    /// Runs a pod on this node, pulled from this port, and deletes it again.
+    pub fn run_app(control: &ControlPlane, node: &str, port: u16) -> Result<()> {
+        let pod = Self::app(node, port);
+        start(control, &pod).and_then(|()| delete(control, &pod))
     }
 
     /// Runs a pod on each node, pulled from this port.
     pub fn expect_pulls(&self, port: u16, circumstances: &str) -> Result<()> {
-        for pod in self.nodes.iter().map(|node| Self::app(node, port)) {
-            self.start(&pod).and_then(|()| self.delete(&pod))?;
+        for node in &self.nodes {
+            Self::run_app(&self.control, &node.name, port)?;
         }
         shown(format_args!(
             "a pod from 127.0.0.1:{port} runs {circumstances}"
@@ -235,7 +296,7 @@ impl<'a> World<'a> {
 
     /// Expects a pod's pull to fail for this cause.
     pub fn expect_failed_pull(&self, port: u16, cause: &str) -> Result<()> {
-        let pod = Self::app(&self.nodes[0], port);
+        let pod = Self::app(&self.nodes[0].name, port);
         self.control.apply(&pod)?;
         let events = format!(
             "events --for pod/{}",
@@ -248,7 +309,7 @@ impl<'a> World<'a> {
             )
         })?;
         shown(format_args!("without towline, the pull fails: {cause}"));
-        self.delete(&pod)
+        delete(&self.control, &pod)
     }
 
     /// Does `work` while containerd pulls without pause on every node. No pull may fail.
@@ -283,4 +344,15 @@ impl<'a> World<'a> {
         shown(format_args!("{what}: 0 of {count} pulls failed"));
         Ok(())
     }
+}
+
+fn start(control: &ControlPlane, pod: &Value) -> Result<()> {
+    control.apply(pod)?;
+    let mut wait = control.kubectl("wait --timeout 300s --for condition=Ready -f -");
+    wait.feed(pod.to_string().as_bytes()).map(drop)
+}
+
+fn delete(control: &ControlPlane, pod: &Value) -> Result<()> {
+    let mut delete = control.kubectl("delete --wait=false -f -");
+    delete.feed(pod.to_string().as_bytes()).map(drop)
 }

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use xtask::{
     check,
-    cluster::{Kernel, Machine},
+    cluster::{Kernel, Machine, Runtime},
     cmd,
     cmd::Run,
     eventually, expect_text,
@@ -23,13 +23,14 @@ pub fn run(images: &Images) -> Result<()> {
         (Machine::Confined, OVN),
         (Machine::Guest(Kernel::V6_1), "ipvs"),
     ] {
-        let mut node = images.node(machine, proxy, true);
-        node.images = vec![images.pause.clone(), images.injector.clone()];
+        if machine != Machine::Confined && images.runtime != Runtime::Debian {
+            continue;
+        }
+        let mut node = images.bare_node(machine, proxy, images::PAUSE);
+        node.images.push(images.injector.clone());
         World::with(images, &[node], |world| {
             let ovn = proxy == OVN;
-            eventually(90, "the node's images", || {
-                expect_text(&world.control.get("nodes")?.to_string(), &[images::PAUSE])
-            })?;
+            world.await_images()?;
             let report = world
                 .towline("install --preset zarf --airgap")
                 .outcome(&[])?

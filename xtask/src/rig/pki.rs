@@ -80,6 +80,42 @@ impl Pair {
         })
     }
 
+    /// The same subject and key without extensions, which makes the certificate X.509 version 1.
+    pub fn as_version_1(&self, issuer: &Self) -> Result<Self> {
+        let cert = Scratch::get()?.path("v1.crt");
+        let request = cmd!(
+            "openssl",
+            "x509",
+            "-x509toreq",
+            "-in",
+            self.cert,
+            "-key",
+            self.key
+        )
+        .run()?;
+        cmd!(
+            "openssl",
+            "x509",
+            "-req",
+            "-out",
+            cert,
+            "-CA",
+            issuer.cert,
+            "-CAkey",
+            issuer.key
+        )
+        .feed(request.as_bytes())?;
+        let text = cmd!("openssl", "x509", "-noout", "-text", "-in", cert).run()?;
+        anyhow::ensure!(
+            text.contains("Version: 1 "),
+            "this openssl makes no version 1 certificates"
+        );
+        Ok(Self {
+            cert,
+            key: self.key.clone(),
+        })
+    }
+
     pub fn server_config(&self) -> Result<Arc<ServerConfig>> {
         #[expect(deprecated, reason = "ring is what towline itself is built with")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());

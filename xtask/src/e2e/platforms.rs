@@ -1,0 +1,260 @@
+//! What install makes of each platform. The API server is real, and its nodes are bare objects that
+//! report that platform. OpenShift is an imitation made of custom resources and an admission policy.
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use xtask::{
+    cluster::{Options, bare},
+    cmd::Run,
+    eventually, expect_text,
+    rig::scratch,
+};
+
+use super::{
+    chart,
+    install::{Stage, ZARF},
+    objects::object,
+    shown,
+};
+
+pub fn run(stage: &mut Stage) -> Result<()> {
+    gke(stage)?;
+    by_nodes(stage)?;
+    microk8s(stage)?;
+    openshift(stage)?;
+    refusal_by_scc(stage)
+}
+
+/// Installs on a node that reports this, and returns what install said and its container.
+fn install_on(stage: &Stage, info: &Value, flags: &str) -> Result<(String, Value)> {
+    bare::set_nodes(&stage.control, 1, &json!({ "nodeInfo": info }))?;
+    let said = stage.install(&format!("{ZARF} {flags}"))?;
+    let mut set = stage.control.get("-n towline daemonset towline")?;
+    Ok((
+        said,
+        set["spec"]["template"]["spec"]["containers"][0].take(),
+    ))
+}
+
+fn variable<'a>(container: &'a Value, name: &str) -> &'a Value {
+    let mut all = container["env"].as_array().into_iter().flatten();
+    all.find(|variable| variable["name"] == name)
+        .map_or(&Value::Null, |variable| &variable["value"])
+}
+
+fn gke(stage: &mut Stage) -> Result<()> {
+    stage.control.start_api(&Options {
+        limits_critical_pods: true,
+        ..Options::default()
+    })?;
+    let (said, _) = install_on(stage, &json!({ "kubeletVersion": "v1.34.1-gke.100" }), "")?;
+    expect_text(&said, &["Found GKE", "ready on 1 node"])?;
+    // A refused upgrade takes nothing away.
+    stage.refuses(
+        &format!("{ZARF} --namespace other --set priorityQuota=false --set rbac.create=false"),
+        &["quota", "priorityQuota=true"],
+    )?;
+    stage.control.kubectl("get namespace other").fails()?;
+    stage.control.start_api(&Options::default())?;
+    shown("on a cluster that limits critical pods as GKE does, install adds the quota");
+    Ok(())
+}
+
+fn by_nodes(stage: &Stage) -> Result<()> {
+    for (info, pointer, expected) in [
+        (
+            json!({ "containerRuntimeVersion": "containerd://1.6.8" }),
+            "/seccompProfile/type",
+            json!("Unconfined"),
+        ),
+        (
+            json!({ "kubeletVersion": "v1.34.1+rke2r1" }),
+            "/seLinuxOptions/type",
+            json!("spc_t"),
+        ),
+        (
+            json!({ "containerRuntimeVersion": "containerd://2.3.4" }),
+            "/seccompProfile/type",
+            json!("RuntimeDefault"),
+        ),
+    ] {
+        let (_, container) = install_on(stage, &info, "")?;
+        ensure!(
+            container["securityContext"].pointer(pointer) == Some(&expected),
+            "{info}: {container}"
+        );
+    }
+    stage
+        .control
+        .kubectl("-n towline get resourcequota towline")
+        .fails()?;
+
+    let policy = "--set networkPolicy.enabled=true --set networkPolicy.namespace=default";
+    stage.refuses(&format!("{ZARF} {policy}"), &["nodeCIDRs is empty"])?;
+    chart::define(
+        &stage.control,
+        "cilium.io/v2",
+        "CiliumNetworkPolicy",
+        "ciliumnetworkpolicies",
+        "Namespaced",
+    )?;
+    stage.install(&format!("{ZARF} {policy}"))?;
+    expect_text(
+        &stage
+            .control
+            .get("ciliumnetworkpolicy towline")?
+            .to_string(),
+        &["remote-node"],
+    )?;
+    shown(
+        "old containerd gets Unconfined, RKE2 spc_t and Cilium its own policy, and each only there",
+    );
+    Ok(())
+}
+
+fn microk8s(stage: &Stage) -> Result<()> {
+    let ca = &stage.control.ca;
+    let user = ca
+        .issue_to("/O=system:masters/CN=admin", "")?
+        .as_version_1(ca)?;
+    let file = scratch::file("microk8s.conf", stage.control.kubeconfig_of(&user)?)?;
+    stage.install(&format!("{ZARF} --kubeconfig {}", file.display()))?;
+    shown("a kubeconfig with an X.509 version 1 certificate, like MicroK8s's, works");
+    Ok(())
+}
+
+fn openshift(stage: &Stage) -> Result<()> {
+    let control = &stage.control;
+    let cri_o = |version: &str| json!({ "containerRuntimeVersion": format!("cri-o://{version}") });
+    let allowed_profiles = || {
+        Ok::<_, anyhow::Error>(
+            control.get("securitycontextconstraints towline")?["seccompProfiles"].take(),
+        )
+    };
+    chart::define(
+        control,
+        "security.openshift.io/v1",
+        "SecurityContextConstraints",
+        "securitycontextconstraints",
+        "Cluster",
+    )?;
+    let (said, container) = install_on(stage, &cri_o("1.35.0"), "")?;
+    expect_text(&said, &["Found MicroShift"])?;
+    ensure!(
+        variable(&container, "SSL_CERT_FILE").is_null()
+            && allowed_profiles()? == json!(["runtime/default"])
+    );
+
+    chart::define(
+        control,
+        "config.openshift.io/v1",
+        "Image",
+        "images",
+        "Cluster",
+    )?;
+    chart::define(
+        control,
+        "config.openshift.io/v1",
+        "Node",
+        "nodes",
+        "Cluster",
+    )?;
+    let settings = |kind, spec: Value| {
+        control.apply(&object(
+            "config.openshift.io/v1",
+            kind,
+            "cluster",
+            json!({ "spec": spec }),
+        ))
+    };
+    settings(
+        "Image",
+        json!({ "registrySources": { "allowedRegistries": ["mirror.invalid"] } }),
+    )?;
+    settings("Node", json!({ "cgroupMode": "v1" }))?;
+    stage.refuses(ZARF, &["cgroup v1", "oc patch nodes.config/cluster"])?;
+    settings("Node", json!({ "cgroupMode": "v2" }))?;
+
+    let (said, container) = install_on(stage, &cri_o("1.27.1-8.1.rhaos4.14.git3fecb83.el9"), "")?;
+    expect_text(
+        &said,
+        &[
+            "denies bpf() on bare1",
+            "Unconfined",
+            "/etc/containers/certs.d and /var/lib/towline writable",
+            "oc adm policy add-scc-to-group",
+            "add 127.0.0.1:31999",
+        ],
+    )?;
+    ensure!(container["securityContext"]["seccompProfile"]["type"] == "Unconfined");
+    ensure!(
+        allowed_profiles()?
+            .as_array()
+            .context("no profiles")?
+            .contains(&json!("unconfined"))
+    );
+    ensure!(
+        variable(&container, "TOWLINE_REDIRECT") == "ebpf"
+            && variable(&container, "SSL_CERT_FILE").is_string()
+    );
+    let (_, container) = install_on(stage, &cri_o("1.27.1"), "--redirect bind")?;
+    ensure!(
+        variable(&container, "TOWLINE_REDIRECT") == "bind"
+            && allowed_profiles()? == json!(["runtime/default"])
+    );
+
+    bare::set_nodes(
+        control,
+        1,
+        &json!({ "nodeInfo": { "architecture": "s390x" } }),
+    )?;
+    stage.refuses(
+        &format!("{ZARF} --airgap"),
+        &["the node bare1 is s390x", "--binary"],
+    )?;
+    shown(
+        "imitated OpenShift 4.14 gets Unconfined in pod and SCC and no fallback; MicroShift no CA bundle; cgroup v1 a remedy",
+    );
+    Ok(())
+}
+
+fn refusal_by_scc(stage: &Stage) -> Result<()> {
+    const API: &str = "admissionregistration.k8s.io/v1";
+    let control = &stage.control;
+    let rules = json!([{ "apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"] }]);
+    let checks = json!([{ "expression": "false", "message": "unable to validate against any security context constraint" }]);
+    let policy = json!({ "spec": { "matchConstraints": { "resourceRules": rules }, "validations": checks } });
+    let binding = json!({ "spec": { "policyName": "scc", "validationActions": ["Deny"] } });
+    control.apply(&object(API, "ValidatingAdmissionPolicy", "scc", policy))?;
+    control.apply(&object(
+        API,
+        "ValidatingAdmissionPolicyBinding",
+        "scc",
+        binding,
+    ))?;
+    eventually(30, "the policy", || {
+        expect_text(
+            &control
+                .kubectl("-n towline run a --image a --dry-run=server")
+                .fails()?,
+            &["security context constraint"],
+        )
+    })?;
+
+    let capabilities = || {
+        Ok::<_, anyhow::Error>(
+            control.get("securitycontextconstraints towline")?["allowedCapabilities"].take(),
+        )
+    };
+    let before = capabilities()?;
+    stage.refuses(
+        ZARF,
+        &["no SecurityContextConstraints admits", "oc adm policy"],
+    )?;
+    ensure!(
+        capabilities()? == before,
+        "the refused install changed the SCC"
+    );
+    shown("install names a refusal by an SCC, and takes back what it had changed");
+    Ok(())
+}

@@ -1,0 +1,157 @@
+//! `zarf init` with a real Zarf and init package, which the user supplies.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result, ensure};
+use xtask::{
+    cluster::Machine,
+    cmd::Run,
+    eventually, expect_text,
+    rig::{clients, scratch},
+};
+
+use super::{
+    images::{self, Images},
+    objects, shown,
+    world::{NodeObject, World},
+};
+
+struct Zarf {
+    binary: PathBuf,
+    /// Where it runs, and finds its init package.
+    folder: PathBuf,
+    /// Whether that imports the components from `cargo xtask dist`.
+    has_towline: bool,
+}
+
+impl Zarf {
+    fn in_folder(given: &Path) -> Result<Self> {
+        let given = std::path::absolute(given)?;
+        let mut names = fs::read_dir(&given)?
+            .flatten()
+            .map(|entry| entry.file_name());
+        let package = names.find(|name| name.to_string_lossy().starts_with("zarf-init-"));
+        let package =
+            package.with_context(|| format!("{} holds no zarf-init-*.tar.zst", given.display()))?;
+        let folder = scratch::folder("zarf")?;
+        std::os::unix::fs::symlink(given.join(&package), folder.join(&package))?;
+        let binary = given.join("zarf");
+        let definition = xtask::cmd!(
+            binary,
+            "package",
+            "inspect",
+            "definition",
+            given.join(package)
+        )
+        .run()?;
+        Ok(Self {
+            binary,
+            folder,
+            has_towline: definition.contains("name: towline\n"),
+        })
+    }
+
+    fn command(&self, world: &World, arguments: &str) -> Command {
+        let mut command = world.control.command(&self.binary, arguments);
+        command.current_dir(&self.folder).words("--no-color");
+        command
+    }
+
+    /// These clusters have no storage class.
+    fn init(&self, world: &World) -> Result<()> {
+        let init = "init --confirm --timeout 5m --set REGISTRY_PVC_ENABLED=false";
+        self.command(world, init).run().map(drop)
+    }
+
+    /// Pushes an image as `zarf package deploy` would, and has the agent rewrite a pod to use it.
+    fn run_workload(&self, world: &World, name: &str) -> Result<()> {
+        let password = self.command(world, "tools get-creds registry").run()?;
+        let endpoints = world.control.get(
+            "-n zarf endpointslices --selector kubernetes.io/service-name=zarf-docker-registry",
+        )?;
+        let mut slices = endpoints["items"].as_array().into_iter().flatten();
+        let address = slices
+            .find_map(|slice| slice["endpoints"][0]["addresses"][0].as_str())
+            .context("no endpoint")?;
+
+        let mut pod = objects::pod(&format!("zarf/{name}"), "", "e2e.invalid/app:1");
+        pod["spec"]["containers"][0]["imagePullPolicy"] = "Always".into();
+        let mut admit = world
+            .control
+            .kubectl("create --dry-run=server -o jsonpath={.spec.containers[0].image} -f -");
+        let rewritten = admit.feed(pod.to_string().as_bytes())?;
+        let repository = rewritten
+            .strip_prefix("127.0.0.1:31999/")
+            .context("the agent did not rewrite the image")?;
+        let mut push = clients::push(&world.images.app, &format!("{address}:5000/{repository}"));
+        world.control.net.run(|| {
+            push.arg(format!("--dest-creds=zarf-push:{}", password.trim()))
+                .run()
+        })?;
+        world.start(&pod)
+    }
+}
+
+pub fn run(images: &Images, folder: &Path) -> Result<()> {
+    let zarf = Zarf::in_folder(folder)?;
+    let spec = images.bare_node(Machine::Confined, "nftables", images::PAUSE);
+    World::with(images, &[spec.clone(), spec.clone()], |world| {
+        world.await_images()?;
+        if !zarf.has_towline {
+            world.towline("install --preset zarf --airgap").run()?;
+        }
+        zarf.init(world)?;
+        zarf.run_workload(world, "first")?;
+        world.expect_redirect("ebpf")?;
+        let version = zarf.command(world, "version").run()?;
+        let runtime =
+            world.control.get("node node1")?["status"]["nodeInfo"]["containerRuntimeVersion"]
+                .take();
+        let how = if zarf.has_towline {
+            "with towline as its first component"
+        } else {
+            "after an air-gapped install"
+        };
+        shown(format_args!(
+            "Zarf {} on {runtime}: init works {how}, and a workload runs",
+            version.trim()
+        ));
+
+        if !zarf.has_towline {
+            world.towline("preload").run()?;
+        }
+        world
+            .control
+            .kubectl("-n zarf get daemonset towline-preload")
+            .run()?;
+        ensure!(!world.towline("doctor --cluster").run()?.contains("preload"));
+        shown("the registry's image is on every node, and doctor finds nothing");
+
+        // Without a volume, the registry's content goes with its node.
+        let registry = world
+            .control
+            .get("-n zarf pods --selector app=docker-registry")?;
+        let lost = usize::from(registry["items"][0]["spec"]["nodeName"] == "node2");
+        World::replace_node(
+            &world.control,
+            &mut world.nodes,
+            lost,
+            &spec,
+            NodeObject::Deleted,
+        )?;
+        eventually(120, "towline on the new node", || {
+            expect_text(
+                &World::status(&world.nodes[lost])?.to_string(),
+                &[r#""ready":true"#],
+            )
+        })?;
+        zarf.init(world)?;
+        zarf.run_workload(world, "second")?;
+        shown("after the registry's node is lost, `zarf init` again recovers");
+        Ok(())
+    })
+}
