@@ -7,11 +7,12 @@ use std::{
     fs::File,
     io::{BufRead, BufReader, Seek, Write},
     net::{TcpListener, TcpStream},
-    sync::{Arc, Barrier, LazyLock, Mutex, PoisonError},
+    sync::{Arc, Barrier, LazyLock},
 };
 
 use anyhow::{Context, Result};
 use nix::sys::{memfd, sendfile::sendfile};
+use parking_lot::Mutex;
 use rustls::{
     ServerConfig, ServerConnection, StreamOwned,
     crypto::{CryptoProvider, ring},
@@ -38,7 +39,6 @@ static FILES: Mutex<Vec<File>> = Mutex::new(Vec::new());
 pub fn expect(streams: usize) -> Arc<Barrier> {
     START
         .lock()
-        .unwrap_or_else(PoisonError::into_inner)
         .insert(Arc::new(Barrier::new(streams + 1)))
         .clone()
 }
@@ -95,7 +95,7 @@ fn serve(mut tls: ServerConnection, tcp: TcpStream) -> Result<()> {
             encrypt(conn, size, sock)?;
             continue;
         }
-        let spare = FILES.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        let spare = FILES.lock().pop();
         let mut file = spare.map_or_else(
             || memfd::memfd_create("response", memfd::MFdFlags::MFD_CLOEXEC).map(File::from),
             Ok,
@@ -103,15 +103,12 @@ fn serve(mut tls: ServerConnection, tcp: TcpStream) -> Result<()> {
         file.rewind()?;
         encrypt(conn, size, &mut file)?;
         let (end, mut sent) = (i64::try_from(file.stream_position()?)?, 0);
-        let start = START.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let start = START.lock().clone();
         start.context("no round has begun")?.wait();
         while let Ok(left @ 1..) = usize::try_from(end - sent) {
             sendfile(&*sock, &file, Some(&mut sent), left)?;
         }
-        FILES
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .push(file);
+        FILES.lock().push(file);
     }
 }
 

@@ -2,8 +2,7 @@
 
 use std::{
     convert::Infallible,
-    fs,
-    io::{self, Read, Write},
+    fs, io,
     net::SocketAddr,
     os::unix::fs::FileTypeExt,
     path::{Path, PathBuf},
@@ -16,12 +15,13 @@ use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::{TcpListener, UnixListener},
+    net::{TcpListener, TcpStream, UnixListener, UnixStream},
     task::JoinSet,
     time::{sleep, timeout},
 };
+use tokio_util::either::Either;
 
-use crate::{metrics::Metrics, status::Status};
+use crate::{metrics::Metrics, status::Status, upstream::local};
 
 /// For each listener, so that one that is exposed can neither starve the probes nor the pulls.
 const MAX_CONNECTIONS: usize = 16;
@@ -184,36 +184,30 @@ pub enum Address {
 
 impl Address {
     /// Whether the answer was 200, and its body.
-    pub fn get(&self, path: &str) -> anyhow::Result<(bool, String)> {
-        let (name, address, domain) = match self {
-            Self::Tcp(at) => (
-                at.to_string(),
-                (*at).into(),
-                socket2::Domain::for_address(*at),
-            ),
-            Self::Unix(at) => (
-                at.display().to_string(),
-                socket2::SockAddr::unix(at)?,
-                socket2::Domain::UNIX,
-            ),
+    pub async fn get(&self, path: &str) -> anyhow::Result<(bool, String)> {
+        let ask = async {
+            let stream = match self {
+                Self::Tcp(at) => Either::Left(TcpStream::connect(at).await?),
+                Self::Unix(at) => Either::Right(UnixStream::connect(at).await?),
+            };
+            let answer = local::ask(stream, Method::GET, "localhost", path).await?;
+            Ok((
+                answer.status() == StatusCode::OK,
+                local::text(answer).await?,
+            ))
         };
-        let ask = || {
-            let mut socket = socket2::Socket::new(domain, socket2::Type::STREAM, None)?;
-            socket.set_write_timeout(Some(TIMEOUT))?;
-            socket.set_read_timeout(Some(TIMEOUT))?;
-            socket.connect(&address)?;
-            socket.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
-            io::read_to_string(socket.take(64 << 20))
-        };
-        let answer = ask().map_err(|error| {
+        let answer: io::Result<_> = async { timeout(TIMEOUT, ask).await? }.await;
+        answer.map_err(|error| {
+            let name = match self {
+                Self::Tcp(at) => at.to_string(),
+                Self::Unix(at) => at.display().to_string(),
+            };
             anyhow::anyhow!("no towline answers at {name} ({error}); is it running?")
-        })?;
-        let (head, body) = answer.split_once("\r\n\r\n").unwrap_or(("", ""));
-        Ok((head.split(' ').nth(1) == Some("200"), body.to_owned()))
+        })
     }
 
-    pub fn status(&self) -> anyhow::Result<Status> {
-        let (_, body) = self.get("/status")?;
+    pub async fn status(&self) -> anyhow::Result<Status> {
+        let (_, body) = self.get("/status").await?;
         serde_json::from_str(&body)
             .map_err(|_| anyhow::anyhow!("what answers on the admin address is not towline"))
     }

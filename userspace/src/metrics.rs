@@ -1,11 +1,8 @@
 //! Prometheus metrics. Label values are ports and fixed words, never text from a request.
 
-use std::{
-    collections::HashSet,
-    fmt::Write,
-    sync::{Arc, Mutex, PoisonError},
-};
+use std::{collections::HashSet, fmt::Write, sync::Arc};
 
+use parking_lot::Mutex;
 use prometheus_client::{
     metrics::{
         counter::Counter,
@@ -223,11 +220,7 @@ impl RouteMetrics {
         {
             return;
         }
-        if let Some(series) = &mut *self
-            .request_series
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-        {
+        if let Some(series) = &mut *self.request_series.lock() {
             self.all.requests.get_or_create(&labels).inc();
             series.insert(labels);
         }
@@ -271,11 +264,7 @@ impl RouteMetrics {
     /// Removes the series of a route that is gone, since NodePorts may come and go without end.
     pub fn retire(&self) {
         let (all, route) = (&self.all, [("route", self.port)]);
-        let series = self
-            .request_series
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .take();
+        let series = self.request_series.lock().take();
         for labels in series.iter().flatten() {
             all.requests.remove(labels);
         }

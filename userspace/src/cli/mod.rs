@@ -156,7 +156,9 @@ fn execute(command: Command) -> anyhow::Result<bool> {
             output,
             ..
         } => block_on(survey::show(&connection.into(), output.output)),
-        Command::Status { admin, output, .. } => status::show(&admin.address(), output.output),
+        Command::Status { admin, output, .. } => {
+            block_on(status::show(&admin.address(), output.output))
+        }
         Command::Doctor {
             cluster: true,
             connection,
@@ -174,10 +176,10 @@ fn execute(command: Command) -> anyhow::Result<bool> {
             Ok(true)
         }
         Command::Probe { check, admin } => {
-            let (passed, body) = admin.address().get(match check {
+            let (passed, body) = block_on(admin.address().get(match check {
                 Probe::Live => "/healthz",
                 Probe::Ready => "/readyz",
-            })?;
+            }))?;
             paint::print(body.trim_end());
             Ok(passed)
         }

@@ -2,6 +2,8 @@
 
 use std::io::{self, IsTerminal, Write};
 
+use anstyle::{AnsiColor, Style};
+
 use crate::text;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -19,22 +21,19 @@ pub enum Colour {
 }
 
 pub fn wanted(is_terminal: bool) -> bool {
-    is_terminal && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
+    is_terminal && !anstyle_query::no_color()
 }
 
 impl Colour {
     pub fn paint(self, text: &str) -> String {
-        let code = match self {
-            Self::Green => 32,
-            Self::Yellow => 33,
-            Self::Red => 31,
-            Self::Plain => return text.to_owned(),
+        let style = match self {
+            _ if !wanted(io::stdout().is_terminal()) => Style::new(),
+            Self::Plain => Style::new(),
+            Self::Green => AnsiColor::Green.on_default(),
+            Self::Yellow => AnsiColor::Yellow.on_default(),
+            Self::Red => AnsiColor::Red.on_default(),
         };
-        if wanted(io::stdout().is_terminal()) {
-            format!("\x1b[{code}m{text}\x1b[0m")
-        } else {
-            text.to_owned()
-        }
+        format!("{style}{text}{style:#}")
     }
 }
 

@@ -8,8 +8,8 @@ use crate::{
     text::one_line,
 };
 
-pub fn show(address: &admin::Address, output: Output) -> anyhow::Result<bool> {
-    let status = address.status()?;
+pub async fn show(address: &admin::Address, output: Output) -> anyhow::Result<bool> {
+    let status = address.status().await?;
     match output {
         Output::Json => paint::print_json(&status),
         Output::Text => describe(&status),

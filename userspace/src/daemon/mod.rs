@@ -4,14 +4,10 @@ mod active;
 mod signals;
 mod table;
 
-use std::{
-    net::SocketAddr,
-    path::PathBuf,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::Duration,
-};
+use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Context;
+use parking_lot::{Mutex, MutexGuard};
 use signals::StopSignals;
 use table::Table;
 use tokio::{
@@ -77,7 +73,7 @@ struct Shared(Arc<Mutex<Table>>);
 
 impl Shared {
     fn lock(&self) -> MutexGuard<'_, Table> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 }
 

@@ -1,13 +1,8 @@
 //! Follows one namespace's Services and EndpointSlices. These are all of the daemon's API calls.
 
-use std::{
-    collections::BTreeMap,
-    fmt::Debug,
-    hash::{BuildHasher, RandomState},
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::Duration,
-};
+use std::{collections::BTreeMap, fmt::Debug, sync::Arc, time::Duration};
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use futures_util::TryStreamExt;
 use k8s_openapi::{
     NamespaceResourceScope,
@@ -17,6 +12,7 @@ use kube::{
     Api, Client, Resource, ResourceExt,
     runtime::watcher::{self, Event},
 };
+use parking_lot::{Mutex, MutexGuard};
 use serde::de::DeserializeOwned;
 use tokio::{sync::Notify, task::JoinSet, time::Instant};
 
@@ -26,8 +22,13 @@ use crate::{problem::Problem, text};
 /// How long one watch request lasts. A silently lost connection is noticed soon after.
 const WATCH_SECONDS: u32 = 60;
 
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+/// Jitter lengthens each pause by up to as much again, which keeps the nodes of a cluster from
+/// returning all at once.
+const PAUSES: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(125))
+    .with_max_delay(Duration::from_millis(7500))
+    .without_max_times()
+    .with_jitter();
 
 /// Watches until dropped.
 pub struct Watch {
@@ -62,10 +63,7 @@ impl Watch {
     }
 
     pub fn state(&self) -> MutexGuard<'_, Namespace> {
-        self.shared
-            .state
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
+        self.shared.state.lock()
     }
 }
 
@@ -73,9 +71,7 @@ type Pick<T> = fn(&mut Namespace) -> &mut Listing<T>;
 
 impl Shared {
     fn update<T>(&self, pick: Pick<T>, change: impl FnOnce(&mut Listing<T>)) {
-        change(pick(
-            &mut self.state.lock().unwrap_or_else(PoisonError::into_inner),
-        ));
+        change(pick(&mut self.state.lock()));
         self.changed.notify_one();
     }
 }
@@ -102,12 +98,12 @@ enum Ending {
 /// kube's own backoff starts over with every list, so it never slows down while lists fail.
 async fn follow<K: Watchable, T: From<K>>(shared: Arc<Shared>, pick: Pick<T>) {
     let (plural, namespace) = (K::plural(&()), &shared.name);
-    let mut pause = FIRST_PAUSE;
+    let mut pauses = PAUSES.build();
     loop {
         let mut synced_at = None;
         let ending = session::<K, T>(&shared, pick, &mut synced_at).await;
         if synced_at.is_some_and(|at: Instant| at.elapsed() > Duration::from_secs(5)) {
-            pause = FIRST_PAUSE;
+            pauses = PAUSES.build();
         }
         shared.update(pick, |listing| match ending {
             Ending::Expired => {}
@@ -120,10 +116,7 @@ async fn follow<K: Watchable, T: From<K>>(shared: Arc<Shared>, pick: Pick<T>) {
                 listing.problem = Some(why.prefixed(what));
             }
         });
-        // Jitter keeps the nodes of a cluster from returning all at once.
-        let jitter = u32::try_from(RandomState::new().hash_one(()) % 500).unwrap_or(0);
-        tokio::time::sleep(pause * (500 + jitter) / 1000).await;
-        pause = (pause * 2).min(LONGEST_PAUSE);
+        tokio::time::sleep(pauses.next().unwrap_or_default()).await;
     }
 }
 

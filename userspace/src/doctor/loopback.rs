@@ -2,20 +2,17 @@
 
 use std::{io, net::SocketAddr, time::Duration};
 
-use http::StatusCode;
-use tokio::{
-    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
-    net::TcpSocket,
-    time::timeout,
-};
+use http::{Method, Response, StatusCode};
+use hyper::{body::Incoming, ext::ReasonPhrase};
+use tokio::{net::TcpSocket, time::timeout};
 use towline_common::BYPASS_MARK;
 
 use super::{
     node::Node,
-    registry::serves_tokens,
+    registry::{realm_of, serves_tokens},
     step::{PATIENCE, Step},
 };
-use crate::{forward::bearer_realm, route::Url};
+use crate::{route::Url, upstream::local};
 
 const UNTOUCHED: &str = "without towline";
 
@@ -34,7 +31,7 @@ pub async fn untouched(port: u16, node: &Node, served: bool) -> Step {
     });
     let held = held.is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse);
     let (what, bindable) = match ask(address, "/v2/", served, PATIENCE).await {
-        Ok(answer) if answer.status.is_some() => {
+        Ok(_) => {
             return Step::ok(
                 UNTOUCHED,
                 format!("{address} works, so this node may not need towline"),
@@ -49,7 +46,7 @@ pub async fn untouched(port: u16, node: &Node, served: bool) -> Step {
             );
         }
         Err(error) if error.kind() == io::ErrorKind::TimedOut => ("hangs", false),
-        _ => ("gives no HTTP answer", false),
+        Err(_) => ("gives no HTTP answer", false),
     };
     let finding = format!(
         "{address} {what}{}",
@@ -77,14 +74,14 @@ pub async fn through_towline(port: u16, ping_path: &str) -> Step {
     let address = SocketAddr::from(([127, 0, 0, 1], port));
     let steps = async {
         let ping = ask(address, ping_path, false, LIMIT).await?;
-        let mut finding = format!("GET {ping_path} answers {}", ping.line);
-        let mut works = matches!(ping.status, Some(StatusCode::OK | StatusCode::UNAUTHORIZED));
-        if let Some(Ok(realm)) = ping.realm.as_deref().map(Url::parse)
+        let mut finding = format!("GET {ping_path} answers {}", status_line(&ping));
+        let mut works = matches!(ping.status(), StatusCode::OK | StatusCode::UNAUTHORIZED);
+        if let Some(Ok(realm)) = realm_of(ping.headers()).as_deref().map(Url::parse)
             && realm.authority == address.to_string()
         {
             let token = ask(address, realm.rest, false, LIMIT).await?;
-            finding = format!("{finding}, and the token service {}", token.line);
-            works &= token.status.is_some_and(serves_tokens);
+            finding = format!("{finding}, and the token service {}", status_line(&token));
+            works &= serves_tokens(token.status());
         }
         io::Result::Ok(if works {
             Step::ok(STEP, finding)
@@ -98,44 +95,30 @@ pub async fn through_towline(port: u16, ping_path: &str) -> Step {
     })
 }
 
-/// What doctor reads of a response.
-struct Head {
-    line: String,
-    /// `None` if the answer is not HTTP.
-    status: Option<StatusCode>,
-    realm: Option<String>,
+/// The status, with the server's own words for it. towline's name the cause of a failure.
+fn status_line(answer: &Response<Incoming>) -> String {
+    match answer.extensions().get::<ReasonPhrase>() {
+        Some(phrase) => {
+            let phrase = String::from_utf8_lossy(phrase.as_bytes());
+            format!("{} {phrase}", answer.status().as_u16())
+        }
+        None => answer.status().to_string(),
+    }
 }
 
-async fn ask(address: SocketAddr, path: &str, bypass: bool, limit: Duration) -> io::Result<Head> {
+async fn ask(
+    address: SocketAddr,
+    path: &str,
+    bypass: bool,
+    limit: Duration,
+) -> io::Result<Response<Incoming>> {
     let socket = TcpSocket::new_v4()?;
     if bypass {
         socket2::SockRef::from(&socket).set_mark(BYPASS_MARK)?;
     }
     let exchange = async {
-        let mut tcp = socket.connect(address).await?;
-        let request =
-            format!("GET {path} HTTP/1.1\r\nhost: {address}\r\nconnection: close\r\n\r\n");
-        tcp.write_all(request.as_bytes()).await?;
-        let mut lines = BufReader::new(tcp.take(64 << 10)).lines();
-        let line = lines.next_line().await?.unwrap_or_default();
-        let code = line
-            .strip_prefix("HTTP/")
-            .and_then(|rest| rest.split(' ').nth(1));
-        let status = code.and_then(|code| code.parse().ok());
-        let mut realm = None;
-        while status.is_some()
-            && let Some(header) = lines.next_line().await?
-            && let Some((name, value)) = header.split_once(':')
-        {
-            if name.eq_ignore_ascii_case("www-authenticate") {
-                realm = realm.or_else(|| bearer_realm(value));
-            }
-        }
-        Ok(Head {
-            line,
-            status,
-            realm,
-        })
+        let tcp = socket.connect(address).await?;
+        local::ask(tcp, Method::GET, &address.to_string(), path).await
     };
     timeout(limit, exchange).await?
 }

@@ -51,7 +51,7 @@ pub async fn examine(
         mut trust,
         network,
     } = Inputs::read(&settings.sources)?;
-    let daemon = admin.status().ok();
+    let daemon = admin.status().await.ok();
     let node = node::examine(&settings, daemon.as_ref(), &mut report);
     describe_daemon(daemon.as_ref(), &mut report);
 
@@ -102,7 +102,7 @@ async fn examine_route(
         steps.push(loopback::through_towline(port, &ping_path).await);
     }
     if served.is_some_and(|route| route.health == Health::Failing) && !has_failed(&steps) {
-        steps.extend(recent_pulls(port, admin));
+        steps.extend(recent_pulls(port, admin).await);
     }
     for step in &mut steps {
         step.route = Some(port);
@@ -112,8 +112,8 @@ async fn examine_route(
 
 /// A fault that only real pulls meet. The daemon is asked anew, since doctor's own requests have
 /// ended any failure to reach the registry.
-fn recent_pulls(port: u16, admin: &admin::Address) -> Option<Step> {
-    let mut routes = admin.status().ok()?.routes.into_iter();
+async fn recent_pulls(port: u16, admin: &admin::Address) -> Option<Step> {
+    let mut routes = admin.status().await.ok()?.routes.into_iter();
     let route = routes.find(|route| route.port == port && route.health == Health::Failing)?;
     let error = route.last_error?;
     let when = format!("none has succeeded since one failed at {}:", error.time);

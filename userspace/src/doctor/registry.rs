@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use http::{Request, Response, StatusCode, header};
+use http::{HeaderMap, Request, Response, StatusCode, header};
 
 use super::step::Step;
 use crate::{
@@ -33,11 +33,16 @@ pub async fn examine(route: Arc<Forwarder>, ping_path: &str, steps: &mut Vec<Ste
         answer.status(),
         context.route.plan().registry.backend.origin.scheme,
     ));
-    let challenges = answer.headers().get_all(header::WWW_AUTHENTICATE);
-    let mut challenges = challenges.iter().filter_map(|value| value.to_str().ok());
-    if let Some(realm) = challenges.find_map(bearer_realm) {
+    if let Some(realm) = realm_of(answer.headers()) {
         steps.push(token(&context, &realm).await);
     }
+}
+
+pub fn realm_of(headers: &HeaderMap) -> Option<String> {
+    let challenges = headers.get_all(header::WWW_AUTHENTICATE).into_iter();
+    challenges
+        .filter_map(|value| value.to_str().ok())
+        .find_map(bearer_realm)
 }
 
 fn judge_ping(status: StatusCode, scheme: Scheme) -> Step {

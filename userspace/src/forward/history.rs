@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use http::StatusCode;
 use tokio::time::Instant;
 
@@ -17,10 +18,15 @@ const STAGGER: Duration = Duration::from_millis(250);
 /// The same for an upload, which should leave its replica only if that is gone.
 const PINNED_STAGGER: Duration = Duration::from_secs(3);
 
-/// Pauses double from the first to the second. Connecting costs a server that is away nothing, so
-/// those stay short. A server that says that it is busy gets more rest.
-const AFTER_ERROR: [Duration; 2] = [Duration::from_millis(25), Duration::from_millis(500)];
-const AFTER_BUSY: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(2)];
+/// Pauses double, and jitter lengthens each by up to as much again. Connecting costs a server that
+/// is away nothing, so those stay short. A server that says that it is busy gets more rest.
+const AFTER_ERROR: ExponentialBuilder = PAUSES
+    .with_min_delay(Duration::from_micros(12_500))
+    .with_max_delay(Duration::from_millis(250));
+const AFTER_BUSY: ExponentialBuilder = PAUSES
+    .with_min_delay(Duration::from_millis(50))
+    .with_max_delay(Duration::from_secs(1));
+const PAUSES: ExponentialBuilder = ExponentialBuilder::new().without_max_times().with_jitter();
 
 /// A pause that would outlast the hold ends this long before it, for one last try.
 const LAST_TRY: Duration = Duration::from_millis(100);
@@ -366,11 +372,11 @@ impl History {
     }
 
     /// Counts a setback. The pause doubles each time that all addresses have had one.
-    fn after_pause(&mut self, [first, longest]: [Duration; 2], now: Instant) -> Instant {
+    fn after_pause(&mut self, pauses: ExponentialBuilder, now: Instant) -> Instant {
         let round = (self.setbacks / self.addresses.len().max(1)).min(16);
         self.setbacks += 1;
-        let pause = (first * (1 << round)).min(longest);
-        let wake = now + pause.mul_f64(1.0 - self.jitter.f64() / 2.0);
+        let mut pauses = pauses.with_jitter_seed(self.jitter.u64(..)).build();
+        let wake = now + pauses.nth(round).unwrap_or_default();
         if now + 2 * LAST_TRY < self.hold_until {
             wake.min(self.hold_until - LAST_TRY)
         } else {

@@ -16,6 +16,7 @@ use rustix::event::PollFlags;
 use tokio::{
     io::{AsyncRead, AsyncWrite, Interest, ReadBuf},
     net::TcpStream,
+    sync::Notify,
 };
 
 use crate::sys;
@@ -28,6 +29,8 @@ pub struct Client {
     /// Whether the client's FIN has been read.
     finished: AtomicBool,
     last_request: Mutex<Instant>,
+    /// Told when a request ends, or a write gets through.
+    progress: Notify,
 }
 
 impl Client {
@@ -38,6 +41,7 @@ impl Client {
             blocked: AtomicBool::new(false),
             finished: AtomicBool::new(false),
             last_request: Mutex::new(Instant::now()),
+            progress: Notify::new(),
         })
     }
 
@@ -58,8 +62,23 @@ impl Client {
 
     /// Whether it has had no request in hand for this long, so that closing it loses nothing.
     pub fn is_idle_for(&self, time: Duration) -> bool {
+        self.idle_since()
+            .is_some_and(|since| since.elapsed() >= time)
+    }
+
+    /// Waits until [`Client::is_idle_for`] holds.
+    pub async fn idle_for(&self, time: Duration) {
+        while !self.is_idle_for(time) {
+            match self.idle_since() {
+                Some(since) => tokio::time::sleep_until((since + time).into()).await,
+                None => self.progress.notified().await,
+            }
+        }
+    }
+
+    fn idle_since(&self) -> Option<Instant> {
         let is_busy = self.requests.load(Relaxed) > 0 || self.blocked.load(Relaxed);
-        !is_busy && self.last_request.lock().elapsed() >= time
+        (!is_busy).then(|| *self.last_request.lock())
     }
 
     /// Notes a read that got only `len` bytes, so that no system call has to learn the same again.
@@ -109,6 +128,7 @@ impl Drop for InHand {
     fn drop(&mut self) {
         self.0.requests.fetch_sub(1, Relaxed);
         *self.0.last_request.lock() = Instant::now();
+        self.0.progress.notify_one();
     }
 }
 
@@ -159,6 +179,7 @@ impl AsyncWrite for Io {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 done => {
                     self.0.blocked.store(false, Relaxed);
+                    self.0.progress.notify_one();
                     return Poll::Ready(done);
                 }
             }

@@ -3,10 +3,9 @@
 use std::{io, net::SocketAddr, time::Duration};
 
 use http::Method;
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::{TcpListener, TcpStream},
-};
+use tokio::net::{TcpListener, TcpStream};
+
+use crate::upstream::local;
 
 const PATH: &str = "/.towline/self-test";
 const ANSWER: &str = "this is towline, on port ";
@@ -24,11 +23,9 @@ pub(super) fn answer(port: u16) -> String {
 /// swallowed by a firewall rule.
 pub async fn self_test(address: SocketAddr) -> bool {
     let ask = async {
-        let mut tcp = TcpStream::connect(address).await?;
-        let request = format!("OPTIONS {PATH} HTTP/1.0\r\nhost: {address}\r\n\r\n");
-        tcp.write_all(request.as_bytes()).await?;
-        let mut answer = String::new();
-        tcp.take(1024).read_to_string(&mut answer).await?;
+        let tcp = TcpStream::connect(address).await?;
+        let answer = local::ask(tcp, Method::OPTIONS, &address.to_string(), PATH).await?;
+        let answer = local::text(answer).await?;
         let Some((_, port)) = answer.split_once(ANSWER) else {
             return Ok(false);
         };

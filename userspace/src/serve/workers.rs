@@ -20,6 +20,7 @@ use tokio::{
     runtime::{Builder, Handle},
     sync::watch,
 };
+use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
 
 use crate::{forward::RateLimit, problem::Problem, upstream::Pool};
 
@@ -43,6 +44,7 @@ struct Worker {
 
 pub struct Workers {
     threads: Vec<Arc<Worker>>,
+    connections: TaskTracker,
     /// Tells connections to close if they have been idle for this long.
     sweep: watch::Sender<Duration>,
     file_limit: u64,
@@ -60,6 +62,7 @@ struct Shedding {
 pub struct WorkerSlot {
     worker: Arc<Worker>,
     sweeps: watch::Receiver<Duration>,
+    _counted: TaskTrackerToken,
 }
 
 impl WorkerSlot {
@@ -106,6 +109,7 @@ impl Workers {
         };
         let workers = Arc::new(Self {
             threads: (0..count).map(start).collect::<io::Result<_>>()?,
+            connections: TaskTracker::new(),
             sweep: watch::Sender::new(CLIENT_IDLE),
             file_limit,
             shedding: Mutex::default(),
@@ -160,6 +164,7 @@ impl Workers {
         Ok(WorkerSlot {
             worker: worker.clone(),
             sweeps: self.sweep.subscribe(),
+            _counted: self.connections.token(),
         })
     }
 
@@ -181,16 +186,12 @@ impl Workers {
     }
 
     pub fn connections(&self) -> usize {
-        self.threads
-            .iter()
-            .map(|worker| worker.connections.load(Relaxed))
-            .sum()
+        self.connections.len()
     }
 
     /// Waits until no client is connected.
     pub async fn drained(&self) {
-        while self.connections() > 0 {
-            tokio::time::sleep(Duration::from_millis(20)).await;
-        }
+        self.connections.close();
+        self.connections.wait().await;
     }
 }

@@ -120,11 +120,8 @@ pub fn encode(der: &[u8]) -> String {
 }
 
 pub fn encode_as(label: &str, der: &[u8]) -> String {
-    let lines: Vec<String> = der.chunks(48).map(|chunk| BASE64.encode(chunk)).collect();
-    format!(
-        "-----BEGIN {label}-----\n{}\n-----END {label}-----\n",
-        lines.join("\n")
-    )
+    let unix = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+    pem::encode_config(&pem::Pem::new(label, der), unix)
 }
 
 fn split_certificate(der: &[u8]) -> Option<(CertificateDer<'static>, &[u8])> {

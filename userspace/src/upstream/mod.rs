@@ -11,6 +11,7 @@ mod exchange;
 mod head;
 pub mod http1;
 mod limits;
+pub mod local;
 mod peer;
 mod pool;
 mod resolver;

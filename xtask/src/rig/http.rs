@@ -3,11 +3,12 @@
 use std::{
     io::{self, BufRead, BufReader, Read, Write},
     net::{TcpListener, TcpStream},
-    sync::{Arc, Mutex, PoisonError},
+    sync::Arc,
     time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 
 use super::Pair;
@@ -249,7 +250,7 @@ impl Script {
                     };
                     loop {
                         let request = conn.head()?;
-                        let mut seen = seen.lock().unwrap_or_else(PoisonError::into_inner);
+                        let mut seen = seen.lock();
                         let number = seen.len();
                         seen.push(request.clone());
                         drop(seen);
@@ -267,9 +268,6 @@ impl Script {
 
     /// The heads of all requests so far.
     pub fn seen(&self) -> Vec<Message> {
-        self.seen
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .clone()
+        self.seen.lock().clone()
     }
 }

@@ -6,12 +6,13 @@ use std::{
     path::{Path, PathBuf},
     process::{Child, ExitCode, Stdio},
     sync::{
-        Mutex, OnceLock, PoisonError,
+        OnceLock,
         atomic::{AtomicU32, Ordering},
     },
 };
 
 use anyhow::{Context, Result, anyhow};
+use parking_lot::Mutex;
 use signal_hook::{consts, iterator::Signals};
 
 use crate::cmd;
@@ -99,10 +100,7 @@ impl Scratch {
         let Some(Ok(scratch)) = SCRATCH.get() else {
             return;
         };
-        let mut janitor = scratch
-            .janitor
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner);
+        let mut janitor = scratch.janitor.lock();
         if join(&scratch.home).is_ok() {
             // Waiting closes its input.
             let _ = janitor.wait();

@@ -12,7 +12,7 @@ use super::{
     reader::{Read, Reader},
     source::{Opened, Purpose, Source},
 };
-use crate::{forward::transport::Transport, io::take, problem::Problem, text};
+use crate::{forward::transport::Transport, io::take, problem::Problem};
 
 /// How many requests in a row may yield no new byte.
 const MAX_FRUITLESS: u32 = 5;
@@ -182,7 +182,7 @@ impl<T: Transport> Stream<T> {
             return self.closed_at.replace(offset) == Some(offset);
         }
         self.hash.clone().is_some_and(|hash| {
-            let hex = text::hex(hash.finish().as_ref());
+            let hex = data_encoding::HEXLOWER.encode(hash.finish().as_ref());
             self.source.digest().ends_with(&hex)
         })
     }

@@ -1,0 +1,44 @@
+//! One request to a server on this machine, for `status`, the probes, the self-test and `doctor`.
+
+use std::io;
+
+use http::{Method, Request, Response, header};
+use http_body_util::{BodyExt, Limited};
+use hyper::{body::Incoming, client::conn::http1};
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+/// Far more than the status of the most routes.
+const MAX_TEXT: usize = 64 << 20;
+
+/// Waits for the answer's head. An error of the kind `InvalidData` means that there was no HTTP
+/// answer.
+pub async fn ask(
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    method: Method,
+    host: &str,
+    path: &str,
+) -> io::Result<Response<Incoming>> {
+    let request = Request::builder()
+        .method(method)
+        .uri(path)
+        .header(header::HOST, host)
+        .header(header::CONNECTION, "close")
+        .body(String::new())
+        .map_err(io::Error::other)?;
+    let exchange = async {
+        let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+        // It ends when the answer has been read or dropped.
+        tokio::spawn(connection);
+        sender.send_request(request).await
+    };
+    exchange
+        .await
+        .map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
+}
+
+pub async fn text(response: Response<Incoming>) -> io::Result<String> {
+    let body = Limited::new(response.into_body(), MAX_TEXT).collect().await;
+    let body = body.map_err(io::Error::other)?.to_bytes();
+    Ok(String::from_utf8_lossy(&body).into_owned())
+}
