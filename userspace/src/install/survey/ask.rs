@@ -191,7 +191,8 @@ async fn exec<T: DeserializeOwned>(cluster: &Cluster, pod: &Pod, subcommand: &st
         return Ok(answer);
     }
     let last_words = complaint.lines().last().map(str::to_owned);
-    let why = last_words.or(ending.await.and_then(|status| status.message));
+    let failure = ending.await.and_then(|status| status.message);
+    let why = last_words.or(failure.map(|message| reason(&message).to_owned()));
     Err(anyhow!(why.unwrap_or_else(|| {
         "the connection ended without an answer".into()
     })))
