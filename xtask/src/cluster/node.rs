@@ -192,6 +192,9 @@ fn files(control: &ControlPlane, number: u8, spec: &Spec) -> Result<PathBuf> {
         "imageMinimumGCAge": "1s", "syncFrequency": "10s", "oomScoreAdj": 0,
         // The machine's cgroup v2 may have no controllers to hand down.
         "cgroupsPerQOS": !confined, "localStorageCapacityIsolation": !confined, "enforceNodeAllocatable": [],
+        // The default gives a watch one second to deliver a pull secret, and on a busy machine the
+        // pull then goes ahead without it.
+        "configMapAndSecretChangeDetectionStrategy": "Get",
         "featureGates": { "KubeletInUserNamespace": confined },
     });
 
