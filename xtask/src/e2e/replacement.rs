@@ -116,6 +116,14 @@ fn deploy_registry(world: &World) -> Result<()> {
             ))
             .run()?;
     }
+    // A kubelet may ask for a new pod's secret before the node authorizer knows of that pod. It
+    // then pulls without a login, which would count as a failure here.
+    for grant in [
+        "create clusterrole pull --verb get --resource secrets --resource-name pull",
+        "create clusterrolebinding pull --clusterrole pull --group system:nodes",
+    ] {
+        control.kubectl(grant).run()?;
+    }
     control.apply(&object(
         "v1",
         "ServiceAccount",
