@@ -27,7 +27,14 @@ fn read_modules(folder: &Path, parent: &Module, found: &mut BTreeMap<Module, Str
         let name = path.file_stem().unwrap().to_str().unwrap();
         let mut module = parent.clone();
         module.extend((name != "mod").then(|| name.to_owned()));
-        let is_for_tests = ["tests", "simulation", "properties", "fuzzing"].contains(&name);
+        let is_for_tests = [
+            "tests",
+            "simulation",
+            "server_model",
+            "properties",
+            "fuzzing",
+        ]
+        .contains(&name);
         if path.is_dir() {
             read_modules(&path, &module, found);
         } else if path.extension() == Some("rs".as_ref()) && !is_for_tests {

@@ -14,7 +14,7 @@ use anyhow::Result;
 use clap::Parser;
 use xtask::{
     cmd::{Run, cargo},
-    rig::Scratch,
+    rig::{Scratch, proxies},
     tools,
 };
 
@@ -80,12 +80,12 @@ fn run(task: Task) -> Result<()> {
 fn test(filter: Option<String>) -> Result<()> {
     tools::require_root("test")?;
     tools::debian(tools::RIG)?;
+    tools::debian(proxies::NEEDS)?;
     tools::debian(&[
         ("curl", "curl"),
         ("script", "bsdutils"),
         ("htpasswd", "apache2-utils"),
         ("nginx", "nginx-light"),
-        ("tinyproxy", "tinyproxy-bin"),
         ("bpftool", "bpftool"),
         ("promtool", "prometheus"),
     ])?;

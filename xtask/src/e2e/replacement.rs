@@ -97,9 +97,8 @@ pub fn run(images: &Images) -> Result<()> {
     })
 }
 
-/// Like Zarf's: one replica, a disruption budget, a password, and its image from itself.
-fn deploy_registry(world: &World) -> Result<()> {
-    let control = &world.control;
+/// The registry's password, and the pull secrets that hold it.
+fn create_logins(control: &ControlPlane) -> Result<()> {
     let logins = cmd!("htpasswd", "-nbB", "ann", "secret").run()?;
     control.apply(&object(
         "v1",
@@ -129,7 +128,13 @@ fn deploy_registry(world: &World) -> Result<()> {
         "ServiceAccount",
         "default/default",
         json!({ "imagePullSecrets": [{ "name": "pull" }] }),
-    ))?;
+    ))
+}
+
+/// Like Zarf's: one replica, a disruption budget, a password, and its image from itself.
+fn deploy_registry(world: &World) -> Result<()> {
+    let control = &world.control;
+    create_logins(control)?;
 
     let size = json!({ "storage": "1Gi" });
     let volume = json!({ "accessModes": ["ReadWriteMany"], "capacity": size, "hostPath": { "path": "/shared" } });

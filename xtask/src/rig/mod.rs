@@ -9,6 +9,7 @@ mod net;
 mod nginx;
 mod pki;
 pub mod process;
+pub mod proxies;
 mod registry;
 pub mod scratch;
 mod towline;

@@ -8,7 +8,7 @@ use rustls::{
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
 
-use super::Scratch;
+use super::{Scratch, scratch};
 use crate::{cmd, cmd::Run};
 
 #[derive(Clone)]
@@ -34,14 +34,42 @@ impl Pair {
         } else {
             format!("-addext subjectAltName={names}")
         };
-        let (cert, key) = (self.cert.display(), self.key.display());
-        Self::request(
+        self.sign(
+            "P-256",
             subject,
-            &format!("-CA {cert} -CAkey {key} -addext basicConstraints=CA:FALSE {names}"),
+            &format!("-addext basicConstraints=CA:FALSE {names}"),
         )
     }
 
+    /// Issues a certificate, which is a CA's unless the `options` say otherwise.
+    pub fn sign(&self, key: &str, subject: &str, options: &str) -> Result<Self> {
+        let (cert, own_key) = (self.cert.display(), self.key.display());
+        Self::request_for(
+            key,
+            subject,
+            &format!("-CA {cert} -CAkey {own_key} {options}"),
+        )
+    }
+
+    /// The same, with its issuer's certificates after its own.
+    pub fn followed_by(&self, issuer: &Self) -> Result<Self> {
+        Ok(Self {
+            cert: scratch::file("chain.crt", self.pem()? + &issuer.pem()?)?,
+            key: self.key.clone(),
+        })
+    }
+
     pub fn request(subject: &str, options: &str) -> Result<Self> {
+        Self::request_for("P-256", subject, options)
+    }
+
+    /// `key` is a curve like `P-521`, or like `rsa:2048` or `ed25519`.
+    pub fn request_for(key: &str, subject: &str, options: &str) -> Result<Self> {
+        let key = if key.starts_with("P-") {
+            format!("ec -pkeyopt ec_paramgen_curve:{key}")
+        } else {
+            key.to_owned()
+        };
         let scratch = Scratch::get()?;
         let pair = Self {
             cert: scratch.path("tls.crt"),
@@ -50,7 +78,7 @@ impl Pair {
         cmd!(
             "openssl", "req", "-x509", "-subj", subject, "-out", pair.cert, "-keyout", pair.key
         )
-        .words("-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 30")
+        .words(&format!("-newkey {key} -nodes -days 30"))
         .words(options)
         .run()?;
         Ok(pair)
