@@ -23,7 +23,8 @@ pub(crate) fn registry() -> Backend {
             scheme: Scheme::Https,
             host: "reg".into(),
             port: 443,
-        },
+        }
+        .into(),
         TlsSettings::default(),
     )
 }

@@ -163,24 +163,6 @@ pub fn count_connect_programs(cgroup: impl AsFd) -> io::Result<u32> {
     check((result != 0).into()).map(|()| query.0[COUNT])
 }
 
-/// Removes the empty entries of `NO_PROXY`, which mean nothing and which kube refuses. It does so
-/// only while this is the one thread.
-pub fn tidy_no_proxy() {
-    for name in ["NO_PROXY", "no_proxy"] {
-        let Ok(list) = std::env::var(name) else {
-            continue;
-        };
-        let entries: Vec<_> = list
-            .split(',')
-            .filter(|entry| !entry.trim().is_empty())
-            .collect();
-        if std::fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() == 1) {
-            // SAFETY: no other thread exists that could read the environment.
-            unsafe { std::env::set_var(name, entries.join(",")) };
-        }
-    }
-}
-
 /// Keeps a static build from loading name-service modules. glibc would take those that the root's
 /// `nsswitch.conf` names from that root, along with its C library, and in a borrowed image that
 /// ends in a crash. `files` and `dns` are built in. This has to run before any look-up.

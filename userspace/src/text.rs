@@ -1,6 +1,7 @@
 //! Text as people save it, and text from outside made safe to show.
 
 use std::{
+    borrow::Cow,
     error::Error,
     fs::File,
     io::{self, Read},
@@ -20,25 +21,13 @@ pub fn read_limited(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Decodes UTF-8, or UTF-16 as PowerShell and Notepad write it, without the byte order mark.
-/// Anything else becomes U+FFFD, which is harmless in a comment.
-pub fn decode(bytes: &[u8]) -> String {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(
-            &bytes
-                .as_chunks()
-                .0
-                .iter()
-                .map(|&b| unit(b))
-                .collect::<Vec<_>>(),
-        )
-    };
-    let text = match bytes {
-        [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
-    text.trim_start_matches('\u{feff}').to_owned()
+/// The remedy for a file that [`decode`] leaves full of NULs.
+pub const SAVE_AGAIN: &str = "save it again as UTF-8, as with `iconv -f UTF-16LE -t UTF-8`";
+
+/// Decodes UTF-8, or UTF-16 after a byte order mark, as PowerShell and Notepad write it. Anything
+/// else becomes U+FFFD, which is harmless in a comment.
+pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
+    encoding_rs::UTF_8.decode(bytes).0
 }
 
 /// Escapes control characters, so that text from outside stays on its line and off the terminal's
@@ -94,13 +83,7 @@ mod tests {
         let units = || "\u{feff}port: é".encode_utf16();
         let little: Vec<u8> = units().flat_map(u16::to_le_bytes).collect();
         let big: Vec<u8> = units().flat_map(u16::to_be_bytes).collect();
-        for bytes in [
-            &little,
-            &little[2..],
-            &big,
-            &big[2..],
-            "\u{feff}port: é".as_bytes(),
-        ] {
+        for bytes in [&little, &big, "\u{feff}port: é".as_bytes()] {
             assert_eq!(decode(bytes), "port: é");
         }
     }

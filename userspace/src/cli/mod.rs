@@ -123,7 +123,6 @@ enum Probe {
 }
 
 pub fn main() -> ExitCode {
-    sys::tidy_no_proxy();
     sys::use_built_in_name_services();
     trust::install_for_libraries();
     match execute(Cli::parse().command) {

@@ -10,7 +10,7 @@ use crate::{
     config::{self, Config, ConfigError, DiscoverConfig, Location, RouteConfig, Sources, Target},
     daemon::Settings,
     redirect,
-    route::{Origin, Policy, Scheme, TlsSettings, TrustFiles},
+    route::{Host, Policy, Scheme, TlsSettings, TrustFiles},
 };
 
 #[derive(Args)]
@@ -198,12 +198,12 @@ impl RouteArgs {
                 )
             })?;
             let place = format!("--route {port}");
-            let origin: Origin = url
+            let host: Host = url
                 .parse()
                 .map_err(|problem| ConfigError::new(&place, problem))?;
-            let tls = (origin.scheme == Scheme::Https).then(|| tls.clone());
+            let tls = (host.origin.scheme == Scheme::Https).then(|| tls.clone());
             let registry = Target {
-                location: Location::Url(origin),
+                location: Location::Url(host),
                 tls,
             };
             flags.routes.push(RouteConfig {

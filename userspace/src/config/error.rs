@@ -18,4 +18,9 @@ impl ConfigError {
             problem: text::one_line(&problem.to_string()),
         }
     }
+
+    #[must_use]
+    pub fn noting(self, remark: impl fmt::Display) -> Self {
+        Self::new(self.place, format_args!("{} ({remark})", self.problem))
+    }
 }

@@ -2,17 +2,21 @@
 //!
 //! Numbers and switches are read as text first, so that quoting them makes no difference.
 
-use std::{fmt::Display, path::Path};
+use std::{cell::RefCell, fmt::Display, path::Path};
 
-use serde::{Deserialize, Deserializer, de::DeserializeOwned};
+use serde::{Deserialize, Deserializer};
 use serde_saphyr::Spanned;
 
 use super::{
     error::ConfigError,
     model::{Config, DiscoverConfig, Location, RouteConfig, ServiceRef, Target},
     values::{parse_name, parse_port, parse_server_name, parse_timeout},
+    yaml::{parse_yaml, with_stray_character},
 };
-use crate::route::{Mode, Origin, Policy, Scheme, TlsSettings, TrustFiles};
+use crate::{
+    problem::Problem,
+    route::{Host, Mode, Policy, Scheme, TlsSettings, TrustFiles},
+};
 
 const MAX_PARALLEL_RANGES: u16 = 16;
 
@@ -65,30 +69,35 @@ struct Service {
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 struct Tls {
-    ca_file: Option<String>,
+    #[serde(default, deserialize_with = "given_even_if_empty")]
+    ca_file: Option<MaybeEmpty>,
     cert_file: Option<String>,
     key_file: Option<String>,
     server_name: Option<String>,
 }
 
-/// A bare `tls:` asks for TLS. Reading it as absent would be a silent downgrade.
-fn given_even_if_empty<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Tls>, D::Error> {
+#[derive(Default, Deserialize)]
+struct MaybeEmpty(Option<String>);
+
+/// A bare `tls:` asks for TLS, and a bare `caFile:` was meant to name a CA. Reading either as absent
+/// would be a silent downgrade.
+fn given_even_if_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    input: D,
+) -> Result<Option<T>, D::Error> {
     Ok(Some(Option::deserialize(input)?.unwrap_or_default()))
 }
 
-/// Each document of a YAML file.
-pub fn parse_yaml<T: DeserializeOwned>(path: &Path, text: &str) -> Result<Vec<T>, ConfigError> {
-    // A snippet could show a proxy's password.
-    let options = serde_saphyr::options! { with_snippet: false };
-    serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
-        let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
-        ConfigError::new(path.display(), message)
-    })
+pub fn parse(path: &Path, file: &[u8], defaults: &Policy) -> Result<Config, ConfigError> {
+    let documents: Vec<Document> = parse_yaml(path, file)?;
+    translate(path, &documents, defaults).map_err(|error| with_stray_character(error, file))
 }
 
-pub fn parse(path: &Path, text: &str, defaults: &Policy) -> Result<Config, ConfigError> {
-    let documents: Vec<Document> = parse_yaml(path, text)?;
-
+fn translate(
+    path: &Path,
+    documents: &[Document],
+    defaults: &Policy,
+) -> Result<Config, ConfigError> {
+    let warnings = RefCell::default();
     let reader = |list: &str, index: usize, entry: &Spanned<Entry>| Reader {
         place: format!(
             "{} line {}, {list}[{index}]",
@@ -97,6 +106,7 @@ pub fn parse(path: &Path, text: &str, defaults: &Policy) -> Result<Config, Confi
         ),
         folder: path.parent().unwrap_or(Path::new("")),
         defaults,
+        warnings: &warnings,
     };
     let routes = documents
         .iter()
@@ -115,6 +125,7 @@ pub fn parse(path: &Path, text: &str, defaults: &Policy) -> Result<Config, Confi
         discover: discover
             .map(|(i, e)| reader("discover", i, e).discover(&e.value))
             .collect::<Result<_, _>>()?,
+        warnings: warnings.take(),
     })
 }
 
@@ -125,6 +136,7 @@ struct Reader<'a> {
     /// What relative paths start from.
     folder: &'a Path,
     defaults: &'a Policy,
+    warnings: &'a RefCell<Vec<Problem>>,
 }
 
 impl Reader<'_> {
@@ -207,15 +219,15 @@ impl Reader<'_> {
         tls: Option<&Tls>,
     ) -> Result<Target, ConfigError> {
         let location = match (
-            self.value("upstream", upstream, str::parse::<Origin>)?,
+            self.value("upstream", upstream, str::parse::<Host>)?,
             service,
         ) {
-            (Some(origin), None) if origin.scheme == Scheme::Http && tls.is_some() => {
+            (Some(host), None) if host.origin.scheme == Scheme::Http && tls.is_some() => {
                 return Err(
                     self.error("`tls` is set but the upstream is http://; make it https://")
                 );
             }
-            (Some(origin), None) => Location::Url(origin),
+            (Some(host), None) => Location::Url(host),
             (
                 None,
                 Some(Service {
@@ -248,11 +260,29 @@ impl Reader<'_> {
         let identity = path(&tls.cert_file).zip(path(&tls.key_file));
         Ok(TlsSettings {
             files: TrustFiles {
-                ca: path(&tls.ca_file),
+                ca: path(&self.ca_file(tls)?),
                 identity,
             },
             server_name: self.value("serverName", tls.server_name.as_ref(), parse_server_name)?,
         })
+    }
+
+    fn ca_file(&self, tls: &Tls) -> Result<Option<String>, ConfigError> {
+        const REMEDY: &str = "name the CA's file, or remove the key";
+        match &tls.ca_file {
+            None => Ok(None),
+            Some(MaybeEmpty(Some(file))) if file.trim().is_empty() => {
+                Err(self.error(format!("`caFile` is empty; {REMEDY}")))
+            }
+            Some(MaybeEmpty(Some(file))) => Ok(Some(file.clone())),
+            // Files with this slip are in use, so it cannot be an error.
+            Some(MaybeEmpty(None)) => {
+                let place = &self.place;
+                let cause = format!("{place}: `caFile` is empty, so the system roots are trusted");
+                self.warnings.borrow_mut().push(Problem::new(cause, REMEDY));
+                Ok(None)
+            }
+        }
     }
 
     fn policy(&self, entry: &Entry) -> Result<Policy, ConfigError> {

@@ -6,13 +6,14 @@ mod model;
 #[cfg(test)]
 mod tests;
 mod values;
+mod yaml;
 
 use std::path::{Path, PathBuf};
 
 pub use error::ConfigError;
-pub use file::parse_yaml;
 pub use model::{Config, DiscoverConfig, Location, RouteConfig, ServiceRef, Target};
 pub use values::{parse_duration, parse_name, parse_port, parse_server_name, parse_timeout};
+pub use yaml::parse_yaml;
 
 use crate::{route::Policy, text};
 
@@ -46,10 +47,11 @@ impl Sources {
     /// Adds a file with this content to the flags, and checks the whole.
     pub fn combine(&self, content: &[u8]) -> Result<Config, ConfigError> {
         let path = self.file.as_deref().unwrap_or(Path::new("config"));
-        let from_file = file::parse(path, &text::decode(content), &self.defaults)?;
+        let from_file = file::parse(path, content, &self.defaults)?;
         let mut config = self.flags.clone();
         config.routes.extend(from_file.routes);
         config.discover.extend(from_file.discover);
+        config.warnings = from_file.warnings;
         config.validate(self.node_trust)?;
         Ok(config)
     }

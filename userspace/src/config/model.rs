@@ -8,12 +8,17 @@ use std::{
 use towline_common::MAX_ROUTES;
 
 use super::error::ConfigError;
-use crate::route::{Mode, Origin, Policy, Scheme, TlsSettings, guard};
+use crate::{
+    problem::Problem,
+    route::{Host, Mode, Policy, Scheme, TlsSettings, guard},
+};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Config {
     pub routes: Vec<RouteConfig>,
     pub discover: Vec<DiscoverConfig>,
+    /// What was accepted, but is probably a mistake.
+    pub warnings: Vec<Problem>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -43,7 +48,7 @@ pub struct Target {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Location {
-    Url(Origin),
+    Url(Host),
     Service(ServiceRef),
 }
 
@@ -56,7 +61,7 @@ pub struct ServiceRef {
 }
 
 impl RouteConfig {
-    fn targets(&self) -> impl Iterator<Item = &Target> {
+    pub fn targets(&self) -> impl Iterator<Item = &Target> {
         std::iter::once(&self.registry).chain(&self.realm)
     }
 }
@@ -117,7 +122,7 @@ impl Config {
             let fail = |problem: String| ConfigError::new(&route.place, problem);
             let mut encrypted = route.registry.tls.is_some();
             for target in route.targets() {
-                let Location::Url(origin) = &target.location else {
+                let Location::Url(Host { origin, .. }) = &target.location else {
                     continue;
                 };
                 encrypted |= origin.scheme == Scheme::Https;

@@ -40,6 +40,64 @@ fn yaml_as_people_save_it_reads_the_same() {
 }
 
 #[test]
+fn what_cannot_be_seen_is_named_with_its_place() {
+    let unmarked = PLAIN.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let with = |from, to| PLAIN.replace(from, to).into_bytes();
+    for (yaml, expected) in [
+        (
+            unmarked,
+            "line 1: it has NUL bytes, as UTF-16 without a byte order mark does; save it again",
+        ),
+        (
+            with("    up", "  \u{a0} up"),
+            "line 3, column 3 has a no-break space",
+        ),
+        (
+            with("port: ", "port:\u{a0}"),
+            "line 2, column 10 has a no-break space",
+        ),
+        (
+            with("31999", "\u{201c}31999\u{201d}"),
+            "line 2, column 11 has a curly quote",
+        ),
+        (with("  - ", "  \u{2013} "), "line 2, column 3 has a dash"),
+        (
+            with("allowPush", "allow\u{200b}Push"),
+            "line 4, column 10 has an invisible character",
+        ),
+    ] {
+        let error = load(yaml).unwrap_err().to_string();
+        assert!(error.contains(expected), "{error}");
+    }
+    let in_comments = [b"# caf\xe9 \xc2\xa0\n", PLAIN.as_bytes()].concat();
+    assert_eq!(load(in_comments).unwrap().routes.len(), 1);
+}
+
+#[test]
+fn one_anchor_serves_every_route() {
+    let first = "routes:\n- &first {port: 1, upstream: 'https://a', tls: &tls {caFile: c}, holdTimeout: 5s}\n";
+    let mut yaml = first.to_owned();
+    for port in 2..=MAX_ROUTES {
+        writeln!(yaml, "- {{<<: *first, port: {port}, tls: *tls}}").unwrap();
+    }
+    let routes = load(yaml).unwrap().routes;
+    assert_eq!(
+        (routes.len(), &routes[4095].registry),
+        (4096, &routes[0].registry)
+    );
+}
+
+#[test]
+fn aliases_that_multiply_are_refused() {
+    let mut yaml = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n".to_owned();
+    for level in 1..12 {
+        let below = vec![format!("*a{}", level - 1); 9].join(", ");
+        writeln!(yaml, "a{level}: &a{level} [{below}]").unwrap();
+    }
+    assert!(parse_yaml::<serde_json::Value>(Path::new("values"), yaml.as_bytes()).is_err());
+}
+
+#[test]
 fn an_empty_file_has_no_routes() {
     for yaml in ["", "# nothing yet\n", "---\n", "{}", "routes: []"] {
         assert_eq!(load(yaml), Ok(Config::default()), "{yaml:?}");

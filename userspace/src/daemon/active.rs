@@ -115,7 +115,10 @@ impl ActiveRoute {
                 && plan.registry.backend.origin.scheme == Scheme::Http
             {
                 let lookup = plan.registry.addresses(Freshness::Urgent);
-                if let Ok(Ok(found)) = tokio::time::timeout(Duration::from_secs(2), lookup).await {
+                if let Ok(Ok(mut found)) =
+                    tokio::time::timeout(Duration::from_secs(2), lookup).await
+                {
+                    frontend.forwarder.narrow(&mut found);
                     direct.extend(found.iter().filter_map(|address| address.endpoint));
                 }
             }

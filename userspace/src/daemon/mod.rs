@@ -17,11 +17,13 @@ use tokio::{
 
 use crate::{
     admin,
-    config::{ConfigError, Sources},
+    config::{Config, ConfigError, Location, Sources, Target},
     discovery::{Checked, Discovery},
     metrics::Metrics,
     node_trust::NodeTrust,
+    problem::Problem,
     redirect::{self, Redirect},
+    route::{Backend, Scheme},
     serve::Workers,
     status::Status,
     sys,
@@ -55,17 +57,41 @@ pub struct Inputs {
 impl Inputs {
     pub fn read(sources: &Sources) -> Result<Self, ConfigError> {
         let config = sources.load()?;
-        let egress = Egress::read(|name| std::env::var(name).ok())
-            .map_err(|(variable, problem)| ConfigError::new(variable, problem))?;
-        let mut trust =
-            TrustStore::new().map_err(|error| ConfigError::new("SSL_CERT_FILE", error))?;
+        let egress = Egress::from_environment();
+        let network = Arc::new(Network::new(egress));
+        let mut trust = TrustStore::new();
+        check_environment(&config, &network, &trust)?;
         let checked = Checked::new(config, &mut trust)?;
         Ok(Self {
             checked,
             trust,
-            network: Arc::new(Network::new(egress)),
+            network,
         })
     }
+}
+
+/// A variable that cannot be used is an error only if a route's own server depends on it.
+fn check_environment(
+    config: &Config,
+    network: &Network,
+    trust: &TrustStore,
+) -> Result<(), ConfigError> {
+    for route in &config.routes {
+        for Target { location, tls } in route.targets() {
+            let Location::Url(host) = location else {
+                continue;
+            };
+            let refuse = |problem: &Problem| ConfigError::new(&route.place, problem);
+            let backend = Backend::at(host.clone(), tls.clone().unwrap_or_default());
+            let proxy = network.proxy_for(&backend, &route.policy.proxy);
+            proxy.map_err(|problem| refuse(&problem))?;
+            let needs_roots = host.origin.scheme == Scheme::Https && backend.tls.files.ca.is_none();
+            if let Some(problem) = trust.lacks_system_roots().filter(|_| needs_roots) {
+                return Err(refuse(&problem.clone().prefixed("SSL_CERT_FILE:")));
+            }
+        }
+    }
+    Ok(())
 }
 
 #[derive(Clone)]

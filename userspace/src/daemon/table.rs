@@ -143,6 +143,7 @@ impl Table {
                 }
             }
         }
+        warnings.extend(self.network.warnings());
         self.report("discovery", warnings);
         if ports_changed {
             self.publish_certificates();

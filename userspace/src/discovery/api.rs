@@ -1,65 +1,157 @@
 //! A client for the API server that treats proxy settings as kubectl does.
+//!
+//! kube's own support sends no login to a SOCKS proxy, applies `NO_PROXY` to a kubeconfig's
+//! `proxy-url`, and quotes passwords in errors. So the way through a proxy is towline's.
 
-use std::time::Duration;
+use std::{error::Error, sync::Arc, time::Duration};
 
-use kube::{Client, Config};
+use hyper_timeout::TimeoutConnector;
+use hyper_util::{
+    client::legacy::{
+        self,
+        connect::{Connected, Connection},
+    },
+    rt::{TokioExecutor, TokioIo, TokioTimer},
+};
+use kube::{
+    Client, Config,
+    client::{Body, ConfigExt, retry::RetryPolicy},
+    config::{KubeConfigOptions, Kubeconfig, KubeconfigError},
+};
+use tokio::net::TcpStream;
+use tower::{BoxError, ServiceBuilder, retry::RetryLayer};
 
-use crate::{problem::Problem, text, upstream::egress::NoProxy};
+use crate::{
+    io::Stream,
+    problem::Problem,
+    route::{Origin, Proxy, Url},
+    text, trust,
+    upstream::{Egress, tls_failure, tunnel},
+};
 
-pub fn client(mut config: Config, read_timeout: Duration) -> Result<Client, Problem> {
-    config.connect_timeout = Some(Duration::from_secs(10));
-    config.read_timeout = Some(read_timeout);
-    config.proxy_url = proxy(&config, &NoProxy::read(|name| std::env::var(name).ok()))?;
-    Client::try_from(config).map_err(|error| Problem::caused_by(text::explain(&error)))
+/// Where the API server is, and how it is reached.
+pub struct ApiServer {
+    pub config: Config,
+    via: Via,
 }
 
-/// kube exempts no subdomain of a bare domain, wants a scheme, and quotes the URL, password and
-/// all, when it does not know the scheme.
-fn proxy(config: &Config, exempt: &NoProxy) -> Result<Option<http::Uri>, Problem> {
-    let server = &config.cluster_url;
-    let host = server
-        .host()
-        .unwrap_or("")
-        .trim_matches(['[', ']'])
-        .to_ascii_lowercase();
-    let applies = |_: &&http::Uri| !exempt.matches(&host, server.port_u16().unwrap_or(443));
-    let Some(url) = config.proxy_url.as_ref().filter(applies) else {
-        return Ok(None);
-    };
-    let usable = match url.scheme_str() {
-        Some("http" | "https") => Some(url.clone()),
-        Some(_) => None,
-        None => format!("http://{url}").parse().ok(),
-    };
-    usable.map(Some).ok_or_else(|| {
-        Problem::new(
-            "the proxy's URL must start with http:// or https://",
-            "mend it, or add the API server to NO_PROXY",
-        )
-    })
+enum Via {
+    NoProxy,
+    Environment,
+    /// The kubeconfig's `proxy-url`, to which no exemption applies.
+    Url(String),
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+impl ApiServer {
+    /// By a pod's service account.
+    pub fn in_cluster() -> Option<Self> {
+        let config = Config::incluster().ok()?;
+        Some(Self {
+            config,
+            via: Via::NoProxy,
+        })
+    }
 
-    #[test]
-    fn proxy_settings_mean_what_they_do_to_kubectl() {
-        let via = |url: &str, exempt| {
-            let mut config = Config::new("https://api.corp.example:6443".parse().unwrap());
-            config.proxy_url = url.parse().ok();
-            proxy(&config, &NoProxy::parse(exempt)).map(|url| url.map(|url| url.to_string()))
+    pub async fn from_kubeconfig(
+        mut file: Kubeconfig,
+        context: Option<String>,
+    ) -> Result<Self, KubeconfigError> {
+        let name = context.as_ref().or(file.current_context.as_ref());
+        let found = file.contexts.iter().find(|one| Some(&one.name) == name);
+        let name = found.and_then(|one| Some(&one.context.as_ref()?.cluster));
+        let found = file.clusters.iter_mut().find(|one| Some(&one.name) == name);
+        let mut via = Via::Environment;
+        if let Some(cluster) = found.and_then(|one| one.cluster.as_mut()) {
+            match cluster.proxy_url.clone().filter(|url| !url.is_empty()) {
+                Some(url) => via = Via::Url(url),
+                // kube would fail on a variable that it cannot parse, even where none applies.
+                None if has_unparsable_variable() => cluster.proxy_url = Some("unused".into()),
+                None => {}
+            }
+        }
+        let options = KubeConfigOptions {
+            context,
+            ..KubeConfigOptions::default()
         };
-        assert_eq!(via("http://proxy", "corp.example"), Ok(None));
-        assert_eq!(
-            via("ann:hunter2@proxy:3128", "other"),
-            Ok(Some("http://ann:hunter2@proxy:3128/".into()))
-        );
-        assert!(
-            !via("socks5://ann:hunter2@proxy", "")
-                .unwrap_err()
-                .to_string()
-                .contains("hunter2")
-        );
+        let config = Config::from_custom_kubeconfig(file, &options).await?;
+        Ok(Self { config, via })
+    }
+
+    pub fn client(self, read_timeout: Duration) -> Result<Client, Problem> {
+        let Self { mut config, via } = self;
+        config.connect_timeout = Some(Duration::from_secs(10));
+        config.read_timeout = Some(read_timeout);
+        config.proxy_url = None;
+        let url = config.cluster_url.to_string();
+        let server = Url::parse(&url).ok().map(|url| url.origin);
+        let proxy = match (via, &server) {
+            (Via::Url(url), _) => {
+                let unusable = |why| Problem::new(format!("proxy-url: {why}"), "mend it");
+                Some(url.parse().map_err(unusable)?)
+            }
+            (Via::Environment, Some(server)) => Egress::from_environment().proxy_for(server)?,
+            _ => None,
+        };
+        let client = match proxy.zip(server) {
+            Some((proxy, server)) => through(proxy, &server, &config),
+            None => Client::try_from(config),
+        };
+        client.map_err(|error| Problem::caused_by(explain(&error)))
+    }
+}
+
+fn has_unparsable_variable() -> bool {
+    let mut values = ["HTTPS_PROXY", "https_proxy"]
+        .into_iter()
+        .flat_map(std::env::var);
+    values.any(|url| !url.is_empty() && url.parse::<http::Uri>().is_err())
+}
+
+/// Why a request got no answer.
+pub fn explain(error: &(dyn Error + 'static)) -> String {
+    match tls_failure::find(error) {
+        Some(problem) => problem.prefixed("the API server").to_string(),
+        None => text::explain(error),
+    }
+}
+
+/// The client that kube would build, over a tunnel.
+fn through(proxy: Proxy, server: &Origin, config: &Config) -> kube::Result<Client> {
+    let tls = trust::for_api_proxy(config.root_cert.as_deref().unwrap_or_default());
+    let way = Arc::new((proxy, tls, server.host_and_port()));
+    let dial = tower::service_fn(move |_: http::Uri| {
+        let way = way.clone();
+        Box::pin(async move {
+            let (proxy, tls, target) = &*way;
+            let tcp = TcpStream::connect((proxy.origin.host.as_str(), proxy.origin.port)).await;
+            let tcp = tcp.map_err(|error| tunnel::explain_io(proxy, &error).problem)?;
+            let opened = tunnel::open(tcp, proxy, tls, target).await;
+            let conn = opened.map_err(|error| error.problem)?;
+            Ok::<_, Problem>(TokioIo::new(Stream::from(conn)))
+        })
+    });
+    let mut connector = TimeoutConnector::new(config.rustls_https_connector_with_connector(dial)?);
+    connector.set_connect_timeout(config.connect_timeout);
+    connector.set_read_timeout(config.read_timeout);
+    connector.set_write_timeout(config.write_timeout);
+    let http = legacy::Client::builder(TokioExecutor::new())
+        .pool_timer(TokioTimer::new())
+        .build::<_, Body>(connector);
+    let retry = config
+        .default_retry
+        .then(|| RetryLayer::new(RetryPolicy::server_retry()));
+    let service = ServiceBuilder::new()
+        .layer(config.base_uri_layer())
+        .option_layer(retry)
+        .option_layer(config.auth_layer()?)
+        .layer(config.extra_headers_layer()?)
+        .map_err(BoxError::from)
+        .service(http);
+    Ok(Client::new(service, &config.default_namespace))
+}
+
+impl Connection for Stream {
+    fn connected(&self) -> Connected {
+        Connected::new()
     }
 }

@@ -1,13 +1,12 @@
 //! The little that towline keeps of Services and EndpointSlices.
 
-use std::{
-    collections::BTreeMap,
-    net::{IpAddr, SocketAddr},
-};
+use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use k8s_openapi::api::{core::v1 as core, discovery::v1 as discovery};
 
 use crate::problem::Problem;
+
+const DEFAULT_AFFINITY: Duration = Duration::from_secs(3 * 60 * 60);
 
 #[derive(Clone, Debug, Default)]
 pub struct Namespace {
@@ -48,6 +47,10 @@ pub struct Service {
     /// The primary family's first. A headless Service has none.
     pub cluster_ips: Vec<IpAddr>,
     pub ports: Vec<Port>,
+    /// For how long a client stays with one endpoint, under `sessionAffinity: ClientIP`.
+    pub affinity: Option<Duration>,
+    /// What it stands for, if it is of the type `ExternalName`.
+    pub external_name: Option<String>,
 }
 
 /// A TCP port of a Service.
@@ -57,7 +60,7 @@ pub struct Port {
     pub number: u16,
     /// Its NodePort.
     pub on_nodes: Option<u16>,
-    /// Whether it declares itself to be HTTPS.
+    /// Whether it declares that it speaks TLS.
     pub https: bool,
 }
 
@@ -77,7 +80,7 @@ impl From<core::Service> for Service {
                     .node_port
                     .and_then(|port| port.try_into().ok())
                     .filter(|&port| port != 0),
-                https: speaks_https(port.app_protocol.as_deref(), &name),
+                https: speaks_tls(port.app_protocol.as_deref(), &name),
                 name,
             })
         });
@@ -87,9 +90,18 @@ impl From<core::Service> for Service {
             .flatten()
             .filter_map(|ip| ip.parse().ok())
             .collect();
+        let seconds = spec
+            .session_affinity_config
+            .and_then(|config| config.client_ip?.timeout_seconds);
+        let lasts = seconds.map_or(DEFAULT_AFFINITY, |seconds| {
+            Duration::from_secs(seconds.unsigned_abs().into())
+        });
+        let is_external = spec.type_.as_deref() == Some("ExternalName");
         Self {
             cluster_ips,
             ports: ports.collect(),
+            affinity: (spec.session_affinity.as_deref() == Some("ClientIP")).then_some(lasts),
+            external_name: is_external.then(|| spec.external_name.unwrap_or_default()),
         }
     }
 }
@@ -97,10 +109,29 @@ impl From<core::Service> for Service {
 #[derive(Clone, Debug, Default)]
 pub struct Slice {
     pub service: String,
-    /// Each ready endpoint, with the name of the Service's port that leads to it.
-    pub ready: Vec<(String, SocketAddr)>,
-    /// The addresses that are on this node.
-    pub local: Vec<IpAddr>,
+    /// Each with the name of the Service's port that leads to it.
+    pub ports: Vec<(String, u16)>,
+    pub endpoints: Vec<Endpoint>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Endpoint {
+    pub ip: IpAddr,
+    pub state: State,
+    pub is_on_this_node: bool,
+    pub zone: Option<String>,
+    /// Whether it is hinted for this node. `None` if it has no hints for nodes.
+    pub is_for_this_node: Option<bool>,
+    /// The zones that it is hinted for.
+    pub for_zones: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    Ready,
+    /// It is terminating, and still serves.
+    Leaving,
+    NotServing,
 }
 
 impl From<discovery::EndpointSlice> for Slice {
@@ -109,39 +140,64 @@ impl From<discovery::EndpointSlice> for Slice {
             .metadata
             .labels
             .and_then(|mut l| l.remove("kubernetes.io/service-name"));
-        let ips: Vec<IpAddr> = slice
-            .endpoints
-            .iter()
-            .filter(|endpoint| endpoint.conditions.as_ref().and_then(|c| c.ready) != Some(false))
-            .filter_map(|endpoint| endpoint.addresses.first()?.parse().ok())
-            .collect();
-        let mut ready = Vec::new();
-        for port in slice.ports.into_iter().flatten() {
-            let name = port.name.unwrap_or_default();
-            if let Some(number) = port.port.and_then(|number| u16::try_from(number).ok()) {
-                ready.extend(ips.iter().map(|&ip| (name.clone(), (ip, number).into())));
-            }
-        }
-        let node = Some(crate::sys::node_name());
-        let here = slice
-            .endpoints
-            .iter()
-            .filter(|endpoint| endpoint.node_name == node);
-        let local = here
-            .filter_map(|endpoint| endpoint.addresses.first()?.parse().ok())
-            .collect();
+        let ports =
+            slice.ports.into_iter().flatten().filter_map(|port| {
+                Some((port.name.unwrap_or_default(), port.port?.try_into().ok()?))
+            });
+        let node = crate::sys::node_name();
+        let endpoints = slice.endpoints.into_iter();
         Self {
             service: service.unwrap_or_default(),
-            ready,
-            local,
+            ports: ports.collect(),
+            endpoints: endpoints
+                .filter_map(|one| Endpoint::read(one, &node))
+                .collect(),
         }
     }
 }
 
-/// By Istio's convention, a port's name is its protocol, and then anything after a hyphen.
-fn speaks_https(app_protocol: Option<&str>, name: &str) -> bool {
-    let named = name.split_once('-').map_or(name, |(protocol, _)| protocol);
-    app_protocol.unwrap_or(named).eq_ignore_ascii_case("https")
+impl Endpoint {
+    fn read(endpoint: discovery::Endpoint, node: &str) -> Option<Self> {
+        let conditions = endpoint.conditions.unwrap_or_default();
+        let state = if conditions.ready != Some(false) {
+            State::Ready
+        } else if conditions.serving != Some(false) && conditions.terminating == Some(true) {
+            State::Leaving
+        } else {
+            State::NotServing
+        };
+        let hints = endpoint.hints.unwrap_or_default();
+        let for_nodes = hints.for_nodes.filter(|nodes| !nodes.is_empty());
+        Some(Self {
+            ip: endpoint.addresses.first()?.parse().ok()?,
+            state,
+            is_on_this_node: endpoint.node_name.as_deref() == Some(node),
+            zone: endpoint.zone,
+            is_for_this_node: for_nodes.map(|nodes| nodes.iter().any(|one| one.name == node)),
+            for_zones: hints
+                .for_zones
+                .into_iter()
+                .flatten()
+                .map(|zone| zone.name)
+                .collect(),
+        })
+    }
+}
+
+/// Either may say so, since a password sent in the clear cannot be taken back. Only an `appProtocol`
+/// that is plain by definition overrules the name.
+fn speaks_tls(app_protocol: Option<&str>, name: &str) -> bool {
+    // By Istio's convention, a name is a protocol, and then anything after a hyphen.
+    let says_tls = |text: &str| matches!(text.split('-').next(), Some("https" | "tls"));
+    match app_protocol
+        .unwrap_or_default()
+        .to_ascii_lowercase()
+        .as_str()
+    {
+        "http" | "kubernetes.io/h2c" | "kubernetes.io/ws" => false,
+        "kubernetes.io/wss" => true,
+        other => says_tls(other) || says_tls(name),
+    }
 }
 
 #[cfg(test)]
@@ -149,17 +205,22 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_ports_protocol_comes_before_its_name() {
+    fn a_port_is_tls_if_its_name_or_its_protocol_says_so() {
         for (app_protocol, name, expected) in [
             (None, "https", true),
             (None, "https-registry", true),
             (None, "httpsish", false),
             (None, "http-5000", false),
             (Some("HTTPS"), "http", true),
+            (Some("tls"), "https", true),
+            (Some("tcp"), "https-5000", true),
+            (Some("tls"), "registry", true),
+            (Some("https-5000"), "", true),
+            (Some("tcp"), "registry", false),
             (Some("http"), "https-registry", false),
         ] {
             assert_eq!(
-                speaks_https(app_protocol, name),
+                speaks_tls(app_protocol, name),
                 expected,
                 "{app_protocol:?} {name}"
             );

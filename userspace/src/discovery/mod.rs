@@ -1,6 +1,7 @@
 //! From flags, the config file and Kubernetes to the routes that should exist.
 
 pub mod api;
+mod choose;
 mod cluster;
 mod resolve;
 mod watch;
@@ -88,6 +89,9 @@ impl Discovery {
             &self.checked.config,
             states.iter().map(|(name, state)| (*name, &**state)),
         );
+        desired
+            .warnings
+            .extend(self.checked.config.warnings.clone());
         if let Some(error) = &self.broken {
             let cause = format!("{error} (keeping the last good config)");
             desired

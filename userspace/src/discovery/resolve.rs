@@ -2,16 +2,20 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
-    net::{IpAddr, SocketAddr},
+    net::IpAddr,
 };
 
 use towline_common::MAX_ROUTES;
 
-use super::cluster::{Namespace, Port, Service, Slice};
+use super::{
+    choose::{Chosen, choose},
+    cluster::{Endpoint, Namespace, Port, Service, Slice},
+};
 use crate::{
     config::{Config, Location, ServiceRef, Target},
     problem::Problem,
     route::{Addresses, Backend, Origin, Route, Scheme, TlsSettings, guard},
+    text,
 };
 
 #[derive(Debug, Default)]
@@ -28,10 +32,22 @@ pub fn resolve<'a>(
     config: &Config,
     namespaces: impl Iterator<Item = (&'a str, &'a Namespace)>,
 ) -> Desired {
+    let namespaces: Vec<_> = namespaces.collect();
+    let slices = namespaces
+        .iter()
+        .flat_map(|(_, state)| state.slices.items.values());
+    let endpoints = slices.flat_map(|slice| &slice.endpoints);
+    let local: Vec<&Endpoint> = endpoints.filter(|one| one.is_on_this_node).collect();
+    // towline may not read its Node, but any endpoint on it tells the zone.
+    let zone = local.iter().find_map(|one| one.zone.as_deref());
     let views: BTreeMap<&str, View> = namespaces
-        .map(|(name, state)| (name, View::new(name, state)))
+        .iter()
+        .map(|&(name, state)| (name, View::new(name, state, zone)))
         .collect();
-    let mut desired = Desired::default();
+    let mut desired = Desired {
+        local: local.iter().map(|one| one.ip).collect(),
+        ..Desired::default()
+    };
     for (name, View { state, .. }) in &views {
         if !state.services.synced || !(state.slices.synced || state.slices.forbidden) {
             let why = state
@@ -44,9 +60,6 @@ pub fn resolve<'a>(
                 .unwrap_or_else(|| Problem::caused_by("no answer yet"));
             desired.unsynced.insert((*name).to_owned(), why);
         }
-        desired
-            .local
-            .extend(state.slices.items.values().flat_map(|slice| &slice.local));
         desired.warnings.extend(state.services.problem.clone());
         if let Some(problem) = state.slices.problem.clone() {
             desired.warnings.push(if state.slices.forbidden {
@@ -62,7 +75,7 @@ pub fn resolve<'a>(
     } = &mut desired;
     for route in &config.routes {
         let mut backend = |Target { location, tls }: &Target| match location {
-            Location::Url(origin) => Backend::at(origin.clone(), tls.clone().unwrap_or_default()),
+            Location::Url(host) => Backend::at(host.clone(), tls.clone().unwrap_or_default()),
             Location::Service(wanted) => {
                 views[wanted.namespace.as_str()].named(wanted, tls.as_ref(), warnings)
             }
@@ -117,10 +130,12 @@ struct View<'a> {
     name: &'a str,
     state: &'a Namespace,
     slices: HashMap<&'a str, Vec<&'a Slice>>,
+    /// This node's.
+    zone: Option<&'a str>,
 }
 
 impl<'a> View<'a> {
-    fn new(name: &'a str, state: &'a Namespace) -> Self {
+    fn new(name: &'a str, state: &'a Namespace, zone: Option<&'a str>) -> Self {
         let mut slices: HashMap<_, Vec<_>> = HashMap::new();
         for slice in state.slices.items.values() {
             slices
@@ -132,6 +147,7 @@ impl<'a> View<'a> {
             name,
             state,
             slices,
+            zone,
         }
     }
 
@@ -150,7 +166,7 @@ impl<'a> View<'a> {
             addresses: Addresses::Missing(why),
             service: Some(format!("{namespace}/{name}")),
             ..Backend::at(
-                self.origin(name, &Port::default(), tls),
+                self.origin(name, &Port::default(), tls).into(),
                 tls.cloned().unwrap_or_default(),
             )
         };
@@ -161,6 +177,17 @@ impl<'a> View<'a> {
                 _ => Problem::caused_by(format!("the Service {namespace}/{name} does not exist")),
             });
         };
+        if let Some(host) = &service.external_name {
+            let host = text::one_line(host);
+            let problem = Problem::new(
+                format!(
+                    "the Service {namespace}/{name} is of the type ExternalName, and so has no endpoints"
+                ),
+                format!("give `upstream: https://{host}` in place of `service`"),
+            );
+            warnings.push(problem.clone());
+            return missing(problem);
+        }
         let matches = |p: &&Port| {
             port.as_ref()
                 .is_none_or(|port| *port == p.name || *port == p.number.to_string())
@@ -211,22 +238,18 @@ impl<'a> View<'a> {
         warnings: &mut Vec<Problem>,
     ) -> Backend {
         let namespace = self.name;
-        let mut endpoints: Vec<SocketAddr> = if self.state.slices.forbidden {
-            service
-                .cluster_ips
-                .iter()
-                .map(|&ip| (ip, port.number).into())
-                .collect()
+        let Chosen {
+            all: mut endpoints,
+            near,
+        } = if self.state.slices.forbidden {
+            let ips = service.cluster_ips.iter();
+            Chosen {
+                all: ips.map(|&ip| (ip, port.number).into()).collect(),
+                near: Vec::new(),
+            }
         } else {
-            let all = self
-                .slices
-                .get(name)
-                .into_iter()
-                .flatten()
-                .flat_map(|slice| &slice.ready);
-            all.filter(|(of, _)| *of == port.name)
-                .map(|(_, address)| *address)
-                .collect()
+            let slices = self.slices.get(name).map_or(&[][..], Vec::as_slice);
+            choose(slices, &port.name, self.zone)
         };
         endpoints.retain(|endpoint| {
             let Err(why) = guard::check(endpoint.ip()) else {
@@ -247,8 +270,12 @@ impl<'a> View<'a> {
             .into_iter()
             .chain([name.to_owned()])
             .chain(service.cluster_ips.iter().map(ToString::to_string));
+        let origin = self.origin(name, port, tls);
         Backend {
-            origin: self.origin(name, port, tls),
+            authority: origin.authority(),
+            origin,
+            near,
+            affinity: service.affinity,
             service: Some(format!("{namespace}/{name}")),
             aliases: hosts.map(|host| (host, port.number)).collect(),
             tls: tls.cloned().unwrap_or_default(),
@@ -264,6 +291,8 @@ impl<'a> View<'a> {
 
 #[cfg(test)]
 mod tests {
+    use k8s_openapi::api::discovery::v1::EndpointSlice;
+
     use super::*;
     use crate::config::Sources;
 
@@ -278,20 +307,19 @@ mod tests {
         let service = Service {
             cluster_ips: vec!["fd00:96::9".parse().unwrap()],
             ports: vec![port("http", 80, Some(31999)), port("https", 443, None)],
+            ..Service::default()
         };
-        let ready = endpoints
-            .iter()
-            .map(|address| ("http".to_owned(), address.parse().unwrap()))
-            .collect();
         state.services.items.insert("reg".into(), service);
-        state.slices.items.insert(
-            "reg-1".into(),
-            Slice {
-                service: "reg".into(),
-                ready,
-                local: Vec::new(),
-            },
-        );
+        for text in endpoints {
+            let address: std::net::SocketAddr = text.parse().unwrap();
+            let slice = serde_json::json!({
+                "metadata": { "labels": { "kubernetes.io/service-name": "reg" } },
+                "ports": [{ "name": "http", "port": address.port() }],
+                "endpoints": [{ "addresses": [address.ip()] }],
+            });
+            let slice: EndpointSlice = serde_json::from_value(slice).unwrap();
+            state.slices.items.insert((*text).into(), slice.into());
+        }
         (state.services.synced, state.slices.synced) = (true, true);
         state
     }

@@ -10,13 +10,17 @@ use k8s_openapi::{
 };
 use kube::{
     Api, Client, Resource, ResourceExt,
+    config::Kubeconfig,
     runtime::watcher::{self, Event},
 };
 use parking_lot::{Mutex, MutexGuard};
 use serde::de::DeserializeOwned;
 use tokio::{sync::Notify, task::JoinSet, time::Instant};
 
-use super::cluster::{Listing, Namespace};
+use super::{
+    api::{self, ApiServer},
+    cluster::{Listing, Namespace},
+};
 use crate::{problem::Problem, text};
 
 /// How long one watch request lasts. A silently lost connection is noticed soon after.
@@ -182,13 +186,14 @@ async fn session<K: Watchable, T: From<K>>(
 }
 
 async fn client() -> Result<Client, Problem> {
-    let mut config = kube::Config::infer().await.map_err(|_| {
+    let from_kubeconfig = async { ApiServer::from_kubeconfig(Kubeconfig::read()?, None).await };
+    let found = from_kubeconfig.await.ok().or_else(ApiServer::in_cluster);
+    let mut server = found.ok_or_else(|| {
         let cause = "found neither a pod's service account nor a usable kubeconfig";
         Problem::new(cause, "set KUBECONFIG")
     })?;
-
-    config.default_retry = false;
-    super::api::client(config, Duration::from_secs((WATCH_SECONDS + 10).into()))
+    server.config.default_retry = false;
+    server.client(Duration::from_secs((WATCH_SECONDS + 10).into()))
 }
 
 fn ending(error: &watcher::Error) -> Ending {
@@ -198,7 +203,7 @@ fn ending(error: &watcher::Error) -> Ending {
     | E::WatchStartFailed(kube::Error::Api(status))
     | E::WatchFailed(kube::Error::Api(status))) = error
     else {
-        return Ending::Failed(Problem::caused_by(text::explain(error)));
+        return Ending::Failed(Problem::caused_by(api::explain(error)));
     };
     match status.code {
         410 => Ending::Expired,

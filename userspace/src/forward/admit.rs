@@ -66,8 +66,8 @@ pub fn admit(
 mod tests {
     use super::*;
     use crate::{
-        forward::{simulation, target::Host},
-        route::Url,
+        forward::simulation,
+        route::{Host, Url},
     };
 
     fn status(plan: &Plan, server: Server, request: &str) -> u16 {

@@ -19,16 +19,17 @@ use super::{
     forwarder::Forwarder,
     headers::{self, DIGEST},
     history::{History, State, Terms},
-    kind::{ApiPath, Kind, without_query},
+    kind::without_query,
+    pins::{InUse, Tie},
     plan::Plan,
     retry::{self, Decision, Outcome},
     running::{Finished, Running, Step},
-    target::{Server, Target, is_redirect},
+    target::{Target, is_redirect},
     transport::Transport,
 };
 use crate::{
     problem::Problem,
-    upstream::{self, Address, Error, ErrorKind, Freshness, Order, Peer, Response, Upload},
+    upstream::{self, Address, Error, ErrorKind, Freshness, Peer, Response, Upload},
 };
 
 /// A request, less its target and any body that streams.
@@ -52,10 +53,8 @@ impl<T: Transport> Fetch<T> {
     ) -> Result<Answer<T::Body>, Failure> {
         let mut plans = self.route.plans.subscribe();
         let plan = plans.borrow_and_update().clone();
-        let terms = match ApiPath::of(&start.path).kind {
-            Kind::Upload => terms.pinned(),
-            _ => terms,
-        };
+        let is_firm = Tie::of(&self.method, start, &plan.registry).is_firm();
+        let terms = if is_firm { terms.pinned() } else { terms };
         let server = start.server.clone();
         let mut run = Run {
             fetch: self,
@@ -68,6 +67,7 @@ impl<T: Transport> Fetch<T> {
             running: Running::new(),
             may_reuse: upload.is_none(),
             upload,
+            pin: None,
             answer: None,
             digest: None,
             next_try_is_retry: false,
@@ -83,6 +83,7 @@ impl<T: Transport> Fetch<T> {
         upstream::Request {
             method,
             target: &target.path,
+            host: target.host.as_deref(),
             headers,
             body: if method == Method::POST {
                 &self.form
@@ -113,6 +114,7 @@ struct Run<'a, T: Transport> {
     history: History,
     running: Running<T>,
     upload: Option<Upload>,
+    pin: Option<InUse>,
     /// The latest answer that was no redirect.
     answer: Option<Answer<T::Body>>,
     /// What a redirect said of the content. Storage does not know it.
@@ -242,16 +244,13 @@ impl<T: Transport> Run<'_, T> {
         if addresses.len() == known.len() && addresses.iter().all(|one| known.contains(one)) {
             return;
         }
-        // An upload's state may be known to one replica only. It has no id before its first
-        // response, so its repository stands in.
-        let path = ApiPath::of(&self.target.path);
-        let order = match self.target.server {
-            Server::Registry if path.kind == Kind::Upload => Order::PinnedBy(path.repository),
-            Server::Registry | Server::Realm => Order::InTurn,
-            _ => Order::AsListed,
-        };
-        self.peer.health.sort(&mut addresses, order);
+        let pins = &self.fetch.route.pins;
+        pins.sort(&mut addresses, &self.target.server, self.tie(), &self.peer);
         self.history.found(addresses);
+    }
+
+    fn tie(&self) -> Tie<'_> {
+        Tie::of(&self.fetch.method, &self.target, &self.peer)
     }
 
     fn try_address(&mut self, address: Address, now: Instant) {
@@ -294,6 +293,8 @@ impl<T: Transport> Run<'_, T> {
             self.peer.health.failed(slower);
         }
         self.cancel_unwanted();
+        let pins = &self.fetch.route.pins;
+        self.pin = pins.sending(self.tie(), address, &self.history.addresses);
     }
 
     /// Once an upload has begun nothing cancels or repeats it, whatever becomes of the route.

@@ -8,10 +8,12 @@ use super::{
     health::{RouteHealth, Stage},
     holds::Holds,
     log::RouteLog,
+    pins::{Pins, Tie},
     plan::Plan,
     realms::Realms,
+    target::Server,
 };
-use crate::{metrics::RouteMetrics, problem::Problem};
+use crate::{metrics::RouteMetrics, problem::Problem, upstream::Address};
 
 pub struct Forwarder {
     pub port: u16,
@@ -20,6 +22,7 @@ pub struct Forwarder {
     pub log: RouteLog,
     pub(super) plans: watch::Sender<Arc<Plan>>,
     pub(super) holds: Holds,
+    pub(super) pins: Pins,
     pub(super) realms: Realms,
 }
 
@@ -32,6 +35,7 @@ impl Forwarder {
             log: RouteLog::new(plan.port),
             plans: watch::Sender::new(Arc::new(plan)),
             holds: Holds::default(),
+            pins: Pins::default(),
             realms: Realms::default(),
         })
     }
@@ -48,6 +52,25 @@ impl Forwarder {
             self.holds.clear();
         }
         self.plans.send_replace(Arc::new(plan));
+    }
+
+    /// Those of the registry's addresses among which the kernel may choose, in direct mode.
+    pub fn narrow(&self, addresses: &mut Vec<Address>) {
+        let registry = &self.plan().registry;
+        let near = &registry.backend.near;
+        if let Some(lasts) = registry.backend.affinity {
+            let tie = Tie::Affinity {
+                is_realm: false,
+                lasts,
+            };
+            self.pins.sort(addresses, &Server::Registry, tie, registry);
+            if let Some(&first) = addresses.first() {
+                self.pins.sending(tie, first, addresses);
+            }
+            addresses.truncate(1);
+        } else if !near.is_empty() {
+            addresses.retain(|address| address.is_among(near));
+        }
     }
 
     /// Who serves tokens, as the registry last said.

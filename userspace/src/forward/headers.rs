@@ -94,8 +94,8 @@ pub fn remove_where(headers: &mut HeaderMap, is_unwanted: impl Fn(&HeaderName) -
 mod tests {
     use super::*;
     use crate::{
-        forward::{simulation::header_map, target::Host},
-        route::Url,
+        forward::simulation::header_map,
+        route::{Host, Url},
     };
 
     fn names(headers: &HeaderMap) -> String {

@@ -15,7 +15,7 @@ use crate::{
 
 /// How long one address may take to connect before the next starts beside it (RFC 8305).
 const STAGGER: Duration = Duration::from_millis(250);
-/// The same for an upload, which should leave its replica only if that is gone.
+/// The same for a request that should leave its endpoint only if that is gone.
 const PINNED_STAGGER: Duration = Duration::from_secs(3);
 
 /// Pauses double, and jitter lengthens each by up to as much again. Connecting costs a server that

@@ -14,6 +14,7 @@ mod history;
 mod holds;
 mod kind;
 mod log;
+mod pins;
 mod plan;
 mod realms;
 pub mod request;

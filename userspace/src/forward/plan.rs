@@ -61,7 +61,7 @@ impl Plan {
             Server::Realm => self.realm.clone(),
             Server::RegistryOverTls(host) | Server::TokenService(host) | Server::Other(host) => {
                 let proxy = &self.policy.proxy;
-                let peer = self.registry.foreign(&host.origin, &host.authority, proxy);
+                let peer = self.registry.foreign(host, proxy);
                 Some(Arc::new(peer))
             }
         }

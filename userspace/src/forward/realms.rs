@@ -108,7 +108,7 @@ fn hash(realm: &Target) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{forward::target::Host, route::Url};
+    use crate::route::{Host, Url};
 
     fn realm(url: &str) -> Target {
         let url = Url::parse(url).unwrap();

@@ -290,6 +290,7 @@ impl Request<'_> {
                 .saw_path_prefix(ApiPath::of(&start.path).prefix);
         }
 
+        let reason = answer.response.reason.take();
         let (headers, content) = if let Some(whole) = answer.response.body.take_whole() {
             tally.sent(whole.len());
             tally.whole();
@@ -304,6 +305,9 @@ impl Request<'_> {
         let mut response = http::Response::new(content);
         *response.status_mut() = status;
         *response.headers_mut() = headers;
+        if let Some(reason) = reason {
+            response.extensions_mut().insert(reason);
+        }
         response
     }
 }

@@ -5,11 +5,11 @@ use http::{HeaderMap, HeaderValue, header};
 use super::{
     challenge::{self, has_http_scheme, quoted_len},
     realms::{REALM_PREFIX, RelayId},
-    target::{Host, Names, Server, Target},
+    target::{Names, Server, Target},
 };
 use crate::{
     problem::Problem,
-    route::{Origin, Scheme, Url, guard},
+    route::{Host, Origin, Scheme, Url, guard},
 };
 
 /// The origin that the client dialled. `Host` only tells which name of loopback that was.

@@ -260,6 +260,7 @@ impl Transport for Simulation {
             let status = StatusCode::from_u16(reply.status);
             Ok(Response {
                 status: status.map_err(|_| error(ErrorKind::Interrupted, "broke"))?,
+                reason: None,
                 headers: header_map(&reply.headers),
                 body: Body {
                     length: reply.length,

@@ -8,7 +8,7 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 use super::kind::without_query;
 use crate::{
     problem::Problem,
-    route::{Backend, Origin, Scheme, Url, guard},
+    route::{Backend, Host, Origin, Scheme, Url, guard},
 };
 
 /// What cannot stand in a request line, beside bytes that are not ASCII.
@@ -20,6 +20,8 @@ pub struct Target {
     pub server: Server,
     /// With the query, both sent as they are.
     pub path: String,
+    /// How a redirect spelled one of the route's own servers. It may have been signed over that.
+    pub host: Option<String>,
     /// Whether a redirect on the way here has turned a POST into a GET.
     pub becomes_get: bool,
 }
@@ -36,23 +38,6 @@ pub enum Server {
     TokenService(Host),
     /// Storage, or whatever else a redirect leads to. It gets no credential.
     Other(Host),
-}
-
-/// A host that a server named, rather than the administrator.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Host {
-    pub origin: Origin,
-    /// As it was written in the URL.
-    pub authority: String,
-}
-
-impl Host {
-    pub fn of(url: &Url) -> Self {
-        Self {
-            origin: url.origin.clone(),
-            authority: url.authority.to_owned(),
-        }
-    }
 }
 
 impl Server {
@@ -124,6 +109,7 @@ impl Target {
         Self {
             server,
             path: path.into(),
+            host: None,
             becomes_get: false,
         }
     }
@@ -148,7 +134,10 @@ impl Target {
         let first_segment = location.split(['/', '?']).next().unwrap_or_default();
         let is_relative = !location.starts_with("//") && !first_segment.contains(':');
         let next = if is_relative {
-            Self::new(self.server.clone(), self.join(&location))
+            Self {
+                path: self.join(&location),
+                ..self.clone()
+            }
         } else {
             self.absolute(&location, names, allow_http)?
         };
@@ -165,7 +154,7 @@ impl Target {
         let url = Url::parse_from(scheme, location).map_err(|_| {
             Problem::new(
                 format!("{from} redirected to something that is no HTTP URL without credentials"),
-                "see its configuration",
+                "see its configuration, or set `followRedirects: false` to leave it to the client",
             )
         })?;
         let server = match (from, names.own_server(&url.origin)) {
@@ -180,7 +169,13 @@ impl Target {
             }
             _ => Server::Other(Host::of(&url)),
         };
-        Ok(Self::at(server, url.rest))
+        let is_own = matches!(server, Server::Registry | Server::Realm);
+        let is_dialled_as_written =
+            url.origin.scheme == names.scheme_of(&server) && !names.is_route(&url.origin);
+        Ok(Self {
+            host: (is_own && is_dialled_as_written).then(|| url.authority.to_owned()),
+            ..Self::at(server, url.rest)
+        })
     }
 
     fn join(&self, mut relative: &str) -> String {
@@ -286,6 +281,23 @@ mod tests {
             assert_eq!(server(other), Ok(Server::Other(host(other))), "{other}");
         }
         assert_eq!(server("http://core/x"), Ok(Server::Realm));
+    }
+
+    #[test]
+    fn a_redirect_to_the_registry_keeps_its_spelling_of_the_host() {
+        for (location, expected) in [
+            ("https://REG:443/x", Some("REG:443")),
+            ("https://alias:/x", Some("alias")),
+            ("http://reg:80/x", None),
+            ("https://127.0.0.1:31999/x", None),
+            ("/x", None),
+        ] {
+            let target = follow("https://reg", Server::Registry, location).unwrap();
+            assert_eq!(
+                (target.server, target.host.as_deref()),
+                (Server::Registry, expected)
+            );
+        }
     }
 
     #[test]

@@ -82,8 +82,8 @@ fn is_json(headers: &HeaderMap) -> bool {
 mod tests {
     use super::*;
     use crate::{
-        forward::{simulation::header_map, target::Host},
-        route::Url,
+        forward::simulation::header_map,
+        route::{Host, Url},
     };
 
     fn verdict(kind: Kind, method: &Method, server: &Server, status: u16, headers: &str) -> String {

@@ -5,17 +5,21 @@ use std::{fmt, path::PathBuf, time::Duration};
 use anyhow::{Context, Result, anyhow};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::{
-    Api, Client, Config, Resource, ResourceExt,
+    Api, Client, Resource, ResourceExt,
     api::{
         ApiResource, DeleteParams, DynamicObject, GetParams, GroupVersionKind, ListParams,
         ObjectList, Patch, PatchParams, PostParams,
     },
-    config::{KubeConfigOptions, Kubeconfig},
+    config::Kubeconfig,
     core::Request,
 };
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::{config::ConfigError, discovery::api, problem::Problem, text};
+use crate::{
+    config::ConfigError,
+    discovery::api::{self, ApiServer},
+    problem::Problem,
+};
 
 /// Marks what install made. Its value is the installation's namespace.
 pub const OWNER_LABEL: &str = "towline/installation";
@@ -32,26 +36,18 @@ impl Connection {
         self.namespace.as_deref().unwrap_or("towline")
     }
 
-    async fn config(&self) -> Result<Config, ConfigError> {
-        let options = KubeConfigOptions {
-            context: self.context.clone(),
-            ..KubeConfigOptions::default()
-        };
-        let loaded = match &self.kubeconfig {
-            Some(path) => {
-                async {
-                    Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await
-                }
-                .await
-            }
-            None => Config::from_kubeconfig(&options).await,
+    async fn server(&self) -> Result<ApiServer, ConfigError> {
+        let load = async {
+            let file = match &self.kubeconfig {
+                Some(path) => Kubeconfig::read_from(path)?,
+                None => Kubeconfig::read()?,
+            };
+            ApiServer::from_kubeconfig(file, self.context.clone()).await
         };
         let in_pod = || {
-            Config::incluster()
-                .ok()
-                .filter(|_| self.kubeconfig.is_none() && self.context.is_none())
+            ApiServer::in_cluster().filter(|_| self.kubeconfig.is_none() && self.context.is_none())
         };
-        loaded.or_else(|error| {
+        load.await.or_else(|error| {
             // A parser's message may quote the file, which holds credentials.
             let cause = match error {
                 kube::config::KubeconfigError::Parse(_) => "it is not valid".to_owned(),
@@ -143,7 +139,7 @@ impl From<kube::Error> for ApiError {
             },
             other => Self {
                 code: 0,
-                message: text::explain(&other),
+                message: api::explain(&other),
             },
         }
     }
@@ -166,9 +162,10 @@ pub struct Cluster {
 
 impl Cluster {
     pub async fn connect(connection: &Connection) -> Result<Self> {
-        let config = connection.config().await?;
-        let host = config.cluster_url.host().unwrap_or("").to_owned();
-        let client = api::client(config, Duration::from_secs(60))
+        let server = connection.server().await?;
+        let host = server.config.cluster_url.host().unwrap_or("").to_owned();
+        let client = server
+            .client(Duration::from_secs(60))
             .map_err(|problem| ConfigError::new("kubeconfig", problem))?;
         let answer = client.apiserver_version().await;
         answer.map_err(|error| {

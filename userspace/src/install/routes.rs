@@ -6,7 +6,7 @@ use rustls::pki_types::PrivateKeyDer;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::chart::Values;
+use super::{chart::Values, output::say};
 use crate::{
     config::{self, Config, ConfigError, Location, Sources},
     problem::Problem,
@@ -29,18 +29,22 @@ struct Lists {
 pub fn add_routes(sources: &Sources, values: &mut Values) -> Result<Config, ConfigError> {
     let content = sources.read()?;
     let config = sources.combine(&content)?;
+    // The entries are written anew, so the daemon will not see what these are about.
+    for warning in &config.warnings {
+        say(format_args!("warning: {warning}"));
+    }
 
     let mut routes = Vec::new();
     for route in &sources.flags.routes {
-        if let Location::Url(origin) = &route.registry.location {
-            routes.push(json!({ "port": route.port, "upstream": origin.to_string() }));
+        if let Location::Url(host) = &route.registry.location {
+            routes.push(json!({ "port": route.port, "upstream": host.to_string() }));
         }
     }
     let flag_namespaces = sources.flags.discover.iter();
     let mut discover: Vec<_> = flag_namespaces
         .map(|entry| json!({ "namespace": entry.namespace }))
         .collect();
-    for lists in config::parse_yaml::<Lists>(Path::new("--config"), &text::decode(&content))? {
+    for lists in config::parse_yaml::<Lists>(Path::new("--config"), &content)? {
         routes.extend(lists.routes.into_iter().flatten());
         discover.extend(lists.discover.into_iter().flatten());
     }

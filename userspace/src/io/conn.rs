@@ -34,6 +34,8 @@ pub enum Piece {
 pub struct Conn {
     tcp: TcpStream,
     tls: Option<Box<TlsClient>>,
+    /// TLS with a proxy, inside which `tls` runs.
+    outer_tls: Option<Box<TlsClient>>,
     outbox: Vec<u8>,
     sent: usize,
     batching: bool,
@@ -45,6 +47,7 @@ impl Conn {
         Self {
             tcp,
             tls: None,
+            outer_tls: None,
             outbox: Vec::new(),
             sent: 0,
             batching: false,
@@ -52,8 +55,12 @@ impl Conn {
         }
     }
 
+    /// A second handshake runs inside the first, as through the tunnel of an `https://` proxy.
     pub async fn handshake(&mut self, config: Arc<ClientConfig>, name: &str) -> io::Result<()> {
-        self.tls = Some(Box::new(TlsClient::start(config, name, &mut self.outbox)?));
+        let mut hello = Vec::new();
+        let tls = TlsClient::start(config, name, &mut hello)?;
+        self.queue(&hello)?;
+        self.outer_tls = self.tls.replace(Box::new(tls));
         while self.tls.as_ref().is_some_and(|tls| tls.is_handshaking()) {
             self.flush().await?;
             self.tcp.readable().await?;
@@ -70,11 +77,18 @@ impl Conn {
 
     /// Adds to what [`Conn::try_flush`] sends.
     pub fn queue(&mut self, plain: &[u8]) -> io::Result<()> {
-        if let Some(tls) = &mut self.tls {
-            return tls.seal(plain, &mut self.outbox);
+        match (&mut self.tls, &mut self.outer_tls) {
+            (Some(tls), Some(outer)) => {
+                let mut sealed = Vec::new();
+                tls.seal(plain, &mut sealed)?;
+                outer.seal(&sealed, &mut self.outbox)
+            }
+            (Some(tls), None) => tls.seal(plain, &mut self.outbox),
+            (None, _) => {
+                self.outbox.extend_from_slice(plain);
+                Ok(())
+            }
         }
-        self.outbox.extend_from_slice(plain);
-        Ok(())
     }
 
     pub fn has_queued(&self) -> bool {
@@ -102,34 +116,62 @@ impl Conn {
         Ok(())
     }
 
+    pub(super) fn tcp(&self) -> &TcpStream {
+        &self.tcp
+    }
+
     pub async fn ready(&self, interest: Interest) -> io::Result<()> {
         self.tcp.ready(interest).await.map(drop)
     }
 
     /// Reads what has arrived, which may be nothing. `None` is the end of the stream.
     pub fn try_read(&mut self, wanted: usize) -> io::Result<Option<Bytes>> {
-        let Self {
-            tcp, tls, outbox, ..
-        } = self;
-        if tls.as_ref().is_some_and(|tls| tls.is_closed()) {
+        if self.is_closed() {
             return Ok(None);
         }
+        let Self {
+            tcp,
+            tls,
+            outer_tls,
+            outbox,
+            ..
+        } = self;
         let mut ended = false;
         let mut read = |into: &mut [u8]| {
             let received = receive(tcp, into)?;
             ended = received == Some(0);
             Ok(received.unwrap_or(0))
         };
-        let bytes = buffer::fill(wanted, |buffer, size| match tls {
-            Some(tls) => tls.open(buffer, size, read, outbox),
-            None => read(&mut buffer[..size]),
+        let bytes = buffer::fill(wanted, |buffer, size| match (&mut *tls, &mut *outer_tls) {
+            (Some(tls), Some(outer)) => {
+                let tunnelled = buffer::fill(size.min(LARGE_READ / 2), |buffer, size| {
+                    outer.open(buffer, size, read, outbox)
+                })?;
+                open_tunnelled(tls, &tunnelled, buffer, outer, outbox)
+            }
+            (Some(tls), None) => tls.open(buffer, size, read, outbox),
+            (None, _) => read(&mut buffer[..size]),
         })?;
-        match tls {
-            // Many servers end without a close_notify; like Go, accept that between records.
-            Some(tls) if ended && tls.is_mid_record() => Err(io::ErrorKind::UnexpectedEof.into()),
-            Some(tls) if tls.is_closed() && bytes.is_empty() => Ok(None),
-            _ => Ok((!ended).then_some(bytes)),
+        let is_over = ended || (bytes.is_empty() && self.is_closed());
+        if !is_over {
+            return Ok(Some(bytes));
         }
+        // Many servers end without a close_notify; like Go, accept that between records.
+        if self
+            .layers()
+            .any(|tls| tls.is_mid_record() && !tls.is_closed())
+        {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        Ok(None)
+    }
+
+    fn layers(&self) -> impl Iterator<Item = &TlsClient> {
+        self.tls.iter().chain(&self.outer_tls).map(Box::as_ref)
+    }
+
+    fn is_closed(&self) -> bool {
+        self.layers().any(TlsClient::is_closed)
     }
 
     /// Waits up to `patience` for more of a body, of which at least `expected` bytes are still to
@@ -137,7 +179,7 @@ impl Conn {
     pub async fn read(&mut self, expected: u64, patience: Duration) -> io::Result<Piece> {
         // Part of what is expected may be here already, in an unfinished record.
         let mut batch = expected > u64::from(BATCH) + SMALL_READ as u64;
-        while !self.tls.as_ref().is_some_and(|tls| tls.is_closed()) {
+        while !self.is_closed() {
             self.set_batching(batch)?;
             let limit = if batch { BATCH_PATIENCE } else { patience };
             match timeout(limit, self.tcp.readable()).await {
@@ -177,6 +219,26 @@ impl Conn {
     pub fn is_quiet(&mut self) -> bool {
         matches!(self.try_read(SMALL_READ), Ok(Some(bytes)) if bytes.is_empty())
     }
+}
+
+/// Decrypts into `buffer` what came out of the `outer` tunnel, and sends any answer back through it.
+fn open_tunnelled(
+    tls: &mut TlsClient,
+    tunnelled: &[u8],
+    buffer: &mut [u8],
+    outer: &mut TlsClient,
+    outbox: &mut Vec<u8>,
+) -> io::Result<usize> {
+    let copy = |into: &mut [u8]| {
+        into.copy_from_slice(tunnelled);
+        Ok(into.len())
+    };
+    let mut answer = Vec::new();
+    let len = tls.open(buffer, tunnelled.len(), copy, &mut answer)?;
+    if !answer.is_empty() {
+        outer.seal(&answer, outbox)?;
+    }
+    Ok(len)
 }
 
 /// One `recv`; `None` if nothing has arrived.

@@ -2,7 +2,10 @@
 
 mod buffer;
 mod conn;
+mod stream;
 mod tls;
 
 pub use buffer::{SMALL_READ, take};
 pub use conn::{Conn, Piece};
+pub use stream::Stream;
+pub use tls::TlsError;

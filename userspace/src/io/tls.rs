@@ -11,7 +11,7 @@
 use std::{io, sync::Arc};
 
 use rustls::{
-    ClientConfig,
+    ClientConfig, ProtocolVersion,
     client::UnbufferedClientConnection,
     pki_types::ServerName,
     unbuffered::{ConnectionState, EncodeError, UnbufferedStatus},
@@ -21,6 +21,17 @@ use super::buffer::SLACK;
 
 /// One record's plaintext, by which writing stays behind reading.
 const HEADROOM: usize = 16 << 10;
+
+/// Why TLS failed. One alert can mean several things, so it also tells how far things had got.
+#[derive(Debug, thiserror::Error)]
+pub enum TlsError {
+    #[error("TLS failed before the server's certificate was accepted")]
+    BeforeCertificate(rustls::Error),
+    #[error("TLS failed")]
+    AfterCertificate(rustls::Error),
+    #[error("the server asked to renegotiate TLS")]
+    Renegotiation,
+}
 
 pub struct TlsClient {
     tls: UnbufferedClientConnection,
@@ -72,11 +83,30 @@ impl TlsClient {
     ) -> io::Result<usize> {
         let start = HEADROOM + self.carry.len();
         if start > SLACK {
-            return Err(io::Error::other(rustls::Error::PeerSentOversizedRecord));
+            return Err(self.failure(rustls::Error::PeerSentOversizedRecord));
         }
         let end = start + read(&mut buffer[start..start + size])?;
         buffer[HEADROOM..start].copy_from_slice(&self.carry);
-        self.process(&mut buffer[..end], outbox)
+        let (was_established, queued) = (!self.is_handshaking(), outbox.len());
+        let written =
+            self.process(&mut buffer[..end], outbox)
+                .map_err(|error| match error.downcast() {
+                    Ok(tls) => self.failure(tls),
+                    Err(other) => other,
+                })?;
+        // Once TLS 1.2 is established, rustls has only one thing to say unasked: no to renegotiation.
+        let is_tls12 = self.tls.protocol_version() == Some(ProtocolVersion::TLSv1_2);
+        if was_established && outbox.len() > queued && is_tls12 {
+            return Err(io::Error::other(TlsError::Renegotiation));
+        }
+        Ok(written)
+    }
+
+    fn failure(&self, error: rustls::Error) -> io::Error {
+        io::Error::other(match self.certificate() {
+            Some(_) => TlsError::AfterCertificate(error),
+            None => TlsError::BeforeCertificate(error),
+        })
     }
 
     fn process(&mut self, buffer: &mut [u8], outbox: &mut Vec<u8>) -> io::Result<usize> {
@@ -118,7 +148,8 @@ impl TlsClient {
     /// Encrypts `plain` onto the end of `outbox`.
     pub fn seal(&mut self, plain: &[u8], outbox: &mut Vec<u8>) -> io::Result<()> {
         let state = self.tls.process_tls_records(&mut self.carry).state;
-        let ConnectionState::WriteTraffic(mut traffic) = state.map_err(io::Error::other)? else {
+        let state = state.map_err(|error| io::Error::other(TlsError::AfterCertificate(error)))?;
+        let ConnectionState::WriteTraffic(mut traffic) = state else {
             return Err(io::ErrorKind::BrokenPipe.into());
         };
         // Each record adds at most 29 bytes, and a key update may go ahead of them.

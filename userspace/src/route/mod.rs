@@ -6,8 +6,8 @@ mod proxy;
 
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
-pub use origin::{Origin, Scheme, Url};
-pub use proxy::{Proxy, ProxyChoice};
+pub use origin::{Host, Origin, Scheme, Url};
+pub use proxy::{Login, Proxy, ProxyChoice, ProxyProtocol};
 use serde::{Deserialize, Serialize};
 
 use crate::problem::Problem;
@@ -28,16 +28,40 @@ pub struct Route {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Backend {
     pub origin: Origin,
+    /// The value of the `Host` header.
+    pub authority: String,
     /// `namespace/name`, if it is a Service.
     pub service: Option<String>,
     /// Further hosts and ports by which the server may refer to itself.
     pub aliases: Vec<(String, u16)>,
     pub tls: TlsSettings,
     pub addresses: Addresses,
+    /// Those of a Service's endpoints that its topology hints give to this node. They go first.
+    pub near: Vec<SocketAddr>,
+    /// For how long after its last request the node stays with one endpoint, if the Service asks.
+    pub affinity: Option<Duration>,
 }
 
 impl Backend {
-    pub fn at(origin: Origin, tls: TlsSettings) -> Self {
+    pub fn at(host: Host, tls: TlsSettings) -> Self {
+        let Host {
+            origin,
+            mut authority,
+        } = host;
+        // A client that was given the name would send it, and an ingress routes by it.
+        if let (Some(name), Some(_)) = (&tls.server_name, origin.ip()) {
+            let named = Origin {
+                host: name.clone(),
+                ..origin.clone()
+            };
+            let spells_port = authority.ends_with(&format!(":{}", origin.port));
+            authority = if spells_port {
+                named.host_and_port()
+            } else {
+                named.authority()
+            };
+        }
+
         let aliases = tls
             .server_name
             .iter()
@@ -45,10 +69,13 @@ impl Backend {
             .collect();
         Self {
             origin,
+            authority,
             service: None,
             aliases,
             tls,
             addresses: Addresses::Resolve,
+            near: Vec::new(),
+            affinity: None,
         }
     }
 
@@ -75,7 +102,7 @@ impl Backend {
 pub enum Addresses {
     /// By resolving the origin's host.
     Resolve,
-    /// A Service's ready endpoints; never empty.
+    /// A Service's usable endpoints; never empty.
     Endpoints(Vec<SocketAddr>),
     /// There are none at present, for this reason.
     Missing(Problem),
@@ -143,6 +170,31 @@ impl Default for Policy {
             hold_timeout: Duration::from_secs(20),
             answer_timeout: None,
             stall_timeout: Duration::from_secs(15),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn host_is_the_authority_as_written_or_the_name_for_an_address() {
+        for (url, server_name, expected) in [
+            ("https://reg", None, "reg"),
+            ("https://reg:443/", None, "reg:443"),
+            ("https://reg:5000", Some("other"), "reg:5000"),
+            ("https://10.0.0.1", Some("reg"), "reg"),
+            ("https://10.0.0.1:443", Some("reg"), "reg:443"),
+            ("https://[fd00::443]", Some("reg"), "reg"),
+            ("https://10.0.0.1:5000", Some("fd00::1"), "[fd00::1]:5000"),
+        ] {
+            let tls = TlsSettings {
+                server_name: server_name.map(Into::into),
+                ..TlsSettings::default()
+            };
+            let backend = Backend::at(url.parse().unwrap(), tls);
+            assert_eq!(backend.authority, expected);
         }
     }
 }

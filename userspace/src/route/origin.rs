@@ -117,8 +117,46 @@ impl Origin {
     }
 }
 
-/// Reads a URL that names a server and nothing on it.
 impl FromStr for Origin {
+    type Err = UrlError;
+
+    fn from_str(text: &str) -> Result<Self, UrlError> {
+        text.parse().map(|host: Host| host.origin)
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}://{}", self.scheme, self.authority())
+    }
+}
+
+/// A server, as a URL names it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Host {
+    pub origin: Origin,
+    /// As it was written, which is what goes into `Host`. Storage URLs are signed over that.
+    pub authority: String,
+}
+
+impl Host {
+    pub fn of(url: &Url) -> Self {
+        Self {
+            origin: url.origin.clone(),
+            authority: url.authority.to_owned(),
+        }
+    }
+}
+
+impl From<Origin> for Host {
+    fn from(origin: Origin) -> Self {
+        let authority = origin.authority();
+        Self { origin, authority }
+    }
+}
+
+/// Reads a URL that names a server and nothing on it.
+impl FromStr for Host {
     type Err = UrlError;
 
     fn from_str(text: &str) -> Result<Self, UrlError> {
@@ -127,17 +165,20 @@ impl FromStr for Origin {
             return Err(UrlError::Credentials);
         }
         let url = Url::parse(text.trim())?;
-        if url.rest.bytes().all(|b| b == b'/') {
-            Ok(url.origin)
-        } else {
+        if url.rest.bytes().any(|byte| byte != b'/') {
             Err(UrlError::Path)
+        } else if text.trim().trim_end_matches('/').ends_with(':') {
+            // More likely an unset variable than a wish for the default.
+            Err(UrlError::Port)
+        } else {
+            Ok(Self::of(&url))
         }
     }
 }
 
-impl fmt::Display for Origin {
+impl fmt::Display for Host {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}://{}", self.scheme, self.authority())
+        write!(f, "{}://{}", self.origin.scheme, self.authority)
     }
 }
 
@@ -168,8 +209,10 @@ impl<'a> Url<'a> {
         }
     }
 
-    fn after_slashes(scheme: Scheme, text: &'a str) -> Result<Self, UrlError> {
+    pub(super) fn after_slashes(scheme: Scheme, text: &'a str) -> Result<Self, UrlError> {
         let (authority, rest) = text.split_at(text.find(['/', '?', '#']).unwrap_or(text.len()));
+        // An empty port is the default one.
+        let authority = authority.strip_suffix(':').unwrap_or(authority);
         Ok(Self {
             origin: Origin::from_authority(scheme, authority)?,
             authority,
@@ -206,6 +249,7 @@ mod tests {
             ("https://a b", UrlError::Host),
             ("https://[zz]", UrlError::Host),
             ("https://registry:0", UrlError::Port),
+            ("https://registry:/", UrlError::Port),
             ("https://registry:+1", UrlError::Port),
             ("https://registry:70000", UrlError::Port),
             ("https://user:pass/word@registry", UrlError::Credentials),

@@ -3,8 +3,11 @@
 use std::{fmt, str::FromStr};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use percent_encoding::percent_decode_str;
 
-use super::origin::Origin;
+use super::origin::{Origin, Scheme, Url};
+
+const SOCKS_PORT: u16 = 1080;
 
 /// Which proxy a route uses.
 #[derive(Clone, Debug, PartialEq)]
@@ -26,53 +29,87 @@ impl FromStr for ProxyChoice {
     }
 }
 
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct Proxy {
+    pub protocol: ProxyProtocol,
+    /// Its scheme tells whether the proxy itself is spoken to with TLS.
     pub origin: Origin,
-    /// The value of `Proxy-Authorization`.
-    pub authorization: Option<String>,
+    pub login: Option<Login>,
 }
 
-/// Reads `[http://][user[:password]@]host[:port]`. Errors never quote the text.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ProxyProtocol {
+    Http,
+    /// As in Go, the proxy resolves names, whether the URL says `socks5` or `socks5h`.
+    Socks5,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct Login {
+    pub user: Vec<u8>,
+    pub password: Vec<u8>,
+}
+
+impl Proxy {
+    /// The value of `Proxy-Authorization`.
+    pub fn authorization(&self) -> Option<String> {
+        let Login { user, password } = self.login.as_ref()?;
+        let pair = [&user[..], b":", password].concat();
+        Some(format!("Basic {}", BASE64_STANDARD.encode(pair)))
+    }
+}
+
+/// Reads `[scheme://][user[:password]@]host[:port]`. Errors never quote the text.
 impl FromStr for Proxy {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let rest = match text.trim().split_once("://") {
-            None => text.trim(),
-            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("http") => rest,
-            Some(_) => {
-                return Err(
-                    "a proxy URL must start with http://, also for HTTPS traffic, which \
-                            stays encrypted inside the tunnel"
-                        .into(),
-                );
+        let (scheme, rest) = text
+            .trim()
+            .split_once("://")
+            .unwrap_or(("http", text.trim()));
+        let (protocol, scheme) = match scheme.to_ascii_lowercase().as_str() {
+            "http" => (ProxyProtocol::Http, Scheme::Http),
+            "https" => (ProxyProtocol::Http, Scheme::Https),
+            "socks5" | "socks5h" => (ProxyProtocol::Socks5, Scheme::Http),
+            "socks" | "socks4" | "socks4a" => {
+                return Err("of SOCKS, only version 5 is spoken; write socks5://".into());
             }
+            _ => return Err("a proxy's URL must start with http://, https:// or socks5://".into()),
         };
         // The last `@` ends the credentials, so that one in a password need not be encoded.
-        let (credentials, host) = rest
-            .rsplit_once('@')
-            .map_or((None, rest), |(c, h)| (Some(c), h));
-        let origin = format!("http://{host}")
-            .parse()
-            .map_err(|error| format!("{error}"))?;
-        let authorization = credentials.map(|credentials| {
-            let mut pair: Vec<u8> = percent_encoding::percent_decode_str(credentials).collect();
-            if !credentials.contains(':') {
-                pair.push(b':');
+        let (credentials, place) = match rest.rsplit_once('@') {
+            Some((credentials, place)) => (Some(credentials), place),
+            None => (None, rest),
+        };
+        // Go passes over a path.
+        let url = Url::after_slashes(scheme, place).map_err(|error| error.to_string())?;
+        let mut origin = url.origin;
+        let has_port = url.authority.ends_with(&format!(":{}", origin.port));
+        if protocol == ProxyProtocol::Socks5 && !has_port {
+            origin.port = SOCKS_PORT;
+        }
+        let login = credentials.map(|credentials| {
+            let (user, password) = credentials.split_once(':').unwrap_or((credentials, ""));
+            Login {
+                user: percent_decode_str(user).collect(),
+                password: percent_decode_str(password).collect(),
             }
-            format!("Basic {}", BASE64_STANDARD.encode(pair))
         });
         Ok(Self {
+            protocol,
             origin,
-            authorization,
+            login,
         })
     }
 }
 
 impl fmt::Debug for Proxy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Proxy({})", self.origin)
+        match self.protocol {
+            ProxyProtocol::Http => write!(f, "Proxy({})", self.origin),
+            ProxyProtocol::Socks5 => write!(f, "Proxy(socks5://{})", self.origin.host_and_port()),
+        }
     }
 }
 
@@ -89,7 +126,7 @@ mod tests {
         ] {
             let proxy: Proxy = url.parse().unwrap();
             assert_eq!(
-                proxy.authorization,
+                proxy.authorization(),
                 Some(format!("Basic {}", BASE64_STANDARD.encode(pair)))
             );
             assert_eq!(format!("{proxy:?}"), "Proxy(http://proxy:3128)");
@@ -97,9 +134,22 @@ mod tests {
     }
 
     #[test]
+    fn each_scheme_has_its_port() {
+        for (url, expected) in [
+            ("proxy", "http://proxy"),
+            ("HTTPS://proxy/wpad", "https://proxy"),
+            ("socks5://proxy", "socks5://proxy:1080"),
+            ("socks5h://proxy:80", "socks5://proxy:80"),
+        ] {
+            let proxy: Proxy = url.parse().unwrap();
+            assert_eq!(format!("{proxy:?}"), format!("Proxy({expected})"));
+        }
+    }
+
+    #[test]
     fn errors_keep_the_password_to_themselves() {
         for url in [
-            "socks5://a:hunter2@proxy",
+            "socks4://a:hunter2@proxy",
             "http://a:hunter2@proxy:x",
             "http://a:hunter2",
         ] {

@@ -4,10 +4,14 @@ use std::net::IpAddr;
 
 use x509_parser::{
     error::X509Error,
-    prelude::{FromDer, GeneralName, X509Certificate, X509Name},
+    prelude::{FromDer, GeneralName, X509Certificate, X509Name, X509Version},
+    public_key::PublicKey,
 };
 
 use crate::{problem::Problem, text};
+
+/// ring verifies nothing shorter.
+const MIN_RSA_BITS: usize = 2048;
 
 #[derive(Clone, Debug)]
 pub struct Certificate {
@@ -18,6 +22,16 @@ pub struct Certificate {
     pub not_before: i64,
     pub not_after: i64,
     pub self_issued: bool,
+    /// Those among its names that are IP addresses written as DNS names, and so match nothing.
+    pub misfiled_addresses: Vec<String>,
+    /// Whether it is a CA's, and its key usage lets it sign certificates.
+    pub may_sign: bool,
+    /// How many CAs may stand between it and a server's certificate.
+    pub max_path_length: Option<u32>,
+    /// Whether its extended key usage, if it has one, allows TLS servers.
+    pub allows_servers: bool,
+    /// The size of its key, if that is RSA and too short.
+    pub weak_rsa_bits: Option<usize>,
 }
 
 impl Certificate {
@@ -27,7 +41,21 @@ impl Certificate {
         let names = alternatives
             .iter()
             .flat_map(|extension| &extension.value.general_names);
+        let constraints = x509
+            .basic_constraints()
+            .ok()
+            .flatten()
+            .map(|found| found.value);
+        // Version 1 has no extensions to say so, and old roots are of that version.
+        let is_ca = constraints.map_or(x509.version() == X509Version::V1, |found| found.ca);
+        let key_usage = x509.key_usage().ok().flatten();
+        let purposes = x509.extended_key_usage().ok().flatten();
         Some(Self {
+            misfiled_addresses: names.clone().filter_map(misfiled_address).collect(),
+            may_sign: is_ca && key_usage.is_none_or(|usage| usage.value.key_cert_sign()),
+            max_path_length: constraints.and_then(|found| found.path_len_constraint),
+            allows_servers: purposes.is_none_or(|found| found.value.server_auth || found.value.any),
+            weak_rsa_bits: rsa_bits(&x509).filter(|&bits| bits < MIN_RSA_BITS),
             subject: display_name(x509.subject()),
             issuer: display_name(x509.issuer()),
             names: names.filter_map(host_name).collect(),
@@ -56,6 +84,20 @@ pub fn fails_own_signature(der: &[u8]) -> bool {
     X509Certificate::from_der(der).is_ok_and(|(_, x509)| {
         x509.verify_signature(None) == Err(X509Error::SignatureVerificationError)
     })
+}
+
+fn rsa_bits(x509: &X509Certificate<'_>) -> Option<usize> {
+    let Ok(PublicKey::RSA(key)) = x509.public_key().parsed() else {
+        return None;
+    };
+    Some(8 * key.modulus.iter().skip_while(|&&byte| byte == 0).count())
+}
+
+fn misfiled_address(name: &GeneralName<'_>) -> Option<String> {
+    let GeneralName::DNSName(name) = name else {
+        return None;
+    };
+    Some(name.parse::<IpAddr>().ok()?.to_string())
 }
 
 fn display_name(name: &X509Name<'_>) -> String {

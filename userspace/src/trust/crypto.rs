@@ -4,12 +4,15 @@ use std::sync::{Arc, LazyLock};
 
 use rustls::{
     SignatureAlgorithm, SignatureScheme,
-    crypto::{CryptoProvider, KeyProvider, ring},
-    pki_types::PrivateKeyDer,
+    crypto::{CryptoProvider, KeyProvider, WebPkiSupportedAlgorithms, ring},
+    pki_types::{PrivateKeyDer, SignatureVerificationAlgorithm},
     sign::{Signer, SigningKey},
 };
 
+use super::curves;
+
 /// ring, with AES-128-GCM first: it is the cheapest suite, and many servers honour that order.
+/// What ring lacks comes last, so that it is used only where a server needs it.
 pub fn provider() -> &'static Arc<CryptoProvider> {
     static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
         #[expect(
@@ -20,9 +23,52 @@ pub fn provider() -> &'static Arc<CryptoProvider> {
         provider
             .cipher_suites
             .sort_by_key(|suite| !format!("{suite:?}").contains("AES_128_GCM"));
+        provider.kx_groups.push(&curves::P521Group);
+        provider.key_provider = &AllKeys;
+        let algorithms = &mut provider.signature_verification_algorithms;
+        *algorithms = with_more_ecdsa(algorithms);
         Arc::new(provider)
     });
     &PROVIDER
+}
+
+/// TLS 1.3 ties a scheme to one curve, which is the first in its list. TLS 1.2 allows any.
+fn with_more_ecdsa(ring: &WebPkiSupportedAlgorithms) -> WebPkiSupportedAlgorithms {
+    type Algorithms = &'static [&'static dyn SignatureVerificationAlgorithm];
+    static SHA256: Algorithms = &[&curves::P521_SHA256];
+    static SHA384: Algorithms = &[&curves::P521_SHA384];
+    static SHA512: Algorithms = &[
+        &curves::P521_SHA512,
+        &curves::P384_SHA512,
+        &curves::P256_SHA512,
+    ];
+    let extend = |&(scheme, known): &(SignatureScheme, Algorithms)| {
+        let more = match scheme {
+            SignatureScheme::ECDSA_NISTP256_SHA256 => SHA256,
+            SignatureScheme::ECDSA_NISTP384_SHA384 => SHA384,
+            _ => &[],
+        };
+        (scheme, &*[known, more].concat().leak())
+    };
+    let mut mapping: Vec<_> = ring.mapping.iter().map(extend).collect();
+    mapping.push((SignatureScheme::ECDSA_NISTP521_SHA512, SHA512));
+    WebPkiSupportedAlgorithms {
+        all: [ring.all, SHA256, SHA384, SHA512].concat().leak(),
+        mapping: mapping.leak(),
+    }
+}
+
+#[derive(Debug)]
+struct AllKeys;
+
+impl KeyProvider for AllKeys {
+    fn load_private_key(
+        &self,
+        der: PrivateKeyDer<'static>,
+    ) -> Result<Arc<dyn SigningKey>, rustls::Error> {
+        ring::sign::any_supported_type(&der)
+            .or_else(|error| curves::P521Key::load(&der).ok_or(error))
+    }
 }
 
 /// Gives libraries, which is to say the Kubernetes client, the same cryptography.

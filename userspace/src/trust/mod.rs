@@ -2,8 +2,12 @@
 
 mod certificate;
 mod crypto;
+mod curves;
 mod material;
 pub mod pem;
+mod refusal;
+mod roots;
+mod system;
 #[cfg(test)]
 mod tests;
 mod verify;
@@ -19,11 +23,13 @@ use std::{
 
 pub use certificate::Certificate;
 pub use crypto::{install_for_libraries, provider};
-use material::{Bundle, Identity, SystemRoots};
+use material::{Identity, parse_bundle};
 use parking_lot::RwLock;
-use rustls::{ClientConfig, RootCertStore, sign::SingleCertAndKey};
+pub use refusal::explain_certificate;
+use roots::Roots;
+use rustls::{ClientConfig, sign::SingleCertAndKey};
+use system::{Places, SystemRoots};
 use verify::Verifier;
-pub use verify::refusal_within;
 pub use watched::TrustError;
 use watched::Watched;
 
@@ -49,7 +55,7 @@ impl Trust {
     /// Trusts nobody and reads no file.
     #[cfg(test)]
     pub fn none() -> Self {
-        let roots = Arc::new(RootCertStore::empty());
+        let roots = Arc::new(Roots::default());
         let clients = clients(&TrustFiles::default(), None, None, &roots);
         Self(Arc::new(RwLock::new(clients)))
     }
@@ -60,7 +66,7 @@ impl Trust {
 }
 
 struct Entry {
-    ca: Option<Watched<Bundle, 1>>,
+    ca: Option<Watched<Arc<Roots>, 1>>,
     identity: Option<Watched<Identity, 2>>,
     trust: Trust,
 }
@@ -72,11 +78,17 @@ pub struct TrustStore {
 }
 
 impl TrustStore {
-    pub fn new() -> Result<Self, TrustError> {
-        Ok(Self {
-            system: SystemRoots::open()?,
+    pub fn new() -> Self {
+        Self {
+            system: SystemRoots::open(Places::from_environment()),
             entries: HashMap::new(),
-        })
+        }
+    }
+
+    /// Why there are no system roots, if there are none.
+    pub fn lacks_system_roots(&self) -> Option<&Problem> {
+        let system = &self.system;
+        system.problems.first().filter(|_| system.roots.is_empty())
     }
 
     /// The trust made from these files, which are read on first use.
@@ -87,14 +99,14 @@ impl TrustStore {
         let ca = files
             .ca
             .clone()
-            .map(|path| Watched::open([path], Bundle::parse))
+            .map(|path| Watched::open([path], parse_bundle))
             .transpose()?;
         let identity = files
             .identity
             .clone()
             .map(|pair| Watched::open(pair.into(), Identity::parse));
         let identity = identity.transpose()?;
-        let clients = clients(files, ca.as_ref(), identity.as_ref(), self.system.roots());
+        let clients = clients(files, ca.as_ref(), identity.as_ref(), &self.system.roots);
         let trust = Trust(Arc::new(RwLock::new(clients)));
         self.entries.insert(
             files.clone(),
@@ -112,10 +124,7 @@ impl TrustStore {
     pub fn refresh(&mut self) -> Vec<bool> {
         self.entries
             .retain(|_, entry| Arc::strong_count(&entry.trust.0) > 1);
-        let system = match &mut self.system {
-            SystemRoots::File(watched) => watched.refresh(),
-            SystemRoots::BuiltIn(_) => None,
-        };
+        let system = self.system.refresh();
         let mut outcomes = Vec::from_iter(system);
         for (
             files,
@@ -131,7 +140,7 @@ impl TrustStore {
                 identity.as_mut().and_then(Watched::refresh),
             ];
             if system == Some(true) || own.contains(&Some(true)) {
-                let clients = clients(files, ca.as_ref(), identity.as_ref(), self.system.roots());
+                let clients = clients(files, ca.as_ref(), identity.as_ref(), &self.system.roots);
                 *trust.0.write() = clients;
             }
             outcomes.extend(own.into_iter().flatten());
@@ -143,10 +152,7 @@ impl TrustStore {
     pub fn warnings(&self) -> Vec<Problem> {
         let now = text::now();
         let mut broken = Vec::new();
-        let mut warnings = Vec::new();
-        if let SystemRoots::File(watched) = &self.system {
-            broken.extend(&watched.broken);
-        }
+        let mut warnings = self.system.problems.clone();
         for (
             files,
             Entry {
@@ -163,11 +169,9 @@ impl TrustStore {
                     .and_then(|identity| identity.broken.as_ref()),
             );
             let clients = trust.current();
-            if let (Some(path), Some(end)) = (&files.ca, clients.ca_expiry.filter(|&end| end < now))
-            {
-                let (path, end) = (path.display(), text::timestamp(end));
-                let cause = format!("{path}: its last certificate expired on {end}");
-                warnings.push(Problem::new(cause, "renew it"));
+            if let (Some(path), Some(ca)) = (&files.ca, ca) {
+                let place = format!("{}:", path.display());
+                warnings.extend(expired(&ca.value, now).map(|problem| problem.prefixed(place)));
             }
             let dates = clients
                 .identity
@@ -186,11 +190,42 @@ impl TrustStore {
     }
 }
 
+/// One warning for all of a bundle's certificates that have expired.
+fn expired(roots: &Roots, now: i64) -> Option<Problem> {
+    let all = roots.certificates();
+    let expired: Vec<_> = all.filter(|root| root.not_after < now).collect();
+    let latest = expired.iter().max_by_key(|root| root.not_after)?;
+    let (subject, end) = (&latest.subject, text::timestamp(latest.not_after));
+    let problem = Problem::new(
+        format!("the certificate \"{subject}\" expired on {end}, and vouches for nothing"),
+        "renew or remove it",
+    );
+    Some(match expired.len() - 1 {
+        0 => problem,
+        others => problem.noting(&format!("so did {others} more")),
+    })
+}
+
+/// For a proxy before the API server: the system roots and, as in kubectl, the cluster's CAs.
+pub fn for_api_proxy(cluster_cas: &[Vec<u8>]) -> Arc<ClientConfig> {
+    let mut own = Roots::default();
+    for der in cluster_cas {
+        own.add(&der[..].into());
+    }
+    let system = SystemRoots::open(Places::from_environment());
+    let verifier = Verifier {
+        roots: Arc::new(own.and(&system.roots)),
+        ca_file: None,
+        is_for_foreign_hosts: true,
+    };
+    client_config(verifier, None)
+}
+
 fn clients(
     files: &TrustFiles,
-    ca: Option<&Watched<Bundle, 1>>,
+    ca: Option<&Watched<Arc<Roots>, 1>>,
     identity: Option<&Watched<Identity, 2>>,
-    system: &Arc<RootCertStore>,
+    system: &Arc<Roots>,
 ) -> Arc<Clients> {
     static GENERATIONS: AtomicU64 = AtomicU64::new(0);
     let (ca, identity) = (
@@ -199,29 +234,18 @@ fn clients(
     );
     let verifier = |roots, is_for_foreign_hosts| Verifier {
         roots,
-        pinned: ca.map(|ca| ca.certificates.clone()).unwrap_or_default(),
         ca_file: files.ca.clone(),
         is_for_foreign_hosts,
-        algorithms: provider().signature_verification_algorithms,
     };
     let (own, both) = match ca {
-        Some(ca) => {
-            let both = ca
-                .roots
-                .roots
-                .iter()
-                .chain(&system.roots)
-                .cloned()
-                .collect();
-            (ca.roots.clone(), Arc::new(both))
-        }
+        Some(ca) => (ca.clone(), Arc::new(ca.and(system))),
         None => (system.clone(), system.clone()),
     };
     Arc::new(Clients {
         generation: GENERATIONS.fetch_add(1, Ordering::Relaxed),
         registry: client_config(verifier(own, false), identity),
         foreign: client_config(verifier(both, true), None),
-        ca_expiry: ca.and_then(|ca| ca.expiry),
+        ca_expiry: ca.and_then(|ca| ca.certificates().map(|root| root.not_after).max()),
         identity: identity.and_then(|identity| identity.certificate.clone()),
     })
 }

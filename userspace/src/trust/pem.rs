@@ -29,6 +29,12 @@ pub enum PemError {
     DamagedKey,
     #[error("the private key is encrypted")]
     EncryptedKey,
+    #[error("it is a PKCS#7 bundle")]
+    Pkcs7,
+    #[error("it is a PKCS#12 archive")]
+    Pkcs12,
+    #[error("it is UTF-16 without a byte order mark")]
+    UnmarkedUtf16,
 }
 
 impl From<PemError> for Problem {
@@ -40,6 +46,11 @@ impl From<PemError> for Problem {
             }
             PemError::NoKey => "give a PKCS#8, PKCS#1 or SEC1 key, in PEM or DER",
             PemError::EncryptedKey => "decrypt it with `openssl pkey -in FILE -out FILE.plain`",
+            PemError::Pkcs7 => {
+                "unpack it with `openssl pkcs7 -print_certs -in FILE`, and `-inform der` if it is binary"
+            }
+            PemError::Pkcs12 => "unpack it with `openssl pkcs12 -nodes -in FILE`",
+            PemError::UnmarkedUtf16 => text::SAVE_AGAIN,
         };
         Self::new(error.to_string(), remedy)
     }
@@ -47,57 +58,97 @@ impl From<PemError> for Problem {
 
 /// All certificates in the file, in order; at least one.
 pub fn certificates(file: &[u8]) -> Result<Vec<CertificateDer<'static>>, PemError> {
-    if let Some((first, mut rest)) = split_certificate(file) {
-        let mut found = vec![first];
-        while !rest.trim_ascii().is_empty() {
-            let next =
-                split_certificate(rest).ok_or(PemError::DamagedCertificate(found.len() + 1))?;
-            found.push(next.0);
-            rest = next.1;
+    entries(file).into_iter().collect()
+}
+
+/// Each certificate in the file or what is wrong with it, or else why there is none.
+pub fn entries(file: &[u8]) -> Vec<Result<CertificateDer<'static>, PemError>> {
+    let mut found = Vec::new();
+    let mut rest = file;
+    while let Some((certificate, after)) = split_certificate(rest) {
+        found.push(Ok(certificate));
+        rest = after;
+    }
+    if !found.is_empty() {
+        if !rest.trim_ascii().is_empty() {
+            found.push(Err(PemError::DamagedCertificate(found.len() + 1)));
         }
-        return Ok(found);
+        return found;
     }
 
     let text = armoured_text(file);
-    let mut found = Vec::new();
     for block in blocks(&text).filter(|block| block.label.ends_with("CERTIFICATE")) {
-        // OpenSSL's trusted form appends its trust settings, which are left behind here.
-        let certificate = block
-            .decode()
-            .and_then(|der| Some(split_certificate(&der)?.0));
-        found.push(certificate.ok_or(PemError::DamagedCertificate(found.len() + 1))?);
+        let der = block.decode().unwrap_or_default();
+        if is_pkcs7(&der) {
+            // Windows labels these bundles as certificates.
+            found.push(Err(PemError::Pkcs7));
+        } else {
+            // OpenSSL's trusted form appends its trust settings, which are left behind here.
+            let certificate = split_certificate(&der).map(|(certificate, _)| certificate);
+            found.push(certificate.ok_or(PemError::DamagedCertificate(found.len() + 1)));
+        }
     }
-    if !found.is_empty() {
-        return Ok(found);
+    if found.is_empty() {
+        let bare = decode_base64(&text).unwrap_or_default();
+        let certificate = split_certificate(&bare).map(|(certificate, _)| certificate);
+        found.push(certificate.ok_or_else(|| why_no_certificate(file, &text)));
     }
-    if let Some((bare, _)) = decode_base64(&text).as_deref().and_then(split_certificate) {
-        return Ok(vec![bare]);
+    found
+}
+
+fn why_no_certificate(file: &[u8], text: &str) -> PemError {
+    let label = blocks(text).next().map(|block| block.label);
+    if label.as_deref() == Some("PKCS7") {
+        return PemError::Pkcs7;
     }
-    Err(PemError::NoCertificate(
-        match blocks(&text).next().map(|block| block.label) {
+    other_format(file).unwrap_or_else(|| {
+        PemError::NoCertificate(match label {
             None if text.trim().is_empty() => ", as the file is empty",
             Some(label) if label.ends_with("PRIVATE KEY") => ", only a private key",
             Some(label) if label.ends_with("REQUEST") => ", only a signing request",
-            Some(label) if label == "PKCS7" => {
-                ", only PKCS#7, which `openssl pkcs7 -print_certs` unpacks"
-            }
             _ => "",
-        },
-    ))
+        })
+    })
+}
+
+/// Names a file that holds what is wanted, but in a form that is not read.
+fn other_format(file: &[u8]) -> Option<PemError> {
+    /// The version of a PFX, and the start of its content.
+    const PKCS12: &[u8] = &[0x02, 0x01, 0x03, 0x30];
+    if opens_with(file, PKCS12) {
+        Some(PemError::Pkcs12)
+    } else if is_pkcs7(file) {
+        Some(PemError::Pkcs7)
+    } else {
+        let text = text::decode(file);
+        let hides_armour = text.contains("-\0-\0-\0-\0-\0B\0");
+        hides_armour.then_some(PemError::UnmarkedUtf16)
+    }
+}
+
+fn is_pkcs7(der: &[u8]) -> bool {
+    const SIGNED_DATA: &[u8] = &[
+        0x06, 0x09, 0x2a, 0x86, 0x48, 0x86, 0xf7, 0x0d, 0x01, 0x07, 0x02,
+    ];
+    opens_with(der, SIGNED_DATA)
+}
+
+/// Whether these bytes follow the first headers of a structure in DER.
+fn opens_with(der: &[u8], bytes: &[u8]) -> bool {
+    der.windows(bytes.len()).take(8).any(|found| found == bytes)
 }
 
 /// The first private key in the file.
 pub fn private_key(file: &[u8]) -> Result<PrivateKeyDer<'static>, PemError> {
+    if let Some(error) = other_format(file) {
+        return Err(error);
+    }
     if let Ok(key) = PrivateKeyDer::try_from(file) {
         return Ok(key.clone_key());
     }
     // DER's `EncryptedPrivateKeyInfo` opens with an algorithm from the PKCS#5 arc.
     let pkcs5 = [0x06, 0x09, 0x2a, 0x86, 0x48, 0x86, 0xf7, 0x0d, 0x01, 0x05];
-    if file
-        .windows(pkcs5.len())
-        .take(8)
-        .any(|window| window == pkcs5)
-    {
+    if opens_with(file, &pkcs5) {
         return Err(PemError::EncryptedKey);
     }
     let text = armoured_text(file);
@@ -131,8 +182,8 @@ fn split_certificate(der: &[u8]) -> Option<(CertificateDer<'static>, &[u8])> {
 
 /// The file as text, unwrapped if it is a base64 value copied out of a Secret.
 fn armoured_text(file: &[u8]) -> String {
-    let text = text::decode(file);
-    let inner = decode_base64(&text).map(|inner| text::decode(&inner));
+    let text = text::decode(file).into_owned();
+    let inner = decode_base64(&text).map(|inner| text::decode(&inner).into_owned());
     inner
         .filter(|inner| inner.contains("-----BEGIN"))
         .unwrap_or(text)

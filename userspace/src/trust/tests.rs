@@ -21,7 +21,7 @@ fn made_by(script: &str) -> TempDir {
 }
 
 fn identity(folder: &Path, certificate: &str, key: &str) -> Result<Trust, TrustError> {
-    TrustStore::new()?.get(&TrustFiles {
+    TrustStore::new().get(&TrustFiles {
         ca: None,
         identity: Some((folder.join(certificate), folder.join(key))),
     })
@@ -74,7 +74,10 @@ fn each_unusable_file_has_its_own_message() {
         "openssl pkey -in ec.key -aes128 -passout pass:1234 -out locked
          openssl rsa -in rsa.key -traditional -aes128 -passout pass:1234 -out locked-old
          openssl pkcs8 -topk8 -in ec.key -passout pass:1234 -outform der -out locked.der
-         head -n 4 ec.crt | cat rsa.crt - >cut; head -n 2 ec.key >cut.key; : >empty",
+         head -n 4 ec.crt | cat rsa.crt - >cut; head -n 2 ec.key >cut.key; : >empty
+         openssl crl2pkcs7 -nocrl -certfile ec.crt -out p7b; openssl pkcs7 -in p7b -outform der -out p7b.der
+         sed s/PKCS7/CERTIFICATE/ p7b >windows.p7b; iconv -t utf-16le ec.crt >unmarked
+         openssl pkcs12 -export -in ec.crt -inkey ec.key -passout pass: -out pfx",
     );
     for (certificate, key, expected) in [
         ("ec.crt", "locked", "locked: the private key is encrypted"),
@@ -89,6 +92,16 @@ fn each_unusable_file_has_its_own_message() {
             "no certificate found, only a private key",
         ),
         ("empty", "ec.key", "the file is empty"),
+        ("p7b", "ec.key", "p7b: it is a PKCS#7 bundle; unpack"),
+        ("p7b.der", "ec.key", "PKCS#7"),
+        ("windows.p7b", "ec.key", "PKCS#7"),
+        ("pfx", "ec.key", "PKCS#12"),
+        ("ec.crt", "pfx", "PKCS#12"),
+        (
+            "unmarked",
+            "ec.key",
+            "UTF-16 without a byte order mark; save it again",
+        ),
         ("cut", "rsa.key", "certificate 2 is damaged"),
     ] {
         let error = identity(folder.path(), certificate, key)
@@ -109,16 +122,12 @@ fn a_pinned_certificate_needs_a_true_signature() {
     )
     .unwrap();
     let accepts = |der: &[u8]| {
-        let (roots, algorithms) = (
-            Arc::new(RootCertStore::empty()),
-            provider().signature_verification_algorithms,
-        );
+        let mut roots = Roots::default();
+        roots.add(&der.into());
         let verifier = Verifier {
-            roots,
-            pinned: vec![der.to_vec().into()],
+            roots: Arc::new(roots),
             ca_file: None,
             is_for_foreign_hosts: false,
-            algorithms,
         };
         verifier
             .verify_server_cert(

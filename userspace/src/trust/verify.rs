@@ -1,163 +1,113 @@
-//! Verifies a server's certificate with webpki, and explains a refusal.
+//! Decides whether a server's certificate is accepted.
 
 use std::{path::PathBuf, sync::Arc};
 
 use rustls::{
-    CertificateError, DigitallySignedStruct, Error, OtherError, RootCertStore, SignatureScheme,
+    CertificateError, DigitallySignedStruct, Error, OtherError, SignatureScheme,
     client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
     crypto::{self, WebPkiSupportedAlgorithms},
     pki_types::{CertificateDer, ServerName, UnixTime},
-    server::ParsedCertificate,
 };
+use webpki::EndEntityCert;
 
-use super::certificate::{self, Certificate};
+use super::{
+    certificate::{self, Certificate},
+    crypto::provider,
+    refusal::{self, Refused},
+    roots::{self, ChainError, Roots},
+};
 use crate::problem::Problem;
-
-/// Why a certificate was refused, if that is what ended a handshake. It follows the server's name.
-pub fn refusal_within(error: &Error) -> Option<&Problem> {
-    let Error::InvalidCertificate(CertificateError::Other(other)) = error else {
-        return None;
-    };
-    other.0.downcast_ref()
-}
 
 #[derive(Debug)]
 pub struct Verifier {
-    pub roots: Arc<RootCertStore>,
-    /// The route's CA file. A server may present one of these as its own, which webpki refuses if,
-    /// like the output of `openssl req -x509`, it calls itself a CA.
-    pub pinned: Vec<CertificateDer<'static>>,
-    /// Where those came from.
+    pub roots: Arc<Roots>,
+    /// Where the route's own roots came from.
     pub ca_file: Option<PathBuf>,
-    /// Whether it is for the hosts that a server names. The route's `serverName` is not for those.
+    /// Whether it is for the hosts that a server names.
     pub is_for_foreign_hosts: bool,
-    pub algorithms: WebPkiSupportedAlgorithms,
 }
 
 impl Verifier {
     /// A problem's cause names what the server presented.
     fn check(
         &self,
-        leaf: &CertificateDer<'_>,
+        der: &CertificateDer<'_>,
         intermediates: &[CertificateDer<'_>],
         name: &ServerName<'_>,
         now: UnixTime,
     ) -> Result<(), Problem> {
-        let seconds = i64::try_from(now.as_secs()).unwrap_or(i64::MAX);
-        let facts = Certificate::parse(leaf)
+        let facts = Certificate::parse(der)
             .ok_or_else(|| Problem::new("a certificate that cannot be parsed", "reissue it"))?;
-        if let Some(problem) = facts.date_problem(seconds) {
-            return Err(problem.prefixed("a certificate that"));
-        }
-        if facts.names.is_empty() {
-            return Err(Problem::new(
-                "a certificate with no subject alternative name (SAN)",
-                format!(
-                    "a common name does not count, so reissue it with {} as a SAN",
-                    name.to_str()
-                ),
-            ));
-        }
-        let parsed = ParsedCertificate::try_from(leaf).map_err(|error| {
-            Problem::new(
-                format!("a certificate that cannot be used: {error}"),
-                "reissue it",
-            )
-        })?;
+        check_alone(&facts, name, now)?;
+        let leaf = EndEntityCert::try_from(der)
+            .map_err(|error| Problem::new(refusal::in_words(&error), "reissue it"))?;
+        let refused = Refused {
+            leaf: &facts,
+            intermediates,
+            roots: &self.roots,
+            ca_file: self.ca_file.as_deref(),
+            is_foreign_host: self.is_for_foreign_hosts,
+        };
 
-        if !self.pinned.contains(leaf) {
-            rustls::client::verify_server_cert_signed_by_trust_anchor(
-                &parsed,
-                &self.roots,
-                intermediates,
-                now,
-                self.algorithms.all,
-            )
-            .map_err(|error| self.explain_chain(&error, &facts, intermediates))?;
-        } else if facts.self_issued && certificate::fails_own_signature(leaf) {
+        // As in Go, a certificate that is itself trusted needs no chain. webpki would refuse one
+        // that calls itself a CA, as the output of `openssl req -x509` does.
+        if !self.roots.contains(der) {
+            match self.roots.verify(&leaf, intermediates, now) {
+                Ok(()) => {}
+                Err(ChainError::Webpki(error)) => return Err(refused.for_chain(&error)),
+                Err(ChainError::Authority(problem)) => return Err(problem),
+            }
+        } else if facts.self_issued && certificate::fails_own_signature(der) {
             let cause = "a self-signed certificate whose signature is wrong";
             return Err(Problem::new(cause, "reissue it"));
         }
-        self.check_name(&parsed, &facts, name)
-    }
-
-    fn check_name(
-        &self,
-        parsed: &ParsedCertificate<'_>,
-        facts: &Certificate,
-        name: &ServerName<'_>,
-    ) -> Result<(), Problem> {
-        let host = name.to_str();
-        // A Service has a short and a fully qualified DNS name; certificates carry either.
-        let qualified = host
-            .ends_with(".svc")
-            .then(|| format!("{host}.cluster.local"));
-        let qualified = qualified.and_then(|name| ServerName::try_from(name).ok());
-        let mut names = std::iter::once(name).chain(qualified.as_ref());
-        if names.any(|name| rustls::client::verify_server_name(parsed, name).is_ok()) {
-            return Ok(());
-        }
-        let shown = facts.names[..facts.names.len().min(8)].join(", ");
-        let remedy = if self.is_for_foreign_hosts {
-            "reissue it with this SAN"
+        if has_name(&leaf, name) {
+            Ok(())
         } else {
-            "set serverName to one of those, or reissue it with this SAN"
-        };
-        let cause = format!("a certificate for {shown}, not for the name {host}");
-        Err(Problem::new(cause, remedy))
-    }
-
-    fn explain_chain(
-        &self,
-        error: &Error,
-        leaf: &Certificate,
-        sent: &[CertificateDer<'_>],
-    ) -> Problem {
-        use CertificateError as E;
-        let top = sent.last().and_then(|der| Certificate::parse(der));
-        let issuer = &top.as_ref().unwrap_or(leaf).issuer;
-        match error {
-            Error::InvalidCertificate(E::UnknownIssuer | E::BadSignature | E::Other(_))
-                if leaf.self_issued =>
-            {
-                let subject = &leaf.subject;
-                self.untrusted(&format!(
-                    "the untrusted self-signed certificate \"{subject}\", which"
-                ))
-            }
-            Error::InvalidCertificate(E::UnknownIssuer) => self.untrusted(&format!(
-                "a certificate from the unknown issuer \"{issuer}\", which"
-            )),
-            Error::InvalidCertificate(E::BadSignature) => self.untrusted(&format!(
-                "a certificate from an issuer \"{issuer}\" with another key than the trusted one \
-                 of that name, and which"
-            )),
-            Error::InvalidCertificate(E::Expired | E::ExpiredContext { .. }) => {
-                Problem::new("an intermediate certificate that has expired", "renew it")
-            }
-            other => {
-                Problem::caused_by(format!("a certificate chain that cannot be used: {other}"))
-            }
+            Err(refused.for_name(&name.to_str()))
         }
     }
+}
 
-    /// Completes "…, which" with where the issuer is missing.
-    fn untrusted(&self, what: &str) -> Problem {
-        match &self.ca_file {
-            Some(path) => Problem::new(
-                format!("{what} {} does not contain", path.display()),
-                "add it there, no restart needed",
-            ),
-            None if self.is_for_foreign_hosts => Problem::new(
-                format!("{what} the system roots do not contain"),
-                "add it to those",
-            ),
-            None => Problem::new(
-                format!("{what} the system roots do not contain"),
-                "give it as the route's caFile",
-            ),
-        }
+/// What is wrong with a server's certificate whoever issued it.
+fn check_alone(leaf: &Certificate, name: &ServerName<'_>, now: UnixTime) -> Result<(), Problem> {
+    if let Some(problem) = leaf.date_problem(roots::seconds(now)) {
+        return Err(problem.prefixed("a certificate that"));
     }
+    if leaf.names.is_empty() {
+        return Err(Problem::new(
+            "a certificate with no subject alternative name (SAN)",
+            format!(
+                "a common name does not count, so reissue it with {} as a SAN",
+                name.to_str()
+            ),
+        ));
+    }
+    if !leaf.allows_servers {
+        return Err(Problem::new(
+            refusal::NOT_FOR_SERVERS,
+            "reissue it with serverAuth",
+        ));
+    }
+    match leaf.weak_rsa_bits {
+        Some(bits) => Err(Problem::new(
+            format!("a certificate whose RSA key has only {bits} bits"),
+            "reissue it with 2048 or more",
+        )),
+        None => Ok(()),
+    }
+}
+
+/// A Service has a short and a fully qualified DNS name; certificates carry either.
+fn has_name(leaf: &EndEntityCert<'_>, name: &ServerName<'_>) -> bool {
+    let is_for = |name: &ServerName<'_>| leaf.verify_is_valid_for_subject_name(name).is_ok();
+    let host = name.to_str();
+    let qualified = || ServerName::try_from(format!("{host}.cluster.local"));
+    is_for(name) || (host.ends_with(".svc") && qualified().is_ok_and(|name| is_for(&name)))
+}
+
+fn algorithms() -> &'static WebPkiSupportedAlgorithms {
+    &provider().signature_verification_algorithms
 }
 
 impl ServerCertVerifier for Verifier {
@@ -171,10 +121,7 @@ impl ServerCertVerifier for Verifier {
     ) -> Result<ServerCertVerified, Error> {
         self.check(leaf, intermediates, name, now)
             .map(|()| ServerCertVerified::assertion())
-            .map_err(|what| {
-                let refusal = Arc::new(what.prefixed("presented"));
-                CertificateError::Other(OtherError(refusal)).into()
-            })
+            .map_err(|what| CertificateError::Other(OtherError(Arc::new(what))).into())
     }
 
     fn verify_tls12_signature(
@@ -183,7 +130,7 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
+        crypto::verify_tls12_signature(message, certificate, signature, algorithms())
     }
 
     fn verify_tls13_signature(
@@ -192,10 +139,10 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
+        crypto::verify_tls13_signature(message, certificate, signature, algorithms())
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
+        algorithms().supported_schemes()
     }
 }

@@ -39,6 +39,18 @@ pub struct File {
     pub content: Vec<u8>,
 }
 
+impl File {
+    pub fn read(path: &Path) -> Result<Self, TrustError> {
+        let content = text::read_limited(path, MAX_FILE_SIZE).map_err(|error| {
+            TrustError::new(path, Problem::caused_by(format!("cannot read it: {error}")))
+        })?;
+        Ok(Self {
+            path: path.to_owned(),
+            content,
+        })
+    }
+}
+
 type Parse<T, const N: usize> = fn(&[File; N]) -> Result<T, TrustError>;
 
 pub struct Watched<T, const N: usize> {
@@ -85,12 +97,7 @@ fn read<const N: usize>(paths: &[PathBuf; N]) -> (Result<[File; N], TrustError>,
         content: Vec::new(),
     });
     let outcome = files.iter_mut().try_for_each(|file| {
-        file.content = text::read_limited(&file.path, MAX_FILE_SIZE).map_err(|error| {
-            TrustError::new(
-                &file.path,
-                Problem::caused_by(format!("cannot read it: {error}")),
-            )
-        })?;
+        *file = File::read(&file.path)?;
         Ok(())
     });
     let files = outcome.map(|()| files);

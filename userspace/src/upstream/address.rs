@@ -29,6 +29,11 @@ impl Address {
             endpoint: Some(endpoint),
         }
     }
+
+    pub fn is_among(&self, endpoints: &[SocketAddr]) -> bool {
+        self.endpoint
+            .is_some_and(|endpoint| endpoints.contains(&endpoint))
+    }
 }
 
 impl fmt::Display for Address {
@@ -43,8 +48,8 @@ impl fmt::Display for Address {
 /// How to choose among the addresses that work.
 #[derive(Clone, Copy, Debug)]
 pub enum Order<'a> {
-    /// Take turns, to spread the load.
-    InTurn,
+    /// Take turns, to spread the load. If some of them are `near`, the others are a fallback.
+    InTurn { near: &'a [SocketAddr] },
     /// Keep to the first, so that its connections are reused.
     AsListed,
     /// Equal keys go to the same endpoint, whatever its health.
@@ -71,31 +76,24 @@ impl EndpointHealth {
             return pin(addresses, key);
         }
         let mut state = self.0.lock();
-        let turn = match order {
-            Order::InTurn => state.turn,
-            _ => 0,
+        let (turn, near) = match order {
+            Order::InTurn { near } => (state.turn, near),
+            _ => (0, &[][..]),
         };
         state.turn = state.turn.wrapping_add(1);
 
-        // The first address is of the preferred family, and only that family takes turns.
+        // The first address is of the preferred family.
         let prefers_ipv4 = addresses[0].dial.is_ipv4();
         let (mut failing, working): (Vec<_>, Vec<_>) = addresses
             .drain(..)
             .partition(|address| state.failed_at(address).is_some());
-        let (mut preferred, fallback): (Vec<_>, Vec<_>) = working
+        let (near, far) = working
             .into_iter()
-            .partition(|address| address.dial.is_ipv4() == prefers_ipv4);
-        let first = turn.checked_rem(preferred.len()).unwrap_or(0);
-        preferred.rotate_left(first);
-
-        // The families alternate, so that a broken one costs one delay (RFC 8305, section 4).
-        let mut fallback = fallback.into_iter();
-        for address in preferred {
-            addresses.push(address);
-            addresses.extend(fallback.next());
-        }
+            .partition(|address| address.is_among(near));
         failing.sort_by_key(|address| state.failed_at(address));
-        addresses.extend(fallback.chain(failing));
+        add_in_turn(addresses, near, prefers_ipv4, turn);
+        add_in_turn(addresses, far, prefers_ipv4, turn);
+        addresses.extend(failing);
     }
 
     pub fn failed(&self, address: Address) {
@@ -120,6 +118,22 @@ impl State {
         let when = self.failed.get(address).copied();
         when.filter(|when| when.elapsed() < PENALTY)
     }
+}
+
+/// Only the preferred family takes turns. The families alternate, so that a broken one costs one
+/// delay (RFC 8305, section 4).
+fn add_in_turn(sorted: &mut Vec<Address>, more: Vec<Address>, prefers_ipv4: bool, turn: usize) {
+    let (mut preferred, fallback): (Vec<_>, Vec<_>) = more
+        .into_iter()
+        .partition(|address| address.dial.is_ipv4() == prefers_ipv4);
+    let first = turn.checked_rem(preferred.len()).unwrap_or(0);
+    preferred.rotate_left(first);
+    let mut fallback = fallback.into_iter();
+    for address in preferred {
+        sorted.push(address);
+        sorted.extend(fallback.next());
+    }
+    sorted.extend(fallback);
 }
 
 /// Orders `addresses` by rendezvous hashing, so that a key keeps its first choice while others come
@@ -155,7 +169,7 @@ mod tests {
     }
 
     fn first_choices(health: &EndpointHealth, addresses: &[Address]) -> Vec<Address> {
-        let choose = |_| sorted(health, addresses, Order::InTurn)[0];
+        let choose = |_| sorted(health, addresses, Order::InTurn { near: &[] })[0];
         (0..4).map(choose).collect()
     }
 
@@ -171,12 +185,25 @@ mod tests {
     }
 
     #[test]
+    fn near_endpoints_take_turns_and_the_others_stand_in() {
+        let health = EndpointHealth::default();
+        let all = hosts(&[1, 2, 3]);
+        let order = Order::InTurn {
+            near: &[all[1].dial, all[2].dial],
+        };
+        assert_eq!(sorted(&health, &all, order), hosts(&[2, 3, 1]));
+        assert_eq!(sorted(&health, &all, order), hosts(&[3, 2, 1]));
+        health.failed(all[1]);
+        assert_eq!(sorted(&health, &all, order), hosts(&[3, 1, 2]));
+    }
+
+    #[test]
     fn the_other_family_is_never_first_and_always_second() {
         let health = EndpointHealth::default();
         let ipv6 = Address::direct("[fd00::1]:5000".parse().unwrap());
         let all = [hosts(&[1, 2, 3]), vec![ipv6]].concat();
         for _ in 0..4 {
-            assert_eq!(sorted(&health, &all, Order::InTurn)[1], ipv6);
+            assert_eq!(sorted(&health, &all, Order::InTurn { near: &[] })[1], ipv6);
         }
     }
 

@@ -2,23 +2,20 @@
 
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
-use bytes::Bytes;
-use http::{HeaderMap, Method};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
 
 use super::{
     address::Address,
     error::{Error, ErrorKind},
-    head::read_final_head,
-    http1::Request,
     peer::Peer,
     pool::{Key, Pool, Slot},
+    tunnel,
 };
 use crate::{
     io::Conn,
     problem::Problem,
-    route::{Proxy, Scheme, guard},
+    route::{Scheme, guard},
     trust::{Certificate, Clients},
 };
 
@@ -94,17 +91,20 @@ pub async fn dial(peer: &Peer, address: Address) -> Result<Conn, Error> {
     refuse_loop(peer, address.dial)?;
     let opened = open_tcp(address.dial).await;
     let Some(proxy) = &peer.proxy else {
-        return opened.map_err(|error| peer.explain(ErrorKind::Unreachable, address, &error));
+        let explain = |error| peer.explain(ErrorKind::Unreachable, address, &error);
+        return opened.map(Conn::new).map_err(explain);
     };
-    let mut conn = opened.map_err(|error| proxy_error(proxy, &error))?;
-    if peer.relaying_proxy().is_none() {
-        let target = match address.endpoint {
-            Some(endpoint) => endpoint.to_string(),
-            None => peer.backend.origin.host_and_port(),
-        };
-        tunnel(&mut conn, proxy, &target).await?;
+    let tcp = opened.map_err(|error| tunnel::explain_io(proxy, &error))?;
+    // As in containerd, the route's CA counts for the proxy too.
+    let tls = peer.trust.current().foreign.clone();
+    if peer.relaying_proxy().is_some() {
+        return Box::pin(tunnel::greet(tcp, proxy, &tls)).await;
     }
-    Ok(conn)
+    let target = match address.endpoint {
+        Some(endpoint) => endpoint.to_string(),
+        None => peer.backend.origin.host_and_port(),
+    };
+    Box::pin(tunnel::open(tcp, proxy, &tls, &target)).await
 }
 
 fn refuse_loop(peer: &Peer, address: SocketAddr) -> Result<(), Error> {
@@ -117,49 +117,9 @@ fn refuse_loop(peer: &Peer, address: SocketAddr) -> Result<(), Error> {
     Ok(())
 }
 
-async fn open_tcp(address: SocketAddr) -> io::Result<Conn> {
+async fn open_tcp(address: SocketAddr) -> io::Result<TcpStream> {
     let tcp = TcpStream::connect(address).await?;
     tcp.set_nodelay(true)?;
     SockRef::from(&tcp).set_tcp_keepalive(&KEEPALIVE)?;
-    Ok(Conn::new(tcp))
-}
-
-async fn tunnel(conn: &mut Conn, proxy: &Proxy, target: &str) -> Result<(), Error> {
-    let request = Request {
-        method: &Method::CONNECT,
-        target,
-        headers: &HeaderMap::new(),
-        body: &[],
-    };
-    let mut extra = vec![("host", target)];
-    if let Some(authorization) = &proxy.authorization {
-        extra.push(("proxy-authorization", authorization));
-    }
-    let ask = async {
-        conn.queue(&request.encode("", &extra))?;
-        read_final_head(conn, &mut Bytes::new()).await
-    };
-    let head = ask.await.map_err(|error| proxy_error(proxy, &error))?;
-    let (kind, remedy) = match head.status.as_u16() {
-        200..300 => return Ok(()),
-        401 | 407 => (
-            ErrorKind::Permanent,
-            "check the credentials in the proxy's URL",
-        ),
-        500.. | 408 | 429 => (ErrorKind::Unreachable, "check that it can reach that host"),
-        _ => (
-            ErrorKind::Permanent,
-            "allow that host and port there, or add the host to NO_PROXY",
-        ),
-    };
-    let cause = format!("{} answered {} for {target}", name(proxy), head.status);
-    Err(Error::new(kind, Problem::new(cause, remedy)))
-}
-
-fn proxy_error(proxy: &Proxy, error: &io::Error) -> Error {
-    Error::from_io(ErrorKind::Unreachable, &name(proxy), error, None)
-}
-
-fn name(proxy: &Proxy) -> String {
-    format!("the proxy {}", proxy.origin.host_and_port())
+    Ok(tcp)
 }

@@ -5,36 +5,51 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use crate::route::{Origin, Proxy, Scheme};
+use crate::{
+    problem::Problem,
+    route::{Origin, Proxy, Scheme},
+};
 
 #[derive(Debug, Default)]
 pub struct Egress {
-    http: Option<Proxy>,
-    https: Option<Proxy>,
+    /// A variable that cannot be read matters only to those who would use it.
+    http: Option<Result<Proxy, Problem>>,
+    https: Option<Result<Proxy, Problem>>,
     exempt: NoProxy,
 }
 
 impl Egress {
-    /// Fails with the name of a bad variable, and its problem.
-    pub fn read(lookup: impl Fn(&str) -> Option<String>) -> Result<Self, (String, String)> {
-        let proxy = |upper| {
-            either_case(upper, &lookup)
-                .map(|(name, url)| url.parse().map_err(|why| (name, why)))
-                .transpose()
-        };
-        Ok(Self {
-            http: proxy("HTTP_PROXY")?,
-            https: proxy("HTTPS_PROXY")?,
-            exempt: NoProxy::read(&lookup),
-        })
+    pub fn from_environment() -> Self {
+        Self::read(|name| std::env::var(name).ok())
     }
 
-    pub fn proxy_for(&self, origin: &Origin) -> Option<&Proxy> {
-        let proxy = match origin.scheme {
-            Scheme::Http => self.http.as_ref(),
-            Scheme::Https => self.https.as_ref(),
+    fn read(lookup: impl Fn(&str) -> Option<String>) -> Self {
+        let proxy = |upper| {
+            let (name, url) = either_case(upper, &lookup)?;
+            let unusable = |why| Problem::new(format!("{name}: {why}"), "mend or unset it");
+            Some(url.parse().map_err(unusable))
         };
-        proxy.filter(|_| !self.exempt.matches(&origin.host, origin.port))
+        Self {
+            http: proxy("HTTP_PROXY"),
+            https: proxy("HTTPS_PROXY"),
+            exempt: NoProxy::parse(&either_case("NO_PROXY", &lookup).unwrap_or_default().1),
+        }
+    }
+
+    pub fn proxy_for(&self, origin: &Origin) -> Result<Option<Proxy>, Problem> {
+        if self.exempt.matches(&origin.host, origin.port) {
+            return Ok(None);
+        }
+        match origin.scheme {
+            Scheme::Http => self.http.clone().transpose(),
+            Scheme::Https => self.https.clone().transpose(),
+        }
+    }
+
+    /// What is wrong with the variables that cannot be read.
+    pub fn problems(&self) -> impl Iterator<Item = &Problem> {
+        let variables = self.http.iter().chain(&self.https);
+        variables.filter_map(|variable| variable.as_ref().err())
     }
 }
 
@@ -64,10 +79,6 @@ enum Hosts {
 }
 
 impl NoProxy {
-    pub fn read(lookup: impl Fn(&str) -> Option<String>) -> Self {
-        Self::parse(&either_case("NO_PROXY", lookup).unwrap_or_default().1)
-    }
-
     /// Like Go, passes over entries that it cannot read.
     pub fn parse(list: &str) -> Self {
         let entries = list
@@ -179,14 +190,14 @@ mod tests {
                 .find(|(n, _)| *n == name)
                 .map(|(_, v)| (*v).to_owned())
         };
-        let egress = Egress::read(lookup).unwrap();
+        let egress = Egress::read(lookup);
         let via = |url: &str| {
             egress
                 .proxy_for(&url.parse().unwrap())
                 .unwrap()
+                .unwrap()
                 .origin
                 .host
-                .clone()
         };
         assert_eq!(
             (via("https://a"), via("http://a")),

@@ -2,9 +2,8 @@
 
 use std::io;
 
-use rustls::AlertDescription as Alert;
-
-use crate::{problem::Problem, trust};
+use super::tls_failure::{self, Lasting};
+use crate::problem::Problem;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error {
@@ -41,7 +40,10 @@ impl Error {
     ) -> Self {
         let tls = error.get_ref().and_then(|inner| inner.downcast_ref());
         let (kind, problem) = match tls {
-            Some(tls) => explain_tls(kind, tls, identity),
+            Some(tls) => match tls_failure::explain(tls, identity) {
+                (Lasting::Yes, problem) => (ErrorKind::Permanent, problem),
+                (Lasting::No, problem) => (kind, problem),
+            },
             None => explain_socket(kind, error),
         };
         Self::new(kind, problem.prefixed(server))
@@ -68,47 +70,4 @@ fn explain_socket(kind: ErrorKind, error: &io::Error) -> (ErrorKind, Problem) {
         _ => kind,
     };
     (kind, Problem::caused_by(what))
-}
-
-fn explain_tls(
-    kind: ErrorKind,
-    error: &rustls::Error,
-    identity: Option<Problem>,
-) -> (ErrorKind, Problem) {
-    use rustls::Error as E;
-    let problem = match error {
-        _ if let Some(problem) = trust::refusal_within(error) => problem.clone(),
-        E::AlertReceived(
-            Alert::CertificateRequired
-            | Alert::BadCertificate
-            | Alert::UnknownCA
-            | Alert::CertificateUnknown
-            | Alert::CertificateExpired
-            | Alert::CertificateRevoked
-            | Alert::UnsupportedCertificate
-            | Alert::AccessDenied,
-        ) => match identity {
-            Some(identity) => identity.prefixed("rejected the client certificate"),
-            None => Problem::new("requires a client certificate", "set certFile and keyFile"),
-        },
-        E::AlertReceived(
-            Alert::HandshakeFailure | Alert::ProtocolVersion | Alert::InsufficientSecurity,
-        )
-        | E::PeerIncompatible(_) => Problem::new(
-            format!("refused the TLS handshake ({error})"),
-            "it may require a client certificate, or lack TLS 1.2 or later with ECDHE",
-        ),
-        E::InvalidMessage(_) if kind == ErrorKind::Unreachable => Problem::new(
-            "does not speak TLS",
-            "if it serves plain HTTP, use http:// or remove `tls`",
-        ),
-        E::InvalidCertificate(_) | E::AlertReceived(Alert::UnrecognisedName) => {
-            Problem::caused_by(format!("failed the TLS handshake: {error}"))
-        }
-        _ => {
-            let cause = format!("failed at the TLS level: {error}");
-            return (kind, Problem::caused_by(cause));
-        }
-    };
-    (ErrorKind::Permanent, problem)
 }

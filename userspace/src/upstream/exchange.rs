@@ -4,7 +4,7 @@ use std::{io, time::Duration};
 
 use bytes::Bytes;
 use http::{HeaderMap, Method, StatusCode, header};
-
+use hyper::ext::ReasonPhrase;
 use tokio::time::timeout;
 
 use super::{
@@ -13,12 +13,15 @@ use super::{
     error::{Error, ErrorKind},
     head::read_final_head,
     http1::{Head, Request},
+    tunnel,
     upload::{Upload, UploadError},
 };
-use crate::problem::Problem;
+use crate::{problem::Problem, route::Proxy};
 
 pub struct Response<B = Body> {
     pub status: StatusCode,
+    /// The server's own words for the status, if they are not the usual ones.
+    pub reason: Option<ReasonPhrase>,
     pub headers: HeaderMap,
     pub body: B,
 }
@@ -94,12 +97,14 @@ pub async fn exchange_upload(
 impl Connection {
     /// `framing` is the header that tells where the request's body ends, if it has one.
     fn queue(&mut self, request: &Request, framing: Option<(&str, &str)>) -> io::Result<()> {
-        let authority = self.peer.authority.as_str();
+        let authority = request.host.unwrap_or(&self.peer.backend.authority);
+        let proxy = self.peer.relaying_proxy();
+        let authorization = proxy.and_then(Proxy::authorization);
         let mut extra = vec![("host", authority)];
         extra.extend(framing);
         let mut prefix = String::new();
-        if let Some(proxy) = self.peer.relaying_proxy() {
-            if let Some(authorization) = &proxy.authorization {
+        if proxy.is_some() {
+            if let Some(authorization) = &authorization {
                 extra.push(("proxy-authorization", authorization));
             }
             prefix = match self.address.endpoint {
@@ -116,18 +121,16 @@ impl Connection {
         mut head: Head,
         unread: Bytes,
     ) -> Result<Response, Error> {
-        let is_relayed = self.peer.relaying_proxy().is_some();
-        if is_relayed && head.status == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
-            let problem = Problem::new(
-                "the proxy answered 407",
-                "check the credentials in the proxy's URL",
-            );
-            return Err(Error::new(ErrorKind::Permanent, problem));
+        if let Some(proxy) = self.peer.relaying_proxy()
+            && head.status == StatusCode::PROXY_AUTHENTICATION_REQUIRED
+        {
+            return Err(tunnel::explain_challenge(proxy, &head.headers));
         }
         let framing = head.framing(method).map_err(|error| self.explain(&error))?;
         let slot = head.keep_alive.then_some(self.slot);
         Ok(Response {
             status: head.status,
+            reason: head.reason,
             headers: head.headers,
             body: Body::new(self.conn, unread, framing, slot),
         })

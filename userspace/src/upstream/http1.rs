@@ -8,18 +8,24 @@ use std::io;
 
 use bytes::{Buf, Bytes};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, header};
+use hyper::ext::ReasonPhrase;
 
 use super::{
     chunked::Dechunker,
-    limits::{MAX_HEAD, MAX_HEADERS, invalid},
+    limits::{MAX_HEAD, invalid},
 };
 use crate::problem::Problem;
 
-/// A request without `Host` and without framing headers, which are added on sending.
+/// There is room for this many headers on the stack.
+const USUAL_HEADERS: usize = 64;
+
+/// A request whose `headers` lack `Host` and the framing, which are added on sending.
 pub struct Request<'a> {
     pub method: &'a Method,
     /// Path and query, sent as they are.
     pub target: &'a str,
+    /// The value of `Host`, where it is not the peer's own.
+    pub host: Option<&'a str>,
     pub headers: &'a HeaderMap,
     /// A body that is in memory whole.
     pub body: &'a [u8],
@@ -63,41 +69,75 @@ pub enum Framing {
 
 pub struct Head {
     pub status: StatusCode,
+    pub reason: Option<ReasonPhrase>,
     pub headers: HeaderMap,
     pub keep_alive: bool,
 }
 
 impl Head {
     /// Takes a head off the front of `input`, once it is whole.
+    ///
+    /// It takes what Go's client takes: folded lines, extra spaces in the status line, and any
+    /// number of headers. A line that is no valid header, such as `Name : value`, counts for nothing.
     pub fn parse(input: &mut Bytes) -> io::Result<Option<Self>> {
-        let mut fields = [httparse::EMPTY_HEADER; MAX_HEADERS];
-        let mut parsed = httparse::Response::new(&mut fields);
-        let len = match parsed.parse(input) {
+        let mut usual = [httparse::EMPTY_HEADER; USUAL_HEADERS];
+        let mut many = Vec::new();
+        let mut config = httparse::ParserConfig::default();
+        config
+            .allow_obsolete_multiline_headers_in_responses(true)
+            .allow_multiple_spaces_in_response_status_delimiters(true)
+            .ignore_invalid_headers_in_responses(true);
+        let mut parsed = httparse::Response::new(&mut usual);
+        let mut outcome = config.parse_response(&mut parsed, input);
+        if outcome == Err(httparse::Error::TooManyHeaders) {
+            // The shortest header has three bytes.
+            many.resize(input.len().min(MAX_HEAD) / 3, httparse::EMPTY_HEADER);
+            parsed = httparse::Response::new(&mut many);
+            outcome = config.parse_response(&mut parsed, input);
+        }
+        let len = match outcome {
             Ok(httparse::Status::Complete(len)) if len <= MAX_HEAD => len,
             Ok(httparse::Status::Partial) if input.len() < MAX_HEAD => return Ok(None),
             Ok(_) | Err(httparse::Error::TooManyHeaders) => {
-                return Err(invalid("its head exceeds 64 KiB or 100 headers"));
+                return Err(refusal(
+                    "its head exceeds 64 KiB",
+                    "have it send fewer or shorter headers",
+                ));
+            }
+            Err(httparse::Error::Version) if input.starts_with(b"HTTP/") => {
+                return Err(refusal(
+                    "its version is not HTTP/1.0 or 1.1",
+                    "have it answer as HTTP/1.1",
+                ));
             }
             Err(_) => {
-                let problem = Problem::new("it is not HTTP/1", "if it speaks TLS, use https://");
-                return Err(io::Error::new(io::ErrorKind::InvalidData, problem));
+                return Err(refusal(
+                    "it is not HTTP/1",
+                    "if it speaks TLS, use https://",
+                ));
             }
         };
         let mut headers = HeaderMap::with_capacity(parsed.headers.len());
         for field in parsed.headers.iter() {
             let name = HeaderName::from_bytes(field.name.as_bytes());
-            let (Ok(name), Ok(value)) = (name, HeaderValue::from_bytes(field.value)) else {
+            let (Ok(name), Some(value)) = (name, unfolded(field.value)) else {
                 return Err(invalid("it has a malformed header"));
             };
             headers.append(name, value);
+        }
+        if parsed.version == Some(0) {
+            // HTTP/1.0 has no transfer codings.
+            headers.remove(header::TRANSFER_ENCODING);
         }
         let status = parsed.code.and_then(|code| StatusCode::from_u16(code).ok());
         let status = status.ok_or_else(|| invalid("its status is out of range"))?;
         let closes = tokens(&headers, &header::CONNECTION).any(|t| t.eq_ignore_ascii_case("close"));
         let keep_alive = parsed.version == Some(1) && !closes;
+        let reason = own_reason(status, &input[..len]);
         input.advance(len);
         Ok(Some(Self {
             status,
+            reason,
             headers,
             keep_alive,
         }))
@@ -140,6 +180,33 @@ impl Head {
     }
 }
 
+fn refusal(cause: &str, remedy: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, Problem::new(cause, remedy))
+}
+
+/// A header's value, with one space for each line break in it.
+fn unfolded(value: &[u8]) -> Option<HeaderValue> {
+    HeaderValue::from_bytes(value).ok().or_else(|| {
+        let lines = value.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
+        HeaderValue::from_bytes(lines.collect::<Vec<_>>().join(&b' ').trim_ascii()).ok()
+    })
+}
+
+/// What follows the status in a head's first line, unless it is the usual phrase. httparse would
+/// drop one that is not ASCII.
+fn own_reason(status: StatusCode, head: &[u8]) -> Option<ReasonPhrase> {
+    let line = head
+        .trim_ascii_start()
+        .split(|&byte| byte == b'\n')
+        .next()?;
+    let after_version = line.get("HTTP/1.1".len()..)?.trim_ascii();
+    let reason = after_version.get("200".len()..)?.trim_ascii();
+    if reason.is_empty() || status.canonical_reason().map(str::as_bytes) == Some(reason) {
+        return None;
+    }
+    ReasonPhrase::try_from(reason).ok()
+}
+
 /// The items of a comma-separated header, over all of its lines.
 pub fn tokens<'a>(
     headers: &'a HeaderMap,
@@ -175,6 +242,21 @@ mod tests {
             .unwrap()
             .framing(method)
             .ok()
+    }
+
+    #[test]
+    fn a_head_is_read_as_go_reads_it() {
+        let many = "x: y\n".repeat(500);
+        let head =
+            format!("HTTP/1.1  403  Zurückgehalten \r\na: b,\r\n\t c\nd : e\nf g: h\n{many}\nrest");
+        let mut input = Bytes::from(head);
+        let head = Head::parse(&mut input).unwrap().unwrap();
+        assert_eq!(head.reason.unwrap().as_bytes(), "Zurückgehalten".as_bytes());
+        assert_eq!(
+            (&head.headers["a"], head.headers.len()),
+            (&"b, c".parse::<HeaderValue>().unwrap(), 501)
+        );
+        assert_eq!(input, "rest");
     }
 
     #[test]

@@ -4,7 +4,6 @@ use std::io;
 
 /// The largest head of a request or a response. Tokens reach a few kilobytes.
 pub const MAX_HEAD: usize = 64 << 10;
-pub const MAX_HEADERS: usize = 100;
 
 pub fn invalid(problem: &'static str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, problem)

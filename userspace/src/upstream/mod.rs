@@ -15,6 +15,8 @@ pub mod local;
 mod peer;
 mod pool;
 mod resolver;
+pub mod tls_failure;
+pub mod tunnel;
 mod upload;
 
 pub use address::{Address, EndpointHealth, Order};

@@ -12,7 +12,10 @@ use super::{
 };
 use crate::{
     problem::Problem,
-    route::{Addresses, Backend, Origin, Proxy, ProxyChoice, Scheme, TlsSettings, guard},
+    route::{
+        Addresses, Backend, Host, Origin, Proxy, ProxyChoice, ProxyProtocol, Scheme, TlsSettings,
+        guard,
+    },
     text,
     trust::Trust,
 };
@@ -35,6 +38,25 @@ impl Network {
             ..Self::default()
         }
     }
+
+    pub fn warnings(&self) -> impl Iterator<Item = Problem> {
+        let problems = self.egress.problems().cloned();
+        problems.map(|problem| problem.noting("whatever needs this proxy will fail"))
+    }
+
+    pub fn proxy_for(
+        &self,
+        backend: &Backend,
+        choice: &ProxyChoice,
+    ) -> Result<Option<Proxy>, Problem> {
+        match choice {
+            ProxyChoice::Via(proxy) => Ok(Some(proxy.clone())),
+            ProxyChoice::Default if backend.addresses == Addresses::Resolve => {
+                self.egress.proxy_for(&backend.origin)
+            }
+            _ => Ok(None),
+        }
+    }
 }
 
 pub struct Peer {
@@ -44,8 +66,9 @@ pub struct Peer {
     pub trust: Trust,
     /// Whether a server named this host, rather than the administrator.
     pub(super) is_foreign: bool,
-    /// The value of the `Host` header.
-    pub(super) authority: String,
+    /// What is wrong with the proxy variable that applies. Going round the proxy is not towline's
+    /// to decide, so then there is no way to the server.
+    unusable_proxy: Option<Problem>,
     /// Equal among peers that can share connections. It holds secrets.
     pub(super) pool_name: Arc<str>,
     pub(super) network: Arc<Network>,
@@ -59,17 +82,15 @@ impl Peer {
         health: Arc<EndpointHealth>,
         network: Arc<Network>,
     ) -> Self {
-        let proxy = match choice {
-            ProxyChoice::Via(proxy) => Some(proxy.clone()),
-            ProxyChoice::Default if backend.addresses == Addresses::Resolve => {
-                network.egress.proxy_for(&backend.origin).cloned()
-            }
-            _ => None,
+        let (proxy, unusable_proxy) = match network.proxy_for(&backend, choice) {
+            Ok(proxy) => (proxy, None),
+            Err(problem) => (None, Some(problem)),
         };
-        let via = proxy.as_ref().map(|via| (&via.origin, &via.authorization));
+        let login = proxy.as_ref().and_then(Proxy::authorization);
+        let (origin, name) = (&backend.origin, &backend.tls.server_name);
         Self {
-            pool_name: format!("{} {:?} {via:?}", backend.origin, backend.tls.server_name).into(),
-            authority: backend.origin.authority(),
+            pool_name: format!("{origin} {name:?} {proxy:?} {login:?}").into(),
+            unusable_proxy,
             is_foreign: false,
             backend,
             health,
@@ -79,12 +100,12 @@ impl Peer {
         }
     }
 
-    /// A host that this server named, with its `authority` as written, since a storage URL is
-    /// signed over that. It never sees the client certificate, and must pass the address guard.
+    /// A host that this server named. It never sees the client certificate, and must pass the
+    /// address guard.
     #[must_use]
-    pub fn foreign(&self, origin: &Origin, authority: &str, choice: &ProxyChoice) -> Self {
+    pub fn foreign(&self, host: &Host, choice: &ProxyChoice) -> Self {
         let peer = Self::new(
-            Backend::at(origin.clone(), TlsSettings::default()),
+            Backend::at(host.clone(), TlsSettings::default()),
             self.trust.clone(),
             choice,
             self.network.foreign_health.clone(),
@@ -92,7 +113,7 @@ impl Peer {
         );
         Self {
             is_foreign: true,
-            authority: authority.to_owned(),
+
             pool_name: format!("foreign {}", peer.pool_name).into(),
             ..peer
         }
@@ -107,6 +128,9 @@ impl Peer {
     pub async fn addresses(&self, freshness: Freshness) -> Result<Vec<Address>, Error> {
         let origin = &self.backend.origin;
         self.check_foreign(|| guard::check_host(&origin.host))?;
+        if let Some(problem) = &self.unusable_proxy {
+            return Err(Error::new(ErrorKind::Permanent, problem.clone()));
+        }
         let endpoints = match &self.backend.addresses {
             Addresses::Missing(why) => {
                 return Err(Error::new(ErrorKind::Unreachable, why.clone()));
@@ -172,10 +196,9 @@ impl Peer {
     /// The proxy, if it relays each request rather than a tunnel. Most proxies refuse to tunnel to
     /// the ports of plain HTTP.
     pub(super) fn relaying_proxy(&self) -> Option<&Proxy> {
-        match self.backend.origin.scheme {
-            Scheme::Http => self.proxy.as_ref(),
-            Scheme::Https => None,
-        }
+        let proxy = self.proxy.as_ref()?;
+        let is_plain = self.backend.origin.scheme == Scheme::Http;
+        (is_plain && proxy.protocol == ProxyProtocol::Http).then_some(proxy)
     }
 
     /// The error for [`Peer::addresses`] not having finished when time ran out.

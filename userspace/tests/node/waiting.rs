@@ -78,7 +78,7 @@ fn the_registrys_last_answer_is_delivered_and_containerds_repeats_are_not_held()
             },
         )?;
     let said = format!("{:#}", site.clients.with_containerd("").unwrap_err());
-    expect_text(&said, &["429 Too Many Requests"])?;
+    expect_text(&said, &["429 Slow Down"])?;
     assert!(towline.metric(r#"requests_total{route="31999",kind="manifest",status="429"}"#)? > 3);
     assert_eq!(towline.metric("held_requests_total")?, 1);
 

@@ -8,6 +8,7 @@ use crate::{
     forward::{
         holds::Hold,
         simulation::{Dial, NEVER, Reply, Simulation, ms, plan, route},
+        target::Server,
     },
     route::Route,
 };

@@ -34,7 +34,7 @@ impl Values {
         let refuse = |problem: String| ConfigError::new(path.display(), problem);
         let content = text::read_limited(path, MAX_FILE_SIZE)
             .map_err(|error| refuse(format!("cannot read it: {error}")))?;
-        for document in crate::config::parse_yaml(path, &text::decode(&content))? {
+        for document in crate::config::parse_yaml(path, &content)? {
             match document {
                 Value::Object(_) => self.merge(document),
                 _ => return Err(refuse("it must be a map of the chart's values".into())),

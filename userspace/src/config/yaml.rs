@@ -1,0 +1,61 @@
+//! Reads YAML as people save and paste it, and names what is wrong with it.
+
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+
+use super::error::ConfigError;
+use crate::text;
+
+/// Each document of a YAML file.
+pub fn parse_yaml<T: DeserializeOwned>(path: &Path, file: &[u8]) -> Result<Vec<T>, ConfigError> {
+    let text = text::decode(file);
+    if let Some(index) = text.lines().position(|line| line.contains('\0')) {
+        return Err(ConfigError::new(
+            format!("{} line {}", path.display(), index + 1),
+            format!(
+                "it has NUL bytes, as UTF-16 without a byte order mark does; {}",
+                text::SAVE_AGAIN
+            ),
+        ));
+    }
+    let options = serde_saphyr::options! {
+        // A snippet could show a proxy's password.
+        with_snippet: false,
+        // One anchor may serve every route. The limit on all that aliases expand to still holds.
+        budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false },
+    };
+    serde_saphyr::from_multiple_with_options(&text, options).map_err(|error| {
+        let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+        with_stray_character(ConfigError::new(path.display(), message), file)
+    })
+}
+
+/// Adds to an error the first character outside comments that looks like another, or like none.
+/// They come with text that was pasted from a web page or a word processor.
+pub fn with_stray_character(error: ConfigError, file: &[u8]) -> ConfigError {
+    for (index, line) in text::decode(file).lines().enumerate() {
+        let code = line.split('#').next().unwrap_or_default();
+        let mut characters = (1..).zip(code.chars());
+        if let Some((column, name)) = characters.find_map(|(at, c)| Some((at, stray(c)?))) {
+            let line = index + 1;
+            return error.noting(format_args!(
+                "line {line}, column {column} has {name}; retype that"
+            ));
+        }
+    }
+    error
+}
+
+fn stray(character: char) -> Option<&'static str> {
+    Some(match character {
+        '\u{a0}' | '\u{2007}' | '\u{202f}' => "a no-break space",
+        '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{feff}' => "an invisible character",
+        '\u{2010}'..='\u{2015}' | '\u{2212}' => "a dash that is no hyphen",
+        '\u{2018}'..='\u{201f}' => "a curly quote",
+        '\u{ff1a}' => "a full-width colon",
+        char::REPLACEMENT_CHARACTER => "a byte that is not UTF-8",
+        other if other.is_whitespace() && !other.is_ascii() => "a typographic space",
+        _ => return None,
+    })
+}

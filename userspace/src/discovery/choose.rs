@@ -1,0 +1,113 @@
+//! Which of a Service's endpoints are used, by kube-proxy's rules.
+
+use std::net::SocketAddr;
+
+use super::cluster::{Endpoint, Slice, State};
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Chosen {
+    pub all: Vec<SocketAddr>,
+    /// Those among them that topology hints give to this node.
+    pub near: Vec<SocketAddr>,
+}
+
+/// `zone` is this node's, if that is known.
+pub fn choose(slices: &[&Slice], port_name: &str, zone: Option<&str>) -> Chosen {
+    let in_state = |state: State| {
+        let mut found: Vec<(SocketAddr, &Endpoint)> = Vec::new();
+        for slice in slices {
+            for (_, port) in slice.ports.iter().filter(|(name, _)| name == port_name) {
+                let endpoints = slice.endpoints.iter().filter(|one| one.state == state);
+                found.extend(endpoints.map(|one| ((one.ip, *port).into(), one)));
+            }
+        }
+        found
+    };
+    let ready = in_state(State::Ready);
+    if ready.is_empty() {
+        return Chosen {
+            all: addresses(&in_state(State::Leaving), |_| true),
+            near: Vec::new(),
+        };
+    }
+
+    // Hints count only if every endpoint has them, since they are otherwise being changed.
+    let mut near = Vec::new();
+    if ready.iter().all(|(_, one)| one.is_for_this_node.is_some()) {
+        near = addresses(&ready, |one| one.is_for_this_node == Some(true));
+    }
+    if near.is_empty() && ready.iter().all(|(_, one)| !one.for_zones.is_empty()) {
+        near = addresses(&ready, |one| {
+            one.for_zones.iter().any(|name| Some(name.as_str()) == zone)
+        });
+    }
+    Chosen {
+        all: addresses(&ready, |_| true),
+        near,
+    }
+}
+
+fn addresses(
+    endpoints: &[(SocketAddr, &Endpoint)],
+    is_wanted: impl Fn(&Endpoint) -> bool,
+) -> Vec<SocketAddr> {
+    let wanted = endpoints.iter().filter(|(_, one)| is_wanted(one));
+    wanted.map(|(address, _)| *address).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::discovery::v1::EndpointSlice;
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    /// The indices of all endpoints that are used, and of the near ones.
+    fn chosen(mut endpoints: Value, zone: Option<&str>) -> (Vec<u16>, Vec<u16>) {
+        for (index, endpoint) in endpoints.as_array_mut().unwrap().iter_mut().enumerate() {
+            endpoint["addresses"] = json!([format!("fd00::{index}")]);
+        }
+        let ports = json!([{ "name": "web", "port": 80 }, { "name": "metrics", "port": 81 }]);
+        let slice = json!({ "addressType": "IPv6", "ports": ports, "endpoints": endpoints });
+        let slice = serde_json::from_value::<EndpointSlice>(slice)
+            .unwrap()
+            .into();
+        let Chosen { all, near } = choose(&[&slice], "web", zone);
+        let index = |address: &SocketAddr| address.ip().to_string()[6..].parse().unwrap_or(0);
+        (
+            all.iter().map(index).collect(),
+            near.iter().map(index).collect(),
+        )
+    }
+
+    #[test]
+    fn a_terminating_endpoint_that_serves_is_the_last_resort() {
+        let state = |serving, terminating| json!({ "conditions": { "ready": false, "serving": serving, "terminating": terminating } });
+        let (leaving, gone, starting) =
+            (state(true, true), state(false, true), state(false, false));
+        assert_eq!(chosen(json!([leaving, {}, gone]), None).0, [1]);
+        assert_eq!(chosen(json!([starting, leaving, gone]), None).0, [1]);
+        assert!(chosen(json!([starting, gone]), None).0.is_empty());
+    }
+
+    #[test]
+    fn hints_count_for_the_node_and_then_for_its_zone_if_all_have_them() {
+        let hinted = |node: &str, zone| json!({ "hints": { "forNodes": [{ "name": node }], "forZones": [{ "name": zone }] } });
+        let here = hinted(&crate::sys::node_name(), "a");
+        let (same_zone, other_zone) = (hinted("second", "a"), hinted("third", "b"));
+        for (endpoints, zone, expected) in [
+            (json!([same_zone, here, other_zone]), Some("a"), &[1][..]),
+            (json!([other_zone, here]), None, &[1]),
+            (json!([other_zone, same_zone]), Some("a"), &[1]),
+            (json!([other_zone, same_zone]), Some("c"), &[]),
+            (json!([other_zone, same_zone]), None, &[]),
+            (json!([{}, here]), Some("a"), &[]),
+        ] {
+            assert_eq!(
+                chosen(endpoints.clone(), zone).1,
+                expected,
+                "{endpoints} {zone:?}"
+            );
+        }
+    }
+}

@@ -1,0 +1,310 @@
+//! Which endpoint a request goes to first.
+//!
+//! Reads take turns. But replicas may not share their storage or the state of an upload, so a
+//! repository's push stays on one. So does all of a node's traffic to a Service with session
+//! affinity. A hash chooses that endpoint, so that a successor process chooses the same, and a pin
+//! keeps it while others are added.
+
+use std::{
+    collections::HashMap,
+    net::SocketAddr,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
+
+use http::Method;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::{
+    kind::{ApiPath, Kind},
+    target::{Server, Target},
+};
+use crate::{
+    sys, text,
+    upstream::{Address, Order, Peer},
+};
+
+/// How long a repository's pin outlasts its last write.
+const AFTER_WRITES: Duration = Duration::from_secs(600);
+
+/// Clients choose the repositories. Past this many, a further one goes by its hash alone.
+const MAX_PINS: usize = 1024;
+
+static NODE: LazyLock<String> = LazyLock::new(sys::node_name);
+
+/// How a request is tied to an endpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tie<'a> {
+    /// Part of a push to this repository.
+    Write {
+        repository: &'a str,
+        starts_upload: bool,
+    },
+    /// A client asks for a blob before it pushes it, and so before there is a pin.
+    BlobCheck(&'a str),
+    /// This also starts each pull, so it is tied only while a push is under way.
+    ManifestCheck(&'a str),
+    /// Any request to a Service with session affinity.
+    Affinity {
+        is_realm: bool,
+        lasts: Duration,
+    },
+    None,
+}
+
+impl<'a> Tie<'a> {
+    pub fn of(method: &Method, target: &'a Target, peer: &Peer) -> Self {
+        if let Some(lasts) = peer.backend.affinity {
+            let is_realm = target.server == Server::Realm;
+            return Self::Affinity { is_realm, lasts };
+        }
+        if !target.server.is_registry() {
+            return Self::None;
+        }
+        let ApiPath {
+            kind, repository, ..
+        } = ApiPath::of(&target.path);
+        match (kind, method) {
+            (Kind::Blob, &Method::HEAD) => Self::BlobCheck(repository),
+            (Kind::Manifest, &Method::HEAD) => Self::ManifestCheck(repository),
+            (Kind::Blob | Kind::Manifest, &Method::GET) => Self::None,
+            (Kind::Upload | Kind::Blob | Kind::Manifest, _) => Self::Write {
+                repository,
+                starts_upload: method == Method::POST,
+            },
+            _ => Self::None,
+        }
+    }
+
+    /// Whether it should leave its endpoint only if that is gone, rather than if it is slow.
+    pub fn is_firm(self) -> bool {
+        !matches!(self, Self::ManifestCheck(_) | Self::None)
+    }
+
+    /// What is hashed to choose the endpoint.
+    fn key(self) -> Option<&'a str> {
+        match self {
+            Self::Write { repository, .. }
+            | Self::BlobCheck(repository)
+            | Self::ManifestCheck(repository) => Some(repository),
+            Self::Affinity { .. } => Some(NODE.as_str()),
+            Self::None => None,
+        }
+    }
+
+    /// What its pin is kept under. A repository's name may be as long as a request's head.
+    fn id(self) -> Option<String> {
+        match self {
+            Self::Affinity { is_realm, .. } => Some(format!("affinity {is_realm}")),
+            _ => self.key().map(|key| text::sha256(key.as_bytes())),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Pins(Mutex<HashMap<String, Arc<Mutex<Pin>>>>);
+
+struct Pin {
+    endpoint: SocketAddr,
+    lasts: Duration,
+    last_used: Instant,
+}
+
+/// Keeps a pin from running out, however long an upload takes.
+pub struct InUse(Arc<Mutex<Pin>>);
+
+impl Drop for InUse {
+    fn drop(&mut self) {
+        self.0.lock().last_used = Instant::now();
+    }
+}
+
+fn holds(pin: &Arc<Mutex<Pin>>) -> bool {
+    let is_in_use = Arc::strong_count(pin) > 1;
+    let pin = pin.lock();
+    is_in_use || pin.last_used.elapsed() < pin.lasts
+}
+
+impl Pins {
+    /// Puts the best of the server's addresses first.
+    pub fn sort(&self, addresses: &mut Vec<Address>, server: &Server, tie: Tie, peer: &Peer) {
+        if addresses.len() < 2 {
+            return;
+        }
+        let near = &peer.backend.near;
+        let pinned = self.endpoint(tie);
+        let order = match (tie.key(), server) {
+            (Some(key), _) if tie.is_firm() || pinned.is_some() => Order::PinnedBy(key),
+            (_, Server::Registry | Server::Realm) => Order::InTurn { near },
+            _ => Order::AsListed,
+        };
+        peer.health.sort(addresses, order);
+        if matches!(tie, Tie::Affinity { .. }) {
+            addresses.sort_by_key(|address| !address.is_among(near));
+        }
+        if pinned.is_some() {
+            addresses.sort_by_key(|address| address.endpoint != pinned);
+        }
+    }
+
+    fn endpoint(&self, tie: Tie) -> Option<SocketAddr> {
+        let pins = self.0.lock();
+        if pins.is_empty() {
+            return None;
+        }
+        let pin = pins.get(&tie.id()?).filter(|pin| holds(pin))?;
+        Some(pin.lock().endpoint)
+    }
+
+    /// Notes that a request is sent to `address`, one of `addresses`.
+    ///
+    /// An endpoint that misses one request keeps its pin, since it has the uploads that are under
+    /// way. It loses it by leaving, or to a new upload.
+    pub fn sending(&self, tie: Tie, address: Address, addresses: &[Address]) -> Option<InUse> {
+        let (lasts, may_move) = match tie {
+            Tie::Write { starts_upload, .. } => (AFTER_WRITES, starts_upload),
+            Tie::Affinity { lasts, .. } => (lasts, false),
+            _ => return None,
+        };
+        let (id, endpoint) = (tie.id()?, address.endpoint?);
+        let mut pins = self.0.lock();
+        if !pins.get(&id).is_some_and(holds) {
+            pins.retain(|_, pin| holds(pin));
+            if pins.len() == MAX_PINS {
+                return None;
+            }
+        }
+        let last_used = Instant::now();
+        let new = || {
+            Arc::new(Mutex::new(Pin {
+                endpoint,
+                lasts,
+                last_used,
+            }))
+        };
+        let shared = pins.entry(id).or_insert_with(new);
+        let mut pin = shared.lock();
+        let has_left = !addresses
+            .iter()
+            .any(|one| one.endpoint == Some(pin.endpoint));
+        if may_move || has_left {
+            pin.endpoint = endpoint;
+        }
+        pin.lasts = lasts;
+        Some(InUse(shared.clone()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::advance;
+
+    use super::*;
+    use crate::forward::simulation::{self, address};
+
+    /// The hash ranks the hosts 1, 4, 3, 2 for this repository, on port 5000.
+    const UPLOAD: &str = "POST /v2/team/app/blobs/uploads/";
+    const CHUNK: &str = "PATCH /v2/team/app/blobs/uploads/1";
+    const CHECK: &str = "HEAD /v2/team/app/manifests/1";
+
+    struct Route {
+        pins: Pins,
+        peer: Arc<Peer>,
+    }
+
+    fn at(host: u8) -> Address {
+        Address::direct((address(host).dial.ip(), 5000).into())
+    }
+
+    impl Route {
+        fn new(affinity: Option<Duration>, near: &[u8]) -> Self {
+            let mut route = simulation::route(&[1]);
+            route.registry.affinity = affinity;
+            route.registry.near = near.iter().map(|&host| at(host).dial).collect();
+            Self {
+                pins: Pins::default(),
+                peer: simulation::plan(&route).registry,
+            }
+        }
+
+        /// Sends a request to the choice with this `rank` among `hosts`, and returns that host.
+        fn begin(&self, request: &str, hosts: &[u8], rank: usize) -> (u8, Option<InUse>) {
+            let (method, path) = request.split_once(' ').unwrap();
+            let target = Target::new(Server::Registry, path);
+            let tie = Tie::of(&method.parse().unwrap(), &target, &self.peer);
+            let mut addresses = hosts.iter().map(|&host| at(host)).collect();
+            self.pins
+                .sort(&mut addresses, &target.server, tie, &self.peer);
+            let host = hosts.iter().find(|&&host| at(host) == addresses[rank]);
+            (
+                *host.unwrap(),
+                self.pins.sending(tie, addresses[rank], &addresses),
+            )
+        }
+
+        fn send(&self, request: &str, hosts: &[u8]) -> u8 {
+            self.begin(request, hosts, 0).0
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_push_stays_until_its_writes_have_stopped_for_ten_minutes() {
+        let route = Route::new(None, &[]);
+        assert_eq!(route.send("HEAD /v2/team/app/blobs/sha256:0", &[2, 3]), 3);
+        assert_eq!([(); 2].map(|()| route.send(CHECK, &[2, 3])), [2, 3]);
+        let (host, upload) = route.begin(UPLOAD, &[2, 3], 0);
+        assert_eq!(host, 3);
+        advance(2 * AFTER_WRITES).await;
+        assert_eq!(route.send(CHECK, &[1, 2, 3]), 3);
+        drop(upload);
+        for request in [
+            UPLOAD,
+            CHUNK,
+            "PUT /v2/team/app/manifests/1",
+            "DELETE /v2/team/app/blobs/b",
+        ] {
+            advance(AFTER_WRITES / 10 * 9).await;
+            assert_eq!(route.send(CHECK, &[1, 2, 3]), 3);
+            assert_eq!(route.send(request, &[1, 2, 3]), 3, "{request}");
+        }
+        let read = || route.send("GET /v2/team/app/blobs/sha256:0", &[1, 2, 3]);
+        assert_ne!(read(), read());
+        assert_eq!(route.send("POST /v2/other/blobs/uploads/", &[2]), 2);
+        advance(AFTER_WRITES).await;
+        assert_eq!(route.send(UPLOAD, &[1, 2, 3]), 1);
+    }
+
+    #[test]
+    fn a_pin_moves_when_its_endpoint_leaves_or_misses_a_new_upload() {
+        let route = Route::new(None, &[]);
+        assert_eq!(route.send(UPLOAD, &[1, 3, 4]), 1);
+        assert_eq!(route.begin(CHUNK, &[1, 3, 4], 1).0, 4);
+        assert_eq!(route.send(CHUNK, &[1, 3, 4]), 1);
+        assert_eq!(route.begin(UPLOAD, &[1, 3, 4], 1).0, 4);
+        assert_eq!(route.send(CHUNK, &[1, 3, 4]), 4);
+        assert_eq!(route.send(CHUNK, &[2, 3]), 3);
+        assert_eq!(route.send(CHUNK, &[1, 2, 3, 4]), 3);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn affinity_keeps_all_requests_on_one_endpoint_for_its_time() {
+        let route = Route::new(Some(Duration::from_secs(60)), &[1]);
+        assert_eq!(route.send("GET /v2/", &[2]), 2);
+        for request in ["GET /v2/", UPLOAD, CHECK, "GET /v2/a/blobs/b"] {
+            advance(Duration::from_secs(59)).await;
+            assert_eq!(route.send(request, &[1, 2, 3, 4]), 2);
+        }
+        advance(Duration::from_secs(60)).await;
+        assert_eq!(route.send("GET /v2/", &[1, 2, 3, 4]), 1);
+    }
+
+    #[test]
+    fn the_number_of_pins_is_bounded() {
+        let route = Route::new(None, &[]);
+        for number in 0..=MAX_PINS {
+            route.send(&format!("POST /v2/{number}/blobs/uploads/"), &[1]);
+        }
+        assert_eq!(route.pins.0.lock().len(), MAX_PINS);
+    }
+}

@@ -1,0 +1,169 @@
+//! The certificates that are trusted, and the check of a chain against them.
+//!
+//! webpki finds and verifies the path. It keeps only a root's name and key, and reads no key usage,
+//! so each path that it offers is also held to what Go requires of a CA.
+
+use std::{cell::Cell, sync::Arc};
+
+use rustls::pki_types::{CertificateDer, TrustAnchor, UnixTime};
+use webpki::{
+    EndEntityCert, ExtendedKeyUsageValidator, KeyPurposeId, KeyPurposeIdIter, VerifiedPath,
+};
+
+use super::{certificate::Certificate, crypto::provider};
+use crate::{problem::Problem, text};
+
+#[derive(Debug, Default)]
+pub struct Roots {
+    anchors: Vec<TrustAnchor<'static>>,
+    /// The certificate behind each anchor. The built-in roots come without.
+    certificates: Vec<Option<Arc<Certificate>>>,
+    /// The hashes of all certificates. A server may present one of them as its own.
+    hashes: Vec<String>,
+}
+
+/// Why no path leads to a root.
+pub enum ChainError {
+    Webpki(webpki::Error),
+    /// A CA on the path is not fit. The cause follows "presented".
+    Authority(Problem),
+}
+
+impl Roots {
+    /// Mozilla's.
+    pub fn built_in() -> Self {
+        let anchors = webpki_roots::TLS_SERVER_ROOTS.to_vec();
+        Self {
+            certificates: vec![None; anchors.len()],
+            anchors,
+            hashes: Vec::new(),
+        }
+    }
+
+    /// Returns whether it was a certificate.
+    pub fn add(&mut self, der: &CertificateDer<'_>) -> bool {
+        let Some(certificate) = Certificate::parse(der) else {
+            return false;
+        };
+        if self.contains(der) {
+            return true;
+        }
+        self.hashes.push(text::sha256(der));
+        if let Ok(anchor) = webpki::anchor_from_trusted_cert(der) {
+            self.anchors.push(anchor.to_owned());
+            self.certificates.push(Some(Arc::new(certificate)));
+        }
+        true
+    }
+
+    #[must_use]
+    pub fn and(&self, other: &Self) -> Self {
+        Self {
+            anchors: [&self.anchors[..], &other.anchors].concat(),
+            certificates: [&self.certificates[..], &other.certificates].concat(),
+            hashes: [&self.hashes[..], &other.hashes].concat(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.anchors.is_empty() && self.hashes.is_empty()
+    }
+
+    pub fn contains(&self, der: &[u8]) -> bool {
+        self.hashes.contains(&text::sha256(der))
+    }
+
+    pub fn certificates(&self) -> impl Iterator<Item = &Certificate> {
+        self.certificates.iter().flatten().map(Arc::as_ref)
+    }
+
+    pub fn verify(
+        &self,
+        leaf: &EndEntityCert<'_>,
+        intermediates: &[CertificateDer<'_>],
+        now: UnixTime,
+    ) -> Result<(), ChainError> {
+        let unfit = Cell::new(None);
+        let check = |path: &VerifiedPath<'_>| {
+            self.check_path(path, seconds(now)).map_err(|problem| {
+                unfit.set(Some(problem));
+                // webpki goes on to other paths, such as one to a renewed root.
+                webpki::Error::UnknownIssuer
+            })
+        };
+        let algorithms = provider().signature_verification_algorithms.all;
+        let path = leaf.verify_for_usage(
+            algorithms,
+            &self.anchors,
+            intermediates,
+            now,
+            ForServers,
+            None,
+            Some(&check),
+        );
+        path.map(drop).map_err(|error| match unfit.take() {
+            Some(problem) => ChainError::Authority(problem),
+            None => ChainError::Webpki(error),
+        })
+    }
+
+    fn check_path(&self, path: &VerifiedPath<'_>, now: i64) -> Result<(), Problem> {
+        let mut below = 0;
+        for intermediate in path.intermediate_certificates() {
+            let certificate = Certificate::parse(&intermediate.der()).ok_or_else(|| {
+                Problem::new(
+                    "an intermediate certificate that cannot be parsed",
+                    "reissue it",
+                )
+            })?;
+            check_authority(&certificate, below, now)?;
+            below += 1;
+        }
+        let index = self.anchors.element_offset(path.anchor());
+        match index.and_then(|index| self.certificates[index].as_ref()) {
+            Some(root) => check_authority(root, below, now),
+            None => Ok(()),
+        }
+    }
+}
+
+pub fn seconds(time: UnixTime) -> i64 {
+    i64::try_from(time.as_secs()).unwrap_or(i64::MAX)
+}
+
+/// `below` is the number of CAs between this one and the server's certificate.
+fn check_authority(ca: &Certificate, below: u32, now: i64) -> Result<(), Problem> {
+    let reissue = |cause| Problem::new(cause, "issue it from a CA that may");
+    let problem = if !ca.may_sign {
+        reissue("is no CA and so may not sign certificates")
+    } else if !ca.allows_servers {
+        reissue("may not sign for TLS servers, by its extended key usage")
+    } else if ca.max_path_length.is_some_and(|most| below > most) {
+        reissue("may not have so many CAs below it, by its path length")
+    } else if let Some(problem) = ca.date_problem(now) {
+        problem
+    } else {
+        return Ok(());
+    };
+    Err(problem.prefixed(format_args!("a certificate from \"{}\", which", ca.subject)))
+}
+
+/// Like webpki's own rule, but `anyExtendedKeyUsage` counts too, as it does in Go.
+struct ForServers;
+
+impl ExtendedKeyUsageValidator for ForServers {
+    fn validate(&self, purposes: KeyPurposeIdIter<'_, '_>) -> Result<(), webpki::Error> {
+        const SERVER_AUTH: KeyPurposeId = KeyPurposeId::new(&[0x2b, 6, 1, 5, 5, 7, 3, 1]);
+        const ANY: KeyPurposeId = KeyPurposeId::new(&[0x55, 0x1d, 0x25, 0]);
+        let purposes = purposes.collect::<Result<Vec<_>, _>>()?;
+        if purposes.is_empty() || purposes.contains(&SERVER_AUTH) || purposes.contains(&ANY) {
+            Ok(())
+        } else {
+            #[expect(
+                deprecated,
+                reason = "only webpki can build the variant with a context"
+            )]
+            Err(webpki::Error::RequiredEkuNotFound)
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! The system's roots, which apply where a route names no CA, and to the hosts that servers name.
+
+use std::{
+    env, fs,
+    hash::{DefaultHasher, Hash, Hasher},
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use rustls_native_certs::{ErrorKind, load_certs_from_paths};
+
+use super::{pem, roots::Roots, watched::File};
+use crate::problem::Problem;
+
+/// A folder of roots has hundreds of files, so it is looked at less often than a route's own.
+const POLL_INTERVAL: Duration = Duration::from_secs(3);
+
+/// Where the roots are kept.
+#[derive(Default)]
+pub struct Places {
+    /// `SSL_CERT_FILE`. It is the administrator's, and may have any form that a `caFile` may.
+    pub chosen: Option<PathBuf>,
+    /// The distribution's bundle.
+    pub bundle: Option<PathBuf>,
+    pub folders: Vec<PathBuf>,
+}
+
+impl Places {
+    pub fn from_environment() -> Self {
+        let variable = |name| env::var_os(name).filter(|value| !value.is_empty());
+        let mut places = Self {
+            chosen: variable("SSL_CERT_FILE").map(PathBuf::from),
+            ..Self::default()
+        };
+        if places.chosen.is_none() {
+            places.bundle = openssl_probe::probe().cert_file;
+            places.folders = openssl_probe::candidate_cert_dirs()
+                .map(Into::into)
+                .collect();
+        }
+        if let Some(list) = variable("SSL_CERT_DIR") {
+            let folders = env::split_paths(&list);
+            places.folders = folders.filter(|path| path != Path::new("")).collect();
+        }
+        places
+    }
+
+    /// Changes whenever one of the files does.
+    fn fingerprint(&self) -> u64 {
+        let entries = self.folders.iter().flat_map(fs::read_dir).flatten();
+        let mut files: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
+        files.extend(self.chosen.iter().chain(&self.bundle).cloned());
+        let mut hasher = DefaultHasher::new();
+        for file in files.iter().flat_map(fs::metadata) {
+            (file.ino(), file.len(), file.ctime(), file.ctime_nsec()).hash(&mut hasher);
+        }
+        hasher.finish()
+    }
+
+    fn load(&self) -> Loaded {
+        let mut loaded = Loaded::default();
+        if let Some(path) = &self.chosen {
+            loaded.add_chosen(path);
+        }
+        if let Some(path) = &self.bundle {
+            loaded.add_native(path, load_certs_from_paths(Some(path), None));
+        }
+        for path in &self.folders {
+            loaded.add_native(path, load_certs_from_paths(None, Some(path)));
+        }
+        loaded
+    }
+}
+
+#[derive(Default)]
+struct Loaded {
+    roots: Roots,
+    problems: Vec<Problem>,
+}
+
+impl Loaded {
+    fn add_chosen(&mut self, path: &Path) {
+        let file = match File::read(path) {
+            Ok(file) => file,
+            Err(error) => return self.problems.push(error.to_problem()),
+        };
+        for entry in pem::entries(&file.content) {
+            match entry {
+                Ok(der) => _ = self.roots.add(&der),
+                Err(error) => self.skip(path, error.into()),
+            }
+        }
+    }
+
+    fn add_native(&mut self, path: &Path, found: rustls_native_certs::CertificateResult) {
+        let mut damaged = found
+            .certs
+            .iter()
+            .filter(|der| !self.roots.add(der))
+            .count();
+        for error in found.errors {
+            match error.kind {
+                ErrorKind::Io { inner, path } => {
+                    self.skip(
+                        &path,
+                        Problem::caused_by(format!("cannot read it: {inner}")),
+                    );
+                }
+                _ => damaged += 1,
+            }
+        }
+        if damaged > 0 {
+            let cause = format!("{damaged} of its certificates cannot be parsed");
+            self.skip(path, Problem::new(cause, "mend or remove what is damaged"));
+        }
+    }
+
+    fn skip(&mut self, path: &Path, problem: Problem) {
+        let problem = problem.prefixed(format_args!("{}:", path.display()));
+        self.problems.push(problem.noting("skipped"));
+    }
+}
+
+pub struct SystemRoots {
+    places: Places,
+    fingerprint: u64,
+    polled_at: Instant,
+    pub roots: Arc<Roots>,
+    /// What could not be used.
+    pub problems: Vec<Problem>,
+}
+
+impl SystemRoots {
+    pub fn open(places: Places) -> Self {
+        let fingerprint = places.fingerprint();
+        let Loaded {
+            mut roots,
+            problems,
+        } = places.load();
+        // An image may have no roots, as a borrowed sandbox image has none. `SSL_CERT_FILE` is
+        // meant to replace all others, even while it is broken.
+        if places.chosen.is_none() && (places.bundle.is_none() || roots.is_empty()) {
+            roots = roots.and(&Roots::built_in());
+        }
+        Self {
+            places,
+            fingerprint,
+            polled_at: Instant::now(),
+            roots: Arc::new(roots),
+            problems,
+        }
+    }
+
+    /// If the files have changed, says whether the new content was taken.
+    pub fn refresh(&mut self) -> Option<bool> {
+        if self.polled_at.elapsed() < POLL_INTERVAL {
+            return None;
+        }
+        self.polled_at = Instant::now();
+        if self.places.fingerprint() == self.fingerprint {
+            return None;
+        }
+        let previous = self.roots.clone();
+        *self = Self::open(std::mem::take(&mut self.places));
+        if self.roots.is_empty() {
+            self.roots = previous;
+            let kept = |problem: Problem| problem.noting("keeping the last good one");
+            self.problems = self.problems.drain(..).map(kept).collect();
+            return Some(false);
+        }
+        tracing::info!("reloaded the system roots");
+        Some(true)
+    }
+}
