@@ -97,13 +97,12 @@ pub async fn through_towline(port: u16, ping_path: &str) -> Step {
 
 /// The status, with the server's own words for it. towline's name the cause of a failure.
 fn status_line(answer: &Response<Incoming>) -> String {
-    match answer.extensions().get::<ReasonPhrase>() {
-        Some(phrase) => {
-            let phrase = String::from_utf8_lossy(phrase.as_bytes());
-            format!("{} {phrase}", answer.status().as_u16())
-        }
-        None => answer.status().to_string(),
-    }
+    let status = answer.status();
+    let phrase = match answer.extensions().get::<ReasonPhrase>() {
+        Some(own) => String::from_utf8_lossy(own.as_bytes()),
+        None => status.canonical_reason().unwrap_or_default().into(),
+    };
+    format!("{:?} {} {phrase}", answer.version(), status.as_u16())
 }
 
 async fn ask(
