@@ -17,12 +17,20 @@ use tokio::{
     io::{AsyncRead, AsyncWrite, Interest, ReadBuf},
     net::TcpStream,
     sync::Notify,
+    time::timeout,
 };
 
+use super::half_close::HangUp;
 use crate::sys;
+
+/// How long a closing connection takes input and drops it: in all, and with none coming. A client
+/// may send the whole of a refused upload before it reads the answer.
+const LINGER: Duration = Duration::from_secs(30);
+const LINGER_IDLE: Duration = Duration::from_secs(1);
 
 pub struct Client {
     pub tcp: TcpStream,
+    pub hang_up: HangUp,
     requests: AtomicU32,
     /// Whether hyper still has bytes that the socket would not take.
     blocked: AtomicBool,
@@ -37,6 +45,7 @@ impl Client {
     pub fn new(tcp: TcpStream) -> Arc<Self> {
         Arc::new(Self {
             tcp,
+            hang_up: HangUp::default(),
             requests: AtomicU32::new(0),
             blocked: AtomicBool::new(false),
             finished: AtomicBool::new(false),
@@ -103,7 +112,7 @@ impl Client {
         // In a closure, the buffer is on the stack rather than part of every connection's future.
         let read = || self.tcp.try_read(&mut [0; 16 << 10]);
         let discard = async {
-            while self.tcp.readable().await.is_ok() {
+            while let Ok(Ok(())) = timeout(LINGER_IDLE, self.tcp.readable()).await {
                 match read() {
                     Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                     Ok(0) | Err(_) => break,
@@ -111,7 +120,7 @@ impl Client {
                 }
             }
         };
-        let _ = tokio::time::timeout(Duration::from_secs(1), discard).await;
+        let _ = timeout(LINGER, discard).await;
     }
 }
 

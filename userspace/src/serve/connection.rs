@@ -1,8 +1,7 @@
 //! One client connection, from its first byte to its close.
 
 use std::{
-    convert::Infallible,
-    io::{self, Read, Write},
+    io::{Read, Write},
     sync::Arc,
 };
 
@@ -15,6 +14,7 @@ use tokio_rustls::TlsAcceptor;
 use super::{
     client::{Client, Io},
     frontend::Frontend,
+    half_close::Probing,
     respond::Responder,
     workers::{BRIEF_IDLE, WorkerSlot},
 };
@@ -22,7 +22,7 @@ use crate::{
     forward::{Failure, Stage, request::Context},
     problem::Problem,
     route::Scheme,
-    upstream::MAX_HEAD,
+    upstream::{MAX_HEAD, tls_failure},
 };
 
 /// The first byte of a TLS handshake, with which no HTTP method starts.
@@ -92,11 +92,10 @@ async fn speak_tls(mut io: Io, responder: Responder) {
     };
     match TlsAcceptor::from(config).accept(io).await {
         Ok(tls) => speak_http(tls, responder).await,
-        Err(error) if error.kind() == io::ErrorKind::InvalidData => {
-            frontend.fail_handshake(&Problem::new(
-                format!("a client gave up its TLS handshake ({error})"),
-                "check that the runtime reads its certificates from the --node-trust-dir",
-            ));
+        Err(error) if let Some(what) = tls_failure::find(&error) => {
+            let problem = what.prefixed("a client gave up its TLS handshake: it");
+            let remedy = "check that the runtime reads its certificates from the --node-trust-dir";
+            frontend.fail_handshake(&problem.or_remedy(remedy));
         }
         Err(_) => {}
     }
@@ -104,14 +103,14 @@ async fn speak_tls(mut io: Io, responder: Responder) {
 
 async fn speak_http(io: impl AsyncRead + AsyncWrite + Unpin, responder: Responder) {
     let responder = &responder;
-    let service = service_fn(|request| {
-        // Boxed, so that a long download does not keep the room that its request needed.
-        Box::pin(async { Ok::<_, Infallible>(responder.respond(request).await) })
-    });
+    // Boxed, so that a long download does not keep the room that its request needed.
+    let service = service_fn(|request| Box::pin(responder.respond(request)));
+    let io = Probing::new(io, &responder.client.hang_up);
     // hyper's buffer limit also makes it write each large piece before it asks for the next.
     // Errors here are a client's hang-up or bad syntax, or a short body that is already logged.
     let _ = http1::Builder::new()
         .max_buf_size(MAX_HEAD)
+        .half_close(true)
         .writev(true)
         .auto_date_header(false)
         .header_read_timeout(None)

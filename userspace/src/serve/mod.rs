@@ -3,6 +3,7 @@
 mod client;
 mod connection;
 mod frontend;
+mod half_close;
 mod listener;
 mod respond;
 mod self_test;

@@ -1,6 +1,14 @@
 //! Between hyper and the forwarder: hands over a request, and sends the body that comes back.
 
-use std::{io, sync::Arc};
+use std::{
+    io,
+    pin::{Pin, pin},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    task::{Poll, ready},
+};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -32,10 +40,11 @@ pub struct Responder {
 }
 
 impl Responder {
-    pub async fn respond(&self, request: http::Request<Incoming>) -> Response {
+    /// Fails if the client hangs up.
+    pub async fn respond(&self, request: http::Request<Incoming>) -> io::Result<Response> {
         if self_test::is_self_test(&request) {
             let port = self.client.tcp.local_addr().map_or(0, |local| local.port());
-            return Response::new(Either::Left(self_test::answer(port).into()));
+            return Ok(Response::new(Either::Left(self_test::answer(port).into())));
         }
         self.frontend.count_request();
         let in_hand = self.client.begin_request();
@@ -47,12 +56,15 @@ impl Responder {
             path = parts.uri.path(),
         );
         let is_read = matches!(parts.method, Method::GET | Method::HEAD) && body.is_end_stream();
-        let upload = (!is_read).then(|| upload(body));
+        let unread_body = (!body.is_end_stream()).then(|| Arc::new(AtomicBool::new(true)));
+        let upload = (!is_read).then(|| upload(body, unread_body.clone()));
 
-        let answer = request::answer(&self.context, parts, upload);
-        let mut response = answer
-            .instrument(span.clone())
+        let answer = request::answer(&self.context, parts, upload).instrument(span.clone());
+        let Client { tcp, hang_up, .. } = &*self.client;
+        let mut response = hang_up
+            .before_head(tcp, pin!(answer))
             .await
+            .ok_or(io::ErrorKind::ConnectionAborted)?
             .map(|content| match content {
                 Content::Whole(bytes) => Either::Left(bytes.into()),
                 Content::Streaming(download) => {
@@ -65,19 +77,32 @@ impl Responder {
                     Either::Right(StreamBody::new(frames).boxed_unsync())
                 }
             });
-        if *self.frontend.is_closing.borrow() {
+        // What is left of a body stands in the way of the next request.
+        let is_cut_short = unread_body.is_some_and(|unread| unread.load(Relaxed));
+        if is_cut_short || *self.frontend.is_closing.borrow() {
             let close = HeaderValue::from_static("close");
             response.headers_mut().insert(header::CONNECTION, close);
         }
-        response
+        Ok(response)
     }
 }
 
-fn upload(body: Incoming) -> Upload {
+/// `unread` is cleared once all of the body has been read.
+fn upload(mut body: Incoming, unread: Option<Arc<AtomicBool>>) -> Upload {
+    let length = body.size_hint().exact();
+    let frames = stream::poll_fn(move |cx| {
+        let frame = ready!(Pin::new(&mut body).poll_frame(cx));
+        if let Some(unread) = &unread
+            && (frame.is_none() || body.is_end_stream())
+        {
+            unread.store(false, Relaxed);
+        }
+        Poll::Ready(frame)
+    });
     Upload {
-        length: body.size_hint().exact(),
-        pieces: body
-            .into_data_stream()
+        length,
+        pieces: frames
+            .map_ok(|frame| frame.into_data().unwrap_or_default())
             .map_err(|error| error.to_string())
             .boxed(),
     }
@@ -100,7 +125,11 @@ impl Pump {
         {
             client.wait_writable().await;
         }
-        match self.download.next().instrument(self.span.clone()).await {
+        let next = {
+            let next = pin!(self.download.next().instrument(self.span.clone()));
+            client.hang_up.within_body(&client.tcp, next).await
+        };
+        match next.ok_or(io::ErrorKind::ConnectionAborted)? {
             Ok(piece) => Ok(piece.map(|piece| (Frame::data(piece), self))),
             Err(problem) => {
                 // hyper drops what it has not written when a body fails; let it write first.

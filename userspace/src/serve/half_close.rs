@@ -1,0 +1,148 @@
+//! Tells a client that has only stopped sending from one that has gone.
+//!
+//! Both send a FIN. The first still wants its answer, and for the second the request should be
+//! cancelled. Only a write shows which it is, because a closed socket answers that with a reset.
+//! Every response starts with the same letter, so that letter is sent ahead.
+
+use std::{
+    io::{self, IoSlice},
+    pin::Pin,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use tokio::{
+    io::{AsyncRead, AsyncWrite, Interest, ReadBuf},
+    net::TcpStream,
+};
+
+const FIRST_LETTER: &[u8] = b"H";
+
+/// Within a body nothing can be sent ahead. A FIN that comes so late, and after which the body
+/// stands still for this long, is taken for a hang-up.
+const LATE_FIN_PATIENCE: Duration = Duration::from_secs(2);
+
+/// What is known of one connection's end.
+#[derive(Default)]
+pub struct HangUp {
+    wants_probe: AtomicBool,
+    was_probed: AtomicBool,
+}
+
+impl HangUp {
+    /// Waits for a response, unless the client goes first.
+    pub async fn before_head<T>(
+        &self,
+        tcp: &TcpStream,
+        work: impl Future<Output = T>,
+    ) -> Option<T> {
+        let gone = async {
+            fin(tcp).await;
+            self.wants_probe.store(true, Relaxed);
+            reset(tcp).await;
+        };
+        let outcome = unless(gone, work).await;
+        self.wants_probe.store(false, Relaxed);
+        outcome
+    }
+
+    /// Waits for a piece of a body, unless the client goes first.
+    pub async fn within_body<T>(
+        &self,
+        tcp: &TcpStream,
+        work: impl Future<Output = T>,
+    ) -> Option<T> {
+        let gone = async {
+            fin(tcp).await;
+            if self.was_probed.load(Relaxed) {
+                reset(tcp).await;
+            } else {
+                let _ = tokio::time::timeout(LATE_FIN_PATIENCE, reset(tcp)).await;
+            }
+        };
+        unless(gone, work).await
+    }
+}
+
+async fn unless<T>(gone: impl Future<Output = ()>, work: impl Future<Output = T>) -> Option<T> {
+    tokio::select! {
+        biased;
+        done = work => Some(done),
+        () = gone => None,
+    }
+}
+
+/// This interest is woken by the end of input, and not by data that waits to be read.
+async fn fin(tcp: &TcpStream) {
+    let _ = tcp.ready(Interest::PRIORITY).await;
+}
+
+async fn reset(tcp: &TcpStream) {
+    let _ = tcp.ready(Interest::ERROR).await;
+}
+
+/// The stream that hyper writes to. hyper flushes it whenever it has nothing else to write.
+pub struct Probing<'a, S> {
+    stream: S,
+    hang_up: &'a HangUp,
+    is_letter_ahead: bool,
+}
+
+impl<'a, S> Probing<'a, S> {
+    pub fn new(stream: S, hang_up: &'a HangUp) -> Self {
+        Self {
+            stream,
+            hang_up,
+            is_letter_ahead: false,
+        }
+    }
+}
+
+impl<S: AsyncRead + Unpin> AsyncRead for Probing<'_, S> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(cx, buf)
+    }
+}
+
+impl<S: AsyncWrite + Unpin> AsyncWrite for Probing<'_, S> {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(buf)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        if std::mem::take(&mut self.is_letter_ahead) {
+            return Poll::Ready(Ok(FIRST_LETTER.len()));
+        }
+        Pin::new(&mut self.stream).poll_write_vectored(cx, bufs)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.hang_up.wants_probe.load(Relaxed) && !self.is_letter_ahead {
+            ready!(Pin::new(&mut self.stream).poll_write(cx, FIRST_LETTER))?;
+            self.is_letter_ahead = true;
+            self.hang_up.was_probed.store(true, Relaxed);
+        }
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}
