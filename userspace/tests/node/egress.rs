@@ -8,12 +8,7 @@ const PROXY: &str = "10.99.0.4:3128";
 fn behind_proxy(rig: &Rig, extra: &str) -> Result<Process> {
     rig.far
         .sh("iptables -A INPUT -i eth0 -p tcp --dport 5000 -j REJECT --reject-with tcp-reset")?;
-    let config = scratch::file(
-        "proxy.conf",
-        format!("Port 3128\nListen 10.99.0.4\nBasicAuth ann hunter-2\n{extra}\n"),
-    )?;
-    rig.far
-        .run(|| Process::serve(&mut cmd!("tinyproxy", "-d", "-c", config), PROXY))
+    rig.far.run(|| proxies::http("10.99.0.4", extra))
 }
 
 fn run_with(flags: &str, variables: &[(&str, &str)]) -> Result<Towline> {
@@ -57,6 +52,43 @@ fn tls_is_tunnelled_unless_no_proxy_or_the_route_says_otherwise() -> Result<()> 
         outcome.with_context(|| format!("{flags} {variables:?}"))?;
     }
     Ok(())
+}
+
+#[test]
+fn blobs_go_both_ways_through_tls_inside_tls_and_through_socks() -> Result<()> {
+    let (rig, secure) = (Rig::new()?, Secure::new()?);
+    let pair = secure.ca.issue(FAR_NAMES)?;
+    let _servers = [
+        secure.start(&rig)?,
+        behind_proxy(&rig, "")?,
+        rig.far.run(|| proxies::https("10.99.0.4", &pair))?,
+        rig.far.run(|| proxies::socks("10.99.0.4"))?,
+    ];
+    for (scheme, port) in [("https", 3129), ("socks5h", 1080)] {
+        let url = format!("{scheme}://{}@10.99.0.4:{port}", proxies::LOGIN);
+        let _towline = run_with(&secure.flags(), &[("HTTPS_PROXY", &url)])?;
+        secure.pull("")?;
+        clients::push(&secure.image, &format!("{ROUTED}/{scheme}:1")).run()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_variable_that_no_route_uses_is_a_warning_until_a_redirect_needs_it() -> Result<()> {
+    let rig = Rig::new()?;
+    let script = rig.script(|_, _, conn| conn.reply("307 On\nlocation: https://10.99.0.3/", ""))?;
+    let towline = run_with(
+        &format!("--route 31999={}", script.url()),
+        &[
+            ("HTTPS_PROXY", "socks4://ann:hunter2@proxy"),
+            ("SSL_CERT_FILE", "/nonexistent"),
+        ],
+    )?;
+    towline.await_log(&[
+        "HTTPS_PROXY: of SOCKS, only version 5",
+        "/nonexistent: cannot read it",
+    ])?;
+    expect_failure(502, &["HTTPS_PROXY", "mend or unset it"])
 }
 
 #[test]
@@ -121,5 +153,6 @@ fn kubectls_proxy_settings_work_for_the_api_server() -> Result<()> {
         "{error}"
     );
     assert_eq!(proxy.seen()[0].line, "CONNECT 10.99.0.3:6443 HTTP/1.1");
+    assert!(proxy.seen()[0].header("user-agent").is_some());
     Ok(())
 }

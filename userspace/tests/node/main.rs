@@ -4,10 +4,12 @@
 
 mod chaos;
 mod command_line;
+mod differential;
 mod direct;
 mod doctor;
 mod egress;
 mod faults;
+mod half_close;
 mod health;
 mod ingress;
 mod kernel;
@@ -19,6 +21,7 @@ mod observability;
 mod parallel;
 mod protocol;
 mod pulls;
+mod pushes;
 mod storage;
 mod support;
 mod tokens;

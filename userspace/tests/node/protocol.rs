@@ -257,3 +257,17 @@ fn a_pull_only_realm_takes_a_post_for_tokens_alone() -> Result<()> {
         .expect(403)
         .map(drop)
 }
+
+#[test]
+fn the_registrys_reason_phrase_reaches_the_runtime() -> Result<()> {
+    let (rig, containerd) = (Rig::new()?, Containerd::start()?);
+    let held_back = "403 Held back by the scanner";
+    let _towline = run_for(
+        &rig.script(move |_, _, conn| conn.reply(held_back, ""))?,
+        "",
+    )?;
+    expect_text(
+        &containerd.pull(&format!("{ROUTED}/app:1")).fails()?,
+        &[held_back],
+    )
+}

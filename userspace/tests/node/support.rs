@@ -13,7 +13,7 @@ pub use xtask::{
         Containerd, FAR_NAMES, Net, Pair, Process, REGISTRY, ROUTED, Registry, Rig, Towline,
         clients,
         http::{Conn, Message, Script, ask},
-        scratch,
+        proxies, scratch,
     },
 };
 

@@ -137,3 +137,59 @@ fn an_unreachable_address_does_not_hide_a_bad_certificate() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_server_that_renegotiates_is_named() -> Result<()> {
+    let (rig, ca) = (Rig::new()?, Pair::authority("Corp CA")?);
+    let Pair { cert, key } = ca.issue(FAR_NAMES)?;
+    let mut server = cmd!("openssl", "s_server", "-cert", cert, "-key", key);
+    server.words("-www -tls1_2 -accept 5000");
+    let _server = rig.far.run(|| Process::serve(&mut server, REGISTRY))?;
+    let ca = ca.cert.display();
+    let _towline = run(&format!(
+        "--hold-timeout 1h --route 31999=https://{REGISTRY} --ca-file {ca}"
+    ))?;
+
+    expect_error(
+        &ask(ROUTED, "GET /reneg")?.expect(502)?,
+        &["asks to renegotiate"],
+    )
+}
+
+#[test]
+fn doubtful_trust_is_warned_of_and_the_distributions_bundle_is_reloaded() -> Result<()> {
+    let (rig, secure, old) = (Rig::new()?, Secure::new()?, Pair::authority("Old CA")?);
+    let _registry = secure.start(&rig)?;
+    let mixed = scratch::file("ca.crt", old.expired(&old)?.pem()? + &secure.ca.pem()?)?;
+    let upstream = format!("https://{REGISTRY}");
+    let routes = json!({ "routes": [
+        { "port": 31999, "upstream": upstream, "tls": { "caFile": null } },
+        { "port": 32000, "upstream": upstream, "tls": { "caFile": mixed } },
+    ] });
+    let config = scratch::file("config.yaml", routes.to_string())?;
+    let damaged = old.pem()?.replacen("MII", "AAA", 1);
+    let bundle = scratch::file("bundle", damaged.clone() + &old.pem()?)?;
+    let mount = format!(
+        "mount --bind {} /etc/ssl/certs/ca-certificates.crt",
+        bundle.display()
+    );
+    let mut command = xtask::rig::process::with_mounts(&mount, BINARY);
+    command
+        .env_remove("SSL_CERT_FILE")
+        .env_remove("SSL_CERT_DIR");
+    let towline = Towline::start(Towline::confine(
+        command.arg("run").arg("--config").arg(config),
+    )?)?;
+    towline.await_log(&[
+        "routes[0].tls: `caFile` is empty",
+        "\"Old CA\" expired on",
+        "ca-certificates.crt: 1 of its certificates cannot be parsed (skipped)",
+    ])?;
+    ask("127.0.0.1:32000", "GET /v2/")?.expect(200)?;
+    expect_failure(502, &["unknown issuer"])?;
+    fs::write(bundle, damaged + &secure.ca.pem()?)?;
+    eventually(10, "the new bundle", || {
+        ask(ROUTED, "GET /v2/")?.expect(200)
+    })
+    .map(drop)
+}

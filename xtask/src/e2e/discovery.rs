@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 use xtask::{
     check,
     cluster::{ControlPlane, Options},
@@ -22,10 +22,13 @@ use xtask::{
 };
 
 use super::{
+    api_proxies,
     images::Images,
     objects::{self, object},
     shown,
 };
+
+const NODE: &str = "here";
 
 struct Stage {
     control: ControlPlane,
@@ -33,6 +36,7 @@ struct Stage {
 }
 
 pub fn run(images: &Images) -> Result<()> {
+    xtask::tools::debian(xtask::rig::proxies::NEEDS)?;
     let stage = Stage {
         control: ControlPlane::start(&Options::default())?,
         account: scratch::folder("account")?,
@@ -52,6 +56,11 @@ impl Stage {
         );
         let mut command = with_mounts(&mount, &images.dist.binary);
         Towline::confine(command.words("run --redirect ebpf --discover late --hold-timeout 3s"))?;
+        let route = "routes: [{port: 32001, service: {namespace: late, name: outside}}]";
+        command
+            .arg("--config")
+            .arg(scratch::file("config.yaml", route)?)
+            .env("NODE_NAME", NODE);
         command.env("TOWLINE_CGROUP", &xtask::rig::Scratch::get()?.top);
         // Neither the API server nor a Service is reached through the proxy, which does not exist.
         command.envs([
@@ -64,6 +73,8 @@ impl Stage {
 
         self.permissions(&towline)
             .and_then(|()| self.endpoints(&towline))
+            .and_then(|()| self.kube_proxys_rules(&towline))
+            .and_then(|()| api_proxies::run(&self.control, images))
             .and_then(|()| self.outage(&towline))
             .with_context(|| towline.log())?;
         towline.stop()
@@ -105,11 +116,15 @@ impl Stage {
     }
 
     fn slice(&self, name: &str, endpoints: &[(&str, bool)]) -> Result<()> {
-        let family = if name == "six" { "IPv6" } else { "IPv4" };
         let endpoints: Vec<_> = endpoints
             .iter()
             .map(|(ip, ready)| json!({ "addresses": [ip], "conditions": { "ready": ready } }))
             .collect();
+        self.slice_of(name, &endpoints)
+    }
+
+    fn slice_of(&self, name: &str, endpoints: &[Value]) -> Result<()> {
+        let family = if name == "six" { "IPv6" } else { "IPv4" };
         let metadata = json!({ "labels": { "kubernetes.io/service-name": "registry" } });
         let slice = json!({ "metadata": metadata, "addressType": family, "ports": [{ "name": "", "port": 5000 }], "endpoints": endpoints });
         self.control.apply(&object(
@@ -185,6 +200,59 @@ impl Stage {
         self.node_port_comes_and_goes(2)?;
         shown("a NodePort comes and goes within 2 s");
         Ok(())
+    }
+
+    fn kube_proxys_rules(&self, towline: &Towline) -> Result<()> {
+        let leaving = json!({ "ready": false, "serving": true, "terminating": true });
+        self.slice_of(
+            "one",
+            &[json!({ "addresses": ["10.1.0.1"], "conditions": leaving })],
+        )?;
+        eventually(5, "the last resort", || answered_by(&["10.1.0.1"]))?;
+
+        let hinted = |ip: &str, node: &str, zone: &str| json!({ "addresses": [ip], "nodeName": node, "zone": zone, "hints": { "forZones": [{ "name": zone }] } });
+        let in_zones = [
+            hinted("10.1.0.1", "far", "b"),
+            hinted("10.1.0.2", NODE, "a"),
+            hinted("10.1.0.3", "beside", "a"),
+        ];
+        self.slice_of("one", &in_zones)?;
+        eventually(5, "this zone", || answered_by(&["10.1.0.2", "10.1.0.3"]))?;
+        shown("a terminating endpoint is the last resort, and hints keep requests in the zone");
+
+        let patch = |spec: Value| {
+            let mut kubectl = self
+                .control
+                .kubectl("-n late patch service registry --patch");
+            kubectl.arg(json!({ "spec": spec }).to_string()).run()
+        };
+        self.slice("one", &[("10.1.0.1", true)])?;
+        patch(json!({ "sessionAffinity": "ClientIP" }))?;
+        // The same watch delivers this after the patch.
+        self.node_port_comes_and_goes(2)?;
+        answered_by(&["10.1.0.1"])?;
+        self.slice(
+            "one",
+            &[("10.1.0.1", true), ("10.1.0.2", true), ("10.1.0.3", true)],
+        )?;
+        eventually(5, "all three", || check!(towline.metric("endpoints")? == 3))?;
+        answered_by(&["10.1.0.1"])?;
+        patch(json!({ "sessionAffinity": "None" }))?;
+        eventually(5, "turns", || {
+            answered_by(&["10.1.0.1", "10.1.0.2", "10.1.0.3"])
+        })?;
+        shown("under session affinity the node stays with its endpoint while others are added");
+
+        self.control
+            .kubectl("-n late create service externalname outside --external-name registry.example")
+            .run()?;
+        towline.await_log(&[
+            "late/outside is of the type ExternalName",
+            "upstream: https://registry.example",
+        ])?;
+        shown("an ExternalName Service is refused, with the remedy");
+        self.slice("one", &[("10.1.0.3", true)])?;
+        eventually(5, "one endpoint", || answered_by(&["10.1.0.3"]))
     }
 
     fn node_port_comes_and_goes(&self, seconds: u64) -> Result<()> {

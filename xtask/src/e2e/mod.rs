@@ -2,6 +2,7 @@
 
 mod airgap;
 mod always_pull;
+mod api_proxies;
 mod arm64;
 mod chart;
 mod dataplanes;

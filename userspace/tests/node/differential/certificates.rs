@@ -1,0 +1,361 @@
+//! Keys, chains, names and the settings of a TLS server.
+
+use std::cell::Cell;
+
+use super::table::{Site, Table, serve};
+use crate::support::*;
+
+const NAMES: &str = "-addext subjectAltName=IP:10.99.0.2,DNS:registry.test";
+const NO_CA: &str = "-addext basicConstraints=CA:FALSE";
+const TLS_1_2: &str = "ssl_protocols TLSv1.2;";
+const TLS_1_3: &str = "ssl_protocols TLSv1.3;";
+/// OpenSSL would refuse to serve what is weak.
+const ANYTHING: &str = "ssl_ciphers DEFAULT:@SECLEVEL=0;";
+
+struct Lab {
+    rig: Rig,
+    ca: Pair,
+    port: Cell<u16>,
+}
+
+fn leaf(issuer: &Pair, key: &str, options: &str) -> Result<Pair> {
+    issuer.sign(key, "/CN=leaf", &format!("{NO_CA} {NAMES} {options}"))
+}
+
+impl Lab {
+    fn new() -> Result<Self> {
+        Ok(Self {
+            rig: Rig::new()?,
+            ca: Pair::authority("Corp CA")?,
+            port: Cell::new(5000),
+        })
+    }
+
+    fn site_with(&self, host: &str, ca: &Pair, server: &Pair, directives: &str) -> Result<Site> {
+        let port = self.port.replace(self.port.get() + 1);
+        let address = format!("10.99.0.2:{port}");
+        Ok(Site {
+            server: Some(serve(&self.rig, &address, Some(server), directives)?),
+            ..Site::new(&format!("https://{host}:{port}"), ca)?
+        })
+    }
+
+    fn site(&self, ca: &Pair, server: &Pair) -> Result<Site> {
+        self.site_with("registry.test", ca, server, ANYTHING)
+    }
+
+    /// A registry whose certificate is from this CA, which is the one that is trusted.
+    fn under(&self, ca: &Pair) -> Result<Site> {
+        self.site(ca, &leaf(ca, "P-256", "")?)
+    }
+
+    /// A registry whose certificate is from an intermediate with these options.
+    fn chained(&self, root: &Pair, options: &str) -> Result<(Site, Pair)> {
+        let intermediate = root.sign("P-256", "/CN=Intermediate", options)?;
+        let server = leaf(&intermediate, "P-256", "")?;
+        Ok((
+            self.site(root, &server.followed_by(&intermediate)?)?,
+            server,
+        ))
+    }
+
+    /// The remedy of serving an ordinary certificate, with ordinary settings.
+    fn reissue(&self) -> impl FnOnce(&mut Site) -> Result<()> {
+        |site| self.under(&self.ca).map(|mended| *site = mended)
+    }
+}
+
+/// The remedy of adding the registry's own certificate to the CA file.
+fn trust_itself(server: &Pair) -> impl FnOnce(&mut Site) -> Result<()> {
+    |site| server.pem().map(|pem| site.trusted += &pem)
+}
+
+#[test]
+fn keys_and_signatures() -> Result<()> {
+    let (lab, mut table) = (Lab::new()?, Table::default());
+    for (ca_key, options) in [
+        ("P-521", "-sha256"),
+        ("P-521", "-sha384"),
+        ("P-521", "-sha512"),
+        ("P-384", "-sha512"),
+        ("P-256", "-sha512"),
+        ("ed25519", ""),
+        (
+            "rsa:2048",
+            "-sigopt rsa_padding_mode:pss -sigopt rsa_pss_saltlen:digest",
+        ),
+    ] {
+        let ca = Pair::request_for(ca_key, "/CN=CA", "")?;
+        let server = leaf(&ca, "P-256", options)?;
+        table.both_work(
+            &format!("a CA with {ca_key} {options}"),
+            lab.site(&ca, &server)?,
+        );
+        if options == "-sha512" {
+            let impostor = Pair::request_for(ca_key, "/CN=CA", "")?;
+            let site = lab.site(&impostor, &server)?;
+            table.both_fail(&format!("another CA with {ca_key}"), site, &["another key"]);
+        }
+    }
+    let p521 = leaf(&lab.ca, "P-521", "")?;
+    let wants_client = format!(
+        "ssl_verify_client on; ssl_client_certificate {};",
+        lab.ca.cert.display()
+    );
+    for version in [TLS_1_2, TLS_1_3] {
+        let directives = format!("{version} ssl_ecdh_curve secp521r1; {wants_client}");
+        let mut site = lab.site_with("registry.test", &lab.ca, &p521, &directives)?;
+        site.identity = Some(p521.clone());
+        table.both_work(&format!("P-521 for everything, {version}"), site);
+    }
+
+    let sha1 = leaf(&lab.ca, "P-256", "-sha1")?;
+    table.both_fail(
+        "SHA-1",
+        lab.site(&lab.ca, &sha1)?,
+        &["signed with SHA-1", "reissue"],
+    );
+    table.exception(
+        "a registry's RSA key under 2048 bits",
+        lab.site(&lab.ca, &leaf(&lab.ca, "rsa:1024", "")?)?,
+        &["RSA key has only 1024 bits", "reissue"],
+        lab.reissue(),
+    );
+    let weak = Pair::request_for("rsa:1024", "/CN=Weak", "")?;
+    let server = leaf(&weak, "P-256", "")?;
+    table.exception(
+        "a CA's RSA key under 2048 bits",
+        lab.site(&weak, &server)?,
+        &[
+            "\"Weak\", whose RSA key has only 1024 bits",
+            "own certificate to caFile",
+        ],
+        trust_itself(&server),
+    );
+    table.finish()
+}
+
+#[test]
+fn what_may_vouch_for_a_registry() -> Result<()> {
+    let (lab, mut table) = (Lab::new()?, Table::default());
+    let root = |options| Pair::request("/CN=Root", options);
+    table.both_work("an intermediate", lab.chained(&lab.ca, "")?.0);
+    table.both_work(
+        "only the intermediate is trusted",
+        lab.under(&lab.ca.sign("P-256", "/CN=Below", "")?)?,
+    );
+    let ancient = root("")?;
+    let server = leaf(&ancient, "P-256", "")?;
+    table.both_work(
+        "a root of version 1",
+        lab.site(&ancient.as_version_1(&lab.ca)?, &server)?,
+    );
+    for (options, says) in [
+        (NO_CA, "is no CA"),
+        ("-addext keyUsage=digitalSignature", "may not sign"),
+        ("-addext extendedKeyUsage=clientAuth", "extended key usage"),
+    ] {
+        table.both_fail(
+            &format!("a root with {options}"),
+            lab.under(&root(options)?)?,
+            &[says],
+        );
+        let says = if options == NO_CA { "no CA's" } else { says };
+        table.both_fail(
+            &format!("an intermediate with {options}"),
+            lab.chained(&lab.ca, options)?.0,
+            &[says],
+        );
+    }
+    let last = root("-addext basicConstraints=CA:TRUE,pathlen:0")?;
+    table.both_work("a path length that is kept", lab.under(&last)?);
+    table.both_fail(
+        "a path length that is exceeded",
+        lab.chained(&last, "")?.0,
+        &["path length"],
+    );
+
+    let expired = lab.ca.expired(&lab.ca)?;
+    let mut site = lab.under(&lab.ca)?;
+    site.trusted = expired.pem()?;
+    table.both_fail("an expired root", &site, &["\"Corp CA\", which expired on"]);
+    site.trusted += &lab.ca.pem()?;
+    table.both_work("an expired root beside its renewal", site);
+
+    for (purpose, works) in [
+        ("anyExtendedKeyUsage", true),
+        ("serverAuth", true),
+        ("clientAuth", false),
+    ] {
+        let server = leaf(
+            &lab.ca,
+            "P-256",
+            &format!("-addext extendedKeyUsage={purpose}"),
+        )?;
+        for trusted in [&lab.ca, &server] {
+            if works {
+                table.both_work(purpose, lab.site(trusted, &server)?);
+            } else {
+                table.both_fail(
+                    purpose,
+                    lab.site(trusted, &server)?,
+                    &["leaves out TLS servers"],
+                );
+            }
+        }
+    }
+    table.finish()
+}
+
+#[test]
+fn chains_that_webpki_cannot_take() -> Result<()> {
+    let (lab, mut table) = (Lab::new()?, Table::default());
+    let remedy = "own certificate to caFile";
+    let marked = lab.ca.sign("P-256", "/CN=leaf", NAMES)?;
+    table.exception(
+        "a registry's certificate with `CA:TRUE`, from a CA",
+        lab.site(&lab.ca, &marked)?,
+        &["CA:TRUE", remedy],
+        trust_itself(&marked),
+    );
+    // webpki stops at the mark, before it has looked at the signature.
+    let forged = Pair::authority("Corp CA")?.sign("P-256", "/CN=leaf", NAMES)?;
+    table.both_fail(
+        "the same from an impostor",
+        lab.site(&lab.ca, &forged)?,
+        &["CA:TRUE"],
+    );
+
+    let config = "[req]\ndistinguished_name=none\nx509_extensions=ca\n[none]\n[ca]\nbasicConstraints=CA:TRUE\n\
+                  nameConstraints=permitted;dirName:allowed\n[allowed]\nCN=leaf\n";
+    let options = format!(
+        "-config {}",
+        scratch::file("openssl.cnf", config)?.display()
+    );
+    let (site, server) = lab.chained(&lab.ca, &options)?;
+    table.exception(
+        "a CA with a directoryName constraint",
+        site,
+        &["directoryName", remedy],
+        trust_itself(&server),
+    );
+
+    let policies = "-addext certificatePolicies=critical,1.2.3.4";
+    let (site, server) = lab.chained(&lab.ca, policies)?;
+    table.exception(
+        "an intermediate with critical policies",
+        site,
+        &["critical extension", remedy],
+        trust_itself(&server),
+    );
+    table.exception(
+        "a registry's certificate with critical policies",
+        lab.site(&lab.ca, &leaf(&lab.ca, "P-256", policies)?)?,
+        &["critical extension", "reissue"],
+        lab.reissue(),
+    );
+
+    let constrained = |domain| {
+        lab.chained(
+            &lab.ca,
+            &format!("-addext nameConstraints=critical,permitted;DNS:{domain}"),
+        )
+    };
+    table.both_work("within a name constraint", constrained("test")?.0);
+    table.both_fail(
+        "outside a name constraint",
+        constrained("other.test")?.0,
+        &["name constraints"],
+    );
+    table.finish()
+}
+
+#[test]
+fn names() -> Result<()> {
+    let (lab, mut table) = (Lab::new()?, Table::default());
+    let named = |host, names| lab.site_with(host, &lab.ca, &lab.ca.issue(names)?, "");
+    for (host, names) in [
+        ("a.corp.test", "DNS:*.corp.test"),
+        ("registry.test", "DNS:REGISTRY.Test"),
+        (
+            "registry.test",
+            "DNS:-odd-.test,DNS:a..b,URI:spiffe://a/b,DNS:registry.test",
+        ),
+        ("10.99.0.2", "IP:10.99.0.2"),
+    ] {
+        table.both_work(names, named(host, names)?);
+    }
+    for (host, names, says) in [
+        (
+            "10.99.0.2",
+            "DNS:10.99.0.2",
+            "the IP address 10.99.0.2 as a DNS name",
+        ),
+        ("a.corp.test", "DNS:*.test", "not for the name a.corp.test"),
+        ("registry.test", "", "no subject alternative name"),
+    ] {
+        table.both_fail(says, named(host, names)?, &[says]);
+    }
+    table.exception(
+        "a wildcard for a whole top-level domain",
+        named("registry.test", "DNS:*.test")?,
+        &["*.test is too wide", "DNS:registry.test"],
+        lab.reissue(),
+    );
+    table.finish()
+}
+
+#[test]
+fn server_settings() -> Result<()> {
+    let (lab, mut table) = (Lab::new()?, Table::default());
+    let rsa = leaf(&lab.ca, "rsa:2048", "")?;
+    let set = |directives: &str| lab.site_with("registry.test", &lab.ca, &rsa, directives);
+    table.both_work("TLS 1.2", set(TLS_1_2)?);
+    table.both_work(
+        "one curve",
+        set(&format!("{TLS_1_3} ssl_ecdh_curve prime256v1;"))?,
+    );
+    table.exception(
+        "a server with only CBC ciphers",
+        set(&format!("{TLS_1_2} ssl_ciphers ECDHE-RSA-AES128-SHA;"))?,
+        &["only CBC", "AES-GCM"],
+        lab.reissue(),
+    );
+    table.exception(
+        "a server with only TLS 1.1 or older",
+        set(&format!("ssl_protocols TLSv1.1; {ANYTHING}"))?,
+        &["no TLS newer than 1.1", "enable TLS 1.2"],
+        lab.reissue(),
+    );
+    table.finish()
+}
+
+#[test]
+fn system_roots() -> Result<()> {
+    let (lab, mut table) = (Lab::new()?, Table::default());
+    let (good, other) = (lab.ca.pem()?, Pair::authority("Other")?.pem()?);
+    let from = |variable, content: &str| {
+        let folder = scratch::folder("roots")?;
+        std::fs::write(folder.join("ca.crt"), content)?;
+        let value = match variable {
+            "SSL_CERT_FILE" => format!("{}/ca.crt", folder.display()),
+            _ => format!("/nonexistent:{}", folder.display()),
+        };
+        anyhow::Ok(Site {
+            trusted: String::new(),
+            variables: vec![(variable, value)],
+            ..lab.under(&lab.ca)?
+        })
+    };
+    for variable in ["SSL_CERT_FILE", "SSL_CERT_DIR"] {
+        let damaged = other.replacen("MII", "M!", 1);
+        table.both_work(variable, from(variable, &format!("{damaged}{good}"))?);
+        table.both_fail(variable, from(variable, &other)?, &["unknown issuer"]);
+    }
+    let cut = &other[..other.match_indices('\n').nth(3).context("too short")?.0];
+    table.both_work(
+        "after one that is cut off",
+        from("SSL_CERT_FILE", &format!("{cut}\n{good}"))?,
+    );
+    table.finish()
+}
