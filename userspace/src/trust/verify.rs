@@ -146,3 +146,6 @@ impl ServerCertVerifier for Verifier {
         algorithms().supported_schemes()
     }
 }
+
+#[cfg(test)]
+mod tests;
