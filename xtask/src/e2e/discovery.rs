@@ -193,7 +193,8 @@ impl Stage {
             &ask(ROUTED, "GET /v2/")?.expect(503)?.text(),
             &["late/registry has no ready endpoints"],
         )?;
-        let held = std::thread::spawn(|| ask(ROUTED, "GET /v2/")?.expect(200));
+        // An immediate repeat of the same request would not be held.
+        let held = std::thread::spawn(|| ask(ROUTED, "GET /v2/_catalog")?.expect(200));
         self.slice("one", &[("10.1.0.3", true)])?;
         ensure!(held.join().is_ok_and(|answer| answer.is_ok()) && towline.admin("/readyz").is_ok());
         shown("without endpoints a request is held, and towline stays ready");
