@@ -20,7 +20,7 @@ use super::{
     headers::{self, DIGEST},
     history::{History, State, Terms},
     kind::without_query,
-    pins::{InUse, Tie},
+    pins::Tie,
     plan::Plan,
     retry::{self, Decision, Outcome},
     running::{Finished, Running, Step},
@@ -53,8 +53,10 @@ impl<T: Transport> Fetch<T> {
     ) -> Result<Answer<T::Body>, Failure> {
         let mut plans = self.route.plans.subscribe();
         let plan = plans.borrow_and_update().clone();
-        let is_firm = Tie::of(&self.method, start, &plan.registry).is_firm();
-        let terms = if is_firm { terms.pinned() } else { terms };
+        let terms = match Tie::of(&self.method, start, &plan.registry) {
+            Tie::Write(_) => terms.pinned(),
+            _ => terms,
+        };
         let server = start.server.clone();
         let mut run = Run {
             fetch: self,
@@ -67,7 +69,7 @@ impl<T: Transport> Fetch<T> {
             running: Running::new(),
             may_reuse: upload.is_none(),
             upload,
-            pin: None,
+
             answer: None,
             digest: None,
             next_try_is_retry: false,
@@ -114,7 +116,7 @@ struct Run<'a, T: Transport> {
     history: History,
     running: Running<T>,
     upload: Option<Upload>,
-    pin: Option<InUse>,
+
     /// The latest answer that was no redirect.
     answer: Option<Answer<T::Body>>,
     /// What a redirect said of the content. Storage does not know it.
@@ -207,7 +209,7 @@ impl<T: Transport> Run<'_, T> {
 
     fn take_snapshot(&mut self) -> Result<(), Failure> {
         let plan = self.plans.borrow_and_update().clone();
-        if !Arc::ptr_eq(&plan, &self.plan) && self.has_moved(&plan) {
+        if !Arc::ptr_eq(&plan, &self.plan) && plan.has_moved(&self.start.server, &self.plan) {
             debug!("the route has changed, so the request moves with it");
             self.history
                 .moved(self.start.server.clone(), Instant::now());
@@ -224,27 +226,20 @@ impl<T: Transport> Run<'_, T> {
         Ok(())
     }
 
-    /// Whether the new plan has another first server than the present one, or trusts another.
-    fn has_moved(&self, plan: &Plan) -> bool {
-        let server = &self.start.server;
-        let is_same = match (self.plan.peer(server), plan.peer(server)) {
-            (Some(old), Some(new)) => old.has_same_terms(&new),
-            _ => false,
-        };
-        !is_same || plan.policy.proxy != self.plan.policy.proxy
-    }
-
     fn return_to_start(&mut self) {
         self.target = self.start.clone();
         self.digest = None;
     }
 
     fn take_addresses(&mut self, mut addresses: Vec<Address>) {
+        let pins = &self.fetch.route.pins;
+        if self.history.insists_on_pin(Instant::now()) {
+            pins.insist(&mut addresses, self.tie());
+        }
         let known = &self.history.addresses;
         if addresses.len() == known.len() && addresses.iter().all(|one| known.contains(one)) {
             return;
         }
-        let pins = &self.fetch.route.pins;
         pins.sort(&mut addresses, &self.target.server, self.tie(), &self.peer);
         self.history.found(addresses);
     }
@@ -293,8 +288,6 @@ impl<T: Transport> Run<'_, T> {
             self.peer.health.failed(slower);
         }
         self.cancel_unwanted();
-        let pins = &self.fetch.route.pins;
-        self.pin = pins.sending(self.tie(), address, &self.history.addresses);
     }
 
     /// Once an upload has begun nothing cancels or repeats it, whatever becomes of the route.
@@ -306,6 +299,7 @@ impl<T: Transport> Run<'_, T> {
     ) -> Result<Answer<T::Body>, Failure> {
         debug!("uploading to {} at {address}", self.target.server);
         self.win_race(address, false);
+        let _in_use = self.fetch.route.pins.pin(self.tie(), address);
         let headers = headers::for_server(&self.fetch.headers, &self.target.server);
         let request = self.fetch.request(&self.target, &headers);
         let sending = self
@@ -399,6 +393,7 @@ impl<T: Transport> Run<'_, T> {
             self.peer.health.failed(address);
         } else {
             self.peer.health.served(address);
+            self.fetch.route.pins.pin(self.tie(), address);
         }
     }
 

@@ -65,7 +65,7 @@ impl Forwarder {
             };
             self.pins.sort(addresses, &Server::Registry, tie, registry);
             if let Some(&first) = addresses.first() {
-                self.pins.sending(tie, first, addresses);
+                self.pins.pin(tie, first);
             }
             addresses.truncate(1);
         } else if !near.is_empty() {

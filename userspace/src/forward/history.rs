@@ -15,7 +15,7 @@ use crate::{
 
 /// How long one address may take to connect before the next starts beside it (RFC 8305).
 const STAGGER: Duration = Duration::from_millis(250);
-/// The same for a request that should leave its endpoint only if that is gone.
+/// The same for a write, which should leave its replica only if that is gone.
 const PINNED_STAGGER: Duration = Duration::from_secs(3);
 
 /// Pauses double, and jitter lengthens each by up to as much again. Connecting costs a server that
@@ -214,6 +214,12 @@ impl History {
     pub fn is_running(&self, address: Address) -> bool {
         let mut tries = self.tries();
         tries.any(|(other, state)| other == address && state.running_until().is_some())
+    }
+
+    /// Whether a pinned endpoint is still waited for. The other half of the hold is for the others,
+    /// as one that is dead may stay listed.
+    pub fn insists_on_pin(&self, now: Instant) -> bool {
+        self.terms.repeats && now + self.terms.hold / 2 < self.hold_until
     }
 
     pub fn has_setbacks(&self) -> bool {

@@ -25,8 +25,9 @@ use crate::{
     upstream::{Address, Order, Peer},
 };
 
-/// How long a repository's pin outlasts its last write.
-const AFTER_WRITES: Duration = Duration::from_secs(600);
+/// How long a repository's pin outlasts its last write, and a check that no write has followed.
+const AFTER_WRITE: Duration = Duration::from_secs(600);
+const AFTER_CHECK: Duration = Duration::from_secs(60);
 
 /// Clients choose the repositories. Past this many, a further one goes by its hash alone.
 const MAX_PINS: usize = 1024;
@@ -37,10 +38,7 @@ static NODE: LazyLock<String> = LazyLock::new(sys::node_name);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tie<'a> {
     /// Part of a push to this repository.
-    Write {
-        repository: &'a str,
-        starts_upload: bool,
-    },
+    Write(&'a str),
     /// A client asks for a blob before it pushes it, and so before there is a pin.
     BlobCheck(&'a str),
     /// This also starts each pull, so it is tied only while a push is under way.
@@ -69,23 +67,25 @@ impl<'a> Tie<'a> {
             (Kind::Blob, &Method::HEAD) => Self::BlobCheck(repository),
             (Kind::Manifest, &Method::HEAD) => Self::ManifestCheck(repository),
             (Kind::Blob | Kind::Manifest, &Method::GET) => Self::None,
-            (Kind::Upload | Kind::Blob | Kind::Manifest, _) => Self::Write {
-                repository,
-                starts_upload: method == Method::POST,
-            },
+            (Kind::Upload | Kind::Blob | Kind::Manifest, _) => Self::Write(repository),
             _ => Self::None,
         }
     }
 
-    /// Whether it should leave its endpoint only if that is gone, rather than if it is slow.
-    pub fn is_firm(self) -> bool {
-        !matches!(self, Self::ManifestCheck(_) | Self::None)
+    /// For how long its pin outlasts it. `None` if it makes no pin, and does not wait for one.
+    fn lasts(self) -> Option<Duration> {
+        match self {
+            Self::Write(_) => Some(AFTER_WRITE),
+            Self::BlobCheck(_) => Some(AFTER_CHECK),
+            Self::Affinity { lasts, .. } => Some(lasts),
+            Self::ManifestCheck(_) | Self::None => None,
+        }
     }
 
     /// What is hashed to choose the endpoint.
     fn key(self) -> Option<&'a str> {
         match self {
-            Self::Write { repository, .. }
+            Self::Write(repository)
             | Self::BlobCheck(repository)
             | Self::ManifestCheck(repository) => Some(repository),
             Self::Affinity { .. } => Some(NODE.as_str()),
@@ -107,35 +107,47 @@ pub struct Pins(Mutex<HashMap<String, Arc<Mutex<Pin>>>>);
 
 struct Pin {
     endpoint: SocketAddr,
-    lasts: Duration,
-    last_used: Instant,
+    until: Instant,
 }
 
 /// Keeps a pin from running out, however long an upload takes.
-pub struct InUse(Arc<Mutex<Pin>>);
+pub struct InUse {
+    pin: Arc<Mutex<Pin>>,
+    lasts: Duration,
+}
 
 impl Drop for InUse {
     fn drop(&mut self) {
-        self.0.lock().last_used = Instant::now();
+        let mut pin = self.pin.lock();
+        pin.until = pin.until.max(Instant::now() + self.lasts);
     }
 }
 
 fn holds(pin: &Arc<Mutex<Pin>>) -> bool {
     let is_in_use = Arc::strong_count(pin) > 1;
-    let pin = pin.lock();
-    is_in_use || pin.last_used.elapsed() < pin.lasts
+    is_in_use || Instant::now() < pin.lock().until
 }
 
 impl Pins {
+    /// Leaves only the ways to the pinned endpoint, if the request has one and that has not left.
+    /// Another would not know the upload, or would vouch for a blob that the pinned one lacks.
+    pub fn insist(&self, addresses: &mut Vec<Address>, tie: Tie) {
+        if tie.lasts().is_some()
+            && let Some(pinned) = self.endpoint(tie)
+            && addresses.iter().any(|one| one.endpoint == Some(pinned))
+        {
+            addresses.retain(|one| one.endpoint == Some(pinned));
+        }
+    }
+
     /// Puts the best of the server's addresses first.
     pub fn sort(&self, addresses: &mut Vec<Address>, server: &Server, tie: Tie, peer: &Peer) {
         if addresses.len() < 2 {
             return;
         }
         let near = &peer.backend.near;
-        let pinned = self.endpoint(tie);
         let order = match (tie.key(), server) {
-            (Some(key), _) if tie.is_firm() || pinned.is_some() => Order::PinnedBy(key),
+            (Some(key), _) if tie.lasts().is_some() => Order::PinnedBy(key),
             (_, Server::Registry | Server::Realm) => Order::InTurn { near },
             _ => Order::AsListed,
         };
@@ -143,8 +155,13 @@ impl Pins {
         if matches!(tie, Tie::Affinity { .. }) {
             addresses.sort_by_key(|address| !address.is_among(near));
         }
-        if pinned.is_some() {
-            addresses.sort_by_key(|address| address.endpoint != pinned);
+        if let Some(pinned) = self.endpoint(tie) {
+            addresses.sort_by_key(|address| address.endpoint != Some(pinned));
+        }
+        // A write may continue an upload that a predecessor began, so it keeps to the hash.
+        if tie.key().is_some() && !matches!(tie, Tie::Write(_)) {
+            let is_failing = |endpoint| peer.health.is_failing(endpoint);
+            addresses.sort_by_cached_key(|address| address.endpoint.is_some_and(is_failing));
         }
     }
 
@@ -157,42 +174,21 @@ impl Pins {
         Some(pin.lock().endpoint)
     }
 
-    /// Notes that a request is sent to `address`, one of `addresses`.
-    ///
-    /// An endpoint that misses one request keeps its pin, since it has the uploads that are under
-    /// way. It loses it by leaving, or to a new upload.
-    pub fn sending(&self, tie: Tie, address: Address, addresses: &[Address]) -> Option<InUse> {
-        let (lasts, may_move) = match tie {
-            Tie::Write { starts_upload, .. } => (AFTER_WRITES, starts_upload),
-            Tie::Affinity { lasts, .. } => (lasts, false),
-            _ => return None,
-        };
-        let (id, endpoint) = (tie.id()?, address.endpoint?);
+    /// Notes that `address` has served a request, or has been sent an upload.
+    pub fn pin(&self, tie: Tie, address: Address) -> Option<InUse> {
+        let (lasts, id, endpoint) = (tie.lasts()?, tie.id()?, address.endpoint?);
         let mut pins = self.0.lock();
-        if !pins.get(&id).is_some_and(holds) {
+        if !pins.contains_key(&id) {
             pins.retain(|_, pin| holds(pin));
             if pins.len() == MAX_PINS {
                 return None;
             }
         }
-        let last_used = Instant::now();
-        let new = || {
-            Arc::new(Mutex::new(Pin {
-                endpoint,
-                lasts,
-                last_used,
-            }))
-        };
-        let shared = pins.entry(id).or_insert_with(new);
-        let mut pin = shared.lock();
-        let has_left = !addresses
-            .iter()
-            .any(|one| one.endpoint == Some(pin.endpoint));
-        if may_move || has_left {
-            pin.endpoint = endpoint;
-        }
-        pin.lasts = lasts;
-        Some(InUse(shared.clone()))
+        let until = Instant::now();
+        let new = || Arc::new(Mutex::new(Pin { endpoint, until }));
+        let pin = pins.entry(id).or_insert_with(new).clone();
+        pin.lock().endpoint = endpoint;
+        Some(InUse { pin, lasts })
     }
 }
 
@@ -237,10 +233,7 @@ mod tests {
             self.pins
                 .sort(&mut addresses, &target.server, tie, &self.peer);
             let host = hosts.iter().find(|&&host| at(host) == addresses[rank]);
-            (
-                *host.unwrap(),
-                self.pins.sending(tie, addresses[rank], &addresses),
-            )
+            (*host.unwrap(), self.pins.pin(tie, addresses[rank]))
         }
 
         fn send(&self, request: &str, hosts: &[u8]) -> u8 {
@@ -252,10 +245,15 @@ mod tests {
     async fn a_push_stays_until_its_writes_have_stopped_for_ten_minutes() {
         let route = Route::new(None, &[]);
         assert_eq!(route.send("HEAD /v2/team/app/blobs/sha256:0", &[2, 3]), 3);
+        assert_eq!(
+            route.send("HEAD /v2/team/app/blobs/sha256:1", &[1, 2, 3]),
+            3
+        );
+        advance(AFTER_CHECK).await;
         assert_eq!([(); 2].map(|()| route.send(CHECK, &[2, 3])), [2, 3]);
         let (host, upload) = route.begin(UPLOAD, &[2, 3], 0);
         assert_eq!(host, 3);
-        advance(2 * AFTER_WRITES).await;
+        advance(2 * AFTER_WRITE).await;
         assert_eq!(route.send(CHECK, &[1, 2, 3]), 3);
         drop(upload);
         for request in [
@@ -264,23 +262,21 @@ mod tests {
             "PUT /v2/team/app/manifests/1",
             "DELETE /v2/team/app/blobs/b",
         ] {
-            advance(AFTER_WRITES / 10 * 9).await;
+            advance(AFTER_WRITE / 10 * 9).await;
             assert_eq!(route.send(CHECK, &[1, 2, 3]), 3);
             assert_eq!(route.send(request, &[1, 2, 3]), 3, "{request}");
         }
         let read = || route.send("GET /v2/team/app/blobs/sha256:0", &[1, 2, 3]);
         assert_ne!(read(), read());
         assert_eq!(route.send("POST /v2/other/blobs/uploads/", &[2]), 2);
-        advance(AFTER_WRITES).await;
+        advance(AFTER_WRITE).await;
         assert_eq!(route.send(UPLOAD, &[1, 2, 3]), 1);
     }
 
     #[test]
-    fn a_pin_moves_when_its_endpoint_leaves_or_misses_a_new_upload() {
+    fn a_pin_moves_when_its_endpoint_leaves_or_is_given_up() {
         let route = Route::new(None, &[]);
         assert_eq!(route.send(UPLOAD, &[1, 3, 4]), 1);
-        assert_eq!(route.begin(CHUNK, &[1, 3, 4], 1).0, 4);
-        assert_eq!(route.send(CHUNK, &[1, 3, 4]), 1);
         assert_eq!(route.begin(UPLOAD, &[1, 3, 4], 1).0, 4);
         assert_eq!(route.send(CHUNK, &[1, 3, 4]), 4);
         assert_eq!(route.send(CHUNK, &[2, 3]), 3);
@@ -297,6 +293,15 @@ mod tests {
         }
         advance(Duration::from_secs(60)).await;
         assert_eq!(route.send("GET /v2/", &[1, 2, 3, 4]), 1);
+    }
+
+    #[test]
+    fn without_a_pin_a_check_avoids_a_failing_endpoint_and_a_write_does_not() {
+        for (request, expected) in [("HEAD /v2/team/app/blobs/b", 4), (CHUNK, 1)] {
+            let route = Route::new(None, &[]);
+            route.peer.health.failed(at(1));
+            assert_eq!(route.send(request, &[1, 3, 4]), expected);
+        }
     }
 
     #[test]

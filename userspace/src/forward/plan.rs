@@ -54,6 +54,15 @@ impl Plan {
         }
     }
 
+    /// Whether `server` is another than in the `old` plan, or is reached or trusted in another way.
+    pub(super) fn has_moved(&self, server: &Server, old: &Self) -> bool {
+        let is_same = match (old.peer(server), self.peer(server)) {
+            (Some(old), Some(new)) => old.has_same_terms(&new),
+            _ => false,
+        };
+        !is_same || self.policy.proxy != old.policy.proxy
+    }
+
     /// `None` for the route's `realm`, if it has none.
     pub(super) fn peer(&self, server: &Server) -> Option<Arc<Peer>> {
         match server {

@@ -347,3 +347,29 @@ async fn a_form_is_repeated_and_redirected_as_go_does() {
         .collect();
     assert_eq!(sent, ["POST 3", "POST 3", "POST 3", "GET 0"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_push_waits_for_its_replica_for_half_the_hold_and_then_moves() {
+    for (back_at, expected) in [(9_000, 1), (NEVER, 2)] {
+        let world = Simulation::replying(move |seen| match seen.host {
+            1 if seen.number > 0 && seen.at < back_at => Reply::new(503, ""),
+            _ => ok(),
+        });
+        let mut fetch = world.fetch(&route(&[1]), "");
+        fetch.method = Method::PATCH;
+        run(&fetch, Some(upload())).await;
+        fetch.route.set_plan(plan(&route(&[1, 2])));
+        fetch.method = Method::HEAD;
+        if back_at == NEVER {
+            assert_eq!(run(&fetch, None).await.0, 200);
+            assert!((10_000..11_000).contains(&world.now()), "{}", world.now());
+        } else {
+            sleep(ms(8_000)).await;
+            assert_eq!(run(&fetch, None).await.0, 200);
+            assert!(world.seen().iter().all(|seen| seen.host == 1));
+        }
+        fetch.method = Method::PATCH;
+        run(&fetch, Some(upload())).await;
+        assert_eq!(world.seen().last().unwrap().host, expected);
+    }
+}
