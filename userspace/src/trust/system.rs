@@ -67,6 +67,10 @@ impl Places {
         if let Some(path) = &self.bundle {
             loaded.add_native(path, load_certs_from_paths(Some(path), None));
         }
+        if self.chosen.is_none() && self.bundle.is_none() {
+            // An image may have no bundle, as a borrowed sandbox image has none.
+            loaded.roots = Roots::built_in();
+        }
         for path in &self.folders {
             loaded.add_native(path, load_certs_from_paths(None, Some(path)));
         }
@@ -139,10 +143,9 @@ impl SystemRoots {
             mut roots,
             problems,
         } = places.load();
-        // An image may have no roots, as a borrowed sandbox image has none. `SSL_CERT_FILE` is
-        // meant to replace all others, even while it is broken.
-        if places.chosen.is_none() && (places.bundle.is_none() || roots.is_empty()) {
-            roots = roots.and(&Roots::built_in());
+        // `SSL_CERT_FILE` is meant to replace all others, even while it is broken.
+        if roots.is_empty() && places.chosen.is_none() {
+            roots = Roots::built_in();
         }
         Self {
             places,
@@ -159,18 +162,42 @@ impl SystemRoots {
             return None;
         }
         self.polled_at = Instant::now();
-        if self.places.fingerprint() == self.fingerprint {
+        let fingerprint = self.places.fingerprint();
+        if std::mem::replace(&mut self.fingerprint, fingerprint) == fingerprint {
             return None;
         }
-        let previous = self.roots.clone();
-        *self = Self::open(std::mem::take(&mut self.places));
-        if self.roots.is_empty() {
-            self.roots = previous;
-            let kept = |problem: Problem| problem.noting("keeping the last good one");
-            self.problems = self.problems.drain(..).map(kept).collect();
+        let Loaded { roots, problems } = self.places.load();
+        self.problems = problems;
+        if roots.is_empty() {
+            let problem = Problem::new("the system roots hold no certificate", "restore them");
+            self.problems
+                .push(problem.noting("keeping the last good one"));
             return Some(false);
         }
+        self.roots = Arc::new(roots);
         tracing::info!("reloaded the system roots");
         Some(true)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bundle_that_is_emptied_keeps_its_roots_and_gains_none() {
+        let own = rcgen::generate_simple_self_signed(["a".into()])
+            .unwrap()
+            .cert;
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, own.pem()).unwrap();
+        let mut system = SystemRoots::open(Places {
+            bundle: Some(file.path().into()),
+            ..Places::default()
+        });
+        fs::write(&file, "").unwrap();
+        system.polled_at -= POLL_INTERVAL;
+        assert_eq!(system.refresh(), Some(false));
+        assert!(system.roots.contains(own.der()) && system.problems.len() == 1);
     }
 }
