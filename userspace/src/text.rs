@@ -22,7 +22,7 @@ pub fn read_limited(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
 }
 
 /// The remedy for a file that [`decode`] leaves full of NULs.
-pub const SAVE_AGAIN: &str = "save it again as UTF-8, as with `iconv -f UTF-16LE -t UTF-8`";
+pub const SAVE_AGAIN: &str = "save it again as UTF-8, in an editor or with iconv";
 
 /// Decodes UTF-8, or UTF-16 after a byte order mark, as PowerShell and Notepad write it. Anything
 /// else becomes U+FFFD, which is harmless in a comment.

@@ -46,7 +46,7 @@ fn what_cannot_be_seen_is_named_with_its_place() {
     for (yaml, expected) in [
         (
             unmarked,
-            "line 1: it has NUL bytes, as UTF-16 without a byte order mark does; save it again",
+            "line 1: it has NUL bytes, as UTF-32 or UTF-16 without a byte order mark does; save it again",
         ),
         (
             with("    up", "  \u{a0} up"),

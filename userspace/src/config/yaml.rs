@@ -14,7 +14,7 @@ pub fn parse_yaml<T: DeserializeOwned>(path: &Path, file: &[u8]) -> Result<Vec<T
         return Err(ConfigError::new(
             format!("{} line {}", path.display(), index + 1),
             format!(
-                "it has NUL bytes, as UTF-16 without a byte order mark does; {}",
+                "it has NUL bytes, as UTF-32 or UTF-16 without a byte order mark does; {}",
                 text::SAVE_AGAIN
             ),
         ));

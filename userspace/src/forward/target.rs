@@ -8,7 +8,7 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 use super::kind::without_query;
 use crate::{
     problem::Problem,
-    route::{Backend, Host, Origin, Scheme, Url, guard},
+    route::{Backend, Host, Origin, Scheme, Url, UrlError, guard},
 };
 
 /// What cannot stand in a request line, beside bytes that are not ASCII.
@@ -151,9 +151,13 @@ impl Target {
     fn absolute(&self, location: &str, names: Names, allow_http: bool) -> Result<Self, Problem> {
         let from = &self.server;
         let scheme = names.scheme_of(from);
-        let url = Url::parse_from(scheme, location).map_err(|_| {
+        let url = Url::parse_from(scheme, location).map_err(|error| {
+            let what = match error {
+                UrlError::Host => "no HTTP URL with a host in plain ASCII",
+                _ => "no HTTP URL without credentials",
+            };
             Problem::new(
-                format!("{from} redirected to something that is no HTTP URL without credentials"),
+                format!("{from} redirected to something that is {what}"),
                 "see its configuration, or set `followRedirects: false` to leave it to the client",
             )
         })?;
@@ -178,30 +182,36 @@ impl Target {
         })
     }
 
-    fn join(&self, mut relative: &str) -> String {
-        let path = without_query(&self.path);
+    fn join(&self, relative: &str) -> String {
+        let base = without_query(&self.path);
+        let (path, query) = relative.split_at(without_query(relative).len());
         if relative.is_empty() {
-            return self.path.clone();
+            self.path.clone()
+        } else if path.is_empty() {
+            format!("{base}{query}")
+        } else if path.starts_with('/') {
+            without_dots(path) + query
+        } else {
+            let folder = base.rsplit_once('/').map_or("", |(folder, _)| folder);
+            without_dots(&format!("{folder}/{path}")) + query
         }
-        if relative.starts_with('/') {
-            return relative.to_owned();
-        }
-        if relative.starts_with('?') {
-            return format!("{path}{relative}");
-        }
-        let mut folder = parent(path);
-        while let Some((dots @ ("." | ".."), rest)) = relative.split_once('/') {
-            if dots == ".." {
-                folder = parent(folder);
-            }
-            relative = rest;
-        }
-        format!("{folder}/{relative}")
     }
 }
 
-fn parent(path: &str) -> &str {
-    path.rsplit_once('/').map_or("", |(parent, _)| parent)
+/// Resolves `.` and `..` in a path that starts with a slash (RFC 3986, section 5.2.4).
+fn without_dots(path: &str) -> String {
+    let mut kept = Vec::new();
+    for segment in path.split('/').skip(1) {
+        match segment {
+            "." => {}
+            ".." => _ = kept.pop(),
+            name => kept.push(name),
+        }
+    }
+    if path.ends_with("/.") || path.ends_with("/..") {
+        kept.push("");
+    }
+    format!("/{}", kept.join("/"))
 }
 
 /// A URL without its fragment, and with spaces and the like encoded, as Go sends it.
@@ -247,6 +257,8 @@ mod tests {
             ("e", "/v2/a/blobs/e"),
             ("./../../e?f", "/v2/e?f"),
             ("../../../../../e", "/e"),
+            ("e/../f//g/..?h=../", "/v2/a/blobs/f//?h=../"),
+            ("/e/./../f", "/f"),
             ("?g", "/v2/a/blobs/d?g"),
             ("#h", "/v2/a/blobs/d?ns=x/y"),
         ] {

@@ -6,7 +6,7 @@ mod proxy;
 
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
-pub use origin::{Host, Origin, Scheme, Url};
+pub use origin::{Host, Origin, Scheme, Url, UrlError};
 pub use proxy::{Login, Proxy, ProxyChoice, ProxyProtocol};
 use serde::{Deserialize, Serialize};
 

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use x509_parser::{
     error::X509Error,
-    prelude::{FromDer, GeneralName, X509Certificate, X509Name, X509Version},
+    prelude::{FromDer, GeneralName, ParsedExtension, X509Certificate, X509Name, X509Version},
     public_key::PublicKey,
 };
 
@@ -21,6 +21,7 @@ pub struct Certificate {
     pub names: Vec<String>,
     pub not_before: i64,
     pub not_after: i64,
+    /// Whether it names itself as its issuer: by name, and by key if it names one.
     pub self_issued: bool,
     /// Those among its names that are IP addresses written as DNS names, and so match nothing.
     pub misfiled_addresses: Vec<String>,
@@ -61,7 +62,7 @@ impl Certificate {
             names: names.filter_map(host_name).collect(),
             not_before: x509.validity().not_before.timestamp(),
             not_after: x509.validity().not_after.timestamp(),
-            self_issued: x509.subject() == x509.issuer(),
+            self_issued: x509.subject() == x509.issuer() && !names_another_key(&x509),
         })
     }
 
@@ -84,6 +85,19 @@ pub fn fails_own_signature(der: &[u8]) -> bool {
     X509Certificate::from_der(der).is_ok_and(|(_, x509)| {
         x509.verify_signature(None) == Err(X509Error::SignatureVerificationError)
     })
+}
+
+/// A CA may issue a certificate with its own name.
+fn names_another_key(x509: &X509Certificate<'_>) -> bool {
+    let (mut own, mut issuers) = (None, None);
+    for extension in x509.extensions() {
+        match extension.parsed_extension() {
+            ParsedExtension::SubjectKeyIdentifier(id) => own = Some(id),
+            ParsedExtension::AuthorityKeyIdentifier(id) => issuers = id.key_identifier.as_ref(),
+            _ => {}
+        }
+    }
+    issuers.is_some() && issuers != own
 }
 
 fn rsa_bits(x509: &X509Certificate<'_>) -> Option<usize> {

@@ -43,6 +43,8 @@ pub struct Clients {
     pub registry: Arc<ClientConfig>,
     /// For the hosts that it names: the route's CA and the system roots, and no certificate.
     pub foreign: Arc<ClientConfig>,
+    /// For an `https://` proxy: as in containerd, the same roots and the client certificate.
+    pub proxy: Arc<ClientConfig>,
     pub ca_expiry: Option<i64>,
     pub identity: Option<Certificate>,
 }
@@ -244,7 +246,8 @@ fn clients(
     Arc::new(Clients {
         generation: GENERATIONS.fetch_add(1, Ordering::Relaxed),
         registry: client_config(verifier(own, false), identity),
-        foreign: client_config(verifier(both, true), None),
+        foreign: client_config(verifier(both.clone(), true), None),
+        proxy: client_config(verifier(both, true), identity),
         ca_expiry: ca.and_then(|ca| ca.certificates().map(|root| root.not_after).max()),
         identity: identity.and_then(|identity| identity.certificate.clone()),
     })

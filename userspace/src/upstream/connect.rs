@@ -95,8 +95,7 @@ pub async fn dial(peer: &Peer, address: Address) -> Result<Conn, Error> {
         return opened.map(Conn::new).map_err(explain);
     };
     let tcp = opened.map_err(|error| tunnel::explain_io(proxy, &error))?;
-    // As in containerd, the route's CA counts for the proxy too.
-    let tls = peer.trust.current().foreign.clone();
+    let tls = peer.trust.current().proxy.clone();
     if peer.relaying_proxy().is_some() {
         return Box::pin(tunnel::greet(tcp, proxy, &tls)).await;
     }

@@ -12,7 +12,7 @@ use hyper::ext::ReasonPhrase;
 
 use super::{
     chunked::Dechunker,
-    limits::{MAX_HEAD, invalid},
+    limits::{MAX_HEAD, MAX_HEADERS, invalid},
 };
 use crate::problem::Problem;
 
@@ -77,8 +77,8 @@ pub struct Head {
 impl Head {
     /// Takes a head off the front of `input`, once it is whole.
     ///
-    /// It takes what Go's client takes: folded lines, extra spaces in the status line, and any
-    /// number of headers. A line that is no valid header, such as `Name : value`, counts for nothing.
+    /// It takes what Go's client takes: folded lines, extra spaces in the status line, and many
+    /// headers. A line that is no valid header, such as `Name : value`, counts for nothing.
     pub fn parse(input: &mut Bytes) -> io::Result<Option<Self>> {
         let mut usual = [httparse::EMPTY_HEADER; USUAL_HEADERS];
         let mut many = Vec::new();
@@ -90,8 +90,7 @@ impl Head {
         let mut parsed = httparse::Response::new(&mut usual);
         let mut outcome = config.parse_response(&mut parsed, input);
         if outcome == Err(httparse::Error::TooManyHeaders) {
-            // The shortest header has three bytes.
-            many.resize(input.len().min(MAX_HEAD) / 3, httparse::EMPTY_HEADER);
+            many.resize(MAX_HEADERS, httparse::EMPTY_HEADER);
             parsed = httparse::Response::new(&mut many);
             outcome = config.parse_response(&mut parsed, input);
         }
@@ -100,13 +99,13 @@ impl Head {
             Ok(httparse::Status::Partial) if input.len() < MAX_HEAD => return Ok(None),
             Ok(_) | Err(httparse::Error::TooManyHeaders) => {
                 return Err(refusal(
-                    "its head exceeds 64 KiB",
+                    "its head exceeds 64 KiB or 2,000 headers",
                     "have it send fewer or shorter headers",
                 ));
             }
-            Err(httparse::Error::Version) if input.starts_with(b"HTTP/") => {
+            Err(_) if input.starts_with(b"HTTP/") => {
                 return Err(refusal(
-                    "its version is not HTTP/1.0 or 1.1",
+                    "its status line is malformed, or is not HTTP/1.0 or 1.1",
                     "have it answer as HTTP/1.1",
                 ));
             }
@@ -257,6 +256,13 @@ mod tests {
             (&"b, c".parse::<HeaderValue>().unwrap(), 501)
         );
         assert_eq!(input, "rest");
+    }
+
+    #[test]
+    fn the_number_of_headers_is_bounded() {
+        let parse =
+            |count| Head::parse(&mut format!("HTTP/1.1 200\n{}\n", "a:\n".repeat(count)).into());
+        assert!(parse(MAX_HEADERS).is_ok() && parse(MAX_HEADERS + 1).is_err());
     }
 
     #[test]

@@ -218,6 +218,11 @@ fn chains_that_webpki_cannot_take() -> Result<()> {
         &["CA:TRUE", remedy],
         trust_itself(&marked),
     );
+    let namesake = lab.ca.sign("P-256", "/CN=Corp CA", NAMES)?;
+    table.both_work(
+        "one with its CA's name, trusted itself",
+        lab.site(&namesake, &namesake)?,
+    );
     // webpki stops at the mark, before it has looked at the signature.
     let forged = Pair::authority("Corp CA")?.sign("P-256", "/CN=leaf", NAMES)?;
     table.both_fail(

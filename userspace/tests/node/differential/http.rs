@@ -20,7 +20,7 @@ impl Lab {
         let ca = Pair::authority("Corp CA")?;
         Ok(Self {
             rig: Rig::new()?,
-            pair: ca.issue(FAR_NAMES)?,
+            pair: ca.issue(&format!("{FAR_NAMES},DNS:xn--bcher-kva.test"))?,
             ca,
         })
     }
@@ -99,13 +99,13 @@ fn response_heads() -> Result<()> {
     }
     let large = |size| lab.answering(&with(&format!("x-large: {}\r\n", "x".repeat(size))));
     table.exception(
-        "a response head over 64 KiB",
+        "a response head over 64 KiB or 2,000 headers",
         large(70_000)?,
         &["exceeds 64 KiB", "shorter headers"],
         |site| large(60_000).map(|mended| *site = mended),
     );
     table.exception(
-        "a status line that names neither HTTP/1.0 nor 1.1",
+        "a status line with a control byte, or another version than HTTP/1.0 or 1.1",
         lab.answering(&with("").replace("1.1", "2.0"))?,
         &["is not HTTP/1.0 or 1.1", "have it"],
         |site| lab.answering(&with("")).map(|mended| *site = mended),
@@ -121,6 +121,7 @@ fn locations() -> Result<()> {
         ("HTTPS://HOST/a%2fb//c", "/a%2fb//c"),
         ("//HOST?a", "/?a"),
         ("../blobs/a b", "/v2/app/blobs/a%20b"),
+        ("a/../b/./c", "/v2/app/manifests/b/c"),
         ("?signed", "/v2/app/manifests/1?signed"),
         ("/a\n  b", "/a%20b"),
     ] {
@@ -149,6 +150,16 @@ fn locations() -> Result<()> {
         |site| {
             site.route["allowHttpRedirects"] = true.into();
             Ok(())
+        },
+    );
+    lab.site("10.99.0.2:443", |_, conn| send_manifest(conn))?;
+    table.exception(
+        "a host in a `Location` that is not ASCII",
+        lab.redirecting("https://bücher.test/", "")?,
+        &["host in plain ASCII", "see its configuration"],
+        |site| {
+            lab.redirecting("https://xn--bcher-kva.test/", "")
+                .map(|mended| *site = mended)
         },
     );
     table.exception(

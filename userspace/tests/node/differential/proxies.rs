@@ -71,6 +71,19 @@ fn each_kind_of_proxy() -> Result<()> {
         &["the proxy 10.99.0.3:3129", "\"Stranger\""],
     );
 
+    let strict = format!(
+        "OPENSSL-LISTEN:3130,fork,cert={},key={},cafile={roots}",
+        pair.cert.display(),
+        pair.key.display()
+    );
+    let mut socat = cmd!("socat", strict, "TCP:10.99.0.4:3128");
+    let _strict = rig
+        .far
+        .run(|| Process::serve(&mut socat, "10.99.0.4:3130"))?;
+    let mut site = via("https://ann:hunter-2@10.99.0.4:3130")?;
+    site.identity = Some(pair);
+    table.both_work("a proxy that wants the client certificate", site);
+
     let windows = rig.script(|_, request, conn| match request.header("user-agent") {
         Some(_) => conn.reply(
             "407 No\nproxy-authenticate: Negotiate\nproxy-authenticate: NTLM",

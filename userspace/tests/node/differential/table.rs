@@ -7,7 +7,7 @@ use crate::support::*;
 pub const MANIFEST: &str = r#"{"schemaVersion":2,"manifests":[]}"#;
 pub const MEDIA_TYPE: &str = "application/vnd.oci.image.index.v1+json";
 
-const HOSTS: &str = "10.99.0.2 registry.test a.corp.test\n";
+const HOSTS: &str = "10.99.0.2 registry.test a.corp.test xn--bcher-kva.test\n";
 const MANUAL: &str = include_str!("../../../../docs/configuration.md");
 
 /// What the clients are told of a registry.
