@@ -103,11 +103,9 @@ fn connect<const V6: bool>(ctx: &SockAddrContext) -> Option<Detour> {
     if let Some(stored) = unsafe { DETOURS.get_or_insert_ptr_mut(ctx, None).as_mut() } {
         *stored = detour;
     }
+    let counts = COUNTS.get_ptr_mut(key.port);
     // SAFETY: the entry belongs to this CPU.
-    if let Some(counts) = COUNTS
-        .get_ptr_mut(key.port)
-        .and_then(|at| unsafe { at.as_mut() })
-    {
+    if let Some(counts) = counts.and_then(|at| unsafe { at.as_mut() }) {
         counts.direct += u64::from(endpoint.is_some());
         counts.proxied += u64::from(endpoint.is_none());
     }
