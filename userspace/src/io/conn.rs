@@ -6,7 +6,12 @@ use bytes::Bytes;
 use rustix::net::RecvFlags;
 use rustls::ClientConfig;
 use socket2::SockRef;
-use tokio::{io::Interest, net::TcpStream, time::timeout};
+use tokio::{
+    io::Interest,
+    net::TcpStream,
+    task::coop::consume_budget,
+    time::{Instant, timeout_at},
+};
 
 use super::{
     buffer::{self, LARGE_READ, SMALL_READ},
@@ -63,7 +68,7 @@ impl Conn {
         self.outer_tls = self.tls.replace(Box::new(tls));
         while self.tls.as_ref().is_some_and(|tls| tls.is_handshaking()) {
             self.flush().await?;
-            self.tcp.readable().await?;
+            self.ready(Interest::READABLE).await?;
             self.try_read(SMALL_READ)?
                 .ok_or(io::ErrorKind::UnexpectedEof)?;
         }
@@ -120,7 +125,10 @@ impl Conn {
         &self.tcp
     }
 
+    /// Every loop over a server's input waits here. A socket that is always ready would never
+    /// suspend it, so this also takes turns with the thread's other tasks.
     pub async fn ready(&self, interest: Interest) -> io::Result<()> {
+        consume_budget().await;
         self.tcp.ready(interest).await.map(drop)
     }
 
@@ -179,10 +187,12 @@ impl Conn {
     pub async fn read(&mut self, expected: u64, patience: Duration) -> io::Result<Piece> {
         // Part of what is expected may be here already, in an unfinished record.
         let mut batch = expected > u64::from(BATCH) + SMALL_READ as u64;
+        // TLS records without data, such as session tickets, do not extend the wait.
+        let start = Instant::now();
         while !self.is_closed() {
             self.set_batching(batch)?;
             let limit = if batch { BATCH_PATIENCE } else { patience };
-            match timeout(limit, self.tcp.readable()).await {
+            match timeout_at(start + limit, self.ready(Interest::READABLE)).await {
                 Ok(ready) => ready?,
                 Err(_) if batch => {
                     batch = false;

@@ -110,6 +110,7 @@ async fn speak_http(io: impl AsyncRead + AsyncWrite + Unpin, responder: Responde
     // Errors here are a client's hang-up or bad syntax, or a short body that is already logged.
     let _ = http1::Builder::new()
         .max_buf_size(MAX_HEAD)
+        .max_header_size(MAX_HEAD)
         .half_close(true)
         .writev(true)
         .auto_date_header(false)

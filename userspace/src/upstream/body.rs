@@ -92,7 +92,7 @@ impl Body {
                 (data, *left == 0)
             }
             Framing::Chunked(dechunker) => {
-                (dechunker.decode(&mut self.unread)?, dechunker.is_done())
+                (dechunker.decode_all(&mut self.unread)?, dechunker.is_done())
             }
             Framing::Close => (std::mem::take(&mut self.unread), false),
         };
@@ -120,6 +120,8 @@ impl Body {
 /// An unwanted body that has already arrived, such as a redirect's, need not cost the connection.
 impl Drop for Body {
     fn drop(&mut self) {
-        while self.conn.is_some() && self.decode().is_ok_and(|data| !data.is_empty()) {}
+        if self.conn.is_some() {
+            let _ = self.decode();
+        }
     }
 }

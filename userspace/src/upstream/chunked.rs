@@ -1,4 +1,4 @@
-//! Decodes the chunked transfer coding, without copying data.
+//! Decodes the chunked transfer coding.
 
 use std::io;
 
@@ -29,6 +29,21 @@ enum State {
 impl Dechunker {
     pub fn is_done(&self) -> bool {
         self.state == State::Done
+    }
+
+    /// Takes all data off `input`, as one piece. Handed on one by one, tiny chunks would cost a
+    /// write each, and those that wait for a slow client would tie up a whole read buffer.
+    pub fn decode_all(&mut self, input: &mut Bytes) -> io::Result<Bytes> {
+        let first = self.decode(input)?;
+        if input.is_empty() {
+            return Ok(first);
+        }
+        let mut all = Vec::with_capacity(first.len() + input.len());
+        all.extend_from_slice(&first);
+        while !input.is_empty() && !self.is_done() {
+            all.extend_from_slice(&self.decode(input)?);
+        }
+        Ok(all.into())
     }
 
     /// Takes the next piece of data off `input`. It is empty if the input or the body has ended.

@@ -11,7 +11,7 @@ use super::{
     body::Body,
     connect::Connection,
     error::{Error, ErrorKind},
-    head::read_final_head,
+    head::HeadReader,
     http1::{Head, Request},
     tunnel,
     upload::{Upload, UploadError},
@@ -41,20 +41,20 @@ pub fn exchange(
     let framing = has_body.then_some(("content-length", length.as_str()));
     let queued = connection.queue(request, framing);
     async move {
-        let mut unread = Bytes::new();
+        let mut heads = HeadReader::default();
         let conn = &mut connection.conn;
         let head = async {
             queued?;
             conn.set_ack_timeout(Some(ack_timeout))?;
-            if let Ok(head) = timeout(2 * ack_timeout, read_final_head(conn, &mut unread)).await {
+            if let Ok(head) = timeout(2 * ack_timeout, heads.read_final(conn)).await {
                 return head;
             }
             // The request has arrived. From here on the limit would only hit keep-alive probes.
             conn.set_ack_timeout(None)?;
-            read_final_head(conn, &mut unread).await
+            heads.read_final(conn).await
         };
         match head.await {
-            Ok(head) => connection.into_response(&method, head, unread),
+            Ok(head) => connection.into_response(&method, head, heads.unread),
             Err(error) => {
                 if connection.is_reused && error.kind() == io::ErrorKind::TimedOut {
                     // Whatever dropped this one without a word has dropped its neighbours too.
@@ -78,14 +78,14 @@ pub async fn exchange_upload(
         None => ("transfer-encoding", "chunked"),
     };
     let expects_continue = request.headers.contains_key(header::EXPECT);
-    let mut unread = Bytes::new();
+    let mut heads = HeadReader::default();
     let head = async {
         connection.queue(&request, Some(framing))?;
         let conn = &mut connection.conn;
-        upload.send(conn, &mut unread, expects_continue).await
+        upload.send(conn, &mut heads, expects_continue).await
     };
     match head.await {
-        Ok(head) => connection.into_response(request.method, head, unread),
+        Ok(head) => connection.into_response(request.method, head, heads.unread),
         Err(UploadError::Server(error)) => Err(connection.explain(&error)),
         Err(UploadError::Client(why)) => {
             let cause = format!("the request's body ended early: {why}");

@@ -1,4 +1,4 @@
-//! Reads response heads off a connection. What follows a head stays in `unread`.
+//! Reads response heads off a connection.
 
 use std::io;
 
@@ -6,53 +6,78 @@ use bytes::Bytes;
 use http::StatusCode;
 use tokio::io::Interest;
 
-use super::{http1::Head, limits::invalid};
+use super::{
+    http1::Head,
+    limits::{MAX_INFORMATIONAL, invalid},
+};
 use crate::io::{Conn, SMALL_READ};
 
-/// Sends what is queued, and waits for a head that is not informational.
-pub async fn read_final_head(conn: &mut Conn, unread: &mut Bytes) -> io::Result<Head> {
-    // A server that refuses us says why, and closes. Its reason matters more than our failed write.
-    let flushed = conn.flush().await;
-    loop {
-        match read_head(conn, unread).await {
-            Ok(head) if head.status.is_informational() => {
-                // Deadlines and other requests need their turn, however many of these come.
-                tokio::task::yield_now().await;
-            }
-            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
-                return Err(flushed.err().unwrap_or(error));
-            }
-            other => return other,
-        }
-    }
+/// Reads the heads that answer one request.
+#[derive(Default)]
+pub struct HeadReader {
+    /// What has arrived after the last head.
+    pub unread: Bytes,
+    informational: usize,
 }
 
-/// Waits for a head of any status. It can be cancelled without loss.
-pub async fn read_head(conn: &mut Conn, unread: &mut Bytes) -> io::Result<Head> {
-    loop {
-        if let Some(head) = try_read_head(conn, unread)? {
-            return Ok(head);
-        }
-        conn.ready(Interest::READABLE).await?;
-    }
-}
-
-/// A head, if all of one has arrived.
-pub fn try_read_head(conn: &mut Conn, unread: &mut Bytes) -> io::Result<Option<Head>> {
-    loop {
-        if !unread.is_empty()
-            && let Some(head) = Head::parse(unread)?
-        {
-            if head.status == StatusCode::SWITCHING_PROTOCOLS {
-                return Err(invalid("it switched protocols unasked"));
+impl HeadReader {
+    /// Sends what is queued, and waits for a head that is not informational.
+    pub async fn read_final(&mut self, conn: &mut Conn) -> io::Result<Head> {
+        // A server that refuses us says why, and closes. Its reason matters more than our failed write.
+        let flushed = conn.flush().await;
+        loop {
+            match self.read(conn).await {
+                Ok(head) if head.status.is_informational() => {}
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                    return Err(flushed.err().unwrap_or(error));
+                }
+                other => return other,
             }
+        }
+    }
+
+    /// Waits for a head of any status. It can be cancelled without loss.
+    pub async fn read(&mut self, conn: &mut Conn) -> io::Result<Head> {
+        loop {
+            if let Some(head) = self.try_read(conn)? {
+                return Ok(head);
+            }
+            conn.ready(Interest::READABLE).await?;
+        }
+    }
+
+    /// A head, if all of one has arrived.
+    pub fn try_read(&mut self, conn: &mut Conn) -> io::Result<Option<Head>> {
+        if let Some(head) = self.parse()? {
             return Ok(Some(head));
         }
-        match conn.try_read(SMALL_READ)? {
-            None => return Err(io::ErrorKind::UnexpectedEof.into()),
-            Some(more) if more.is_empty() => return Ok(None),
-            Some(more) if unread.is_empty() => *unread = more,
-            Some(more) => *unread = [&unread[..], &more].concat().into(),
+        loop {
+            match conn.try_read(SMALL_READ)? {
+                None => return Err(io::ErrorKind::UnexpectedEof.into()),
+                Some(more) if more.is_empty() => return Ok(None),
+                Some(more) if self.unread.is_empty() => self.unread = more,
+                Some(more) => self.unread = [&self.unread[..], &more].concat().into(),
+            }
+            if let Some(head) = self.parse()? {
+                return Ok(Some(head));
+            }
         }
+    }
+
+    fn parse(&mut self) -> io::Result<Option<Head>> {
+        if self.unread.is_empty() {
+            return Ok(None);
+        }
+        let Some(head) = Head::parse(&mut self.unread)? else {
+            return Ok(None);
+        };
+        if head.status == StatusCode::SWITCHING_PROTOCOLS {
+            return Err(invalid("it switched protocols unasked"));
+        }
+        self.informational += usize::from(head.status.is_informational());
+        if self.informational > MAX_INFORMATIONAL {
+            return Err(invalid("it sent over 1,000 informational (1xx) heads"));
+        }
+        Ok(Some(head))
     }
 }

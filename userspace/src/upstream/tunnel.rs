@@ -2,7 +2,6 @@
 
 use std::{io, sync::Arc};
 
-use bytes::Bytes;
 use http::{HeaderMap, Method, header};
 use rustls::ClientConfig;
 use tokio::net::TcpStream;
@@ -10,7 +9,7 @@ use tokio_socks::tcp::Socks5Stream;
 
 use super::{
     error::{Error, ErrorKind},
-    head::read_final_head,
+    head::HeadReader,
     http1::Request,
 };
 use crate::{
@@ -77,7 +76,7 @@ async fn connect(conn: &mut Conn, proxy: &Proxy, target: &str) -> Result<(), Err
     );
     let ask = async {
         conn.queue(&request.encode("", &extra))?;
-        read_final_head(conn, &mut Bytes::new()).await
+        HeadReader::default().read_final(conn).await
     };
     let head = ask.await.map_err(|error| explain_io(proxy, &error))?;
     let (kind, remedy) = match head.status.as_u16() {

@@ -6,10 +6,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream::BoxStream};
 use tokio::{io::Interest, time::timeout};
 
-use super::{
-    head::{read_final_head, read_head, try_read_head},
-    http1::Head,
-};
+use super::{head::HeadReader, http1::Head};
 use crate::io::Conn;
 
 /// How long to wait for `100 Continue` from a server that may never send one.
@@ -45,12 +42,12 @@ impl Upload {
     pub(super) async fn send(
         mut self,
         conn: &mut Conn,
-        unread: &mut Bytes,
+        heads: &mut HeadReader,
         expects_continue: bool,
     ) -> Result<Head, UploadError> {
         if expects_continue {
             conn.flush().await?;
-            if let Ok(head) = timeout(CONTINUE_PATIENCE, read_head(conn, unread)).await {
+            if let Ok(head) = timeout(CONTINUE_PATIENCE, heads.read(conn)).await {
                 let head = head?;
                 if !head.status.is_informational() {
                     return Ok(head.ending_connection());
@@ -59,16 +56,13 @@ impl Upload {
         }
         loop {
             if conn.try_flush().is_err() {
-                let last_words = timeout(UPLOAD_IDLE, read_final_head(conn, unread)).await;
+                let last_words = timeout(UPLOAD_IDLE, heads.read_final(conn)).await;
                 return Ok(last_words.map_err(io::Error::from)??.ending_connection());
             }
             let is_blocked = conn.has_queued();
             let wants_piece = !is_blocked && self.length != Some(0);
-            match try_read_head(conn, unread)? {
-                Some(head) if head.status.is_informational() => {
-                    tokio::task::yield_now().await;
-                    continue;
-                }
+            match heads.try_read(conn)? {
+                Some(head) if head.status.is_informational() => continue,
                 Some(head) if is_blocked || wants_piece => return Ok(head.ending_connection()),
                 Some(head) => return Ok(head),
                 None => {}

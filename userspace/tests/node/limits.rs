@@ -28,7 +28,13 @@ fn large_heads_pass_and_oversized_ones_are_refused() -> Result<()> {
             .map(str::len),
         Some(60_000)
     );
-    with_token(140_000)?.expect(431)?;
+    for size in [66_000, 90_000, 140_000] {
+        with_token(size)?.expect(431)?;
+    }
+    ask(ROUTED, &format!("GET /{}", "0".repeat(90_000)))?.expect(431)?;
+    let with_headers = |count| ask(ROUTED, &format!("GET /0{}", "\nx: y".repeat(count)));
+    with_headers(99)?.expect(200)?;
+    with_headers(100)?.expect(431)?;
     expect_error(
         &ask(ROUTED, "GET /70000")?.expect(502)?,
         &["exceeds 64 KiB"],
@@ -46,6 +52,48 @@ fn garbage_from_either_side_is_refused() -> Result<()> {
     conn.write("\0\x01 not HTTP\r\n\r\n")?;
     conn.receive()?.expect(400)?;
     expect_failure(502, &["it is not HTTP/1"])
+}
+
+/// towline with one thread for pulls, so that whatever holds that thread stops them all.
+fn run_on_one_core(script: &Script, flags: &str) -> Result<Towline> {
+    let flags = format!("run --redirect ebpf --route 31999={} {flags}", script.url());
+    let core = format!("taskset -c {}", nix::sched::sched_getcpu()?);
+    Towline::start(&mut wrapped(&core, &flags)?)
+}
+
+#[test]
+fn informational_heads_without_end_fail_their_own_request_alone() -> Result<()> {
+    let rig = Rig::new()?;
+    let script = rig.script(|_, request, conn| {
+        let count: usize = request.target()[1..].parse()?;
+        for _ in 0..count / 500 {
+            conn.write("HTTP/1.1 102 Processing\r\n\r\n".repeat(500))?;
+        }
+        conn.reply("200 OK", "")
+    })?;
+    let _towline = run_on_one_core(&script, "--hold-timeout 1s")?;
+    for request in ["GET /500000000", "PUT /500000000\ncontent-length: 9"] {
+        expect_error(&ask(ROUTED, request)?, &["over 1,000 informational"])?;
+    }
+    ask(ROUTED, "GET /1000")?.expect(200).map(drop)
+}
+
+#[test]
+fn a_flood_of_chunk_extensions_holds_up_no_other_pull() -> Result<()> {
+    let rig = Rig::new()?;
+    let script = rig.script(|_, request, conn| {
+        if request.target() == "/v2/" {
+            return conn.reply("200 OK", "");
+        }
+        conn.begin("200 OK\ntransfer-encoding: chunked")?;
+        let chunks = format!("1;{}\r\nx\r\n", "e".repeat(60_000)).repeat(100);
+        (0..100_000).try_for_each(|_| conn.write(&chunks))
+    })?;
+    let _towline = run_on_one_core(&script, "")?;
+    let mut flooded = Conn::open(ROUTED)?;
+    flooded.send(GET_BLOB)?;
+    flooded.head()?;
+    (0..5).try_for_each(|_| within(0.0..10.0, || ask(ROUTED, "GET /v2/")?.expect(200)).map(drop))
 }
 
 #[test]

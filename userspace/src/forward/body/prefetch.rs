@@ -29,11 +29,23 @@ impl Reservation {
     }
 }
 
+/// Keeps its part's reservation while it waits for a slow client.
+struct Piece {
+    bytes: Box<[u8]>,
+    _memory: Arc<Reservation>,
+}
+
+impl AsRef<[u8]> for Piece {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
 /// Its pieces can be delivered while it is still arriving.
 pub struct Prefetch {
-    pieces: mpsc::UnboundedReceiver<Bytes>,
+    pieces: mpsc::UnboundedReceiver<Box<[u8]>>,
     task: AbortHandle,
-    _memory: Reservation,
+    memory: Arc<Reservation>,
 }
 
 impl Prefetch {
@@ -54,7 +66,7 @@ impl Prefetch {
                 // Copied, to give the read buffer back.
                 gathered.extend_from_slice(&piece);
                 if gathered.len() >= MIN_PIECE {
-                    let _ = sender.send(std::mem::take(&mut gathered).into_boxed_slice().into());
+                    let _ = sender.send(std::mem::take(&mut gathered).into_boxed_slice());
                 }
             }
             if !gathered.is_empty() {
@@ -64,13 +76,17 @@ impl Prefetch {
         Self {
             pieces,
             task: tokio::spawn(fetch.in_current_span()).abort_handle(),
-            _memory: memory,
+            memory: Arc::new(memory),
         }
     }
 
     /// `None` before the part's end means that it has failed.
     pub async fn next(&mut self) -> Option<Bytes> {
-        self.pieces.recv().await
+        let bytes = self.pieces.recv().await?;
+        Some(Bytes::from_owner(Piece {
+            bytes,
+            _memory: self.memory.clone(),
+        }))
     }
 }
 
