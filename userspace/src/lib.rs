@@ -28,6 +28,7 @@ mod upstream;
 
 mod config;
 mod io;
+mod log_queue;
 mod metrics;
 mod status;
 mod trust;

@@ -67,7 +67,7 @@ impl LogArgs {
             .with_target("towline", level)
             .with_target("access", access);
         let lines = tracing_subscriber::fmt::layer()
-            .with_writer(std::io::stderr)
+            .with_writer(|| crate::log_queue::Lines)
             .with_target(false)
             .log_internal_errors(false);
         let lines = match self.log_format {

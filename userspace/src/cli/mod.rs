@@ -147,7 +147,9 @@ fn execute(command: Command) -> anyhow::Result<bool> {
         }
         Command::Run(args) => {
             args.log.start();
-            daemon::run(args.settings()?).map(|()| true)
+            let outcome = daemon::run(args.settings()?);
+            crate::log_queue::finish();
+            outcome.map(|()| true)
         }
         Command::Status {
             cluster: true,

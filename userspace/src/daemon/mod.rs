@@ -134,6 +134,7 @@ pub fn run(settings: Settings) -> anyhow::Result<()> {
     let file_limit = sys::raise_file_limit();
     let mut redirect = Redirect::start(settings.redirect, &settings.cgroups, settings.ebpf_log)?;
     sys::drop_capabilities().context("cannot drop capabilities")?;
+    crate::log_queue::start_writing();
     // The loader parsed the kernel's BTF, which is megabytes.
     sys::trim_heap();
     tracing::info!(

@@ -197,6 +197,7 @@ impl Table {
             self.metrics.count_reload("trust", good);
         }
         self.report("trust", self.trust.warnings());
+        self.report("log", crate::log_queue::problem());
         self.publish_certificates();
         if let Some(ebpf) = self
             .redirect
