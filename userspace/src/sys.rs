@@ -18,11 +18,23 @@ use tokio::io::{Interest, unix::AsyncFd};
 /// The most file descriptors that towline asks for, which bounds its connections.
 const MAX_OPEN_FILES: u64 = 65_536;
 
+/// Stops or resumes the kernel's tuning of the receive buffer, at its present size. Needs Linux 5.14.
+pub fn lock_receive_buffer(socket: impl AsFd, is_locked: bool) -> io::Result<()> {
+    const SO_BUF_LOCK: libc::c_int = 72;
+    const SOCK_RCVBUF_LOCK: u32 = 2;
+    let locks = if is_locked { SOCK_RCVBUF_LOCK } else { 0 };
+    set_socket_option(socket, SO_BUF_LOCK, locks)
+}
+
 /// Reports the socket as readable only once `bytes` have arrived (`SO_RCVLOWAT`).
 pub fn set_receive_low_water(socket: impl AsFd, bytes: u32) -> io::Result<()> {
-    let (fd, value) = (socket.as_fd().as_raw_fd(), (&raw const bytes).cast());
+    set_socket_option(socket, libc::SO_RCVLOWAT, bytes)
+}
+
+fn set_socket_option(socket: impl AsFd, name: libc::c_int, value: u32) -> io::Result<()> {
+    let (fd, value) = (socket.as_fd().as_raw_fd(), (&raw const value).cast());
     // SAFETY: `value` points at the four bytes that the last argument announces.
-    check(unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, 4) })
+    check(unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, name, value, 4) })
 }
 
 /// The cookie of the socket's network namespace. Needs Linux 5.14.

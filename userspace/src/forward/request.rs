@@ -59,9 +59,9 @@ impl Download {
         self.body.remaining()
     }
 
-    /// The next piece, or why the body has to end short.
-    pub async fn next(&mut self) -> Result<Option<Bytes>, Problem> {
-        let piece = self.body.next().await;
+    /// The next piece, of about `read_size` bytes or fewer, or why the body has to end short.
+    pub async fn next(&mut self, read_size: usize) -> Result<Option<Bytes>, Problem> {
+        let piece = self.body.next(read_size).await;
         let piece = piece.inspect_err(|problem| self.tally.failed(problem))?;
         self.tally.sent(piece.as_ref().map_or(0, Bytes::len));
         if piece.is_none() || self.remaining() == Some(0) {

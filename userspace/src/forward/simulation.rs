@@ -292,7 +292,7 @@ impl ResponseBody for Body {
         self.length
     }
 
-    async fn next(&mut self, patience: Duration) -> io::Result<Piece> {
+    async fn next(&mut self, _: usize, patience: Duration) -> io::Result<Piece> {
         loop {
             if let Some(until) = self.paused_until {
                 sleep_until(until.min(Instant::now() + patience)).await;

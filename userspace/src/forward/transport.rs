@@ -47,7 +47,11 @@ pub trait Transport: Clone + Send + Sync + 'static {
 pub trait ResponseBody: Send + 'static {
     fn length(&self) -> Length;
 
-    fn next(&mut self, patience: Duration) -> impl Future<Output = io::Result<Piece>> + Send;
+    fn next(
+        &mut self,
+        most: usize,
+        patience: Duration,
+    ) -> impl Future<Output = io::Result<Piece>> + Send;
 }
 
 impl Transport for Pool {
@@ -94,7 +98,11 @@ impl ResponseBody for upstream::Body {
         self.length()
     }
 
-    fn next(&mut self, patience: Duration) -> impl Future<Output = io::Result<Piece>> + Send {
-        self.next(patience)
+    fn next(
+        &mut self,
+        most: usize,
+        patience: Duration,
+    ) -> impl Future<Output = io::Result<Piece>> + Send {
+        self.next(most, patience)
     }
 }

@@ -16,6 +16,7 @@ use tokio::{
 use super::{
     buffer::{self, LARGE_READ, SMALL_READ},
     tls::TlsClient,
+    window::Window,
 };
 use crate::sys;
 
@@ -43,7 +44,9 @@ pub struct Conn {
     outer_tls: Option<Box<TlsClient>>,
     outbox: Vec<u8>,
     sent: usize,
+    window: Window,
     batching: bool,
+    unsent_limit: u32,
     ack_timeout: Option<Duration>,
 }
 
@@ -55,7 +58,9 @@ impl Conn {
             outer_tls: None,
             outbox: Vec::new(),
             sent: 0,
+            window: Window::default(),
             batching: false,
+            unsent_limit: 0,
             ack_timeout: None,
         }
     }
@@ -182,11 +187,18 @@ impl Conn {
         self.layers().any(TlsClient::is_closed)
     }
 
-    /// Waits up to `patience` for more of a body, of which at least `expected` bytes are still to
-    /// come. It can be cancelled without loss.
-    pub async fn read(&mut self, expected: u64, patience: Duration) -> io::Result<Piece> {
+    /// Waits up to `patience` for about `most` bytes more of a body, of which at least `expected`
+    /// are still to come. It can be cancelled without loss.
+    pub async fn read(
+        &mut self,
+        expected: u64,
+        most: usize,
+        patience: Duration,
+    ) -> io::Result<Piece> {
+        self.window.before_read(&self.tcp)?;
         // Part of what is expected may be here already, in an unfinished record.
-        let mut batch = expected > u64::from(BATCH) + SMALL_READ as u64;
+        let will_fill_batch = expected > u64::from(BATCH) + SMALL_READ as u64;
+        let mut batch = will_fill_batch && most >= LARGE_READ && self.window.has_room_for_batches();
         // TLS records without data, such as session tickets, do not extend the wait.
         let start = Instant::now();
         while !self.is_closed() {
@@ -200,9 +212,14 @@ impl Conn {
                 }
                 Err(_) => return Ok(Piece::Silence),
             }
-            match self.try_read(LARGE_READ)? {
+            let read = self.try_read(most)?;
+            self.window.measure(&self.tcp)?;
+            match read {
                 Some(bytes) if bytes.is_empty() => {}
-                Some(bytes) => return Ok(Piece::Data(bytes)),
+                Some(bytes) => {
+                    self.window.claim.count_moved(bytes.len());
+                    return Ok(Piece::Data(bytes));
+                }
                 None => break,
             }
         }
@@ -218,9 +235,28 @@ impl Conn {
         Ok(())
     }
 
-    pub fn set_batching(&mut self, on: bool) -> io::Result<()> {
+    /// Lets the kernel queue at least this much beyond what is in flight. From the first call on,
+    /// it queues no more than was asked for.
+    pub fn allow_unsent(&mut self, bytes: usize) -> io::Result<()> {
+        let limit = u32::try_from(bytes.next_power_of_two()).unwrap_or(u32::MAX);
+        if limit > self.unsent_limit {
+            SockRef::from(&self.tcp).set_tcp_notsent_lowat(limit)?;
+            self.unsent_limit = limit;
+        }
+        Ok(())
+    }
+
+    /// Gets ready for another request, and says whether it is worth keeping for one.
+    pub fn retire_to_pool(&mut self) -> bool {
+        self.window.claim.forget_moved();
+        self.unsent_limit = 0;
+        self.window.suits_pool() && self.set_batching(false).is_ok()
+    }
+
+    fn set_batching(&mut self, on: bool) -> io::Result<()> {
         if std::mem::replace(&mut self.batching, on) != on {
             sys::set_receive_low_water(&self.tcp, if on { BATCH } else { 1 })?;
+            self.window.measure(&self.tcp)?;
         }
         Ok(())
     }

@@ -1,11 +1,14 @@
 //! Moves bytes cheaply: borrowed buffers, and TLS that decrypts in place. It knows nothing of HTTP.
 
+mod budget;
 mod buffer;
 mod conn;
 mod stream;
 mod tls;
+mod window;
 
-pub use buffer::{SMALL_READ, take};
+pub use budget::Claim;
+pub use buffer::{LARGE_READ, SMALL_READ, take};
 pub use conn::{Conn, Piece};
 pub use stream::Stream;
 pub use tls::TlsError;

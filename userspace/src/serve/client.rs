@@ -11,6 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use bytes::BufMut;
 use parking_lot::Mutex;
 use rustix::event::PollFlags;
 use tokio::{
@@ -28,6 +29,10 @@ use crate::sys;
 const LINGER: Duration = Duration::from_secs(30);
 const LINGER_IDLE: Duration = Duration::from_secs(1);
 
+/// hyper's buffer grows to the size of its reads, and a stalled upload holds three such pieces. This
+/// is just under the size at which it would grow further.
+const SMALL_READ: usize = 15 << 10;
+
 pub struct Client {
     pub tcp: TcpStream,
     pub hang_up: HangUp,
@@ -36,6 +41,7 @@ pub struct Client {
     blocked: AtomicBool,
     /// Whether the client's FIN has been read.
     finished: AtomicBool,
+    has_large_reads: AtomicBool,
     last_request: Mutex<Instant>,
     /// Told when a request ends, or a write gets through.
     progress: Notify,
@@ -49,6 +55,7 @@ impl Client {
             requests: AtomicU32::new(0),
             blocked: AtomicBool::new(false),
             finished: AtomicBool::new(false),
+            has_large_reads: AtomicBool::new(false),
             last_request: Mutex::new(Instant::now()),
             progress: Notify::new(),
         })
@@ -62,6 +69,10 @@ impl Client {
         let check = || sys::check_ready(&self.tcp, PollFlags::OUT);
         // A broken socket shows in the write that follows.
         let _ = self.tcp.async_io(Interest::WRITABLE, check).await;
+    }
+
+    pub fn allow_large_reads(&self, allowed: bool) {
+        self.has_large_reads.store(allowed, Relaxed);
     }
 
     pub fn begin_request(self: &Arc<Self>) -> InHand {
@@ -153,11 +164,13 @@ impl AsyncRead for Io {
         loop {
             ready!(self.0.tcp.poll_read_ready(cx))?;
             // `try_read_buf` leaves hyper's spare capacity untouched, and so unmapped.
-            match self.0.tcp.try_read_buf(buf) {
+            let is_large = self.0.has_large_reads.load(Relaxed);
+            let mut room = (&mut *buf).limit(if is_large { usize::MAX } else { SMALL_READ });
+            match self.0.tcp.try_read_buf(&mut room) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 Err(error) => return Poll::Ready(Err(error)),
                 Ok(len) => {
-                    if buf.remaining() > 0 {
+                    if room.has_remaining_mut() {
                         self.0.emptied(len);
                     }
                     return Poll::Ready(Ok(()));

@@ -6,12 +6,8 @@ use rustix::{event::PollFlags, net::SocketFlags};
 use socket2::SockRef;
 use tokio::{io::Interest, sync::oneshot, task::JoinHandle};
 
-use super::{connection, frontend::Frontend, workers::Workers};
+use super::{buffers, connection, frontend::Frontend, workers::Workers};
 use crate::sys;
-
-/// The most unsent data that the kernel queues for a client. The socket counts as writable below
-/// half of that, so a large read always fits.
-const MAX_UNSENT: u32 = 1 << 20;
 
 /// A client that takes no byte for this long is gone.
 const CLIENT_STALL: Duration = Duration::from_secs(600);
@@ -32,9 +28,10 @@ impl Listener {
         // Accepted sockets inherit these.
         let options = SockRef::from(&socket);
         options.set_tcp_nodelay(true)?;
-        options.set_tcp_notsent_lowat(MAX_UNSENT)?;
+
         options.set_tcp_user_timeout(Some(CLIENT_STALL))?;
         options.set_nonblocking(true)?;
+        buffers::start_narrow(&socket)?;
 
         let address = socket.local_addr()?;
         let runtime = workers.acceptor().clone();

@@ -1,5 +1,6 @@
 //! The side toward clients: listeners, worker threads, admission, and hyper on each connection.
 
+mod buffers;
 mod client;
 mod connection;
 mod frontend;

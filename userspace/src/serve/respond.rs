@@ -18,6 +18,7 @@ use hyper::body::{Body as _, Frame, Incoming};
 use tracing::{Instrument, Span};
 
 use super::{
+    buffers::{NARROW_READ, ReceiveBuffer, SendBuffer},
     client::{Client, InHand},
     frontend::Frontend,
     self_test,
@@ -26,9 +27,6 @@ use crate::{
     forward::request::{self, Content, Context, Download},
     upstream::Upload,
 };
-
-/// A body this short is written without asking the socket for room first.
-const ALWAYS_FITS: u64 = 32 << 10;
 
 type Response = http::Response<Either<Full<Bytes>, UnsyncBoxBody<Bytes, io::Error>>>;
 
@@ -57,7 +55,7 @@ impl Responder {
         );
         let is_read = matches!(parts.method, Method::GET | Method::HEAD) && body.is_end_stream();
         let unread_body = (!body.is_end_stream()).then(|| Arc::new(AtomicBool::new(true)));
-        let upload = (!is_read).then(|| upload(body, unread_body.clone()));
+        let upload = (!is_read).then(|| upload(body, self.client.clone(), unread_body.clone()));
 
         let answer = request::answer(&self.context, parts, upload).instrument(span.clone());
         let Client { tcp, hang_up, .. } = &*self.client;
@@ -70,6 +68,7 @@ impl Responder {
                 Content::Streaming(download) => {
                     let pump = Pump {
                         download,
+                        buffer: SendBuffer::new(self.client.clone()),
                         in_hand,
                         span,
                     };
@@ -88,8 +87,9 @@ impl Responder {
 }
 
 /// `unread` is cleared once all of the body has been read.
-fn upload(mut body: Incoming, unread: Option<Arc<AtomicBool>>) -> Upload {
+fn upload(mut body: Incoming, client: Arc<Client>, unread: Option<Arc<AtomicBool>>) -> Upload {
     let length = body.size_hint().exact();
+    let mut buffer = ReceiveBuffer::new(client);
     let frames = stream::poll_fn(move |cx| {
         let frame = ready!(Pin::new(&mut body).poll_frame(cx));
         if let Some(unread) = &unread
@@ -103,6 +103,7 @@ fn upload(mut body: Incoming, unread: Option<Arc<AtomicBool>>) -> Upload {
         length,
         pieces: frames
             .map_ok(|frame| frame.into_data().unwrap_or_default())
+            .inspect_ok(move |piece| buffer.count_received(piece.len()))
             .map_err(|error| error.to_string())
             .boxed(),
     }
@@ -111,6 +112,7 @@ fn upload(mut body: Incoming, unread: Option<Arc<AtomicBool>>) -> Upload {
 /// Moves a body to the client, one piece at a time.
 struct Pump {
     download: Box<Download>,
+    buffer: SendBuffer,
     in_hand: InHand,
     span: Span,
 }
@@ -118,19 +120,25 @@ struct Pump {
 impl Pump {
     async fn step(mut self) -> io::Result<Option<(Frame<Bytes>, Self)>> {
         let client = self.in_hand.client();
-        if self
+        let is_short = self
             .download
             .remaining()
-            .is_none_or(|left| left > ALWAYS_FITS)
-        {
+            .is_some_and(|left| left <= NARROW_READ as u64);
+        let mut read_size = NARROW_READ;
+        if !is_short {
+            read_size = self.buffer.widen();
             client.wait_writable().await;
         }
         let next = {
-            let next = pin!(self.download.next().instrument(self.span.clone()));
+            let next = pin!(self.download.next(read_size).instrument(self.span.clone()));
             client.hang_up.within_body(&client.tcp, next).await
         };
         match next.ok_or(io::ErrorKind::ConnectionAborted)? {
-            Ok(piece) => Ok(piece.map(|piece| (Frame::data(piece), self))),
+            Ok(None) => Ok(None),
+            Ok(Some(piece)) => {
+                self.buffer.count_sent(piece.len());
+                Ok(Some((Frame::data(piece), self)))
+            }
             Err(problem) => {
                 // hyper drops what it has not written when a body fails; let it write first.
                 tokio::task::yield_now().await;

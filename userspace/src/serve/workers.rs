@@ -22,7 +22,7 @@ use tokio::{
 };
 use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
 
-use crate::{forward::RateLimit, problem::Problem, upstream::Pool};
+use crate::{forward::RateLimit, problem::Problem, sys, upstream::Pool};
 
 /// One thread moves more than a 10 Gbit/s link carries.
 const MAX_THREADS: usize = 4;
@@ -45,6 +45,8 @@ struct Worker {
 pub struct Workers {
     threads: Vec<Arc<Worker>>,
     connections: TaskTracker,
+    /// Since the heap was last trimmed.
+    peak_connections: AtomicUsize,
     /// Tells connections to close if they have been idle for this long.
     sweep: watch::Sender<Duration>,
     file_limit: u64,
@@ -110,12 +112,14 @@ impl Workers {
         let workers = Arc::new(Self {
             threads: (0..count).map(start).collect::<io::Result<_>>()?,
             connections: TaskTracker::new(),
+            peak_connections: AtomicUsize::new(0),
             sweep: watch::Sender::new(CLIENT_IDLE),
             file_limit,
             shedding: Mutex::default(),
             refused,
         });
         tokio::spawn(workers.clone().keep_house());
+        tokio::spawn(workers.clone().trim_after_bursts());
         Ok(workers)
     }
 
@@ -124,6 +128,19 @@ impl Workers {
         loop {
             tokio::time::sleep(Duration::from_secs(10)).await;
             self.close_idle(CLIENT_IDLE, POOL_IDLE);
+        }
+    }
+
+    /// Gives the memory of a burst of connections back to the kernel, as the burst ebbs.
+    async fn trim_after_bursts(self: Arc<Self>) {
+        const BURST: usize = 32;
+        loop {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            let (peak, now) = (self.peak_connections.load(Relaxed), self.connections());
+            if peak >= BURST && now <= peak / 2 {
+                self.peak_connections.store(now, Relaxed);
+                sys::trim_heap();
+            }
         }
     }
 
@@ -161,6 +178,7 @@ impl Workers {
             .min_by_key(load)
             .unwrap_or(&self.threads[0]);
         worker.connections.fetch_add(1, Relaxed);
+        self.peak_connections.fetch_max(self.connections(), Relaxed);
         Ok(WorkerSlot {
             worker: worker.clone(),
             sweeps: self.sweep.subscribe(),

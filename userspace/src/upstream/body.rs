@@ -61,8 +61,9 @@ impl Body {
         has_arrived.then(|| self.decode().ok())?
     }
 
-    /// Waits up to `patience` for the next piece. It can be cancelled without loss.
-    pub async fn next(&mut self, patience: Duration) -> io::Result<Piece> {
+    /// Waits up to `patience` for the next piece, of about `most` bytes or fewer.
+    /// It can be cancelled without loss.
+    pub async fn next(&mut self, most: usize, patience: Duration) -> io::Result<Piece> {
         loop {
             let data = self.decode()?;
             if !data.is_empty() {
@@ -74,7 +75,7 @@ impl Body {
             };
             // A long body has to outlast a brief outage, in which keep-alive probes get lost.
             conn.set_ack_timeout(None)?;
-            match conn.read(expected, patience).await? {
+            match conn.read(expected, most, patience).await? {
                 Piece::Data(bytes) => self.unread = bytes,
                 Piece::Silence => return Ok(Piece::Silence),
                 Piece::End if self.framing == Framing::Close => self.conn = None,

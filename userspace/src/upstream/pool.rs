@@ -63,7 +63,7 @@ impl Slot {
     pub fn put(self, mut conn: Conn) {
         let mut all = self.pool.0.lock();
         let idle = all.entry(self.key).or_default();
-        if idle.len() < MAX_IDLE_PER_ADDRESS && conn.set_batching(false).is_ok() {
+        if idle.len() < MAX_IDLE_PER_ADDRESS && conn.retire_to_pool() {
             idle.push((conn, Instant::now()));
         }
     }

@@ -7,7 +7,7 @@ use futures_util::{StreamExt, stream::BoxStream};
 use tokio::{io::Interest, time::timeout};
 
 use super::{head::HeadReader, http1::Head};
-use crate::io::Conn;
+use crate::io::{Conn, SMALL_READ};
 
 /// How long to wait for `100 Continue` from a server that may never send one.
 const CONTINUE_PATIENCE: Duration = Duration::from_secs(1);
@@ -88,6 +88,8 @@ impl Upload {
 
     /// Frames the next piece, or the end. `length` counts down to what is still to be queued.
     fn queue(&mut self, conn: &mut Conn, piece: Option<Bytes>) -> Result<(), UploadError> {
+        // Pieces are large only if the budget for socket buffers had room for this upload.
+        conn.allow_unsent(piece.as_ref().map_or(0, Bytes::len).max(SMALL_READ))?;
         match (piece, &mut self.length) {
             (Some(piece), _) if piece.is_empty() => {}
             (Some(piece), Some(left)) => {

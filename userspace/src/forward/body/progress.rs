@@ -1,6 +1,7 @@
 //! How far a body has got, and whether another response continues it. It does no I/O.
 
 use super::range::Span;
+use crate::io::LARGE_READ;
 
 /// How many of the last bytes delivered are kept, to recognise them in a later response.
 const TAIL: usize = 64;
@@ -24,6 +25,8 @@ pub struct Progress {
     pub next: u64,
     /// The offset at which the client's body ends.
     pub end: Option<u64>,
+    /// How much to read at once, which is what the client has room for.
+    pub read_size: usize,
     total: Option<u64>,
     /// The bytes just before `next`.
     tail: Vec<u8>,
@@ -34,6 +37,7 @@ impl Progress {
         Self {
             next: span.start,
             end: span.end,
+            read_size: LARGE_READ,
             total: span.total,
             tail: Vec::new(),
         }

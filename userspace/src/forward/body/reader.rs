@@ -63,7 +63,7 @@ impl<B: ResponseBody> Reader<B> {
 
     async fn read(&mut self, progress: &Progress, patience: Duration) -> Read {
         loop {
-            let next = self.body.next(patience).await;
+            let next = self.body.next(progress.read_size, patience).await;
             let mut piece = match (next, self.withheld.take()) {
                 (Ok(Piece::Data(piece)), _) => piece,
                 (_, Some(last)) => return Read::Data(last),
@@ -80,8 +80,6 @@ impl<B: ResponseBody> Reader<B> {
                 return Read::Mismatch(Mismatch::Content);
             }
             if self.offset <= progress.next {
-                // Passing over gigabytes must not keep the thread from other requests.
-                tokio::task::coop::consume_budget().await;
                 continue;
             }
             piece.advance(usize::try_from(progress.next - start).unwrap_or(usize::MAX));

@@ -110,15 +110,18 @@ impl<T: Transport> Body<T> {
         }
     }
 
-    /// The next piece, or why the body has to end short.
-    pub async fn next(&mut self) -> Result<Option<Bytes>, Problem> {
+    /// The next piece, of about `read_size` bytes or fewer, or why the body has to end short.
+    pub async fn next(&mut self, read_size: usize) -> Result<Option<Bytes>, Problem> {
         let (read, sender) = match self {
-            Self::Resumable(segments) => return segments.next().await,
+            Self::Resumable(segments) => {
+                segments.progress.read_size = read_size;
+                return segments.next().await;
+            }
             Self::Unrepeatable {
                 body,
                 sender,
                 patience,
-            } => (body.next(*patience).await, sender),
+            } => (body.next(read_size, *patience).await, sender),
         };
         let what = match read {
             Ok(Piece::Data(piece)) => return Ok(Some(piece)),
