@@ -18,6 +18,10 @@ pub const MAX_DIRECT_SLOTS: u32 = 16_384;
 /// kube-proxy (`0xc000`), Cilium (`0x0f00`) or Calico (`0xffff0000`) act on.
 pub const BYPASS_MARK: u32 = 0x74;
 
+/// A socket with this `SO_PRIORITY` goes to the listener even in direct mode, and is not counted.
+/// Setting it takes no capability, and no type of service maps to it.
+pub const SELF_TEST_PRIORITY: u32 = 5;
+
 /// The third word of an IPv4-mapped address.
 pub const MAPPED: u32 = 0xffff_u32.to_be();
 

@@ -35,8 +35,8 @@ use aya_ebpf::{
 use aya_log_ebpf::info;
 use socket::Socket;
 use towline_common::{
-    Address, BYPASS_MARK, Counts, EndpointKey, LOOPBACK_V4, LOOPBACK_V6, MAX_DIRECT_SLOTS,
-    MAX_ROUTES, Route, RouteKey, Scope,
+    Address, BYPASS_MARK, Counts, EndpointKey, LOOPBACK_V4, LOOPBACK_V6, MAPPED, MAX_DIRECT_SLOTS,
+    MAX_ROUTES, Route, RouteKey, SELF_TEST_PRIORITY, Scope,
 };
 
 /// The verdict that lets a system call go on. towline never gives another.
@@ -69,6 +69,7 @@ struct Detour {
     reached: Address,
 }
 
+/// Returns the detour, if there is one to log.
 #[inline(always)]
 fn connect<const V6: bool>(ctx: &SockAddrContext) -> Option<Detour> {
     let socket = Socket::<V6>(ctx);
@@ -91,17 +92,36 @@ fn connect<const V6: bool>(ctx: &SockAddrContext) -> Option<Detour> {
     };
     // SAFETY: the entry is copied at once, and RCU keeps a replaced one alive until we return.
     let route = *unsafe { ROUTES.get(key) }?;
-    let endpoint = pick_endpoint(key, route);
+    let is_self_test = socket.priority() == SELF_TEST_PRIORITY;
+    let endpoint = if is_self_test {
+        None
+    } else {
+        pick_endpoint(key, route)
+    };
     let reached = endpoint.unwrap_or(Address {
         ip: dialled.ip,
         port: route.listener.into(),
     });
-    socket.set_address(reached);
+    // Another instance's program may run next, and would redirect the connection again if our
+    // listener's port were one of its routes. It passes over the unspecified address, which the kernel
+    // then takes for the socket's own, or for loopback if the socket has none.
+    if endpoint.is_none() && !socket.has_ipv4_source() {
+        let mapping = if family == 4 { MAPPED } else { 0 };
+        socket.set_address(Address {
+            ip: [0, 0, mapping, 0],
+            port: reached.port,
+        });
+    } else {
+        socket.set_address(reached);
+    }
 
     let detour = Detour { dialled, reached };
     // SAFETY: the storage is null or this socket's own, and the caller holds the socket's lock.
     if let Some(stored) = unsafe { DETOURS.get_or_insert_ptr_mut(ctx, None).as_mut() } {
         *stored = detour;
+    }
+    if is_self_test {
+        return None;
     }
     let counts = COUNTS.get_ptr_mut(key.port);
     // SAFETY: the entry belongs to this CPU.

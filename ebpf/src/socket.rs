@@ -82,6 +82,20 @@ impl<const V6: bool> Socket<'_, V6> {
     }
 
     #[inline(always)]
+    pub fn priority(&self) -> u32 {
+        let sk = load!(self.__bindgen_anon_1.sk);
+        // SAFETY: as for `mark`.
+        unsafe { (*sk).priority }
+    }
+
+    #[inline(always)]
+    pub fn has_ipv4_source(&self) -> bool {
+        let sk = load!(self.__bindgen_anon_1.sk);
+        // SAFETY: as for `mark`.
+        unsafe { (*sk).src_ip4 != 0 }
+    }
+
+    #[inline(always)]
     pub fn cookie(&self) -> u64 {
         // SAFETY: the helper takes this hook's context.
         unsafe { bpf_get_socket_cookie(self.0.as_ptr()) }
