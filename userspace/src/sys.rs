@@ -82,20 +82,34 @@ pub fn trim_heap() {
     }
 }
 
-/// Sets the limit on open files as high as allowed, up to [`MAX_OPEN_FILES`], and returns it.
-pub fn raise_file_limit() -> u64 {
-    let Rlimit { current, maximum } = rustix::process::getrlimit(Resource::Nofile);
-    let wanted = maximum.map_or(MAX_OPEN_FILES, |most| most.min(MAX_OPEN_FILES));
-    match rustix::process::setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: Some(wanted),
-            maximum,
-        },
-    ) {
-        Ok(()) => wanted,
-        Err(_) => current.unwrap_or(wanted),
-    }
+/// Sets the limit on open files as high as allowed, up to [`MAX_OPEN_FILES`].
+pub fn raise_file_limit() {
+    let Rlimit { maximum, .. } = rustix::process::getrlimit(Resource::Nofile);
+    let current = Some(maximum.map_or(MAX_OPEN_FILES, |most| most.min(MAX_OPEN_FILES)));
+    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current, maximum });
+}
+
+/// The limit on open files as it is now.
+pub fn file_limit() -> u64 {
+    rustix::process::getrlimit(Resource::Nofile)
+        .current
+        .unwrap_or(u64::MAX)
+}
+
+/// A descriptor that stands for nothing.
+pub fn spare_descriptor() -> io::Result<OwnedFd> {
+    Ok(rustix::event::eventfd(
+        0,
+        rustix::event::EventfdFlags::CLOEXEC,
+    )?)
+}
+
+/// Whether a call failed for lack of descriptors or memory, rather than for what it asked.
+pub fn is_shortage(error: &io::Error) -> bool {
+    matches!(
+        error.raw_os_error(),
+        Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS)
+    )
 }
 
 /// The calling thread's effective capabilities.

@@ -147,7 +147,7 @@ fn execute(command: Command) -> anyhow::Result<bool> {
         }
         Command::Run(args) => {
             args.log.start();
-            let outcome = daemon::run(args.settings()?);
+            let outcome = daemon::run(&args.settings()?);
             crate::log_queue::finish();
             outcome.map(|()| true)
         }

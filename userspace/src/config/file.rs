@@ -87,9 +87,16 @@ fn given_even_if_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>
     Ok(Some(Option::deserialize(input)?.unwrap_or_default()))
 }
 
-pub fn parse(path: &Path, file: &[u8], defaults: &Policy) -> Result<Config, ConfigError> {
+/// `None` if the file is blank, or holds only comments.
+pub fn parse(path: &Path, file: &[u8], defaults: &Policy) -> Result<Option<Config>, ConfigError> {
     let documents: Vec<Document> = parse_yaml(path, file)?;
-    translate(path, &documents, defaults).map_err(|error| with_stray_character(error, file))
+    if documents.is_empty() {
+        return Ok(None);
+    }
+    let config = translate(path, &documents, defaults);
+    config
+        .map(Some)
+        .map_err(|error| with_stray_character(error, file))
 }
 
 fn translate(
@@ -126,6 +133,7 @@ fn translate(
             .map(|(i, e)| reader("discover", i, e).discover(&e.value))
             .collect::<Result<_, _>>()?,
         warnings: warnings.take(),
+        is_file_empty: false,
     })
 }
 

@@ -15,7 +15,7 @@ pub use model::{Config, DiscoverConfig, Location, RouteConfig, ServiceRef, Targe
 pub use values::{parse_duration, parse_name, parse_port, parse_server_name, parse_timeout};
 pub use yaml::parse_yaml;
 
-use crate::{route::Policy, text};
+use crate::{problem::Problem, route::Policy, text};
 
 /// Four times what a ConfigMap holds.
 const MAX_FILE_SIZE: u64 = 4 << 20;
@@ -49,9 +49,17 @@ impl Sources {
         let path = self.file.as_deref().unwrap_or(Path::new("config"));
         let from_file = file::parse(path, content, &self.defaults)?;
         let mut config = self.flags.clone();
+        config.is_file_empty = self.file.is_some() && from_file.is_none();
+        let from_file = from_file.unwrap_or_default();
         config.routes.extend(from_file.routes);
         config.discover.extend(from_file.discover);
         config.warnings = from_file.warnings;
+        if config.is_file_empty {
+            let cause = format!("{}: it is empty", path.display());
+            config
+                .warnings
+                .push(Problem::new(cause, "for no routes, write `routes: []`"));
+        }
         config.validate(self.node_trust)?;
         Ok(config)
     }

@@ -19,6 +19,8 @@ pub struct Config {
     pub discover: Vec<DiscoverConfig>,
     /// What was accepted, but is probably a mistake.
     pub warnings: Vec<Problem>,
+    /// Whether there is a file, and it says nothing.
+    pub is_file_empty: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -98,9 +98,25 @@ fn aliases_that_multiply_are_refused() {
 }
 
 #[test]
-fn an_empty_file_has_no_routes() {
-    for yaml in ["", "# nothing yet\n", "---\n", "{}", "routes: []"] {
-        assert_eq!(load(yaml), Ok(Config::default()), "{yaml:?}");
+fn an_empty_file_has_no_routes_and_a_warning_unless_it_says_so() {
+    for (text, is_empty) in [
+        ("", true),
+        ("# nothing\n", true),
+        ("---\n", true),
+        ("{}", false),
+        ("routes:", false),
+        ("routes: []", false),
+    ] {
+        let config = load(text).unwrap();
+        assert_eq!(
+            (
+                config.routes.len(),
+                config.is_file_empty,
+                config.warnings.len()
+            ),
+            (0, is_empty, is_empty.into()),
+            "{text:?}"
+        );
     }
 }
 

@@ -1,194 +1,164 @@
-//! One route in service.
+//! One route in the table, and the states that it goes through.
 
-use std::{
-    net::SocketAddr,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
+use towline_common::MAX_DIRECT_SLOTS;
+
+use super::check::{Check, Experience, Finding, Site, Verdict};
 use crate::{
+    discovery::Wanted,
+    node_trust::Publication,
     problem::Problem,
-    redirect::Redirect,
-    route::{Addresses, Backend, Mode, Route, Scheme},
-    serve::{self, Frontend, Listener, Workers},
-    status::{EndpointStatus, Health, RouteStatus},
-    upstream::Freshness,
+    redirect::{Direct, Method, Redirect},
+    route::{Backend, Mode},
+    serve::{Frontend, Listener},
 };
 
-/// How often a route is checked again, where it depends on something that may change.
-const RECHECK: Duration = Duration::from_secs(5);
+/// How long a listener that has been replaced stays open, for connections on their way to it.
+const REPLACEMENT_GRACE: Duration = Duration::from_secs(1);
 
-pub struct ActiveRoute {
-    pub route: Route,
-    pub frontend: Arc<Frontend>,
-    pub listeners: Vec<Listener>,
-    /// Why connections to the port do not reach us. `None` means that they do.
-    pub problem: Option<Problem>,
-    /// When the next check is due, if one is.
-    due: Option<Instant>,
-    /// Identifies the latest check, so that an overtaken one is ignored.
-    checks: u64,
-    /// Whether a connection has reached the present listeners.
-    verified: bool,
+#[derive(Clone, Debug, PartialEq)]
+pub enum State {
+    /// It lacks something to serve with. It is closed, so another instance keeps the port's pulls.
+    Waiting(Problem),
+    /// Its first self-test has yet to pass.
+    Opening,
+    Serving,
+    /// Connections to the port do not get served. It keeps what it has, and is tried again.
+    Failing(Problem),
 }
 
-/// What was found out about a route, away from the table's lock.
-pub struct Finding {
-    pub port: u16,
-    check: u64,
-    frontend: Arc<Frontend>,
-    reachable: bool,
-    direct: Vec<SocketAddr>,
+impl State {
+    pub fn problem(&self) -> Option<Problem> {
+        match self {
+            Self::Waiting(problem) | Self::Failing(problem) => Some(problem.clone()),
+            Self::Opening => Some(Problem::caused_by("it is starting")),
+            Self::Serving => None,
+        }
+    }
+}
+
+pub struct ActiveRoute {
+    pub wanted: Arc<Wanted>,
+    pub frontend: Arc<Frontend>,
+    pub state: State,
+    pub publication: Publication,
+    pub listeners: Vec<Listener>,
+    experience: Experience,
+    direct_endpoints: Vec<SocketAddr>,
+    /// Whether the kernel took them.
+    direct: Direct,
+    /// Whether the kernel's entry differs from the listeners and those endpoints.
+    is_entry_stale: bool,
+    has_lost_ipv6: bool,
 }
 
 impl ActiveRoute {
-    pub fn new(route: Route, frontend: Arc<Frontend>) -> Self {
+    pub fn new(wanted: Wanted, frontend: Arc<Frontend>, publication: Publication) -> Self {
         Self {
-            route,
+            wanted: Arc::new(wanted),
             frontend,
+            state: State::Opening,
+            publication,
             listeners: Vec::new(),
-            problem: Some(Problem::caused_by("it is starting")),
-            due: Some(Instant::now()),
-            checks: 0,
-            verified: false,
+            experience: Experience::default(),
+            direct_endpoints: Vec::new(),
+            direct: Direct::AsAsked,
+            is_entry_stale: false,
+            has_lost_ipv6: false,
         }
     }
 
-    pub fn check_soon(&mut self) {
-        self.due = Some(Instant::now());
-    }
-
-    /// If it is time, opens the listeners and returns the check that lets them go live.
-    pub fn check(
-        &mut self,
-        redirect: &mut Redirect,
-        workers: &Arc<Workers>,
-        is_routed: &dyn Fn(u16) -> bool,
-    ) -> Option<impl Future<Output = Finding> + use<>> {
-        let (port, binds) = (self.route.port, redirect.ebpf().is_none());
-        let taken = !binds
-            && self
-                .listeners
-                .iter()
-                .any(|listener| is_routed(listener.address.port()));
-        if !taken {
-            self.due.filter(|due| *due <= Instant::now())?;
+    /// The next check, unless it is closed and has to wait.
+    pub fn check(&mut self, site: &Site) -> Option<Check> {
+        if let Some(lack) = self.lack().filter(|_| self.listeners.is_empty()) {
+            self.state = State::Waiting(Problem::caused_by(lack));
+            return None;
         }
-        self.due = None;
-        if self.listeners.is_empty() || taken {
-            let serve = |socket| {
-                Listener::serve(socket, self.frontend.clone(), workers.clone())
-                    .map_err(|error| Problem::caused_by(format!("cannot listen: {error}")))
-            };
-            let opened = redirect
-                .listen(port, is_routed)
-                .and_then(|all| all.into_iter().map(serve).collect());
-            match opened {
-                Ok(listeners) => (self.listeners, self.verified) = (listeners, false),
-                Err(problem) => {
-                    self.fail(problem);
-                    return None;
-                }
-            }
-            // A new private listener takes over from an old one without a gap.
-            if taken && let Some(ebpf) = redirect.ebpf() {
-                let _ = ebpf.maps.set(port, &self.addresses(), &[]);
-            }
-        }
-
-        self.checks += 1;
-        let test = self
-            .listeners
-            .first()
-            .map(|first| first.address)
-            .filter(|_| binds || !self.verified);
-        let check = self.checks;
-        let frontend = self.frontend.clone();
-        Some(async move {
-            let reachable = match test {
-                Some(address) => serve::self_test(address).await,
-                None => true,
-            };
-            let plan = frontend.forwarder.plan();
-            let mut direct = Vec::new();
-            if plan.policy.mode == Mode::Direct
-                && plan.registry.backend.origin.scheme == Scheme::Http
-            {
-                let lookup = plan.registry.addresses(Freshness::Urgent);
-                if let Ok(Ok(mut found)) =
-                    tokio::time::timeout(Duration::from_secs(2), lookup).await
-                {
-                    frontend.forwarder.narrow(&mut found);
-                    direct.extend(found.iter().filter_map(|address| address.endpoint));
-                }
-            }
-            Finding {
-                port,
-                check,
-                frontend,
-                reachable,
-                direct,
-            }
+        Some(Check {
+            site: site.clone(),
+            frontend: self.frontend.clone(),
+            listening: self.addresses(),
+            handicap: match &self.publication {
+                Publication::Failed(problem) => Some(problem.clone()),
+                _ => None,
+            },
+            experience: self.experience,
         })
     }
 
-    /// Lets the kernel send connections here, if the check went well.
-    pub fn conclude(&mut self, finding: &Finding, redirect: &mut Redirect) {
-        if finding.check != self.checks || !Arc::ptr_eq(&finding.frontend, &self.frontend) {
-            return;
-        }
-        let port = self.route.port;
-        let outcome = match (redirect.ebpf(), finding.reachable) {
-            (Some(ebpf), true) => ebpf.route(port, &self.addresses(), &finding.direct),
-            (None, true) => Ok(()),
-            (Some(_), false) => {
-                self.listeners.clear();
-                Err(Problem::new(
-                    "its private listener receives nothing",
-                    "look for a firewall rule that diverts loopback ports",
-                ))
-            }
-            (None, false) => Err(Problem::new(
-                format!(
-                    "127.0.0.1:{port} is bound but receives nothing, because a NAT rule diverts it, \
-                     as kube-proxy's iptables mode and OVN do"
-                ),
-                "only --redirect ebpf works there",
-            )),
-        };
-        if let Err(problem) = outcome {
-            return self.fail(problem);
-        }
-        self.verified = true;
-        if self.problem.take().is_some() {
-            let Backend {
-                origin, service, ..
-            } = &self.route.registry;
-            let to = service
-                .as_ref()
-                .map_or_else(|| origin.to_string(), |name| format!("the Service {name}"));
-            tracing::info!("route {port}: 127.0.0.1:{port} leads to {to}");
-        }
-        let follows_dns = self.route.policy.mode == Mode::Direct
-            && self.route.registry.addresses == Addresses::Resolve;
-        if follows_dns || redirect.ebpf().is_none() {
-            self.due.get_or_insert(Instant::now() + RECHECK);
+    fn lack(&self) -> Option<&'static str> {
+        if !self.wanted.is_known {
+            Some("its Service has not been listed yet")
+        } else if self.publication == Publication::Pending {
+            Some("the runtime does not trust its certificate yet")
+        } else {
+            None
         }
     }
 
-    fn fail(&mut self, problem: Problem) {
-        if self.problem.as_ref() != Some(&problem) {
-            tracing::warn!("route {}: {problem}", self.route.port);
+    pub fn conclude(&mut self, finding: Finding, redirect: &mut Redirect) {
+        let port = self.wanted.route.port;
+        self.experience = finding.experience;
+        self.has_lost_ipv6 = finding.verdict == Verdict::LostIpv6;
+        if let Some(listeners) = finding.opened {
+            self.replace_listeners(listeners);
         }
-        self.problem = Some(problem);
-        self.due = Some(
-            Instant::now()
-                + if self.listeners.is_empty() {
-                    RECHECK / 5
-                } else {
-                    RECHECK
-                },
-        );
+        if let Some(direct) = finding
+            .direct
+            .filter(|direct| *direct != self.direct_endpoints)
+        {
+            (self.direct_endpoints, self.is_entry_stale) = (direct, true);
+        }
+        let state = match (self.update_entry(redirect), finding.verdict) {
+            (Err(problem), _) | (_, Verdict::Fails(problem)) => State::Failing(problem),
+            (_, Verdict::Works | Verdict::LostIpv6) => State::Serving,
+            (_, Verdict::LeftToAnother(problem)) => State::Waiting(problem),
+            (_, Verdict::Opened) if self.state != State::Serving => State::Opening,
+            (_, Verdict::Opened | Verdict::Unknown) => return,
+        };
+        match &state {
+            _ if state == self.state => {}
+            State::Serving => tracing::info!(
+                "route {port}: 127.0.0.1:{port} leads to {}",
+                self.destination()
+            ),
+            State::Failing(problem) => tracing::warn!("route {port}: {problem}"),
+            State::Waiting(_) | State::Opening => {}
+        }
+        self.state = state;
+    }
+
+    fn replace_listeners(&mut self, listeners: Vec<Listener>) {
+        let old = std::mem::replace(&mut self.listeners, listeners);
+        self.is_entry_stale = true;
+        if let Some(first) = old.first() {
+            let (port, from) = (self.wanted.route.port, first.address.port());
+            tracing::warn!(
+                "route {port}: its private port {from} stopped receiving, as under a new firewall rule, so it has moved"
+            );
+            tokio::spawn(async move {
+                tokio::time::sleep(REPLACEMENT_GRACE).await;
+                drop(old);
+            });
+        }
+    }
+
+    /// Lets the kernel send connections here.
+    fn update_entry(&mut self, redirect: &mut Redirect) -> Result<(), Problem> {
+        let is_due = self.is_entry_stale || self.direct == Direct::NoRoom;
+        if let Some(ebpf) = redirect.ebpf()
+            && is_due
+            && !self.listeners.is_empty()
+        {
+            self.direct = ebpf.route(
+                self.wanted.route.port,
+                &self.addresses(),
+                &self.direct_endpoints,
+            )?;
+            self.is_entry_stale = false;
+        }
+        Ok(())
     }
 
     fn addresses(&self) -> Vec<SocketAddr> {
@@ -198,58 +168,44 @@ impl ActiveRoute {
             .collect()
     }
 
-    /// The route's state. Taking it also brings the metrics up to date that nothing else sets.
-    pub fn status(&self, redirect: &mut Redirect, node_expiry: Option<i64>) -> RouteStatus {
-        let Route {
-            port,
-            source,
-            registry,
-            policy,
-            ..
-        } = &self.route;
-        let forwarder = &self.frontend.forwarder;
-        let metrics = &forwarder.metrics;
-        let plan = forwarder.plan();
-        let counts = redirect.ebpf().map(|ebpf| ebpf.maps.counts(*port));
-        if let Some(counts) = counts {
-            metrics.set_redirects("proxy", counts.proxied);
-            if policy.mode == Mode::Direct {
-                metrics.set_redirects("direct", counts.direct);
-            }
-        }
-        let clients = plan.registry.trust.current();
-        metrics.set_expiry("ca", clients.ca_expiry);
-        metrics.set_expiry(
-            "client",
-            clients.identity.as_ref().map(|identity| identity.not_after),
-        );
-        metrics.set_expiry("node", node_expiry);
+    fn destination(&self) -> String {
+        let Backend {
+            origin, service, ..
+        } = &self.wanted.route.registry;
+        service
+            .as_ref()
+            .map_or_else(|| origin.to_string(), |name| format!("the Service {name}"))
+    }
 
-        let (mut health, last_error) = forwarder.health.summary();
-        if self.problem.is_some() || matches!(registry.addresses, Addresses::Missing(_)) {
-            health = Health::Failing;
-        }
-        metrics.failing.set((health == Health::Failing).into());
-        let addresses = plan.registry.known_endpoints();
-        metrics
-            .set_endpoints((registry.addresses != Addresses::Resolve).then_some(addresses.len()));
-        let endpoint = |address: SocketAddr| EndpointStatus {
-            address: address.to_string(),
-            failing: plan.registry.health.is_failing(address),
+    pub fn warnings(&self, method: Method) -> Vec<Problem> {
+        let Wanted {
+            route, warnings, ..
+        } = &*self.wanted;
+        let mut warnings = warnings.clone();
+        let mut warn = |cause: &str, remedy| {
+            warnings.push(Problem::new(
+                format!("route {}: {cause}", route.port),
+                remedy,
+            ));
         };
-        RouteStatus {
-            port: *port,
-            source: source.clone(),
-            mode: policy.mode,
-            upstream: registry.origin.to_string(),
-            service: registry.service.clone(),
-            path_prefix: forwarder.health.path_prefix(),
-            endpoints: addresses.into_iter().map(endpoint).collect(),
-            health,
-            in_flight: metrics.in_flight.get(),
-            bytes: metrics.response_bytes.get(),
-            redirects: counts.map_or(0, |counts| counts.proxied + counts.direct),
-            last_error,
+        if route.policy.mode == Mode::Direct && method == Method::Bind {
+            warn(
+                "`mode: direct` needs eBPF, so the forwarder serves it",
+                "use eBPF, or `mode: proxy`",
+            );
         }
+        if self.direct == Direct::NoRoom {
+            let cause = format!(
+                "there is no room for its direct endpoints, of at most {MAX_DIRECT_SLOTS} in all, so the forwarder serves it"
+            );
+            warn(&cause, "use `mode: direct` on fewer routes");
+        }
+        if self.has_lost_ipv6 {
+            warn(
+                "[::1] no longer receives, on any port",
+                "look for a firewall rule that diverts loopback ports",
+            );
+        }
+        warnings
     }
 }

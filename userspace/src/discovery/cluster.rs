@@ -1,6 +1,10 @@
 //! The little that towline keeps of Services and EndpointSlices.
 
-use std::{collections::BTreeMap, net::IpAddr, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    net::IpAddr,
+    time::Duration,
+};
 
 use k8s_openapi::api::{core::v1 as core, discovery::v1 as discovery};
 
@@ -8,10 +12,80 @@ use crate::problem::Problem;
 
 const DEFAULT_AFFINITY: Duration = Duration::from_secs(3 * 60 * 60);
 
-#[derive(Clone, Debug, Default)]
+/// What a watch tells of the objects of one kind.
+pub enum Update<T> {
+    /// All of them, by name.
+    Listed(BTreeMap<String, T>),
+    Applied(String, T),
+    Deleted(String),
+    /// They cannot be followed at present, and the last known stand.
+    Interrupted(Problem),
+    /// RBAC denies listing or watching them.
+    Forbidden(Problem),
+    Restored,
+}
+
+impl<T> Update<T> {
+    pub fn is_about_one_object(&self) -> bool {
+        matches!(self, Self::Applied(..) | Self::Deleted(_))
+    }
+}
+
+pub enum Event {
+    Services(Update<Service>),
+    Slices(Update<Slice>),
+}
+
+#[derive(Debug, Default)]
 pub struct Namespace {
     pub services: Listing<Service>,
     pub slices: Listing<Slice>,
+    /// The names of each Service's slices.
+    slices_by_service: HashMap<String, BTreeSet<String>>,
+}
+
+impl Namespace {
+    /// Why it is not known yet where its Services lead.
+    pub fn unlisted(&self) -> Option<Problem> {
+        if self.services.synced && (self.slices.synced || self.slices.forbidden) {
+            return None;
+        }
+        let problem = self
+            .services
+            .problem
+            .as_ref()
+            .or(self.slices.problem.as_ref());
+        Some(
+            problem
+                .cloned()
+                .unwrap_or_else(|| Problem::caused_by("no answer yet")),
+        )
+    }
+
+    pub fn slices_of(&self, service: &str) -> Vec<&Slice> {
+        let names = self.slices_by_service.get(service).into_iter().flatten();
+        names
+            .filter_map(|name| self.slices.items.get(name))
+            .collect()
+    }
+
+    /// Notes that the slice of this name belonged to one Service, and now does to another.
+    pub fn move_slice(&mut self, name: &str, from: Option<&str>, to: Option<&str>) {
+        if let Some(service) = from
+            && let Some(names) = self.slices_by_service.get_mut(service)
+        {
+            names.remove(name);
+            if names.is_empty() {
+                self.slices_by_service.remove(service);
+            }
+        }
+        if let Some(service) = to {
+            self.slices_by_service
+                .entry(service.into())
+                .or_default()
+                .insert(name.into());
+        }
+    }
 }
 
 /// The objects of one kind, by name, as last seen.
@@ -25,7 +99,41 @@ pub struct Listing<T> {
     pub problem: Option<Problem>,
 }
 
+/// An object that has come, gone or been replaced.
+pub struct Replaced<T> {
+    pub name: String,
+    pub old: Option<T>,
+}
+
 impl<T> Listing<T> {
+    pub fn apply(&mut self, update: Update<T>) -> Vec<Replaced<T>> {
+        match update {
+            Update::Listed(items) => {
+                self.synced = true;
+                let mut old = std::mem::replace(&mut self.items, items);
+                let names: BTreeSet<String> =
+                    old.keys().chain(self.items.keys()).cloned().collect();
+                let replaced = |name| Replaced {
+                    old: old.remove(&name),
+                    name,
+                };
+                return names.into_iter().map(replaced).collect();
+            }
+            Update::Applied(name, object) => {
+                let old = self.items.insert(name.clone(), object);
+                return vec![Replaced { name, old }];
+            }
+            Update::Deleted(name) => {
+                let old = self.items.remove(&name);
+                return vec![Replaced { name, old }];
+            }
+            Update::Interrupted(problem) => self.problem = Some(problem),
+            Update::Forbidden(problem) => (self.forbidden, self.problem) = (true, Some(problem)),
+            Update::Restored => (self.forbidden, self.problem) = (false, None),
+        }
+        Vec::new()
+    }
+
     pub fn is_pending(&self) -> bool {
         !self.synced && self.problem.is_none()
     }
@@ -62,6 +170,12 @@ pub struct Port {
     pub on_nodes: Option<u16>,
     /// Whether it declares that it speaks TLS.
     pub https: bool,
+}
+
+impl Service {
+    pub fn node_ports(&self) -> impl Iterator<Item = u16> {
+        self.ports.iter().filter_map(|port| port.on_nodes)
+    }
 }
 
 impl From<core::Service> for Service {

@@ -22,7 +22,7 @@ pub use step::{Step, Verdict, has_failed};
 use crate::{
     admin,
     daemon::{Inputs, Settings},
-    discovery::{Desired, Discovery},
+    discovery::{Catalog, Discovery, Wanted},
     forward::{Forwarder, Plan},
     metrics::Metrics,
     status::{Health, RouteStatus, Status},
@@ -47,16 +47,17 @@ pub async fn examine(
     mut report: impl FnMut(Step),
 ) -> anyhow::Result<()> {
     let Inputs {
-        checked,
-        mut trust,
-        network,
+        checked, network, ..
     } = Inputs::read(&settings.sources)?;
     let daemon = admin.status().await.ok();
     let node = node::examine(&settings, daemon.as_ref(), &mut report);
     describe_daemon(daemon.as_ref(), &mut report);
 
-    let desired = discover(Discovery::start(settings.sources, checked)).await;
-    describe_discovery(&desired, &mut report);
+    let mut catalog = discover(Discovery::start(checked.config)).await;
+    let changes = catalog.take_changes().into_iter();
+    let wanted: Vec<Wanted> = changes.filter_map(|(_, wanted)| wanted).collect();
+    describe_discovery(&mut catalog, &wanted, &mut report);
+    let local = catalog.endpoints_on_this_node();
 
     // Without routes of its own, doctor still tries the daemon's from the outside.
     let mut subjects: BTreeMap<u16, Subject> = BTreeMap::new();
@@ -64,10 +65,11 @@ pub async fn examine(
         subjects.entry(route.port).or_default().served = Some(route);
     }
     let metrics = Metrics::new("doctor");
-    for (port, mut route) in desired.routes {
+    for Wanted { mut route, .. } in wanted {
+        let port = route.port;
         route.policy.hold_timeout = 2 * PATIENCE;
         route.policy.answer_timeout = Some(4 * PATIENCE);
-        let plan = Plan::new(&route, None, &mut trust, &network)?;
+        let plan = Plan::new(&route, None, &checked.trust, &network);
         let forwarder = Forwarder::new(plan, metrics.route(port));
         subjects.entry(port).or_default().forwarder = Some(forwarder);
     }
@@ -76,7 +78,7 @@ pub async fn examine(
         report(Step::warn("routes", "there are none yet", remedy));
     }
 
-    let examine = |(port, subject)| examine_route(port, subject, &node, &desired.local, admin);
+    let examine = |(port, subject)| examine_route(port, subject, &node, &local, admin);
     let mut routes = stream::iter(subjects).map(examine).buffered(AT_ONCE);
     while let Some(steps) = routes.next().await {
         steps.into_iter().for_each(&mut report);
@@ -153,13 +155,15 @@ fn describe_daemon(daemon: Option<&Status>, report: &mut impl FnMut(Step)) {
     }
 }
 
-fn describe_discovery(desired: &Desired, report: &mut impl FnMut(Step)) {
-    for problem in desired.unsynced.values() {
+fn describe_discovery(catalog: &mut Catalog, wanted: &[Wanted], report: &mut impl FnMut(Step)) {
+    let summary = catalog.take_summary().unwrap_or_default();
+    for problem in summary.unlisted.values() {
         let remedy = "check the API server, and grant what it refuses";
         report(Step::fail_with("discovery", problem.clone(), remedy));
     }
-    for warning in &desired.warnings {
-        if !desired.unsynced.values().any(|known| known == warning) {
+    let of_routes = wanted.iter().flat_map(|wanted| &wanted.warnings);
+    for warning in summary.warnings.iter().chain(of_routes) {
+        if !summary.unlisted.values().any(|known| known == warning) {
             let problem = warning.clone().or_remedy("check the Service");
             report(Step::new(Verdict::Warn, "discovery", problem));
         }
@@ -167,12 +171,12 @@ fn describe_discovery(desired: &Desired, report: &mut impl FnMut(Step)) {
 }
 
 /// The routes, once each namespace has been listed or has failed to be.
-async fn discover(discovery: Discovery) -> Desired {
+async fn discover(mut discovery: Discovery) -> Catalog {
     let settled = async {
-        while discovery.is_pending() {
-            discovery.changed().await;
+        while discovery.catalog.is_pending() {
+            discovery.learn().await;
         }
     };
     let _ = tokio::time::timeout(4 * PATIENCE, settled).await;
-    discovery.desired()
+    discovery.catalog
 }

@@ -92,7 +92,7 @@ pub fn examine(
     );
     let cgroups = match daemon.filter(|_| running == Some(true)) {
         Some(status) => Ok(status.cgroups.iter().map(PathBuf::from).collect()),
-        None => Placement::find(&settings.cgroups).map(|placement| placement.cgroups()),
+        None => Placement::find(&settings.cgroups).and_then(|placement| Ok(placement.cgroups()?)),
     };
     let covered: Vec<PathBuf> = cgroups.as_ref().map_or_else(|_| Vec::new(), Clone::clone);
     usable &= passes(
@@ -133,6 +133,7 @@ fn contains(cgroup: &Path, pid: u32) -> bool {
     cgroup::holds(cgroup, pid)
         || cgroup::children(cgroup)
             .iter()
+            .flatten()
             .any(|child| contains(child, pid))
 }
 

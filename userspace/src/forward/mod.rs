@@ -34,3 +34,4 @@ pub use forwarder::Forwarder;
 pub use health::Stage;
 pub use log::RateLimit;
 pub use plan::Plan;
+pub use retry::retry_after;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::target::{Names, Server};
 use crate::{
     route::{Backend, Policy, Route},
-    trust::{TrustError, TrustStore},
+    trust::TrustSet,
     upstream::{Network, Peer},
 };
 
@@ -23,27 +23,31 @@ impl Plan {
     pub fn new(
         route: &Route,
         previous: Option<&Self>,
-        trust: &mut TrustStore,
+        trust: &TrustSet,
         network: &Arc<Network>,
-    ) -> Result<Self, TrustError> {
-        let mut peer = |backend: &Backend, previous: Option<&Arc<Peer>>| {
-            let trust = trust.get(&backend.tls.files)?;
+    ) -> Self {
+        let peer = |backend: &Backend, previous: Option<&Arc<Peer>>| {
+            let trust = trust.get(&backend.tls.files);
             let health = previous.map(|peer| peer.health.clone()).unwrap_or_default();
             let proxy = &route.policy.proxy;
-            let peer = Peer::new(backend.clone(), trust, proxy, health, network.clone());
-            Ok(Arc::new(peer))
+            Arc::new(Peer::new(
+                backend.clone(),
+                trust,
+                proxy,
+                health,
+                network.clone(),
+            ))
         };
-        let registry = peer(&route.registry, previous.map(|plan| &plan.registry))?;
-        let realm = match &route.realm {
-            Some(realm) => Some(peer(realm, previous.and_then(|plan| plan.realm.as_ref()))?),
-            None => None,
-        };
-        Ok(Self {
+        let previous_realm = previous.and_then(|plan| plan.realm.as_ref());
+        Self {
             port: route.port,
-            registry,
-            realm,
+            registry: peer(&route.registry, previous.map(|plan| &plan.registry)),
+            realm: route
+                .realm
+                .as_ref()
+                .map(|realm| peer(realm, previous_realm)),
             policy: route.policy.clone(),
-        })
+        }
     }
 
     pub(super) fn names(&self) -> Names<'_> {

@@ -7,83 +7,140 @@
 //!
 //! A runtime reads its trust folder once per pull, so a certificate must be published well before
 //! it is presented, and stay published until it expires.
+//!
+//! What is in memory counts, and the folder is its copy for the next start.
 
-use std::{fs, io, path::Path};
+use std::{collections::BTreeSet, fs, io, path::Path};
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair, PublicKeyData};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use time::OffsetDateTime;
 
-use super::write::write_atomically;
+use super::write::{create_folder, write_atomically};
 use crate::{
     problem::Problem,
+    text,
     trust::{Certificate, pem},
 };
 
-const DAY: i64 = 24 * 60 * 60;
+const KEY_FILE: &str = "node.key";
+const CERTIFICATE_FILE: &str = "node.crt";
+
+pub const DAY: i64 = 24 * 60 * 60;
 const LIFETIME: i64 = 365 * DAY;
 /// A successor is published this long before a certificate expires...
 const PUBLISH_AHEAD: i64 = 90 * DAY;
 /// ...and presented from this long before.
 const SWITCH_AHEAD: i64 = 30 * DAY;
 
-pub struct Authority {
-    pub key: PrivateKeyDer<'static>,
-    /// The certificate to present.
-    pub current: CertificateDer<'static>,
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Issued {
     pub expiry: i64,
-    /// All certificates to publish, in PEM.
-    pub bundle: String,
+    pub der: Vec<u8>,
+}
+
+pub struct Authority {
+    key: KeyPair,
+    certificates: BTreeSet<Issued>,
 }
 
 impl Authority {
-    /// Reads the state, makes what is missing or due at the time `now`, and stores it. The caller
-    /// holds the folder's lock.
-    pub fn settle(folder: &Path, now: i64) -> anyhow::Result<Self> {
-        let (key_file, certificate_file) = (folder.join("node.key"), folder.join("node.crt"));
-        let key = if let Some(text) = read_optional(&key_file)? {
-            KeyPair::from_pem(&text).map_err(|_| {
+    /// Takes the stored key, or makes one.
+    pub fn open(folder: &Path) -> anyhow::Result<Self> {
+        let key_file = folder.join(KEY_FILE);
+        let key = match read_optional(&key_file)? {
+            Some(text) => KeyPair::from_pem(&text).map_err(|_| {
                 let cause = format!("{} is damaged", key_file.display());
                 Problem::new(cause, "remove it to get a new key")
-            })?
-        } else {
-            let key = KeyPair::generate()?;
-            write_atomically(&key_file, &key.serialize_pem(), 0o600)?;
-            key
+            })?,
+            None => KeyPair::generate()?,
         };
-
-        let stored = read_optional(&certificate_file)?.unwrap_or_default();
-        let public = key.der_bytes();
-        let mut live: Vec<(CertificateDer<'static>, i64)> = pem::certificates(stored.as_bytes())
-            .unwrap_or_default()
-            .into_iter()
-            .filter(|der| der.windows(public.len()).any(|window| window == public))
-            .filter_map(|der| {
-                let facts = Certificate::parse(&der).filter(|c| c.date_problem(now).is_none())?;
-                Some((der, facts.not_after))
-            })
-            .collect();
-        if live.last().is_none_or(|(_, end)| end - now < PUBLISH_AHEAD) {
-            live.push((issue(&key, now)?, now + LIFETIME));
-        }
-
-        let bundle: String = live.iter().map(|(der, _)| pem::encode(der)).collect();
-        if bundle != stored {
-            write_atomically(&certificate_file, &bundle, 0o644)?;
-        }
-        let due = live
-            .iter()
-            .take_while(|(_, end)| end - now < SWITCH_AHEAD)
-            .count();
-        let (current, expiry) = live.swap_remove(due);
-        let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
         Ok(Self {
             key,
-            current,
-            expiry,
-            bundle,
+            certificates: BTreeSet::new(),
         })
+    }
+
+    /// Takes up what another instance has stored, and issues what is due at the time `now`.
+    pub fn renew(&mut self, folder: &Path, now: i64) -> anyhow::Result<()> {
+        // A file that cannot be read shows in `store`.
+        let stored = fs::read(folder.join(CERTIFICATE_FILE)).unwrap_or_default();
+        let known = self.certificates.iter().map(|issued| issued.der.clone());
+        let valid = known.chain(self.own_among(&stored)).filter_map(|der| {
+            let facts = Certificate::parse(&der)?;
+            facts.date_problem(now).is_none().then_some(Issued {
+                expiry: facts.not_after,
+                der,
+            })
+        });
+        self.certificates = valid.collect();
+        let is_due = self
+            .certificates
+            .last()
+            .is_none_or(|last| last.expiry - now < PUBLISH_AHEAD);
+        if is_due {
+            let der = issue(&self.key, now)?.to_vec();
+            self.certificates.insert(Issued {
+                expiry: now + LIFETIME,
+                der,
+            });
+        }
+        Ok(())
+    }
+
+    /// Writes what the folder lacks. The caller holds its lock.
+    pub fn store(&self, folder: &Path) -> anyhow::Result<()> {
+        let (key_file, certificate_file) = (folder.join(KEY_FILE), folder.join(CERTIFICATE_FILE));
+        match read_optional(&key_file)?.and_then(|text| KeyPair::from_pem(&text).ok()) {
+            Some(stored) if stored.der_bytes() == self.key.der_bytes() => {}
+            Some(_) => {
+                let cause = format!("{} now holds another key", key_file.display());
+                bail!(Problem::new(cause, "restart towline to use that one"));
+            }
+            None => {
+                create_folder(folder, 0o700)?;
+                write_atomically(&key_file, &self.key.serialize_pem(), 0o600)?;
+                tracing::info!("stored the node's key in {}", key_file.display());
+            }
+        }
+        let bundle = self.bundle();
+        if read_optional(&certificate_file)?.as_ref() != Some(&bundle) {
+            write_atomically(&certificate_file, &bundle, 0o644)?;
+        }
+        Ok(())
+    }
+
+    /// The certificates in a file that are for this key.
+    pub fn own_among(&self, file: &[u8]) -> impl Iterator<Item = Vec<u8>> {
+        let public = self.key.der_bytes();
+        let all = pem::certificates(file).unwrap_or_default().into_iter();
+        all.map(|der| der.to_vec())
+            .filter(move |der| der.windows(public.len()).any(|window| window == public))
+    }
+
+    /// The certificate to present at the time `now`, for which it has been renewed.
+    pub fn current(&self, now: i64) -> Option<&Issued> {
+        self.certificates
+            .iter()
+            .find(|issued| issued.expiry - now >= SWITCH_AHEAD)
+    }
+
+    /// All certificates to publish, in PEM.
+    pub fn bundle(&self) -> String {
+        self.certificates
+            .iter()
+            .map(|issued| pem::encode(&issued.der))
+            .collect()
+    }
+
+    pub fn key(&self) -> PrivateKeyDer<'static> {
+        PrivateKeyDer::Pkcs8(self.key.serialize_der().into())
+    }
+
+    /// A short name for the key.
+    pub fn id(&self) -> String {
+        format!("{:.12}", text::sha256(self.key.der_bytes()))
     }
 }
 
@@ -115,33 +172,58 @@ mod tests {
 
     const START: i64 = 1_800_000_000;
 
-    #[test]
-    fn a_renewal_is_published_two_months_before_its_use() {
-        let folder = tempfile::tempdir().unwrap();
-        let on = |day| Authority::settle(folder.path(), START + day * DAY).unwrap();
-        let count = |authority: &Authority| authority.bundle.matches("BEGIN").count();
-        let first = on(0);
-        assert_eq!(on(270).bundle, first.bundle);
-
-        let announced = on(276);
-        assert_eq!((count(&announced), &announced.current), (2, &first.current));
-        assert_eq!(on(334).current, first.current);
-
-        let switched = on(336);
-        assert_ne!(switched.current, first.current);
-        assert_eq!(
-            (&switched.bundle, &switched.key),
-            (&announced.bundle, &first.key)
-        );
-        assert_eq!(on(366).bundle, pem::encode(&switched.current));
+    /// As after a start on that day.
+    fn started(folder: &Path, day: i64) -> Authority {
+        let mut authority = Authority::open(folder).unwrap();
+        authority.renew(folder, START + day * DAY).unwrap();
+        authority.store(folder).unwrap();
+        authority
     }
 
     #[test]
-    fn a_lost_key_retires_its_certificates() {
+    fn a_renewal_is_published_two_months_before_its_use() {
         let folder = tempfile::tempdir().unwrap();
-        let first = Authority::settle(folder.path(), START).unwrap();
-        fs::remove_file(folder.path().join("node.key")).unwrap();
-        let second = Authority::settle(folder.path(), START).unwrap();
-        assert!(!second.bundle.contains(&first.bundle));
+        let on = |day| {
+            let authority = started(folder.path(), day);
+            (
+                authority.current(START + day * DAY).unwrap().clone(),
+                authority.bundle(),
+            )
+        };
+        let (first, alone) = on(0);
+        assert_eq!(on(270).1, alone);
+
+        let (presented, both) = on(276);
+        assert_eq!((both.matches("BEGIN").count(), &presented), (2, &first));
+        assert_eq!(on(334).0, first);
+
+        let (second, bundle) = on(336);
+        assert_ne!(second, first);
+        assert_eq!(bundle, both);
+        assert_eq!(on(366).1, pem::encode(&second.der));
+    }
+
+    #[test]
+    fn a_key_that_is_lost_between_two_starts_retires_its_certificates() {
+        let folder = tempfile::tempdir().unwrap();
+        let first = started(folder.path(), 0);
+        fs::remove_file(folder.path().join(KEY_FILE)).unwrap();
+        assert!(!started(folder.path(), 0).bundle().contains(&first.bundle()));
+    }
+
+    #[test]
+    fn another_key_in_the_folder_is_left_alone() {
+        let folder = tempfile::tempdir().unwrap();
+        let first = started(folder.path(), 0);
+        fs::remove_file(folder.path().join(KEY_FILE)).unwrap();
+        let second = started(folder.path(), 0);
+        assert!(
+            first
+                .store(folder.path())
+                .unwrap_err()
+                .to_string()
+                .contains("another key")
+        );
+        assert_eq!(started(folder.path(), 0).bundle(), second.bundle());
     }
 }

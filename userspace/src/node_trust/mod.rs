@@ -1,38 +1,63 @@
 //! TLS toward the container runtime: a certificate made on the node, published in the runtime's
-//! trust folder for each route.
-//!
-//! Two instances share these folders during an upgrade. Each holds a shared lock on the
-//! certificates that it relies on, and a file is removed only by whoever can lock it exclusively,
-//! so the last one out removes it. The kernel releases the locks of a killed process.
+//! trust folder for each route. All of it is blocking file work.
 
 mod authority;
+mod folder;
 mod write;
 
 use std::{
     collections::BTreeMap,
-    fs::{self, DirBuilder, File},
-    os::unix::fs::{DirBuilderExt, MetadataExt},
+    fs::File,
+    io,
     path::{Path, PathBuf},
     sync::Arc,
+    time::{Duration, Instant},
 };
 
 use anyhow::Context;
-use authority::Authority;
+use authority::{Authority, DAY, Issued};
+use folder::Folder;
 use rustls::ServerConfig;
-use write::write_atomically;
 
-use crate::{problem::Problem, text, trust};
+use crate::{
+    problem::Problem,
+    text,
+    trust::{self, pem},
+};
 
-/// The one file that towline keeps in a route's folder.
-const FILE_NAME: &str = "towline.crt";
+/// A runtime reads its trust folder once per pull. So a key that is new to it, beside another
+/// instance, is not used until the pulls that began without it have had this long.
+const SETTLING_TIME: Duration = Duration::from_secs(5);
+
+const WRITE_REMEDY: &str = "make room there, and see that it is writable. No restart is needed";
+
+/// Whether the runtime trusts our certificate on a port.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Publication {
+    /// It is about to, or pulls in flight do not yet.
+    Pending,
+    Done,
+    Failed(Problem),
+}
 
 pub struct NodeTrust {
     trust_dir: PathBuf,
     state_dir: PathBuf,
     authority: Authority,
+    presented: Issued,
     server: Arc<ServerConfig>,
-    /// The files published, each with our shared lock on it.
-    published: BTreeMap<PathBuf, File>,
+    ports: BTreeMap<u16, Port>,
+    state_problem: Option<Problem>,
+}
+
+struct Port {
+    /// For each name of loopback.
+    folders: [Folder; 3],
+    published_at: Option<Instant>,
+    /// Why its files are missing or outdated.
+    problem: Option<Problem>,
+    /// What was last told of it.
+    told: Publication,
 }
 
 impl NodeTrust {
@@ -41,25 +66,30 @@ impl NodeTrust {
             (state_dir, 0o700, "--state-dir"),
             (trust_dir, 0o755, "--node-trust-dir"),
         ] {
-            DirBuilder::new()
-                .recursive(true)
-                .mode(mode)
-                .create(folder)
-                .with_context(|| {
-                    format!(
-                        "{flag}: cannot create {}; it must be writable",
-                        folder.display()
-                    )
-                })?;
+            match write::create_folder(folder, mode) {
+                // That may pass, and is reported until it does.
+                Err(error) if is_disk_full(&error) => {}
+                created => created.with_context(|| format!("{flag} must be writable"))?,
+            }
         }
-        let _lock = lock(state_dir)?;
-        let authority = Authority::settle(state_dir, text::now())?;
+        let _lock = write::lock(state_dir);
+        let (mut authority, now) = (Authority::open(state_dir)?, text::now());
+        authority.renew(state_dir, now)?;
+        let presented = authority
+            .current(now)
+            .context("the node has no certificate")?
+            .clone();
         Ok(Self {
             trust_dir: trust_dir.to_owned(),
             state_dir: state_dir.to_owned(),
-            server: server_config(&authority)?,
+            server: server_config(&authority, &presented)?,
+            state_problem: authority
+                .store(state_dir)
+                .err()
+                .map(|error| state_problem(&error)),
             authority,
-            published: BTreeMap::new(),
+            presented,
+            ports: BTreeMap::new(),
         })
     }
 
@@ -68,98 +98,162 @@ impl NodeTrust {
     }
 
     pub fn expiry(&self) -> i64 {
-        self.authority.expiry
+        self.presented.expiry
     }
 
-    /// Renews the certificate when that is due, and publishes it for exactly these ports.
-    /// Restores what was deleted. Returns the ports for which that failed, and why.
-    pub fn sync(&mut self, ports: &[u16]) -> anyhow::Result<BTreeMap<u16, Problem>> {
-        let _lock = lock(&self.state_dir)?;
-        let settled = Authority::settle(&self.state_dir, text::now())?;
-        if settled.current != self.authority.current {
-            self.server = server_config(&settled)?;
-        }
-        self.authority = settled;
+    /// Keeps other instances from changing the folders, until the result is dropped.
+    pub fn lock(&self) -> [Option<File>; 2] {
+        let is_one_folder = self.state_dir == self.trust_dir;
+        [
+            write::lock(&self.state_dir),
+            if is_one_folder {
+                None
+            } else {
+                write::lock(&self.trust_dir)
+            },
+        ]
+    }
 
-        let mut old = std::mem::take(&mut self.published);
-        let mut failed = BTreeMap::new();
-        for &port in ports {
-            for host in ["127.0.0.1", "localhost", "[::1]"] {
-                let path = self
-                    .trust_dir
-                    .join(format!("{host}:{port}"))
-                    .join(FILE_NAME);
-                match self.publish(&path, old.remove(&path)) {
-                    Ok(file) => _ = self.published.insert(path, file),
-                    Err(error) => _ = failed.insert(port, Problem::of(&error)),
-                }
+    /// Publishes the certificate for a further port.
+    pub fn add(&mut self, number: u16) -> Publication {
+        let folder = |host| Folder::new(&self.trust_dir.join(format!("{host}:{number}")));
+        let mut port = Port {
+            folders: ["127.0.0.1", "localhost", "[::1]"].map(folder),
+            published_at: None,
+            problem: None,
+            told: Publication::Pending,
+        };
+        port.publish(
+            &self.authority.bundle().into(),
+            &pem::encode(&self.presented.der),
+            &self.authority,
+        );
+        let publication = port.told.clone();
+        self.ports.insert(number, port);
+        publication
+    }
+
+    pub fn remove(&mut self, number: u16) {
+        let folders = self
+            .ports
+            .remove(&number)
+            .into_iter()
+            .flat_map(|port| port.folders);
+        folders.for_each(Folder::withdraw);
+    }
+
+    /// Renews the certificate when that is due, and restores what was deleted. Returns the ports
+    /// whose publication has changed.
+    pub fn maintain(&mut self) -> Vec<(u16, Publication)> {
+        let now = text::now();
+        let renewed = self.authority.renew(&self.state_dir, now);
+        let stored = renewed.and_then(|()| self.authority.store(&self.state_dir));
+        self.state_problem = stored.err().map(|error| state_problem(&error));
+
+        let (bundle, presented) = (
+            self.authority.bundle().into(),
+            pem::encode(&self.presented.der),
+        );
+        let mut changed = Vec::new();
+        for (&number, port) in &mut self.ports {
+            let before = port.told.clone();
+            port.publish(&bundle, &presented, &self.authority);
+            if port.told != before {
+                changed.push((number, port.told.clone()));
             }
         }
-        for (path, ours) in old {
-            drop(ours);
-            withdraw(&path);
-        }
-        Ok(failed)
+        self.switch_when_due(now);
+        changed
     }
 
-    /// Removes the certificates that no living instance relies on, such as a killed one's.
-    pub fn sweep(&self) {
-        let Ok(_lock) = lock(&self.state_dir) else {
+    /// The old certificate serves to its last day, if the runtime cannot be given the new one.
+    fn switch_when_due(&mut self, now: i64) {
+        let Some(due) = self
+            .authority
+            .current(now)
+            .filter(|&due| *due != self.presented)
+        else {
             return;
         };
-        for folder in fs::read_dir(&self.trust_dir)
-            .into_iter()
-            .flatten()
-            .flatten()
+        let is_published = self.ports.values().all(|port| port.problem.is_none());
+        if (is_published || self.presented.expiry - now < DAY)
+            && let Ok(server) = server_config(&self.authority, due)
         {
-            withdraw(&folder.path().join(FILE_NAME));
+            (self.server, self.presented) = (server, due.clone());
         }
     }
 
-    fn publish(&self, path: &Path, held: Option<File>) -> anyhow::Result<File> {
-        if !fs::read(path).is_ok_and(|content| content == self.authority.bundle.as_bytes()) {
-            if let Some(folder) = path.parent() {
-                fs::create_dir_all(folder)
-                    .with_context(|| format!("cannot create {}", folder.display()))?;
-            }
-            write_atomically(path, &self.authority.bundle, 0o644)?;
+    /// Whether another instance, with another key, serves our ports too.
+    pub fn is_beside_another_key(&self) -> bool {
+        let first = self.ports.values().next();
+        first.is_some_and(|port| port.folders[0].is_shared_with_another_key(&self.authority))
+    }
+
+    pub fn warnings(&self) -> Vec<Problem> {
+        let of_ports = self.ports.values().filter_map(|port| port.problem.clone());
+        of_ports.take(5).chain(self.state_problem.clone()).collect()
+    }
+}
+
+impl Port {
+    /// `presented` is the certificate that clients get, in PEM.
+    fn publish(&mut self, bundle: &Arc<str>, presented: &str, authority: &Authority) {
+        let outcomes = self
+            .folders
+            .each_mut()
+            .map(|folder| folder.publish(bundle, authority));
+        let error = outcomes.into_iter().find_map(Result::err);
+        let is_trusted = self.folders.iter().all(|folder| folder.holds(presented));
+        self.problem = error.map(|error| {
+            let effect = if is_trusted {
+                "keeping the last good one"
+            } else {
+                "pulls over TLS fail on that port"
+            };
+            Problem::of(&error).noting(effect).or_remedy(WRITE_REMEDY)
+        });
+        if let Some(problem) = self.problem.as_ref().filter(|_| !is_trusted) {
+            self.published_at = None;
+            self.told = Publication::Failed(problem.clone());
+            return;
         }
-        let inode = fs::metadata(path)?.ino();
-        if let Some(held) = held.filter(|held| held.metadata().is_ok_and(|m| m.ino() == inode)) {
-            return Ok(held);
-        }
-        let file = File::open(path)?;
-        // Only a stranger could hold it exclusively now, and must not be able to block us.
-        let _ = file.try_lock_shared();
-        Ok(file)
+        let age = self.published_at.get_or_insert_with(Instant::now).elapsed();
+        let is_settling = age < SETTLING_TIME && self.folders.iter().any(Folder::is_second);
+        self.told = if is_settling {
+            Publication::Pending
+        } else {
+            Publication::Done
+        };
     }
 }
 
 impl Drop for NodeTrust {
     fn drop(&mut self) {
-        self.published.clear();
-        self.sweep();
+        let _locks = self.lock();
+        self.ports.clear();
+        folder::sweep(&self.trust_dir);
     }
 }
 
-/// Serialises changes among instances.
-fn lock(state_dir: &Path) -> anyhow::Result<File> {
-    let folder = File::open(state_dir).and_then(|folder| folder.lock().map(|()| folder));
-    folder.with_context(|| format!("cannot lock {}", state_dir.display()))
+fn state_problem(error: &anyhow::Error) -> Problem {
+    Problem::of(error)
+        .noting("keeping the node's key and certificates in memory")
+        .or_remedy(WRITE_REMEDY)
 }
 
-fn withdraw(path: &Path) {
-    if File::open(path).is_ok_and(|file| file.try_lock().is_ok()) && fs::remove_file(path).is_ok() {
-        // This fails, as it should, while the folder holds someone else's files.
-        let _ = path.parent().map(fs::remove_dir);
-    }
+fn is_disk_full(error: &anyhow::Error) -> bool {
+    let kind = error.downcast_ref().map(io::Error::kind);
+    matches!(
+        kind,
+        Some(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+    )
 }
 
-fn server_config(authority: &Authority) -> anyhow::Result<Arc<ServerConfig>> {
+fn server_config(authority: &Authority, certificate: &Issued) -> anyhow::Result<Arc<ServerConfig>> {
     let mut config = ServerConfig::builder_with_provider(trust::provider().clone())
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
-        .with_single_cert(vec![authority.current.clone()], authority.key.clone_key())?;
+        .with_single_cert(vec![certificate.der.clone().into()], authority.key())?;
     config.alpn_protocols = vec![b"http/1.1".to_vec()];
     Ok(Arc::new(config))
 }

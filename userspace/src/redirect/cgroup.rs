@@ -1,7 +1,7 @@
 //! Finds the node's cgroup v2 hierarchy, and the places in it to attach to.
 
 use std::{
-    fs,
+    fs, io,
     path::{Path, PathBuf},
 };
 
@@ -49,11 +49,11 @@ impl Placement {
     }
 
     /// The cgroups to be attached to now. Top-level ones come and go.
-    pub fn cgroups(&self) -> Vec<PathBuf> {
+    pub fn cgroups(&self) -> io::Result<Vec<PathBuf>> {
         match self {
-            Self::Given(paths) => paths.clone(),
+            Self::Given(paths) => Ok(paths.clone()),
             Self::TopLevel(root) => children(root),
-            Self::Root(root) => vec![root.clone()],
+            Self::Root(root) => Ok(vec![root.clone()]),
         }
     }
 
@@ -104,7 +104,7 @@ fn refuse_pods_own(path: &Path) -> anyhow::Result<()> {
     // The real root is the one cgroup without this file.
     let nested = path.join("cgroup.events").exists();
     let in_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
-    if in_pod && nested && holds(path, std::process::id()) && children(path).is_empty() {
+    if in_pod && nested && holds(path, std::process::id()) && children(path)?.is_empty() {
         let cause = format!(
             "{} is this pod's own cgroup, not the node's",
             path.display()
@@ -125,14 +125,16 @@ pub fn holds(cgroup: &Path, pid: u32) -> bool {
     members.lines().any(|member| member.parse() == Ok(pid))
 }
 
-pub fn children(cgroup: &Path) -> Vec<PathBuf> {
-    let entries = fs::read_dir(cgroup).into_iter().flatten().flatten();
-    let mut found: Vec<_> = entries
-        .filter(|e| e.file_type().is_ok_and(|t| t.is_dir()))
-        .map(|e| e.path())
-        .collect();
+pub fn children(cgroup: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut found = Vec::new();
+    for entry in fs::read_dir(cgroup)? {
+        let entry = entry?;
+        if entry.file_type()?.is_dir() {
+            found.push(entry.path());
+        }
+    }
     found.sort();
-    found
+    Ok(found)
 }
 
 /// The cgroup2 mounts, those nearest to the hierarchy's root first. A mount's root is shown

@@ -22,7 +22,11 @@ use rustix::thread::CapabilitySet;
 use socket2::{Domain, Socket, Type};
 use towline_common::Scope;
 
-use super::{cgroup::Placement, maps::Maps, memlock};
+use super::{
+    cgroup::Placement,
+    maps::{Direct, Maps},
+    memlock,
+};
 use crate::{problem::Problem, sys};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("towline.bpf.o");
@@ -160,6 +164,8 @@ pub struct Ebpf {
     programs: Programs,
     pub maps: Maps,
     placement: Placement,
+    /// Whether this process is in one of those cgroups.
+    pub redirects_us: bool,
 }
 
 impl Ebpf {
@@ -182,19 +188,24 @@ impl Ebpf {
             programs,
             maps,
             placement,
+            redirects_us: false,
         };
         ebpf.attach()?;
         ebpf.learn_namespace()?;
         Ok(ebpf)
     }
 
-    /// Attaches to the cgroups that have appeared since the last call.
+    /// Attaches to the cgroups that have appeared since the last call. A failure detaches nothing.
     pub fn attach(&mut self) -> anyhow::Result<()> {
-        let mut old = std::mem::take(&mut self.links);
+        let paths = self
+            .placement
+            .cgroups()
+            .context("cannot list the node's cgroups")?;
+        self.links.retain(|path, _| paths.contains(path));
         let mut outcome = Ok(());
-        for path in self.placement.cgroups() {
-            match self.attach_to(&path, old.remove(&path)) {
-                Ok(links) => _ = self.links.insert(path, links),
+        for path in paths {
+            match self.attach_to(&path) {
+                Ok(()) => {}
                 Err(_) if matches!(self.placement, Placement::TopLevel(_)) && !path.exists() => {}
                 Err(error) => {
                     outcome = Err(error.context(format!("cannot attach to {}", path.display())));
@@ -204,17 +215,17 @@ impl Ebpf {
         outcome
     }
 
-    fn attach_to(
-        &mut self,
-        path: &Path,
-        old: Option<(u64, Vec<CgroupSockAddrLink>)>,
-    ) -> anyhow::Result<(u64, Vec<CgroupSockAddrLink>)> {
-        // Looked up without opening, so that running out of descriptors detaches nothing.
+    fn attach_to(&mut self, path: &Path) -> anyhow::Result<()> {
         let inode = path.metadata()?.ino();
-        match old {
-            Some(same) if same.0 == inode => Ok(same),
-            _ => Ok((inode, self.programs.attach(&File::open(path)?)?)),
+        if self
+            .links
+            .get(path)
+            .is_none_or(|(attached, _)| *attached != inode)
+        {
+            let links = self.programs.attach(&File::open(path)?)?;
+            self.links.insert(path.to_owned(), (inode, links));
         }
+        Ok(())
     }
 
     /// Confines the redirect to our network namespace, and tries it on a port of our own.
@@ -246,6 +257,7 @@ impl Ebpf {
             self.maps.scope.get(&0, 0)?.netns != 0,
             "before Linux 5.14, towline must itself run in a cgroup that it attaches to"
         );
+        self.redirects_us = redirected.is_ok();
         if self.placement.covers_us() {
             redirected
                 .context("the programs are attached, but a test connection was not redirected")?;
@@ -259,7 +271,7 @@ impl Ebpf {
         port: u16,
         listeners: &[SocketAddr],
         direct: &[SocketAddr],
-    ) -> Result<(), Problem> {
+    ) -> Result<Direct, Problem> {
         self.maps.set(port, listeners, direct).map_err(|error| {
             if self.programs.has_small_maps {
                 memlock::shortage()

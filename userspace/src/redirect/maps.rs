@@ -1,20 +1,36 @@
 //! The maps that steer the kernel programs.
 
-use std::net::{IpAddr, SocketAddr};
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
 
 use anyhow::Context;
 use aya::{
     Ebpf,
     maps::{Array, HashMap, Map, MapData, MapError, PerCpuHashMap, PerCpuValues},
 };
+use parking_lot::Mutex;
 use towline_common::{Address, Counts, EndpointKey, MAX_DIRECT_ENDPOINTS, Route, RouteKey, Scope};
 
 pub struct Maps {
     pub scope: Array<MapData, Scope>,
     routes: HashMap<MapData, RouteKey, Route>,
     endpoints: HashMap<MapData, EndpointKey, Address>,
-    counts: PerCpuHashMap<MapData, u16, Counts>,
+    pub counters: Counters,
     cpus: usize,
+}
+
+/// The programs' counts of connections, which any thread may read.
+#[derive(Clone)]
+pub struct Counters(Arc<Mutex<PerCpuHashMap<MapData, u16, Counts>>>);
+
+/// What became of a route's direct endpoints.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Direct {
+    AsAsked,
+    /// The map is full, so the listener gets the connections.
+    NoRoom,
 }
 
 impl Maps {
@@ -32,7 +48,7 @@ impl Maps {
             scope: take(object, "SCOPE")?,
             routes: take(object, "ROUTES")?,
             endpoints: take(object, "ENDPOINTS")?,
-            counts: take(object, "COUNTS")?,
+            counters: Counters(Arc::new(Mutex::new(take(object, "COUNTS")?))),
             cpus: aya::util::nr_cpus()
                 .map_err(|(_, error)| error)
                 .context("cannot count CPUs")?,
@@ -45,48 +61,59 @@ impl Maps {
         port: u16,
         listeners: &[SocketAddr],
         direct: &[SocketAddr],
-    ) -> anyhow::Result<()> {
-        if self.counts.get(&port, 0).is_err() {
-            self.counts.insert(
-                port,
-                PerCpuValues::try_from(vec![Counts::default(); self.cpus])?,
-                0,
-            )?;
-        }
-        for listener in listeners {
-            let route = RouteKey {
-                port,
-                family: if listener.is_ipv4() { 4 } else { 6 },
+    ) -> anyhow::Result<Direct> {
+        self.counters.add(port, self.cpus)?;
+        let mut outcome = Direct::AsAsked;
+        for (family, is_ipv4) in [(4, true), (6, false)] {
+            let key = RouteKey { port, family };
+            let Some(listener) = listeners.iter().find(|one| one.is_ipv4() == is_ipv4) else {
+                self.remove_family(key);
+                continue;
             };
-            // A connection that draws a slot in the moment it is emptied goes to the listener.
-            let usable = direct
-                .iter()
-                .filter(|endpoint| endpoint.is_ipv4() == listener.is_ipv4());
-            let mut filled = 0_u16;
-            for (slot, endpoint) in (0..MAX_DIRECT_ENDPOINTS).zip(usable) {
-                self.endpoints
-                    .insert(EndpointKey { route, slot }, address(*endpoint), 0)?;
-                filled += 1;
-            }
+            let usable = direct.iter().filter(|one| one.is_ipv4() == is_ipv4);
+            let endpoints = self.fill_slots(key, usable).unwrap_or_else(|_| {
+                outcome = Direct::NoRoom;
+                0
+            });
             self.routes.insert(
-                route,
+                key,
                 Route {
                     listener: listener.port(),
-                    endpoints: filled,
+                    endpoints,
                 },
                 0,
             )?;
-            self.clear_slots(route, filled.into());
+            // A connection that draws a slot in the moment it is emptied goes to the listener.
+            self.clear_slots(key, endpoints.into());
         }
-        Ok(())
+        Ok(outcome)
+    }
+
+    /// Returns how many it filled.
+    fn fill_slots<'a>(
+        &mut self,
+        route: RouteKey,
+        endpoints: impl Iterator<Item = &'a SocketAddr>,
+    ) -> Result<u16, MapError> {
+        let mut filled = 0;
+        for (slot, endpoint) in (0..MAX_DIRECT_ENDPOINTS).zip(endpoints) {
+            self.endpoints
+                .insert(EndpointKey { route, slot }, address(*endpoint), 0)?;
+            filled += 1;
+        }
+        Ok(filled)
     }
 
     pub fn remove(&mut self, port: u16) {
         for family in [4, 6] {
-            let _ = self.routes.remove(&RouteKey { port, family });
-            self.clear_slots(RouteKey { port, family }, 0);
+            self.remove_family(RouteKey { port, family });
         }
-        let _ = self.counts.remove(&port);
+        let _ = self.counters.0.lock().remove(&port);
+    }
+
+    fn remove_family(&mut self, key: RouteKey) {
+        let _ = self.routes.remove(&key);
+        self.clear_slots(key, 0);
     }
 
     fn clear_slots(&mut self, route: RouteKey, mut slot: u32) {
@@ -94,9 +121,23 @@ impl Maps {
             slot += 1;
         }
     }
+}
 
-    pub fn counts(&self, port: u16) -> Counts {
-        let per_cpu = self.counts.get(&port, 0);
+impl Counters {
+    fn add(&self, port: u16, cpus: usize) -> anyhow::Result<()> {
+        let mut map = self.0.lock();
+        if map.get(&port, 0).is_err() {
+            map.insert(
+                port,
+                PerCpuValues::try_from(vec![Counts::default(); cpus])?,
+                0,
+            )?;
+        }
+        Ok(())
+    }
+
+    pub fn get(&self, port: u16) -> Counts {
+        let per_cpu = self.0.lock().get(&port, 0);
         per_cpu
             .iter()
             .flat_map(|values| values.iter())

@@ -12,6 +12,7 @@ use std::{
 };
 
 use ebpf::Ebpf;
+pub use maps::{Counters, Direct};
 use socket2::{Domain, Socket, Type};
 
 use crate::problem::Problem;
@@ -68,32 +69,59 @@ impl Redirect {
         }
     }
 
+    pub fn method(&self) -> Method {
+        match self {
+            Self::Ebpf(ebpf) => Method::Ebpf {
+                redirects_us: ebpf.redirects_us,
+            },
+            Self::Bind { .. } => Method::Bind,
+        }
+    }
+}
+
+/// How connections to a routed port come to a listener.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Method {
+    Ebpf {
+        /// Whether this process's own connections are redirected too.
+        redirects_us: bool,
+    },
+    Bind,
+}
+
+impl Method {
     /// The sockets at which connections to `port` will arrive: IPv4, then IPv6 if the node has it.
     pub fn listen(
-        &self,
+        self,
         port: u16,
         is_routed: impl Fn(u16) -> bool,
     ) -> Result<Vec<TcpListener>, Problem> {
         let open = |ip: IpAddr| match self {
-            Self::Ebpf(_) => private(ip, &is_routed),
-            Self::Bind { .. } => bind((ip, port).into()),
+            Self::Ebpf { .. } => private(ip, &is_routed),
+            Self::Bind => bind((ip, port).into()),
         };
-        let v4 = open(Ipv4Addr::LOCALHOST.into()).map_err(|error| match self {
-Self::Ebpf(_) => Problem::caused_by(format!("cannot open a private listener on 127.0.0.1: {error}")),
-Self::Bind { .. } => Problem::new(
-format!("cannot bind 127.0.0.1:{port}: {error}"),
-"if an older towline holds it as another user, delete that pod. Where OVN holds it, \
-                 only --redirect ebpf works",
-),
-})?;
+        let v4 = open(Ipv4Addr::LOCALHOST.into()).map_err(|error| self.explain(port, &error))?;
         Ok(std::iter::once(v4)
             .chain(open(Ipv6Addr::LOCALHOST.into()))
             .collect())
     }
+
+    fn explain(self, port: u16, error: &io::Error) -> Problem {
+        if self != Self::Bind {
+            return Problem::caused_by(format!(
+                "cannot open a private listener on 127.0.0.1: {error}"
+            ));
+        }
+        Problem::new(
+            format!("cannot bind 127.0.0.1:{port}: {error}"),
+            "if an older towline holds it as another user, delete that pod. Where OVN holds it, \
+             only --redirect ebpf works",
+        )
+    }
 }
 
-/// A listener on a port that the kernel picks. It must not be a routed one, or the program of an
-/// overlapping instance would redirect our connections a second time.
+/// A listener on a port that the kernel picks. It must not be a routed one, where it would get that
+/// route's connections while the route is closed.
 fn private(ip: IpAddr, is_routed: impl Fn(u16) -> bool) -> io::Result<TcpListener> {
     // Held, so that the kernel does not offer them again.
     let mut refused = Vec::new();

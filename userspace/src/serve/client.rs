@@ -33,6 +33,10 @@ const LINGER_IDLE: Duration = Duration::from_secs(1);
 /// is just under the size at which it would grow further.
 const SMALL_READ: usize = 15 << 10;
 
+/// How long a client may take over a handshake and a request's head while its route closes. Go gives
+/// a TLS handshake as long.
+const REQUEST_PATIENCE: Duration = Duration::from_secs(10);
+
 pub struct Client {
     pub tcp: TcpStream,
     pub hang_up: HangUp,
@@ -43,6 +47,8 @@ pub struct Client {
     finished: AtomicBool,
     has_large_reads: AtomicBool,
     last_request: Mutex<Instant>,
+    /// Whether it has yet to send its first request, or has sent some of the next.
+    owes_request: AtomicBool,
     /// Told when a request ends, or a write gets through.
     progress: Notify,
 }
@@ -57,6 +63,7 @@ impl Client {
             finished: AtomicBool::new(false),
             has_large_reads: AtomicBool::new(false),
             last_request: Mutex::new(Instant::now()),
+            owes_request: AtomicBool::new(true),
             progress: Notify::new(),
         })
     }
@@ -86,8 +93,18 @@ impl Client {
             .is_some_and(|since| since.elapsed() >= time)
     }
 
+    /// Waits until it has been idle for this long, and has had time to send a request that it owes.
+    pub async fn settled(&self, time: Duration) {
+        self.idle_for(time).await;
+        let deadline = Instant::now() + REQUEST_PATIENCE;
+        while self.owes_request.load(Relaxed) && Instant::now() < deadline {
+            tokio::time::sleep(time).await;
+            self.idle_for(time).await;
+        }
+    }
+
     /// Waits until [`Client::is_idle_for`] holds.
-    pub async fn idle_for(&self, time: Duration) {
+    async fn idle_for(&self, time: Duration) {
         while !self.is_idle_for(time) {
             match self.idle_since() {
                 Some(since) => tokio::time::sleep_until((since + time).into()).await,
@@ -148,6 +165,7 @@ impl Drop for InHand {
     fn drop(&mut self) {
         self.0.requests.fetch_sub(1, Relaxed);
         *self.0.last_request.lock() = Instant::now();
+        self.0.owes_request.store(false, Relaxed);
         self.0.progress.notify_one();
     }
 }
@@ -170,6 +188,7 @@ impl AsyncRead for Io {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 Err(error) => return Poll::Ready(Err(error)),
                 Ok(len) => {
+                    self.0.owes_request.store(true, Relaxed);
                     if room.has_remaining_mut() {
                         self.0.emptied(len);
                     }

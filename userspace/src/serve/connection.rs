@@ -44,7 +44,7 @@ pub async fn serve(
     let mut is_closing = frontend.is_closing.subscribe();
     let idle_while_closing = async {
         let _ = is_closing.wait_for(|&is_closing| is_closing).await;
-        client.idle_for(BRIEF_IDLE).await;
+        client.settled(BRIEF_IDLE).await;
     };
     let responder = |scheme| Responder {
         frontend: frontend.clone(),

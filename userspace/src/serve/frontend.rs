@@ -22,6 +22,8 @@ const FALLBACK_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Frontend {
     pub forwarder: Arc<Forwarder>,
+    /// Tells it from those of other routes and instances.
+    pub(super) id: u64,
     /// For clients that start with TLS.
     tls: Mutex<Option<Arc<ServerConfig>>>,
     pub(super) is_closing: watch::Sender<bool>,
@@ -32,6 +34,7 @@ impl Frontend {
     pub fn new(forwarder: Arc<Forwarder>, tls: Option<Arc<ServerConfig>>) -> Arc<Self> {
         Arc::new(Self {
             forwarder,
+            id: fastrand::u64(..),
             tls: Mutex::new(tls),
             is_closing: watch::Sender::new(false),
             requests: AtomicU64::new(0),

@@ -7,7 +7,7 @@ use socket2::SockRef;
 use tokio::{io::Interest, sync::oneshot, task::JoinHandle};
 
 use super::{buffers, connection, frontend::Frontend, workers::Workers};
-use crate::sys;
+use crate::{forward::Stage, problem::Problem, sys};
 
 /// A client that takes no byte for this long is gone.
 const CLIENT_STALL: Duration = Duration::from_secs(600);
@@ -25,6 +25,7 @@ impl Listener {
         frontend: Arc<Frontend>,
         workers: Arc<Workers>,
     ) -> io::Result<Self> {
+        workers.admit_listener(&socket)?;
         // Accepted sockets inherit these.
         let options = SockRef::from(&socket);
         options.set_tcp_nodelay(true)?;
@@ -58,8 +59,9 @@ impl Listener {
                         Ok(tcp) => assign(tcp),
                         Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                         Err(error) => {
-                            let log = &frontend.forwarder.log;
-                            log.warn(format_args!("cannot accept a connection: {error}"));
+                            let cause = format!("cannot accept a connection: {error}");
+                            let problem = Problem::new(cause, "raise the limit on open files");
+                            frontend.forwarder.fail(Stage::Reach, &problem);
                             workers.shed();
                             tokio::time::sleep(Duration::from_millis(50)).await;
                         }

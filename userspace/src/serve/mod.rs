@@ -12,5 +12,5 @@ mod workers;
 
 pub use frontend::Frontend;
 pub use listener::Listener;
-pub use self_test::self_test;
+pub use self_test::{Arrival, self_test};
 pub use workers::Workers;

@@ -42,7 +42,9 @@ impl Responder {
     pub async fn respond(&self, request: http::Request<Incoming>) -> io::Result<Response> {
         if self_test::is_self_test(&request) {
             let port = self.client.tcp.local_addr().map_or(0, |local| local.port());
-            return Ok(Response::new(Either::Left(self_test::answer(port).into())));
+            return Ok(
+                self_test::answer(&self.frontend, port).map(|text| Either::Left(text.into()))
+            );
         }
         self.frontend.count_request();
         let in_hand = self.client.begin_request();

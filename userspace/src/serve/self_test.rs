@@ -1,41 +1,86 @@
-//! Tells whether connections to an address really arrive at towline.
+//! Tells where connections to an address really arrive.
 
 use std::{io, net::SocketAddr, time::Duration};
 
-use http::Method;
-use tokio::net::{TcpListener, TcpStream};
+use http::{HeaderName, HeaderValue, Method, StatusCode};
+use tokio::{
+    net::{TcpSocket, TcpStream},
+    time::timeout,
+};
+use towline_common::SELF_TEST_PRIORITY;
 
-use crate::upstream::local;
+use super::frontend::Frontend;
+use crate::{sys, upstream::local};
 
 const PATH: &str = "/.towline/self-test";
+/// Earlier releases look for these words, and send no more than them.
 const ANSWER: &str = "this is towline, on port ";
-const PATIENCE: Duration = Duration::from_secs(2);
+const FRONTEND_ID: HeaderName = HeaderName::from_static("towline-frontend");
+
+/// On loopback the kernel completes a connection at once, however busy the listener is.
+const CONNECT_PATIENCE: Duration = Duration::from_millis(500);
+const ANSWER_PATIENCE: Duration = Duration::from_secs(2);
+
+/// Who got a connection.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Arrival {
+    Ours,
+    AnotherTowline,
+    /// A server that is no towline.
+    Stranger,
+    /// It was taken and never answered.
+    Silence,
+    Nobody,
+    /// There was no descriptor to find out with, here or there.
+    Unknown,
+}
 
 pub(super) fn is_self_test<B>(request: &http::Request<B>) -> bool {
     request.method() == Method::OPTIONS && request.uri().path() == PATH
 }
 
-pub(super) fn answer(port: u16) -> String {
-    format!("{ANSWER}{port}")
+pub(super) fn answer(frontend: &Frontend, port: u16) -> http::Response<String> {
+    let mut response = http::Response::new(format!("{ANSWER}{port}"));
+    response
+        .headers_mut()
+        .insert(FRONTEND_ID, frontend.id.into());
+    response
 }
 
-/// Whether a connection to `address` arrives at a towline, rather than being refused, diverted or
-/// swallowed by a firewall rule.
-pub async fn self_test(address: SocketAddr) -> bool {
-    let ask = async {
-        let tcp = TcpStream::connect(address).await?;
-        let answer = local::ask(tcp, Method::OPTIONS, &address.to_string(), PATH).await?;
-        let answer = local::text(answer).await?;
-        let Some((_, port)) = answer.split_once(ANSWER) else {
-            return Ok(false);
-        };
-        if port != address.port().to_string() {
-            // A predecessor's eBPF program took the connection, and will not be there for long. It
-            // leaves this address alone, while the rules that divert NodePorts do not.
-            let twin = TcpListener::bind(("127.0.0.2", address.port())).await?;
-            tokio::try_join!(TcpStream::connect(twin.local_addr()?), twin.accept())?;
-        }
-        io::Result::Ok(true)
+pub async fn self_test(address: SocketAddr, frontend: &Frontend) -> Arrival {
+    let tcp = match timeout(CONNECT_PATIENCE, connect(address)).await {
+        Ok(Ok(tcp)) => tcp,
+        Ok(Err(error)) if sys::is_shortage(&error) => return Arrival::Unknown,
+        _ => return Arrival::Nobody,
     };
-    matches!(tokio::time::timeout(PATIENCE, ask).await, Ok(Ok(true)))
+    let ask = async {
+        let answer = local::ask(tcp, Method::OPTIONS, &address.to_string(), PATH).await?;
+        if answer.headers().get(FRONTEND_ID) == Some(&HeaderValue::from(frontend.id)) {
+            return Ok(Arrival::Ours);
+        }
+        let status = answer.status();
+        let text = local::text(answer).await?;
+        io::Result::Ok(if text.starts_with(ANSWER) {
+            Arrival::AnotherTowline
+        } else if status == StatusCode::SERVICE_UNAVAILABLE && text.contains("towline") {
+            Arrival::Unknown
+        } else {
+            Arrival::Stranger
+        })
+    };
+    match timeout(ANSWER_PATIENCE, ask).await {
+        Ok(arrival) => arrival.unwrap_or(Arrival::Nobody),
+        Err(_) => Arrival::Silence,
+    }
+}
+
+async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
+    let socket = if address.is_ipv4() {
+        TcpSocket::new_v4()?
+    } else {
+        TcpSocket::new_v6()?
+    };
+    // Where that is not supported, as under qemu-user, there is no eBPF either.
+    let _ = socket2::SockRef::from(&socket).set_priority(SELF_TEST_PRIORITY);
+    socket.connect(address).await
 }

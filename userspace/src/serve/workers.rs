@@ -9,7 +9,7 @@ use std::{
     os::fd::AsRawFd,
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
     time::{Duration, Instant},
 };
@@ -49,7 +49,8 @@ pub struct Workers {
     peak_connections: AtomicUsize,
     /// Tells connections to close if they have been idle for this long.
     sweep: watch::Sender<Duration>,
-    file_limit: u64,
+    /// As last read. It can be changed from outside.
+    file_limit: AtomicU64,
     shedding: Mutex<Shedding>,
     refused: Counter,
 }
@@ -90,7 +91,7 @@ impl Drop for WorkerSlot {
 
 impl Workers {
     /// Starts a thread for each CPU that the cgroup's quota allows.
-    pub fn start(file_limit: u64, refused: Counter) -> io::Result<Arc<Self>> {
+    pub fn start(refused: Counter) -> io::Result<Arc<Self>> {
         let count = std::thread::available_parallelism()
             .map_or(1, NonZero::get)
             .min(MAX_THREADS);
@@ -114,7 +115,7 @@ impl Workers {
             connections: TaskTracker::new(),
             peak_connections: AtomicUsize::new(0),
             sweep: watch::Sender::new(CLIENT_IDLE),
-            file_limit,
+            file_limit: sys::file_limit().into(),
             shedding: Mutex::default(),
             refused,
         });
@@ -159,10 +160,9 @@ impl Workers {
 
     /// Gives a new connection a slot at the worker that has the fewest, if descriptors allow.
     pub(super) fn admit(&self, tcp: &std::net::TcpStream) -> Result<WorkerSlot, Problem> {
-        // The kernel hands out the lowest free descriptor, so its number says how many are in use.
         // The last eighth is kept for the upstream connections of clients already admitted.
-        let in_use = u64::from(tcp.as_raw_fd().unsigned_abs());
-        let limit = self.file_limit;
+        let in_use = descriptors_below(tcp);
+        let limit = self.file_limit.load(Relaxed);
         if in_use >= limit / 4 * 3 {
             self.shed();
         }
@@ -186,6 +186,34 @@ impl Workers {
         })
     }
 
+    /// Tells if new connections are being refused.
+    pub fn shortage(&self) -> Option<Problem> {
+        let limit = sys::file_limit();
+        self.file_limit.store(limit, Relaxed);
+        let in_use = sys::spare_descriptor().map_or(limit, |next| descriptors_below(&next));
+        if in_use < limit / 8 * 7 {
+            return None;
+        }
+        self.shed();
+        let cause =
+            format!("nearly all of the {limit} open files are in use, so connections are refused");
+        Some(Problem::new(
+            cause,
+            "raise that limit, or find the client that holds so many",
+        ))
+    }
+
+    /// Refuses a listener that would leave too few descriptors for pulls.
+    pub(super) fn admit_listener(&self, socket: &impl AsRawFd) -> io::Result<()> {
+        let limit = self.file_limit.load(Relaxed);
+        if descriptors_below(socket) >= limit / 4 * 3 {
+            return Err(io::Error::other(format!(
+                "the rest of the {limit} open files are kept for pulls"
+            )));
+        }
+        Ok(())
+    }
+
     /// Makes room by closing what is idle.
     pub(super) fn shed(&self) {
         let mut shedding = self.shedding.lock();
@@ -198,7 +226,7 @@ impl Workers {
         shedding.last = Some(Instant::now());
         self.close_idle(BRIEF_IDLE, Duration::ZERO);
         if shedding.log.admit().is_some() {
-            let limit = self.file_limit;
+            let limit = self.file_limit.load(Relaxed);
             tracing::warn!("close to the limit of {limit} open files; closing idle connections");
         }
     }
@@ -212,4 +240,9 @@ impl Workers {
         self.connections.close();
         self.connections.wait().await;
     }
+}
+
+/// The kernel hands out the lowest free descriptor, so a new one's number says how many are in use.
+fn descriptors_below(new: &impl AsRawFd) -> u64 {
+    new.as_raw_fd().unsigned_abs().into()
 }

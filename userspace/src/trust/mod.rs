@@ -55,7 +55,6 @@ pub struct Trust(Arc<RwLock<Arc<Clients>>>);
 
 impl Trust {
     /// Trusts nobody and reads no file.
-    #[cfg(test)]
     pub fn none() -> Self {
         let roots = Arc::new(Roots::default());
         let clients = clients(&TrustFiles::default(), None, None, &roots);
@@ -64,6 +63,23 @@ impl Trust {
 
     pub fn current(&self) -> Arc<Clients> {
         self.0.read().clone()
+    }
+}
+
+/// The trust that one configuration needs. It keeps the files loaded, also for routes that do not
+/// exist yet.
+#[derive(Default)]
+pub struct TrustSet(HashMap<TrustFiles, Trust>);
+
+impl TrustSet {
+    pub fn load(&mut self, files: &TrustFiles, store: &mut TrustStore) -> Result<(), TrustError> {
+        self.0.insert(files.clone(), store.get(files)?);
+        Ok(())
+    }
+
+    /// Files that have not been loaded vouch for nobody.
+    pub fn get(&self, files: &TrustFiles) -> Trust {
+        self.0.get(files).cloned().unwrap_or_else(Trust::none)
     }
 }
 
@@ -119,6 +135,11 @@ impl TrustStore {
             },
         );
         Ok(trust)
+    }
+
+    /// Makes the next refresh look at the system roots too, which it does not each time.
+    pub fn hasten(&mut self) {
+        self.system.hasten();
     }
 
     /// Forgets files that nobody holds a [`Trust`] for, and takes up changes to the others.

@@ -12,7 +12,7 @@ use std::{
 use rustls_native_certs::{ErrorKind, load_certs_from_paths};
 
 use super::{pem, roots::Roots, watched::File};
-use crate::problem::Problem;
+use crate::{problem::Problem, sys};
 
 /// A folder of roots has hundreds of files, so it is looked at less often than a route's own.
 const POLL_INTERVAL: Duration = Duration::from_secs(3);
@@ -71,6 +71,7 @@ impl Places {
             // An image may have no bundle, as a borrowed sandbox image has none.
             loaded.roots = Roots::built_in();
         }
+        loaded.is_partial |= loaded.roots.is_empty();
         for path in &self.folders {
             loaded.add_native(path, load_certs_from_paths(None, Some(path)));
         }
@@ -82,6 +83,8 @@ impl Places {
 struct Loaded {
     roots: Roots,
     problems: Vec<Problem>,
+    /// Whether the main file gave nothing, or the process lacked the means to read another.
+    is_partial: bool,
 }
 
 impl Loaded {
@@ -107,6 +110,7 @@ impl Loaded {
         for error in found.errors {
             match error.kind {
                 ErrorKind::Io { inner, path } => {
+                    self.is_partial |= sys::is_shortage(&inner);
                     self.skip(
                         &path,
                         Problem::caused_by(format!("cannot read it: {inner}")),
@@ -129,8 +133,9 @@ impl Loaded {
 
 pub struct SystemRoots {
     places: Places,
-    fingerprint: u64,
-    polled_at: Instant,
+    /// Of the files in use. `None` while those that are there now could not be taken.
+    fingerprint: Option<u64>,
+    next_poll: Instant,
     pub roots: Arc<Roots>,
     /// What could not be used.
     pub problems: Vec<Problem>,
@@ -138,10 +143,11 @@ pub struct SystemRoots {
 
 impl SystemRoots {
     pub fn open(places: Places) -> Self {
-        let fingerprint = places.fingerprint();
+        let fingerprint = Some(places.fingerprint());
         let Loaded {
             mut roots,
             problems,
+            ..
         } = places.load();
         // `SSL_CERT_FILE` is meant to replace all others, even while it is broken.
         if roots.is_empty() && places.chosen.is_none() {
@@ -150,30 +156,44 @@ impl SystemRoots {
         Self {
             places,
             fingerprint,
-            polled_at: Instant::now(),
+            next_poll: Instant::now() + POLL_INTERVAL,
             roots: Arc::new(roots),
             problems,
         }
     }
 
+    pub fn hasten(&mut self) {
+        self.next_poll = Instant::now();
+    }
+
     /// If the files have changed, says whether the new content was taken.
     pub fn refresh(&mut self) -> Option<bool> {
-        if self.polled_at.elapsed() < POLL_INTERVAL {
+        if Instant::now() < self.next_poll {
             return None;
         }
-        self.polled_at = Instant::now();
+        self.next_poll = Instant::now() + POLL_INTERVAL;
         let fingerprint = self.places.fingerprint();
-        if std::mem::replace(&mut self.fingerprint, fingerprint) == fingerprint {
+        if self.fingerprint == Some(fingerprint) {
             return None;
         }
-        let Loaded { roots, problems } = self.places.load();
+        let Loaded {
+            roots,
+            problems,
+            is_partial,
+        } = self.places.load();
         self.problems = problems;
-        if roots.is_empty() {
-            let problem = Problem::new("the system roots hold no certificate", "restore them");
+        if is_partial || roots.is_empty() {
+            let problem = Problem::new(
+                "the system roots are empty, or cannot be read",
+                "restore them",
+            );
             self.problems
                 .push(problem.noting("keeping the last good one"));
-            return Some(false);
+            // The cause may pass without any change to the files.
+            let is_news = self.fingerprint.take().is_some();
+            return is_news.then_some(false);
         }
+        self.fingerprint = Some(fingerprint);
         self.roots = Arc::new(roots);
         tracing::info!("reloaded the system roots");
         Some(true)
@@ -196,7 +216,7 @@ mod tests {
             ..Places::default()
         });
         fs::write(&file, "").unwrap();
-        system.polled_at -= POLL_INTERVAL;
+        system.hasten();
         assert_eq!(system.refresh(), Some(false));
         assert!(system.roots.contains(own.der()) && system.problems.len() == 1);
     }

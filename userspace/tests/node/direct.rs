@@ -61,3 +61,34 @@ fn a_socket_keeps_its_dialled_address_when_the_endpoint_changes() -> Result<()> 
     );
     Ok(())
 }
+
+#[test]
+fn past_the_limit_on_direct_endpoints_the_forwarder_serves() -> Result<()> {
+    let rig = Rig::new()?;
+    rig.far
+        .sh("for host in $(seq 101 116); do ip addr add 10.99.0.$host/24 dev eth0; done")?;
+    rig.script_at("0.0.0.0:80", |_, _, conn| conn.reply("200 OK", "far"))?;
+    let hosts: Vec<_> = (101..=116)
+        .map(|host| format!("10.99.0.{host} registry.test\n"))
+        .collect();
+    let config = |count| {
+        let route =
+            |port| json!({ "port": port, "upstream": "http://registry.test", "mode": "direct" });
+        json!({ "routes": (20_000..).take(count).map(route).collect::<Vec<_>>() }).to_string()
+    };
+    let file = scratch::file("config.yaml", config(1024))?;
+    let flags = format!("run --redirect ebpf --config {}", file.display());
+    let towline = Towline::start(&mut with_hosts(&hosts.concat(), &flags)?)?;
+    assert_eq!(towline.status()?["warnings"], json!([]));
+
+    fs::write(&file, config(1025))?;
+    await_warning(
+        &towline,
+        &["route 21024", "16384", "the forwarder serves it"],
+    )?;
+    for address in ["127.0.0.1:21023", "127.0.0.1:21024"] {
+        ask(address, "GET /v2/")?.expect(200)?;
+    }
+    assert_eq!(towline.metric("requests_total")?, 1);
+    eventually(5, "readiness", || towline.admin("/readyz").map(drop))
+}

@@ -31,6 +31,27 @@ fn every_spelling_of_loopback_is_redirected_and_reports_itself() -> Result<()> {
 }
 
 #[test]
+fn a_client_that_binds_a_source_address_is_redirected_too() -> Result<()> {
+    let rig = Rig::new()?;
+    let _towline = run_for(&says(&rig, "far")?, "")?;
+    for (source, host) in [
+        ("10.99.0.1", "127.0.0.1"),
+        ("127.0.0.2", "127.0.0.1"),
+        ("fd99::1", "[::1]"),
+    ] {
+        let mut curl = cmd!(
+            "curl",
+            "-fsS",
+            "--interface",
+            source,
+            format!("http://{host}:31999/")
+        );
+        assert_eq!(clients::without_proxy(&mut curl).run()?, "far");
+    }
+    Ok(())
+}
+
+#[test]
 fn other_ports_addresses_and_protocols_are_untouched() -> Result<()> {
     let rig = Rig::new()?;
     let towline = run_for(&says(&rig, "far")?, "")?;
@@ -203,9 +224,8 @@ fn nothing_stays_attached_after_sigkill() -> Result<()> {
     eventually(5, "the links to go", || check!(attached(&cgroup)? == 0))
 }
 
-#[test]
-fn on_a_hybrid_systemd_host_each_top_level_cgroup_is_covered() -> Result<()> {
-    let (_rig, root) = (Rig::new()?, own_cgroup("hybrid")?);
+/// Runs towline as on a systemd host with hybrid cgroups, whose root is `root`.
+fn run_under_systemd(root: &std::path::Path) -> Result<Towline> {
     fs::create_dir(root.join("system.slice"))?;
     // In a cgroup namespace, with the machine's hierarchy unmounted, this test's cgroup is the root.
     let mount = "umount -a -l -t cgroup2; ! grep cgroup2 /proc/self/mounts || exit 9
@@ -218,8 +238,33 @@ fn on_a_hybrid_systemd_host_each_top_level_cgroup_is_covered() -> Result<()> {
     );
     let mut command = cmd!("sh", "-ec", enter, "sh", inner.get_program());
     Towline::confine(command.args(inner.get_args()))?.env_remove("TOWLINE_CGROUP");
-    let towline =
-        Towline::start(command.words("run --redirect ebpf --route 31999=http://10.99.0.2"))?;
+    Towline::start(command.words("run --redirect ebpf --route 31999=http://10.99.0.2"))
+}
+
+#[test]
+fn running_out_of_descriptors_detaches_nothing_and_is_reported() -> Result<()> {
+    let (_rig, root) = (Rig::new()?, own_cgroup("short")?);
+    let towline = run_under_systemd(&root)?;
+    let in_use = fs::read_dir(format!("/proc/{}/fd", towline.pid()))?.flatten();
+    let in_use: Vec<usize> = in_use
+        .filter_map(|fd| fd.file_name().to_str()?.parse().ok())
+        .collect();
+    let first_free = (0..1024).find(|fd| !in_use.contains(fd));
+    limit_files(&towline, first_free.context("no free descriptor")?)?;
+    await_warning(&towline, &["open files are in use"])?;
+    for _ in 0..25 {
+        towline.admin("/healthz")?;
+        assert_eq!(attached(&root.join("system.slice"))?, 4);
+        std::thread::sleep(std::time::Duration::from_millis(100));
+    }
+    limit_files(&towline, 1024)?;
+    await_all_clear(&towline)
+}
+
+#[test]
+fn on_a_hybrid_systemd_host_each_top_level_cgroup_is_covered() -> Result<()> {
+    let (_rig, root) = (Rig::new()?, own_cgroup("hybrid")?);
+    let towline = run_under_systemd(&root)?;
 
     assert_eq!(
         towline.status()?["cgroups"],

@@ -2,10 +2,14 @@
 //!
 //! `cargo xtask test` installs what these need and runs them.
 
+mod api_faults;
+mod api_script;
 mod chaos;
+mod chaos_around;
 mod command_line;
 mod differential;
 mod direct;
+mod disks;
 mod doctor;
 mod egress;
 mod faults;
@@ -18,12 +22,15 @@ mod limits;
 mod names;
 mod node_trust;
 mod observability;
+mod overlap;
 mod parallel;
 mod protocol;
 mod pulls;
 mod pushes;
+mod self_test;
 mod storage;
 mod support;
+mod surroundings;
 mod tokens;
 mod trust;
 mod waiting;

@@ -207,3 +207,87 @@ pub fn within<T>(seconds: Range<f32>, work: impl FnOnce() -> Result<T>) -> Resul
     ensure!(seconds.contains(&took), "it took {took} s, not {seconds:?}");
     Ok(outcome)
 }
+
+/// Waits until the status has a warning with these words.
+pub fn await_warning(towline: &Towline, parts: &[&str]) -> Result<()> {
+    towline.until(20, "a warning", || {
+        expect_text(&towline.status()?["warnings"].to_string(), parts)
+    })
+}
+
+/// Waits until it is ready and has no warning.
+pub fn await_all_clear(towline: &Towline) -> Result<()> {
+    towline.until(30, "all to be well", || {
+        let status = towline.status()?;
+        check!(
+            status["ready"] == true && status["warnings"] == json!([]),
+            "{status}"
+        )
+    })
+}
+
+/// Waits until it is not ready, for a reason with these words.
+pub fn await_unready(towline: &Towline, parts: &[&str]) -> Result<()> {
+    towline.until(30, "a reason to wait", || {
+        expect_text(&towline.status()?["waitingFor"].to_string(), parts)
+    })
+}
+
+/// The ports on which it listens, at this loopback address, apart from its admin port.
+pub fn private_ports(towline: &Towline, ip: &str) -> Result<Vec<u16>> {
+    let (listing, owner) = (
+        cmd!("ss", "-Htlnp", "src", ip).run()?,
+        format!("pid={},", towline.pid()),
+    );
+    let own = listing.lines().filter(|line| line.contains(&owner));
+    let ports = own.filter_map(|line| {
+        line.split_whitespace()
+            .nth(3)?
+            .rsplit(':')
+            .next()?
+            .parse()
+            .ok()
+    });
+    Ok(ports.filter(|&port| port != 9731).collect())
+}
+
+/// Changes a running towline's limit on open files, within its hard limit.
+pub fn limit_files(towline: &Towline, limit: usize) -> Result<()> {
+    cmd::words(&format!(
+        "prlimit --pid {} --nofile={limit}:",
+        towline.pid()
+    ))
+    .run()
+    .map(drop)
+}
+
+/// A config file that leads these ports to `upstream`.
+pub fn routes_to(upstream: &str, ports: &[u16]) -> String {
+    let routes: Vec<_> = ports
+        .iter()
+        .map(|port| json!({ "port": port, "upstream": upstream }))
+        .collect();
+    json!({ "routes": routes }).to_string()
+}
+
+/// The flags for node trust.
+pub fn trust_flags(certs: &Path, state: &Path) -> String {
+    format!(
+        "--node-trust-dir {} --state-dir {}",
+        certs.display(),
+        state.display()
+    )
+}
+
+/// Pulls `name` with skopeo as CRI-O would: over TLS alone, trusting what is in `certs`.
+pub fn pull_verified(certs: &Path, name: &str) -> Result<()> {
+    let folder = scratch::folder("pulled")?;
+    let copy = format!(
+        "--insecure-policy copy -q docker://{name} dir:{}",
+        folder.display()
+    );
+    clients::containers_tool("skopeo", Some(certs))
+        .words(&copy)
+        .run()?;
+    Ok(std::fs::remove_dir_all(folder)?)
+}

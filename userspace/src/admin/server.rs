@@ -1,12 +1,15 @@
-//! `/healthz`, `/readyz`, `/status` and `/metrics`, served off the data path, and a client for them.
+//! Answers probes on a thread of its own, which waits for no file, no server and no other thread's work.
 
 use std::{
     convert::Infallible,
-    fs, io,
+    fs,
+    future::poll_fn,
+    io,
     net::SocketAddr,
     os::unix::fs::FileTypeExt,
-    path::{Path, PathBuf},
+    path::Path,
     sync::Arc,
+    task::{Context, Poll},
     time::Duration,
 };
 
@@ -15,13 +18,14 @@ use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::{TcpListener, TcpStream, UnixListener, UnixStream},
+    net::{TcpListener, UnixListener},
+    runtime::{Builder, Handle},
     task::JoinSet,
     time::{sleep, timeout},
 };
-use tokio_util::either::Either;
 
-use crate::{metrics::Metrics, status::Status, upstream::local};
+use super::reserve::Reserve;
+use crate::{metrics::Metrics, status::Status, upstream::MAX_HEAD};
 
 /// For each listener, so that one that is exposed can neither starve the probes nor the pulls.
 const MAX_CONNECTIONS: usize = 16;
@@ -45,20 +49,30 @@ pub enum Access {
 pub struct Admin {
     subject: Arc<dyn Subject>,
     metrics: Arc<Metrics>,
+    runtime: Handle,
+    reserve: Arc<Reserve>,
 }
 
 impl Admin {
-    pub fn new(subject: impl Subject, metrics: Arc<Metrics>) -> Self {
-        Self {
-            subject: Arc::new(subject),
+    pub fn start(subject: Arc<dyn Subject>, metrics: Arc<Metrics>) -> io::Result<Self> {
+        let runtime = Builder::new_current_thread().enable_all().build()?;
+        let admin = Self {
+            subject,
             metrics,
-        }
+            runtime: runtime.handle().clone(),
+            reserve: Arc::default(),
+        };
+        admin.reserve.refill();
+        std::thread::Builder::new()
+            .name("admin".into())
+            .spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+        Ok(admin)
     }
 
     /// Serves on `address` as soon as that is free. During an upgrade, the predecessor has it.
     pub fn listen(&self, address: SocketAddr, access: Access) {
         let admin = self.clone();
-        tokio::spawn(async move {
+        self.runtime.spawn(async move {
             let mut reported = false;
             let listener = loop {
                 match TcpListener::bind(address).await {
@@ -75,17 +89,8 @@ impl Admin {
                 }
                 sleep(Duration::from_millis(250)).await;
             };
-            let mut connections = JoinSet::new();
-            loop {
-                admin
-                    .serve(
-                        listener.accept().await.map(|(tcp, _)| tcp),
-                        access,
-                        &mut connections,
-                    )
-                    .await;
-            }
-        });
+            admin.serve(access, |cx| listener.poll_accept(cx)).await;
+});
     }
 
     /// Serves on a Unix socket, which unlike a port tells apart two pods on the host's network.
@@ -93,42 +98,45 @@ impl Admin {
         if fs::symlink_metadata(path).is_ok_and(|old| old.file_type().is_socket()) {
             fs::remove_file(path)?;
         }
+        let _entered = self.runtime.enter();
         let (admin, listener) = (self.clone(), UnixListener::bind(path)?);
-        tokio::spawn(async move {
-            let mut connections = JoinSet::new();
-            loop {
-                admin
-                    .serve(
-                        listener.accept().await.map(|(unix, _)| unix),
-                        Access::All,
-                        &mut connections,
-                    )
-                    .await;
-            }
+        self.runtime.spawn(async move {
+            admin
+                .serve(Access::All, |cx| listener.poll_accept(cx))
+                .await;
         });
         Ok(())
     }
 
-    async fn serve<S>(&self, accepted: io::Result<S>, access: Access, connections: &mut JoinSet<()>)
-    where
+    async fn serve<S, A>(
+        &self,
+        access: Access,
+        accept: impl Fn(&mut Context) -> Poll<io::Result<(S, A)>>,
+    ) where
         S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
     {
-        let Ok(stream) = accepted else {
-            return sleep(Duration::from_millis(100)).await;
-        };
-        let admin = self.clone();
-        connections.spawn(async move {
-            let service = service_fn(|request| {
-                std::future::ready(Ok::<_, Infallible>(admin.answer(&request, access)))
-            });
-            let connection = http1::Builder::new()
-                .keep_alive(false)
-                .serve_connection(TokioIo::new(stream), service);
-            let _ = timeout(TIMEOUT, connection).await;
-        });
-        if connections.len() >= MAX_CONNECTIONS {
-            connections.join_next().await;
+        let mut connections = JoinSet::new();
+        loop {
+            match poll_fn(|cx| self.reserve.lend_to(|| accept(cx))).await {
+                Ok((stream, _)) => _ = connections.spawn(self.clone().talk(stream, access)),
+                Err(_) => sleep(Duration::from_millis(100)).await,
+            }
+            if connections.len() >= MAX_CONNECTIONS {
+                connections.join_next().await;
+            }
         }
+    }
+
+    async fn talk(self, stream: impl AsyncRead + AsyncWrite + Unpin, access: Access) {
+        let service = service_fn(|request| {
+            std::future::ready(Ok::<_, Infallible>(self.answer(&request, access)))
+        });
+        let connection = http1::Builder::new()
+            .keep_alive(false)
+            .max_header_size(MAX_HEAD)
+            .serve_connection(TokioIo::new(stream), service);
+        let _ = timeout(TIMEOUT, connection).await;
+        self.reserve.refill();
     }
 
     fn answer<B>(&self, request: &Request<B>, access: Access) -> Response<String> {
@@ -173,42 +181,5 @@ impl Admin {
             .headers_mut()
             .insert(header::CONTENT_TYPE, HeaderValue::from_static(kind));
         response
-    }
-}
-
-/// Where a running daemon can be asked.
-pub enum Address {
-    Tcp(SocketAddr),
-    Unix(PathBuf),
-}
-
-impl Address {
-    /// Whether the answer was 200, and its body.
-    pub async fn get(&self, path: &str) -> anyhow::Result<(bool, String)> {
-        let ask = async {
-            let stream = match self {
-                Self::Tcp(at) => Either::Left(TcpStream::connect(at).await?),
-                Self::Unix(at) => Either::Right(UnixStream::connect(at).await?),
-            };
-            let answer = local::ask(stream, Method::GET, "localhost", path).await?;
-            Ok((
-                answer.status() == StatusCode::OK,
-                local::text(answer).await?,
-            ))
-        };
-        let answer: io::Result<_> = async { timeout(TIMEOUT, ask).await? }.await;
-        answer.map_err(|error| {
-            let name = match self {
-                Self::Tcp(at) => at.to_string(),
-                Self::Unix(at) => at.display().to_string(),
-            };
-            anyhow::anyhow!("no towline answers at {name} ({error}); is it running?")
-        })
-    }
-
-    pub async fn status(&self) -> anyhow::Result<Status> {
-        let (_, body) = self.get("/status").await?;
-        serde_json::from_str(&body)
-            .map_err(|_| anyhow::anyhow!("what answers on the admin address is not towline"))
     }
 }

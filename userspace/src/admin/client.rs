@@ -1,0 +1,51 @@
+//! Asks a running daemon.
+
+use std::{io, net::SocketAddr, path::PathBuf, time::Duration};
+
+use http::{Method, StatusCode};
+use tokio::{
+    net::{TcpStream, UnixStream},
+    time::timeout,
+};
+use tokio_util::either::Either;
+
+use crate::{status::Status, upstream::local};
+
+const TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Where a running daemon can be asked.
+pub enum Address {
+    Tcp(SocketAddr),
+    Unix(PathBuf),
+}
+
+impl Address {
+    /// Whether the answer was 200, and its body.
+    pub async fn get(&self, path: &str) -> anyhow::Result<(bool, String)> {
+        let ask = async {
+            let stream = match self {
+                Self::Tcp(at) => Either::Left(TcpStream::connect(at).await?),
+                Self::Unix(at) => Either::Right(UnixStream::connect(at).await?),
+            };
+            let answer = local::ask(stream, Method::GET, "localhost", path).await?;
+            Ok((
+                answer.status() == StatusCode::OK,
+                local::text(answer).await?,
+            ))
+        };
+        let answer: io::Result<_> = async { timeout(TIMEOUT, ask).await? }.await;
+        answer.map_err(|error| {
+            let name = match self {
+                Self::Tcp(at) => at.to_string(),
+                Self::Unix(at) => at.display().to_string(),
+            };
+            anyhow::anyhow!("no towline answers at {name} ({error}); is it running?")
+        })
+    }
+
+    pub async fn status(&self) -> anyhow::Result<Status> {
+        let (_, body) = self.get("/status").await?;
+        serde_json::from_str(&body)
+            .map_err(|_| anyhow::anyhow!("what answers on the admin address is not towline"))
+    }
+}

@@ -1,0 +1,8 @@
+//! `/healthz`, `/readyz`, `/status` and `/metrics`, and a client for them.
+
+mod client;
+mod reserve;
+mod server;
+
+pub use client::Address;
+pub use server::{Access, Admin, Subject};

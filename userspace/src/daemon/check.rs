@@ -1,0 +1,301 @@
+//! Finds out whether a route's port leads to its listeners, and opens new ones if it does not.
+//!
+//! Two self-tests tell that. One dials the routed port, as a runtime does. The other dials the
+//! listener's port at the unspecified address, which no instance's program redirects.
+
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures_util::future::join_all;
+use tokio::time::timeout;
+
+use crate::{
+    problem::Problem,
+    redirect::Method,
+    route::{Mode, Scheme},
+    serve::{Arrival, Frontend, Listener, Workers, self_test},
+    upstream::{Freshness, Network},
+};
+
+/// Instances that bind share a port, and each connection goes to either. So many show both.
+const TESTS_OF_A_SHARED_PORT: usize = 10;
+
+/// What the routes of one daemon share.
+#[derive(Clone)]
+pub struct Site {
+    pub method: Method,
+    pub workers: Arc<Workers>,
+    pub network: Arc<Network>,
+}
+
+/// What one check has learnt, for the next.
+#[derive(Clone, Copy, Default)]
+pub struct Experience {
+    /// Whether the last check found this instance alone, and all well.
+    is_routine: bool,
+    /// Some nodes block IPv6 on loopback, so it is missed only where it has worked.
+    has_had_ipv6: bool,
+}
+
+pub struct Check {
+    pub site: Site,
+    pub frontend: Arc<Frontend>,
+    /// The addresses of the route's listeners, IPv4 first.
+    pub listening: Vec<SocketAddr>,
+    /// What the route lacks, for which it is better left to another instance.
+    pub handicap: Option<Problem>,
+    pub experience: Experience,
+}
+
+pub struct Finding {
+    /// Listeners to take the place of the route's.
+    pub opened: Option<Vec<Listener>>,
+    pub verdict: Verdict,
+    /// Where the kernel is to send connections in direct mode. `None` if that is not known now.
+    pub direct: Option<Vec<SocketAddr>>,
+    pub experience: Experience,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Verdict {
+    Works,
+    /// It works over IPv4 alone.
+    LostIpv6,
+    /// The new listeners receive. The kernel is yet to send connections there.
+    Opened,
+    /// Another instance serves the port, and can do so better.
+    LeftToAnother(Problem),
+    Fails(Problem),
+    Unknown,
+}
+
+impl Check {
+    pub async fn run(mut self) -> Finding {
+        let mut opened = None;
+        let verdict = self.judge(&mut opened).await.unwrap_or_else(Verdict::Fails);
+        self.experience.is_routine &= verdict == Verdict::Works;
+        Finding {
+            opened,
+            verdict,
+            direct: self.direct_endpoints().await,
+            experience: self.experience,
+        }
+    }
+
+    async fn judge(&mut self, opened: &mut Option<Vec<Listener>>) -> Result<Verdict, Problem> {
+        if self.listening.is_empty() {
+            if let Some(handicap) = self.handicap.take()
+                && self.test(self.routed()).await == Arrival::AnotherTowline
+            {
+                return Ok(Verdict::LeftToAnother(handicap));
+            }
+        } else if self.site.workers.shortage().is_some() {
+            return Ok(Verdict::Unknown);
+        }
+        match self.site.method {
+            Method::Bind => self.judge_bound(opened).await,
+            Method::Ebpf { redirects_us } => self.judge_redirected(redirects_us, opened).await,
+        }
+    }
+
+    async fn judge_bound(
+        &mut self,
+        opened: &mut Option<Vec<Listener>>,
+    ) -> Result<Verdict, Problem> {
+        if self.listening.is_empty() {
+            *opened = Some(self.listen()?);
+        }
+        if self.experience.is_routine && self.test(self.routed()).await == Arrival::Ours {
+            return Ok(Verdict::Works);
+        }
+        let bound = past_programs(self.routed());
+        let test_many = || join_all((0..TESTS_OF_A_SHARED_PORT).map(|_| self.test(bound)));
+        let is_towline =
+            |arrival: &Arrival| matches!(arrival, Arrival::Ours | Arrival::AnotherTowline);
+        let mut arrivals = test_many().await;
+        if !arrivals.iter().all(is_towline) {
+            arrivals = test_many().await;
+        }
+        self.experience.is_routine = arrivals.iter().all(|arrival| *arrival == Arrival::Ours);
+        match arrivals.iter().find(|arrival| !is_towline(arrival)) {
+            None => self.judge_routed_port().await,
+            Some(Arrival::Unknown) => Ok(Verdict::Unknown),
+            Some(Arrival::Silence) => Err(self.frozen()),
+            Some(_) => Err(Problem::new(
+                format!(
+                    "{} is bound but receives nothing, because a NAT rule diverts it, as \
+                     kube-proxy's iptables mode and OVN do",
+                    self.routed()
+                ),
+                "only --redirect ebpf works there",
+            )),
+        }
+    }
+
+    async fn judge_redirected(
+        &mut self,
+        redirects_us: bool,
+        opened: &mut Option<Vec<Listener>>,
+    ) -> Result<Verdict, Problem> {
+        let reach = self.reach(&self.listening.clone()).await;
+        match reach {
+            Reach::Unknown => return Ok(Verdict::Unknown),
+            Reach::Full => {}
+            Reach::Ipv4Alone | Reach::None => {
+                let listeners = self.listen()?;
+                let addresses: Vec<_> = listeners.iter().map(|one| one.address).collect();
+                match (reach, self.reach(&addresses).await) {
+                    (_, Reach::Full) | (Reach::None, Reach::Ipv4Alone) => {
+                        *opened = Some(listeners);
+                        return Ok(Verdict::Opened);
+                    }
+                    (Reach::Ipv4Alone, _) => return Ok(Verdict::LostIpv6),
+                    _ => {
+                        let remedy = "look for a firewall rule that diverts loopback ports";
+                        return Err(Problem::new(
+                            "its private listener receives nothing",
+                            remedy,
+                        ));
+                    }
+                }
+            }
+        }
+        if redirects_us {
+            self.judge_routed_port().await
+        } else {
+            Ok(Verdict::Works)
+        }
+    }
+
+    /// Our listener receives, but another program may take the port's connections first.
+    async fn judge_routed_port(&self) -> Result<Verdict, Problem> {
+        // An earlier release, in direct mode, sends the test on to the registry.
+        let is_served = |arrival| !matches!(arrival, Arrival::Silence | Arrival::Nobody);
+        match self.test_twice(self.routed(), is_served).await {
+            Arrival::Silence => Err(self.frozen()),
+            Arrival::Nobody => Err(Problem::new(
+                format!(
+                    "connections to {} fail, though its listener receives",
+                    self.routed()
+                ),
+                "see the log of any other towline on this node, and other programs on the connect hook",
+            )),
+            Arrival::Unknown => Ok(Verdict::Unknown),
+            _ => Ok(Verdict::Works),
+        }
+    }
+
+    /// How far private listeners receive.
+    async fn reach(&mut self, listeners: &[SocketAddr]) -> Reach {
+        let is_ours = |arrival| arrival == Arrival::Ours;
+        let Some(&ipv4) = listeners.first() else {
+            return Reach::None;
+        };
+        match self.test_twice(past_programs(ipv4), is_ours).await {
+            Arrival::Ours => {}
+            Arrival::Unknown => return Reach::Unknown,
+            _ => return Reach::None,
+        }
+        let is_first_opening = self.listening.is_empty();
+        if !self.experience.has_had_ipv6 && !is_first_opening {
+            return Reach::Full;
+        }
+        let arrival = match listeners.get(1) {
+            Some(&ipv6) => self.test_twice(past_programs(ipv6), is_ours).await,
+            None => Arrival::Nobody,
+        };
+        self.experience.has_had_ipv6 |= is_ours(arrival);
+        if is_ours(arrival) || is_first_opening {
+            Reach::Full
+        } else {
+            Reach::Ipv4Alone
+        }
+    }
+
+    fn listen(&self) -> Result<Vec<Listener>, Problem> {
+        let Site {
+            method,
+            workers,
+            network,
+        } = &self.site;
+        let is_routed = |port| network.routed.read().contains(&port);
+        let serve = |socket| {
+            Listener::serve(socket, self.frontend.clone(), workers.clone())
+                .map_err(|error| Problem::caused_by(format!("cannot listen: {error}")))
+        };
+        method
+            .listen(self.routed().port(), is_routed)?
+            .into_iter()
+            .map(serve)
+            .collect()
+    }
+
+    async fn direct_endpoints(&self) -> Option<Vec<SocketAddr>> {
+        let forwarder = &self.frontend.forwarder;
+        let plan = forwarder.plan();
+        if plan.policy.mode != Mode::Direct || plan.registry.backend.origin.scheme != Scheme::Http {
+            return Some(Vec::new());
+        }
+        let lookup = plan.registry.addresses(Freshness::Urgent);
+        let mut found = timeout(Duration::from_secs(2), lookup)
+            .await
+            .ok()?
+            .unwrap_or_default();
+        forwarder.narrow(&mut found);
+        Some(
+            found
+                .iter()
+                .filter_map(|address| address.endpoint)
+                .collect(),
+        )
+    }
+
+    fn routed(&self) -> SocketAddr {
+        (Ipv4Addr::LOCALHOST, self.frontend.forwarder.port).into()
+    }
+
+    async fn test(&self, address: SocketAddr) -> Arrival {
+        self_test(address, &self.frontend).await
+    }
+
+    /// One failure may be that of a busy moment, or of an instance that is just closing.
+    async fn test_twice(&self, address: SocketAddr, is_good: impl Fn(Arrival) -> bool) -> Arrival {
+        let first = self.test(address).await;
+        if is_good(first) {
+            first
+        } else {
+            self.test(address).await
+        }
+    }
+
+    fn frozen(&self) -> Problem {
+        Problem::new(
+            format!(
+                "connections to {} are taken and never answered, as by another towline that is frozen",
+                self.routed()
+            ),
+            "kill that process, or delete its pod with --grace-period 1",
+        )
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Reach {
+    /// Over IPv4, and over IPv6 if that has ever worked.
+    Full,
+    Ipv4Alone,
+    None,
+    Unknown,
+}
+
+fn past_programs(listener: SocketAddr) -> SocketAddr {
+    let unspecified: IpAddr = if listener.is_ipv4() {
+        Ipv4Addr::UNSPECIFIED.into()
+    } else {
+        Ipv6Addr::UNSPECIFIED.into()
+    };
+    (unspecified, listener.port()).into()
+}

@@ -1,0 +1,126 @@
+//! An API server in trouble costs no pull, and gets no more calls than it can bear.
+
+use std::{thread::sleep, time::Duration};
+
+use crate::{
+    api_script::{ApiScript, Mood},
+    support::*,
+};
+
+struct Stage {
+    towline: Towline,
+    api: ApiScript,
+    _rig: Rig,
+}
+
+impl Stage {
+    fn new(mood: Mood) -> Result<Self> {
+        let rig = Rig::new()?;
+        rig.script_at(REGISTRY, |_, _, conn| conn.reply("200 OK", "endpoint"))?;
+        rig.script_at("10.99.0.3:5000", |_, _, conn| {
+            conn.reply("200 OK", "ClusterIP")
+        })?;
+        let api = ApiScript::start(&rig)?;
+        api.set(mood);
+        let towline = Towline::start(api.serve(&mut run_command("--discover ns")?)?)?;
+        if mood == Mood::Well {
+            eventually(10, "both watches", || check!(api.watches().len() == 2))?;
+        }
+        Ok(Self {
+            towline,
+            api,
+            _rig: rig,
+        })
+    }
+
+    /// How many calls the server gets in so many seconds of this mood.
+    fn calls_during(&self, mood: Mood, seconds: u64) -> usize {
+        let calls = || self.api.lists() + self.api.watches().len();
+        let before = calls();
+        self.api.set(mood);
+        sleep(Duration::from_secs(seconds));
+        calls() - before
+    }
+
+    fn recover(&self) -> Result<()> {
+        answered_by("endpoint")?;
+        self.api.set(Mood::Well);
+        await_all_clear(&self.towline)
+    }
+}
+
+fn answered_by(server: &str) -> Result<()> {
+    expect_text(&ask(ROUTED, "GET /v2/")?.text(), &[server])
+}
+
+#[test]
+fn a_403_counts_only_once_it_has_lasted() -> Result<()> {
+    let stage = Stage::new(Mood::Well)?;
+    stage.api.set(Mood::Forbids);
+    await_warning(
+        &stage.towline,
+        &["endpointslices in ns, keeping the last known", "restarts"],
+    )?;
+    stage.recover()?;
+    assert!(!stage.towline.log().contains("Role"));
+    assert_eq!(stage.api.lists(), 2);
+
+    stage.api.set(Mood::ForbidsSlices);
+    within(29.0..50.0, || {
+        eventually(50, "the fallback", || answered_by("ClusterIP"))
+    })?;
+    await_warning(&stage.towline, &["needs a Role", "using ClusterIPs"])?;
+    stage.api.set(Mood::Well);
+    await_all_clear(&stage.towline)?;
+    answered_by("endpoint")
+}
+
+#[test]
+fn a_403_on_slices_from_the_start_falls_back_at_once() -> Result<()> {
+    let _stage = within(0.0..20.0, || Stage::new(Mood::ForbidsSlices))?;
+    answered_by("ClusterIP")
+}
+
+#[test]
+fn retry_after_is_honoured() -> Result<()> {
+    let stage = Stage::new(Mood::Well)?;
+    assert_eq!(stage.calls_during(Mood::AsksToWait { seconds: 8 }, 6), 2);
+    await_warning(&stage.towline, &["answered 429: Too many requests"])?;
+    stage.recover()
+}
+
+#[test]
+fn a_refused_watch_resumes_without_a_new_list() -> Result<()> {
+    let stage = Stage::new(Mood::Well)?;
+    assert!((2..=8).contains(&stage.calls_during(Mood::Unavailable, 3)));
+    stage.recover()?;
+    assert_eq!(stage.api.lists(), 2);
+    let watches = stage.api.watches();
+    check!(
+        watches[2..]
+            .iter()
+            .all(|watch| watch.contains("resourceVersion=8")),
+        "{watches:?}"
+    )
+}
+
+#[test]
+fn watches_that_end_at_once_are_reopened_after_pauses() -> Result<()> {
+    for (mood, most_calls) in [(Mood::EndsWatchesAtOnce, 8), (Mood::Forgets, 16)] {
+        let stage = Stage::new(Mood::Well)?;
+        assert!((2..=most_calls).contains(&stage.calls_during(mood, 3)));
+        await_warning(&stage.towline, &["watches end at once"])?;
+        stage.recover()?;
+        assert_eq!(stage.api.lists() > 2, mood == Mood::Forgets);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_silent_api_server_is_reported_and_not_asked_again() -> Result<()> {
+    let stage = Stage::new(Mood::Well)?;
+    stage.api.set(Mood::Silent);
+    await_warning(&stage.towline, &["keeping the last known", "stays silent"])?;
+    assert_eq!(stage.api.watches().len(), 4);
+    stage.recover()
+}
