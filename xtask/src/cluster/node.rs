@@ -246,7 +246,7 @@ fn qemu(guest: &Path, files: &Path, number: u8) -> Result<Command> {
     command
         .arg("root=/dev/nvme0n1 rw rootwait init=/init console=ttyS0 quiet mitigations=off")
         .words(&format!(
-            "-accel tcg -m 2G -nodefaults -display none -serial stdio -device virtio-rng-pci
+            "-accel tcg -m 3G -nodefaults -display none -serial stdio -device virtio-rng-pci
          -drive if=none,id=disk,format=raw,snapshot=on,file={} -device nvme,drive=disk,serial=1
          -drive if=virtio,format=raw,readonly=on,file={archive}
          -netdev tap,id=net,script=no,downscript=no,ifname=node{number}

@@ -13,6 +13,7 @@ mod hardened;
 mod images;
 mod install;
 mod large;
+mod memory;
 mod node_trust;
 mod objects;
 mod platforms;
@@ -85,6 +86,8 @@ enum Scenario {
     ReleaseUpgrade,
     /// Install, `status` and `doctor` on 500 bare nodes
     LargeCluster,
+    /// A thousand stalled streams under the chart's memory limit, in QEMU
+    Memory,
     /// The arm64 build under qemu-user, and a cluster of both architectures
     Arm64,
 }
@@ -152,6 +155,7 @@ pub fn run(options: &Options) -> Result<()> {
             Scenario::Handover => handover::to_helm(&images),
             Scenario::ReleaseUpgrade => handover::from_first_release(&images),
             Scenario::LargeCluster => large::run(&images),
+            Scenario::Memory => memory::run(&images),
             Scenario::Arm64 => arm64::run(&images),
         };
         outcome.with_context(|| format!("the scenario {} failed", name.get_name()))?;

@@ -1,0 +1,84 @@
+//! A thousand stalled streams under the chart's memory limit, in a guest, where cgroup v2 charges
+//! socket buffers to the pod.
+
+use std::{net::TcpListener, thread, time::Duration};
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+use xtask::{
+    check,
+    cluster::{ADDRESS, Kernel, Machine, Node},
+    eventually,
+    rig::http::Script,
+};
+
+use super::{images::Images, shown, world::World};
+
+const STREAMS: usize = 1000;
+
+pub fn run(images: &Images) -> Result<()> {
+    let spec = images.node(Machine::Guest(Kernel::V6_1), "nftables", false);
+    World::with(images, &[spec], |world| {
+        let origin = world.control.net.run(stalling_origin)?;
+        world.deploy_registry()?;
+        let mut values = world.values()?;
+        values["routes"] =
+            json!([values["routes"][0], { "port": 32000, "upstream": origin.url() }]);
+        world.helm(&values)?;
+        let node = &world.nodes[0];
+        // As on a node of 16 GiB. A small guest's own limit on TCP would come before the pod's.
+        node.sh("echo 190000 255000 380000 >/proc/sys/net/ipv4/tcp_mem; head -c 1048576 /dev/zero >/run/layer")?;
+        ensure!(of_container(node, "cat memory.max")? == 512 << 20);
+
+        for (streams, options) in [
+            ("downloads", "--limit-rate 1"),
+            ("uploads", "-H Expect: -T /run/layer"),
+        ] {
+            let before = origin.seen().len();
+            node.sh(&format!(
+                "for _ in 1 2 3 4; do
+                   curl -sZ --parallel-immediate --parallel-max 250 {options} 'http://127.0.0.1:32000/v2/a/blobs/[1-250]' >/dev/null 2>&1 &
+                   echo $!
+                 done >/run/clients"
+            ))?;
+            eventually(300, "the streams", || {
+                check!(origin.seen().len() >= before + STREAMS)
+            })?;
+            world.expect_pulls(31999, &format!("beside {STREAMS} stalled {streams}"))?;
+            let in_flight = World::status(node)?["routes"][1]["inFlight"].take();
+            ensure!(in_flight == STREAMS, "only {in_flight} are left");
+            let peak = of_container(node, "cat memory.peak")? >> 20;
+            shown(format_args!(
+                "the container's memory has peaked at {peak} MiB"
+            ));
+            node.sh("kill $(cat /run/clients)")?;
+        }
+        ensure!(of_container(node, "sed -n 's/^oom_kill //p' memory.events")? == 0);
+        ensure!(world.pods()?[0]["status"]["containerStatuses"][0]["restartCount"] == 0);
+        shown("nothing was killed under the chart's limit of 512Mi");
+        Ok(())
+    })
+}
+
+/// Sends blobs of 1 GiB, and reads no upload.
+fn stalling_origin() -> Result<Script> {
+    let listener = TcpListener::bind((ADDRESS, 0))?;
+    let socket = socket2::SockRef::from(&listener);
+    socket.listen(4096)?;
+    socket.set_tcp_notsent_lowat(64 << 10)?;
+    Script::serve(listener, |_, request, conn| {
+        if request.line.starts_with("PUT") {
+            thread::sleep(Duration::from_secs(500));
+        }
+        conn.begin("200 OK\ncontent-length: 1073741824")?;
+        let piece = vec![0; 64 << 10];
+        (0..16 << 10).try_for_each(|_| conn.write(&piece))
+    })
+}
+
+/// The number that a command prints in the daemon's cgroup.
+fn of_container(node: &Node, command: &str) -> Result<u64> {
+    let daemon = r#"ps -o pid,args | awk '$2 == "/towline" && $3 == "run" { print $1 }'"#;
+    let script = format!("cd /sys/fs/cgroup$(cut -d: -f3- /proc/$({daemon})/cgroup); {command}");
+    Ok(node.sh(&script)?.trim().parse()?)
+}
