@@ -5,6 +5,7 @@ mod admit;
 mod answer;
 pub mod body;
 mod challenge;
+mod download;
 mod failure;
 mod fetch;
 mod forwarder;
@@ -29,6 +30,7 @@ mod transport;
 mod verdict;
 
 pub use challenge::bearer_realm;
+pub use download::Download;
 pub use failure::Failure;
 pub use forwarder::Forwarder;
 pub use health::Stage;

@@ -10,6 +10,7 @@ use tracing::debug;
 use super::{
     answer::Answer,
     body::Body,
+    download::Download,
     failure::Failure,
     fetch::Fetch,
     forwarder::Forwarder,
@@ -45,30 +46,6 @@ pub struct Context {
 pub enum Content {
     Whole(Bytes),
     Streaming(Box<Download>),
-}
-
-/// A body on its way to the client.
-pub struct Download {
-    body: Body<Pool>,
-    tally: Tally,
-}
-
-impl Download {
-    /// How many bytes are left, if that is known.
-    pub fn remaining(&self) -> Option<u64> {
-        self.body.remaining()
-    }
-
-    /// The next piece, of about `read_size` bytes or fewer, or why the body has to end short.
-    pub async fn next(&mut self, read_size: usize) -> Result<Option<Bytes>, Problem> {
-        let piece = self.body.next(read_size).await;
-        let piece = piece.inspect_err(|problem| self.tally.failed(problem))?;
-        self.tally.sent(piece.as_ref().map_or(0, Bytes::len));
-        if piece.is_none() || self.remaining() == Some(0) {
-            self.tally.whole();
-        }
-        Ok(piece)
-    }
 }
 
 /// `upload` is the request's body, unless it is a read without one.
@@ -299,7 +276,7 @@ impl Request<'_> {
             let (headers, body) = Body::new(self.fetch, start, answer);
             (
                 headers,
-                Content::Streaming(Box::new(Download { body, tally })),
+                Content::Streaming(Box::new(Download::new(body, tally))),
             )
         };
         let mut response = http::Response::new(content);

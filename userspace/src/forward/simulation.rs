@@ -292,6 +292,10 @@ impl ResponseBody for Body {
         self.length
     }
 
+    async fn splice(&mut self, _: usize) -> Option<crate::io::Piped> {
+        None
+    }
+
     async fn next(&mut self, _: usize, patience: Duration) -> io::Result<Piece> {
         loop {
             if let Some(until) = self.paused_until {

@@ -6,7 +6,7 @@ use std::{io, sync::Arc, time::Duration};
 use futures_util::future::BoxFuture;
 
 use crate::{
-    io::Piece,
+    io::{Piece, Piped},
     upstream::{self, Address, Error, Freshness, Length, Peer, Pool, Request, Response, Upload},
 };
 
@@ -52,6 +52,8 @@ pub trait ResponseBody: Send + 'static {
         most: usize,
         patience: Duration,
     ) -> impl Future<Output = io::Result<Piece>> + Send;
+
+    fn splice(&mut self, most: usize) -> impl Future<Output = Option<Piped>> + Send;
 }
 
 impl Transport for Pool {
@@ -104,5 +106,9 @@ impl ResponseBody for upstream::Body {
         patience: Duration,
     ) -> impl Future<Output = io::Result<Piece>> + Send {
         self.next(most, patience)
+    }
+
+    fn splice(&mut self, most: usize) -> impl Future<Output = Option<Piped>> + Send {
+        self.splice(most)
     }
 }

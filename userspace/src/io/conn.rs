@@ -3,18 +3,19 @@
 use std::{io, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use rustix::net::RecvFlags;
+use rustix::{event::PollFlags, net::RecvFlags};
 use rustls::ClientConfig;
 use socket2::SockRef;
 use tokio::{
     io::Interest,
     net::TcpStream,
     task::coop::consume_budget,
-    time::{Instant, timeout_at},
+    time::{Instant, timeout, timeout_at},
 };
 
 use super::{
     buffer::{self, LARGE_READ, SMALL_READ},
+    pipe::Piped,
     tls::TlsClient,
     window::Window,
 };
@@ -196,9 +197,7 @@ impl Conn {
         patience: Duration,
     ) -> io::Result<Piece> {
         self.window.before_read(&self.tcp)?;
-        // Part of what is expected may be here already, in an unfinished record.
-        let will_fill_batch = expected > u64::from(BATCH) + SMALL_READ as u64;
-        let mut batch = will_fill_batch && most >= LARGE_READ && self.window.has_room_for_batches();
+        let mut batch = self.can_batch(expected, most);
         // TLS records without data, such as session tickets, do not extend the wait.
         let start = Instant::now();
         while !self.is_closed() {
@@ -224,6 +223,38 @@ impl Conn {
             }
         }
         Ok(Piece::End)
+    }
+
+    /// Like [`Conn::read`], into a pipe, for a connection without TLS on which bytes keep coming.
+    /// If anything else is the case this gives `None`, and a read finds out what.
+    pub async fn splice(&mut self, expected: u64, most: usize) -> Option<Piped> {
+        if !self.is_plain() {
+            return None;
+        }
+        self.window.before_read(&self.tcp).ok()?;
+        self.set_batching(self.can_batch(expected, most)).ok()?;
+        // A short splice may only have filled the pipe, so the kernel is asked whether a batch is there.
+        let has_batch = || sys::check_ready(&self.tcp, PollFlags::IN);
+        let _ = timeout(
+            BATCH_PATIENCE,
+            self.tcp.async_io(Interest::READABLE, has_batch),
+        )
+        .await;
+        let most = usize::try_from(expected).map_or(most, |expected| expected.min(most));
+        let piped = Piped::take_from(&self.tcp, most)?;
+        self.window.claim.count_moved(piped.len());
+        let _ = self.window.measure(&self.tcp);
+        Some(piped)
+    }
+
+    pub fn is_plain(&self) -> bool {
+        self.tls.is_none()
+    }
+
+    fn can_batch(&self, expected: u64, most: usize) -> bool {
+        // Part of what is expected may be here already, in an unfinished record.
+        let will_fill = expected > u64::from(BATCH) + SMALL_READ as u64;
+        will_fill && most >= LARGE_READ && self.window.has_room_for_batches()
     }
 
     /// Makes the connection fail if what it sends stays unacknowledged for this long.

@@ -3,6 +3,7 @@
 mod budget;
 mod buffer;
 mod conn;
+mod pipe;
 mod stream;
 mod tls;
 mod window;
@@ -10,5 +11,6 @@ mod window;
 pub use budget::Claim;
 pub use buffer::{LARGE_READ, SMALL_READ, take};
 pub use conn::{Conn, Piece};
+pub use pipe::Piped;
 pub use stream::Stream;
 pub use tls::TlsError;

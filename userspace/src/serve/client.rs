@@ -1,17 +1,19 @@
 //! A client's socket, shared between hyper and the body that it is being sent.
 
 use std::{
+    future::poll_fn,
     io::{self, IoSlice},
     pin::Pin,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::Relaxed},
     },
     task::{Context, Poll, ready},
     time::{Duration, Instant},
 };
 
 use bytes::BufMut;
+use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 use rustix::event::PollFlags;
 use tokio::{
@@ -22,7 +24,7 @@ use tokio::{
 };
 
 use super::half_close::HangUp;
-use crate::sys;
+use crate::{io::Piped, sys};
 
 /// How long a closing connection takes input and drops it: in all, and with none coming. A client
 /// may send the whole of a refused upload before it reads the answer.
@@ -46,6 +48,11 @@ pub struct Client {
     /// Whether the client's FIN has been read.
     finished: AtomicBool,
     has_large_reads: AtomicBool,
+    /// Whether hyper has written all that it was given, and who waits for that.
+    is_flushed: AtomicBool,
+    on_flush: AtomicWaker,
+    /// How many of the next bytes that hyper writes have been sent already.
+    sent_ahead: AtomicUsize,
     last_request: Mutex<Instant>,
     /// Whether it has yet to send its first request, or has sent some of the next.
     owes_request: AtomicBool,
@@ -62,6 +69,9 @@ impl Client {
             blocked: AtomicBool::new(false),
             finished: AtomicBool::new(false),
             has_large_reads: AtomicBool::new(false),
+            is_flushed: AtomicBool::new(true),
+            on_flush: AtomicWaker::new(),
+            sent_ahead: AtomicUsize::new(0),
             last_request: Mutex::new(Instant::now()),
             owes_request: AtomicBool::new(true),
             progress: Notify::new(),
@@ -76,6 +86,31 @@ impl Client {
         let check = || sys::check_ready(&self.tcp, PollFlags::OUT);
         // A broken socket shows in the write that follows.
         let _ = self.tcp.async_io(Interest::WRITABLE, check).await;
+    }
+
+    /// Notes that hyper is being given bytes to write.
+    pub fn expect_flush(&self) {
+        self.is_flushed.store(false, Relaxed);
+    }
+
+    /// Waits until the kernel has those bytes.
+    pub async fn wait_flushed(&self) {
+        poll_fn(|cx| {
+            if self.is_flushed.load(Relaxed) {
+                return Poll::Ready(());
+            }
+            self.on_flush.register(cx.waker());
+            Poll::Pending
+        })
+        .await;
+    }
+
+    /// Sends bytes in place of as many of the next that hyper writes. It must have been flushed.
+    pub async fn send_past_hyper(&self, piped: Piped) -> io::Result<()> {
+        let length = piped.len();
+        piped.send(&self.tcp).await?;
+        self.sent_ahead.fetch_add(length, Relaxed);
+        Ok(())
     }
 
     pub fn allow_large_reads(&self, allowed: bool) {
@@ -156,7 +191,7 @@ impl Client {
 pub struct InHand(Arc<Client>);
 
 impl InHand {
-    pub fn client(&self) -> &Client {
+    pub fn client(&self) -> &Arc<Client> {
         &self.0
     }
 }
@@ -213,6 +248,11 @@ impl AsyncWrite for Io {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
+        if let ahead @ 1.. = self.0.sent_ahead.load(Relaxed) {
+            let left_out = ahead.min(bufs.iter().map(|buf| buf.len()).sum());
+            self.0.sent_ahead.fetch_sub(left_out, Relaxed);
+            return Poll::Ready(Ok(left_out));
+        }
         self.0.blocked.store(true, Relaxed);
         loop {
             ready!(self.0.tcp.poll_write_ready(cx))?;
@@ -231,7 +271,10 @@ impl AsyncWrite for Io {
         true
     }
 
+    /// hyper and rustls call this once they have nothing left to write.
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.0.is_flushed.store(true, Relaxed);
+        self.0.on_flush.wake();
         Poll::Ready(Ok(()))
     }
 

@@ -6,6 +6,7 @@ mod connection;
 mod frontend;
 mod half_close;
 mod listener;
+mod pump;
 mod respond;
 mod self_test;
 mod workers;

@@ -14,17 +14,13 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use http::{HeaderValue, Method, header};
 use http_body_util::{BodyExt, Either, Full, StreamBody, combinators::UnsyncBoxBody};
-use hyper::body::{Body as _, Frame, Incoming};
-use tracing::{Instrument, Span};
+use hyper::body::{Body as _, Incoming};
+use tracing::Instrument;
 
-use super::{
-    buffers::{NARROW_READ, ReceiveBuffer, SendBuffer},
-    client::{Client, InHand},
-    frontend::Frontend,
-    self_test,
-};
+use super::{buffers::ReceiveBuffer, client::Client, frontend::Frontend, pump::Pump, self_test};
 use crate::{
-    forward::request::{self, Content, Context, Download},
+    forward::request::{self, Content, Context},
+    route::Scheme,
     upstream::Upload,
 };
 
@@ -61,23 +57,20 @@ impl Responder {
 
         let answer = request::answer(&self.context, parts, upload).instrument(span.clone());
         let Client { tcp, hang_up, .. } = &*self.client;
-        let mut response = hang_up
+        let response = hang_up
             .before_head(tcp, pin!(answer))
             .await
-            .ok_or(io::ErrorKind::ConnectionAborted)?
-            .map(|content| match content {
-                Content::Whole(bytes) => Either::Left(bytes.into()),
-                Content::Streaming(download) => {
-                    let pump = Pump {
-                        download,
-                        buffer: SendBuffer::new(self.client.clone()),
-                        in_hand,
-                        span,
-                    };
-                    let frames = stream::try_unfold(pump, Pump::step);
-                    Either::Right(StreamBody::new(frames).boxed_unsync())
-                }
-            });
+            .ok_or(io::ErrorKind::ConnectionAborted)?;
+        // Only then does a body go over the socket as it is.
+        let is_bare = self.context.scheme == Scheme::Http
+            && response.headers().contains_key(header::CONTENT_LENGTH);
+        let mut response = response.map(|content| match content {
+            Content::Whole(bytes) => Either::Left(bytes.into()),
+            Content::Streaming(download) => {
+                let frames = Pump::new(download, in_hand, is_bare, span).frames();
+                Either::Right(StreamBody::new(frames).boxed_unsync())
+            }
+        });
         // What is left of a body stands in the way of the next request.
         let is_cut_short = unread_body.is_some_and(|unread| unread.load(Relaxed));
         if is_cut_short || *self.frontend.is_closing.borrow() {
@@ -108,45 +101,5 @@ fn upload(mut body: Incoming, client: Arc<Client>, unread: Option<Arc<AtomicBool
             .inspect_ok(move |piece| buffer.count_received(piece.len()))
             .map_err(|error| error.to_string())
             .boxed(),
-    }
-}
-
-/// Moves a body to the client, one piece at a time.
-struct Pump {
-    download: Box<Download>,
-    buffer: SendBuffer,
-    in_hand: InHand,
-    span: Span,
-}
-
-impl Pump {
-    async fn step(mut self) -> io::Result<Option<(Frame<Bytes>, Self)>> {
-        let client = self.in_hand.client();
-        let is_short = self
-            .download
-            .remaining()
-            .is_some_and(|left| left <= NARROW_READ as u64);
-        let mut read_size = NARROW_READ;
-        if !is_short {
-            read_size = self.buffer.widen();
-            client.wait_writable().await;
-        }
-        let next = {
-            let next = pin!(self.download.next(read_size).instrument(self.span.clone()));
-            client.hang_up.within_body(&client.tcp, next).await
-        };
-        match next.ok_or(io::ErrorKind::ConnectionAborted)? {
-            Ok(None) => Ok(None),
-            Ok(Some(piece)) => {
-                self.buffer.count_sent(piece.len());
-                Ok(Some((Frame::data(piece), self)))
-            }
-            Err(problem) => {
-                // hyper drops what it has not written when a body fails; let it write first.
-                tokio::task::yield_now().await;
-                client.wait_writable().await;
-                Err(io::Error::other(problem))
-            }
-        }
     }
 }

@@ -5,7 +5,7 @@ use std::{io, time::Duration};
 use bytes::Bytes;
 
 use super::{http1::Framing, pool::Slot};
-use crate::io::{Conn, Piece, take};
+use crate::io::{Conn, Piece, Piped, take};
 
 /// What a body's framing tells of its end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,6 +82,23 @@ impl Body {
                 Piece::End => return Err(io::ErrorKind::UnexpectedEof.into()),
             }
         }
+    }
+
+    /// The next piece in a pipe, if the framing and the connection allow that. See [`Conn::splice`].
+    pub async fn splice(&mut self, most: usize) -> Option<Piped> {
+        let (Framing::Length(left), Some(conn)) = (&mut self.framing, &mut self.conn) else {
+            return None;
+        };
+        if !self.unread.is_empty() {
+            return None;
+        }
+        conn.set_ack_timeout(None).ok()?;
+        let piped = conn.splice(*left, most).await?;
+        *left -= piped.len() as u64;
+        if *left == 0 {
+            self.release();
+        }
+        Some(piped)
     }
 
     /// Takes data out of what has been received, and releases the connection after the last.

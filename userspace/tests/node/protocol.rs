@@ -271,3 +271,34 @@ fn the_registrys_reason_phrase_reaches_the_runtime() -> Result<()> {
         &[held_back],
     )
 }
+
+/// The bytes that a process has copied out of its memory with `write` and its like.
+fn copied_out(towline: &Towline) -> Result<usize> {
+    let counts = std::fs::read_to_string(format!("/proc/{}/io", towline.pid()))?;
+    let written = counts.lines().find_map(|line| line.strip_prefix("wchar: "));
+    Ok(written.context("no I/O accounting")?.parse()?)
+}
+
+#[test]
+fn plain_blobs_are_spliced_counted_and_leave_the_connection_usable() -> Result<()> {
+    let (rig, blob) = (Rig::new()?, noise(1, 32 * MIB + 7));
+    let served = blob.clone();
+    let towline = run_for(
+        &rig.script(move |_, request, conn| send_blob(conn, request, &served, 20 * MIB))?,
+        "",
+    )?;
+    let mut conn = Conn::open(ROUTED)?;
+    // The second request waits behind the first one's body.
+    conn.send(GET_BLOB).and_then(|()| conn.send(GET_BLOB))?;
+    for _ in 0..2 {
+        ensure!(conn.receive()?.body == blob);
+    }
+    assert_eq!(
+        (
+            towline.metric("response_bytes_total")?,
+            towline.metric("resumes_total")?
+        ),
+        (2 * blob.len() as u64, 2)
+    );
+    check!(copied_out(&towline)? < blob.len() / 2)
+}

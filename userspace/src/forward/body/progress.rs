@@ -28,8 +28,10 @@ pub struct Progress {
     /// How much to read at once, which is what the client has room for.
     pub read_size: usize,
     total: Option<u64>,
-    /// The bytes just before `next`.
+    /// The last bytes that passed through memory, and the offset at which they end. Any after them
+    /// were spliced.
     tail: Vec<u8>,
+    tail_end: u64,
 }
 
 impl Progress {
@@ -40,6 +42,7 @@ impl Progress {
             read_size: LARGE_READ,
             total: span.total,
             tail: Vec::new(),
+            tail_end: span.start,
         }
     }
 
@@ -56,8 +59,21 @@ impl Progress {
         self.end.map(|end| end - self.next)
     }
 
+    /// Whether bytes may pass unseen, since enough have been seen to recognise the object by.
+    pub fn has_tail(&self) -> bool {
+        self.tail.len() == TAIL
+    }
+
+    pub fn advance_unseen(&mut self, length: usize) {
+        self.next += length as u64;
+    }
+
     pub fn advance(&mut self, piece: &[u8]) {
+        if self.tail_end != self.next {
+            self.tail.clear();
+        }
         self.next += piece.len() as u64;
+        self.tail_end = self.next;
         self.tail.extend(&piece[piece.len().saturating_sub(TAIL)..]);
         self.tail.drain(..self.tail.len().saturating_sub(TAIL));
     }
@@ -90,10 +106,10 @@ impl Progress {
         Ok(())
     }
 
-    /// Whether `piece`, which starts at `offset`, has the same bytes as were last delivered,
+    /// Whether `piece`, which starts at `offset`, has the same bytes as were last seen,
     /// where it overlaps those.
     pub fn agrees_with(&self, offset: u64, piece: &[u8]) -> bool {
-        let tail_start = self.next - self.tail.len() as u64;
+        let tail_start = self.tail_end - self.tail.len() as u64;
         let skip =
             |from: u64, to: u64| usize::try_from(to.saturating_sub(from)).unwrap_or(usize::MAX);
         let new = piece.get(skip(offset, tail_start)..).unwrap_or_default();
@@ -119,6 +135,16 @@ mod tests {
             progress.advance(piece);
         }
         progress
+    }
+
+    #[test]
+    fn bytes_from_before_a_splice_still_tell_another_object() {
+        let object = xtask::noise(1, 1000);
+        let mut progress = after(&object[..100], Some(1000));
+        progress.advance_unseen(500);
+        assert!(progress.agrees_with(0, &object) && !progress.agrees_with(0, &object[1..]));
+        progress.advance(&object[600..610]);
+        assert!(progress.agrees_with(0, &object) && !progress.agrees_with(0, &object[1..]));
     }
 
     #[test]

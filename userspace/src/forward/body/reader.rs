@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     forward::{answer::Sender, transport::ResponseBody},
-    io::Piece,
+    io::{Piece, Piped},
     upstream::Length,
 };
 
@@ -59,6 +59,17 @@ impl<B: ResponseBody> Reader<B> {
             self.sender.report_failure();
         }
         read
+    }
+
+    /// Only where the response's length vouches for its span, and it has no bytes to pass over.
+    pub async fn splice(&mut self, progress: &Progress) -> Option<Piped> {
+        let end = self.offset.checked_add(self.body.length().known()?);
+        if self.offset != progress.next || end != self.span.end || end > progress.end {
+            return None;
+        }
+        let piped = self.body.splice(progress.read_size).await?;
+        self.offset += piped.len() as u64;
+        Some(piped)
     }
 
     async fn read(&mut self, progress: &Progress, patience: Duration) -> Read {

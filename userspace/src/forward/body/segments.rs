@@ -25,7 +25,7 @@ use crate::{
         target::Target,
         transport::{ResponseBody, Transport},
     },
-    io::Piece,
+    io::{Piece, Piped},
     problem::Problem,
     upstream::Length,
 };
@@ -108,6 +108,24 @@ impl<T: Transport> Body<T> {
             Self::Unrepeatable { body, .. } => body.length().known(),
             Self::Resumable(segments) => segments.progress.remaining(),
         }
+    }
+
+    /// The next piece in a pipe, if it can be had that way.
+    pub async fn splice(&mut self, read_size: usize) -> Option<Piped> {
+        let Self::Resumable(Segments {
+            progress,
+            queue,
+            splitting: None,
+            ..
+        }) = self
+        else {
+            return None;
+        };
+        let Segment::Streamed { stream, .. } = queue.front_mut()? else {
+            return None;
+        };
+        progress.read_size = read_size;
+        stream.splice(progress).await
     }
 
     /// The next piece, of about `read_size` bytes or fewer, or why the body has to end short.

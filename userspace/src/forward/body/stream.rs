@@ -12,7 +12,11 @@ use super::{
     reader::{Read, Reader},
     source::{Opened, Purpose, Source},
 };
-use crate::{forward::transport::Transport, io::take, problem::Problem};
+use crate::{
+    forward::transport::Transport,
+    io::{Piped, take},
+    problem::Problem,
+};
 
 /// How many requests in a row may yield no new byte.
 const MAX_FRUITLESS: u32 = 5;
@@ -114,6 +118,19 @@ impl<T: Transport> Stream<T> {
             self.lose_reader(read, progress)?;
         }
         Ok(None)
+    }
+
+    /// The next piece in a pipe, while all goes well. Whatever does not is left to [`Stream::next`].
+    pub async fn splice(&mut self, progress: &mut Progress) -> Option<Piped> {
+        let is_undisturbed =
+            self.interruption.is_none() && self.hash.is_none() && self.limit.is_none();
+        if !is_undisturbed || !progress.has_tail() {
+            return None;
+        }
+        let piped = self.reader.as_mut()?.splice(progress).await?;
+        progress.advance_unseen(piped.len());
+        self.allowance.delivered += piped.len() as u64;
+        Some(piped)
     }
 
     fn end(&self, progress: &Progress) -> Option<u64> {
