@@ -61,10 +61,14 @@ impl Zarf {
         command
     }
 
-    /// These clusters have no storage class.
+    /// These clusters have no storage class. Without a claim, Zarf's chart names no storage at all.
     fn init(&self, world: &World) -> Result<()> {
-        let init = "init --confirm --timeout 5m --set REGISTRY_PVC_ENABLED=false";
-        self.command(world, init).run().map(drop)
+        let storage =
+            "- name: REGISTRY_STORAGE_FILESYSTEM_ROOTDIRECTORY\n  value: /var/lib/registry";
+        let mut init = self.command(world, "init --confirm --timeout 5m");
+        init.words("--set-variables REGISTRY_PVC_ENABLED=false --set-variables")
+            .arg(format!("REGISTRY_EXTRA_ENVS={storage}"));
+        init.run().map(drop)
     }
 
     /// Pushes an image as `zarf package deploy` would, and has the agent rewrite a pod to use it.
