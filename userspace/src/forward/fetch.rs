@@ -2,21 +2,24 @@
 //!
 //! It does what [`retry::next`] decides, and writes what comes of that into the [`History`].
 
-use std::{sync::Arc, time::SystemTime};
+use std::{
+    future::ready,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
-use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
+use http::{HeaderValue, StatusCode, header};
 use tokio::{
     sync::watch,
     time::{Instant, sleep_until},
 };
 use tracing::debug;
 
+pub use super::question::Fetch;
 use super::{
     admit::admit,
     answer::{Answer, Sender},
     failure::Failure,
-    forwarder::Forwarder,
     headers::{self, DIGEST},
     history::{History, State, Terms},
     kind::without_query,
@@ -29,19 +32,12 @@ use super::{
 };
 use crate::{
     problem::Problem,
-    upstream::{self, Address, Error, ErrorKind, Freshness, Peer, Response, Upload},
+    upstream::{Address, Error, ErrorKind, Freshness, Peer, Response, Upload},
 };
 
-/// A request, less its target and any body that streams.
-#[derive(Clone)]
-pub struct Fetch<T> {
-    pub route: Arc<Forwarder>,
-    pub transport: T,
-    pub method: Method,
-    pub headers: HeaderMap,
-    /// The form of a POST for a token, which is held in memory so that it can be repeated.
-    pub form: Bytes,
-}
+/// An upload cannot be repeated, so it takes only a connection that has just proved to be alive. No
+/// server's idle timeout is as short.
+const JUST_USED: Duration = Duration::from_millis(500);
 
 impl<T: Transport> Fetch<T> {
     /// With an `upload`, the request is sent once at most, and whatever answers it is final.
@@ -67,7 +63,7 @@ impl<T: Transport> Fetch<T> {
             plans,
             history: History::new(server, terms, Instant::now(), fastrand::Rng::new()),
             running: Running::new(),
-            may_reuse: upload.is_none(),
+            may_reuse: true,
             upload,
 
             answer: None,
@@ -77,30 +73,6 @@ impl<T: Transport> Fetch<T> {
         };
         run.look_up().await?;
         run.finish().await
-    }
-
-    /// What is sent to `target`, whose server may see these `headers`.
-    fn request<'a>(&'a self, target: &'a Target, headers: &'a HeaderMap) -> upstream::Request<'a> {
-        let method = self.method_at(target);
-        upstream::Request {
-            method,
-            target: &target.path,
-            host: target.host.as_deref(),
-            headers,
-            body: if method == Method::POST {
-                &self.form
-            } else {
-                &[]
-            },
-        }
-    }
-
-    fn method_at(&self, target: &Target) -> &Method {
-        if target.becomes_get && self.method == Method::POST {
-            &Method::GET
-        } else {
-            &self.method
-        }
     }
 }
 
@@ -258,14 +230,20 @@ impl<T: Transport> Run<'_, T> {
             self.peer.health.failed(silent);
         }
         let transport = &self.fetch.transport;
-        if self.may_reuse
-            && let Some(connection) = transport.reuse(&self.peer, address)
-        {
-            return self.ask(address, connection, true);
-        }
-        debug!("connecting to {} at {address}", self.target.server);
+        let is_upload = self.upload.is_some();
+        let max_idle = if is_upload { JUST_USED } else { Duration::MAX };
+        let pooled = self
+            .may_reuse
+            .then(|| transport.reuse(&self.peer, address, max_idle));
+        let attempt = match pooled.flatten() {
+            Some(connection) if is_upload => Box::pin(ready(Ok(connection))),
+            Some(connection) => return self.ask(address, connection, true),
+            None => {
+                debug!("connecting to {} at {address}", self.target.server);
+                transport.connect(&self.peer, address)
+            }
+        };
         self.history.connecting(address, now);
-        let attempt = transport.connect(&self.peer, address);
         self.running.add(address, Step::Connect(attempt));
     }
 

@@ -17,6 +17,7 @@ mod kind;
 mod log;
 mod pins;
 mod plan;
+mod question;
 mod realms;
 pub mod request;
 mod retry;

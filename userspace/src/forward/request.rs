@@ -27,7 +27,7 @@ use super::{
 use crate::{
     problem::Problem,
     route::Scheme,
-    upstream::{self, Pool, Upload},
+    upstream::{self, Outgoing, Pool, Upload},
 };
 
 /// The limits for the form of a POST for a token.
@@ -291,10 +291,10 @@ impl Request<'_> {
 
 fn counted(upload: Upload, route: &Forwarder) -> Upload {
     let counter = route.metrics.request_bytes.clone();
-    let count = move |piece: &Bytes| _ = counter.inc_by(piece.len() as u64);
+    let count = move |piece: &Outgoing| _ = counter.inc_by(piece.len() as u64);
     Upload {
-        length: upload.length,
         pieces: upload.pieces.inspect_ok(count).boxed(),
+        ..upload
     }
 }
 
@@ -306,7 +306,10 @@ async fn read_form(mut upload: Upload) -> Result<Bytes, Failure> {
     let read = async {
         let mut form = Vec::new();
         while let Some(piece) = upload.pieces.next().await {
-            form.extend(piece.map_err(|_| refuse(StatusCode::BAD_REQUEST, "ended early"))?);
+            let Ok(Outgoing::Bytes(piece)) = piece else {
+                return Err(refuse(StatusCode::BAD_REQUEST, "ended early"));
+            };
+            form.extend(piece);
             if form.len() > MAX_FORM {
                 return Err(refuse(StatusCode::PAYLOAD_TOO_LARGE, "exceeds 64 KiB"));
             }

@@ -211,7 +211,7 @@ impl Transport for Simulation {
         peer.addresses(freshness).await
     }
 
-    fn reuse(&self, _: &Arc<Peer>, _: Address) -> Option<Connection> {
+    fn reuse(&self, _: &Arc<Peer>, _: Address, _: Duration) -> Option<Connection> {
         let mut stale = self.0.stale.lock();
         *stale = stale.checked_sub(1)?;
         Some(Connection::Dead)

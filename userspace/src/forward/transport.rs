@@ -15,7 +15,7 @@ pub type Attempt<T> = BoxFuture<'static, Result<T, Error>>;
 
 /// Each method does what the function of that name in [`upstream`] does.
 pub trait Transport: Clone + Send + Sync + 'static {
-    type Connection: Send;
+    type Connection: Send + 'static;
     type Body: ResponseBody;
 
     fn addresses(
@@ -24,7 +24,12 @@ pub trait Transport: Clone + Send + Sync + 'static {
         freshness: Freshness,
     ) -> impl Future<Output = Result<Vec<Address>, Error>> + Send;
 
-    fn reuse(&self, peer: &Arc<Peer>, address: Address) -> Option<Self::Connection>;
+    fn reuse(
+        &self,
+        peer: &Arc<Peer>,
+        address: Address,
+        max_idle: Duration,
+    ) -> Option<Self::Connection>;
 
     fn connect(&self, peer: &Arc<Peer>, address: Address) -> Attempt<Self::Connection>;
 
@@ -68,8 +73,13 @@ impl Transport for Pool {
         peer.addresses(freshness)
     }
 
-    fn reuse(&self, peer: &Arc<Peer>, address: Address) -> Option<Self::Connection> {
-        upstream::reuse(self, peer, address)
+    fn reuse(
+        &self,
+        peer: &Arc<Peer>,
+        address: Address,
+        max_idle: Duration,
+    ) -> Option<Self::Connection> {
+        upstream::reuse(self, peer, address, max_idle)
     }
 
     fn connect(&self, peer: &Arc<Peer>, address: Address) -> Attempt<Self::Connection> {

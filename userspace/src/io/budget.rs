@@ -55,6 +55,10 @@ impl Claim {
         self.size
     }
 
+    pub fn moved(&self) -> u64 {
+        self.moved
+    }
+
     pub fn count_moved(&mut self, bytes: usize) {
         self.moved += bytes as u64;
     }

@@ -45,6 +45,8 @@ pub struct Conn {
     outer_tls: Option<Box<TlsClient>>,
     outbox: Vec<u8>,
     sent: usize,
+    /// What goes out after the outbox.
+    piped: Option<Piped>,
     window: Window,
     batching: bool,
     unsent_limit: u32,
@@ -59,6 +61,7 @@ impl Conn {
             outer_tls: None,
             outbox: Vec::new(),
             sent: 0,
+            piped: None,
             window: Window::default(),
             batching: false,
             unsent_limit: 0,
@@ -102,20 +105,32 @@ impl Conn {
         }
     }
 
+    /// Like [`Conn::queue`], on a plain connection. Nothing may be added until it has been sent.
+    pub fn queue_piped(&mut self, piped: Piped) {
+        self.piped = Some(piped);
+    }
+
     pub fn has_queued(&self) -> bool {
-        !self.outbox.is_empty()
+        !self.outbox.is_empty() || self.piped.is_some()
     }
 
     /// Sends as much as the socket takes now.
     pub fn try_flush(&mut self) -> io::Result<()> {
+        match self.send_queued() {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(()),
+            sent => sent,
+        }
+    }
+
+    fn send_queued(&mut self) -> io::Result<()> {
         while self.sent < self.outbox.len() {
-            match self.tcp.try_write(&self.outbox[self.sent..]) {
-                Ok(sent) => self.sent += sent,
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(()),
-                Err(error) => return Err(error),
-            }
+            self.sent += self.tcp.try_write(&self.outbox[self.sent..])?;
         }
         (self.outbox, self.sent) = (Vec::new(), 0);
+        if let Some(piped) = &mut self.piped {
+            piped.try_send(&self.tcp)?;
+        }
+        self.piped = None;
         Ok(())
     }
 

@@ -90,10 +90,15 @@ impl ReceiveBuffer {
         }
     }
 
+    pub fn is_wide(&self) -> bool {
+        self.claim.size() > 0
+    }
+
     /// Widens it if the budget allows.
     pub fn count_received(&mut self, bytes: usize) {
         self.claim.count_moved(bytes);
-        if self.claim.size() == 0 && self.claim.try_resize(WIDE_UPLOAD) {
+        let is_long = self.claim.moved() > NARROW_RECEIVE as u64;
+        if is_long && !self.is_wide() && self.claim.try_resize(WIDE_UPLOAD) {
             let _ = SockRef::from(&self.client.tcp).set_recv_buffer_size(WIDE_RECEIVE);
             self.client.allow_large_reads(true);
         }
@@ -102,7 +107,7 @@ impl ReceiveBuffer {
 
 impl Drop for ReceiveBuffer {
     fn drop(&mut self) {
-        if self.claim.size() > 0 {
+        if self.is_wide() {
             let _ = SockRef::from(&self.client.tcp).set_recv_buffer_size(NARROW_RECEIVE);
             self.client.allow_large_reads(false);
         }

@@ -42,6 +42,11 @@ const REQUEST_PATIENCE: Duration = Duration::from_secs(10);
 pub struct Client {
     pub tcp: TcpStream,
     pub hang_up: HangUp,
+    /// Whether hyper has yet to read the end of a request's body.
+    pub hyper_awaits_body: AtomicBool,
+    /// Whether hyper is to read no more, and told when it tries to.
+    is_withheld: AtomicBool,
+    on_withheld_read: Notify,
     requests: AtomicU32,
     /// Whether hyper still has bytes that the socket would not take.
     blocked: AtomicBool,
@@ -65,6 +70,9 @@ impl Client {
         Arc::new(Self {
             tcp,
             hang_up: HangUp::default(),
+            hyper_awaits_body: AtomicBool::new(false),
+            is_withheld: AtomicBool::new(false),
+            on_withheld_read: Notify::new(),
             requests: AtomicU32::new(0),
             blocked: AtomicBool::new(false),
             finished: AtomicBool::new(false),
@@ -111,6 +119,16 @@ impl Client {
         piped.send(&self.tcp).await?;
         self.sent_ahead.fetch_add(length, Relaxed);
         Ok(())
+    }
+
+    /// From now on, hyper gets nothing more from the socket.
+    pub fn withhold_from_hyper(&self) {
+        self.is_withheld.store(true, Relaxed);
+    }
+
+    /// Waits until hyper, from which the socket is withheld, has passed on all that it had read.
+    pub async fn hyper_has_run_dry(&self) {
+        self.on_withheld_read.notified().await;
     }
 
     pub fn allow_large_reads(&self, allowed: bool) {
@@ -214,6 +232,10 @@ impl AsyncRead for Io {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
+        if self.0.is_withheld.load(Relaxed) {
+            self.0.on_withheld_read.notify_one();
+            return Poll::Pending;
+        }
         loop {
             ready!(self.0.tcp.poll_read_ready(cx))?;
             // `try_read_buf` leaves hyper's spare capacity untouched, and so unmapped.

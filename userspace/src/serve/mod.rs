@@ -5,6 +5,7 @@ mod client;
 mod connection;
 mod frontend;
 mod half_close;
+mod intake;
 mod listener;
 mod pump;
 mod respond;

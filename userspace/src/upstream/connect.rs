@@ -40,12 +40,17 @@ impl Connection {
     }
 }
 
-/// An idle connection to `address`. It may prove dead, so only a request that can be repeated
-/// should use it.
-pub fn reuse(pool: &Pool, peer: &Arc<Peer>, address: Address) -> Option<Connection> {
+/// A connection to `address` that has been idle for `max_idle` at most. It may prove dead, and the
+/// longer it has been idle the likelier that is.
+pub fn reuse(
+    pool: &Pool,
+    peer: &Arc<Peer>,
+    address: Address,
+    max_idle: Duration,
+) -> Option<Connection> {
     let slot = slot(pool, peer, address, &peer.trust.current());
     Some(Connection {
-        conn: slot.take()?,
+        conn: slot.take(max_idle)?,
         peer: peer.clone(),
         address,
         slot,

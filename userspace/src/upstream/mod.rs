@@ -30,4 +30,4 @@ pub use limits::MAX_HEAD;
 pub use peer::{Network, Peer};
 pub use pool::Pool;
 pub use resolver::Freshness;
-pub use upload::Upload;
+pub use upload::{Outgoing, Upload};

@@ -50,10 +50,12 @@ pub struct Slot {
 }
 
 impl Slot {
-    pub fn take(&self) -> Option<Conn> {
+    /// The connection that was used last, unless it has been idle for longer than `max_idle`.
+    pub fn take(&self, max_idle: Duration) -> Option<Conn> {
         let mut all = self.pool.0.lock();
         let idle = all.get_mut(&self.key)?;
-        std::iter::from_fn(|| idle.pop()).find_map(|(mut conn, _)| conn.is_quiet().then_some(conn))
+        std::iter::from_fn(|| idle.pop_if(|(_, since)| since.elapsed() <= max_idle))
+            .find_map(|(mut conn, _)| conn.is_quiet().then_some(conn))
     }
 
     pub fn clear(&self) {

@@ -1,13 +1,20 @@
 //! Streams a request's body to the server, while listening for an early answer.
 
-use std::{io, time::Duration};
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream::BoxStream};
 use tokio::{io::Interest, time::timeout};
 
 use super::{head::HeadReader, http1::Head};
-use crate::io::{Conn, SMALL_READ};
+use crate::io::{Conn, Piped, SMALL_READ};
 
 /// How long to wait for `100 Continue` from a server that may never send one.
 const CONTINUE_PATIENCE: Duration = Duration::from_secs(1);
@@ -19,7 +26,24 @@ const UPLOAD_IDLE: Duration = Duration::from_secs(600);
 pub struct Upload {
     /// `None` if it is sent in chunks.
     pub length: Option<u64>,
-    pub pieces: BoxStream<'static, Result<Bytes, String>>,
+    pub pieces: BoxStream<'static, Result<Outgoing, String>>,
+    /// Set once it is known that the connection can take pieces in pipes.
+    pub may_splice: Arc<AtomicBool>,
+}
+
+pub enum Outgoing {
+    Bytes(Bytes),
+    /// Only for a body with a length.
+    Piped(Piped),
+}
+
+impl Outgoing {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Bytes(bytes) => bytes.len(),
+            Self::Piped(piped) => piped.len(),
+        }
+    }
 }
 
 pub enum UploadError {
@@ -45,6 +69,9 @@ impl Upload {
         heads: &mut HeadReader,
         expects_continue: bool,
     ) -> Result<Head, UploadError> {
+        // A server that is slow to read leaves data unacknowledged too.
+        conn.set_ack_timeout(None)?;
+        self.may_splice.store(conn.is_plain(), Relaxed);
         if expects_continue {
             conn.flush().await?;
             if let Ok(head) = timeout(CONTINUE_PATIENCE, heads.read(conn)).await {
@@ -87,16 +114,22 @@ impl Upload {
     }
 
     /// Frames the next piece, or the end. `length` counts down to what is still to be queued.
-    fn queue(&mut self, conn: &mut Conn, piece: Option<Bytes>) -> Result<(), UploadError> {
+    fn queue(&mut self, conn: &mut Conn, piece: Option<Outgoing>) -> Result<(), UploadError> {
         // Pieces are large only if the budget for socket buffers had room for this upload.
-        conn.allow_unsent(piece.as_ref().map_or(0, Bytes::len).max(SMALL_READ))?;
+        conn.allow_unsent(piece.as_ref().map_or(0, Outgoing::len).max(SMALL_READ))?;
         match (piece, &mut self.length) {
-            (Some(piece), _) if piece.is_empty() => {}
             (Some(piece), Some(left)) => {
                 *left = left.saturating_sub(piece.len() as u64);
-                conn.queue(&piece)?;
+                match piece {
+                    Outgoing::Bytes(bytes) => conn.queue(&bytes)?,
+                    Outgoing::Piped(piped) => conn.queue_piped(piped),
+                }
             }
-            (Some(piece), None) => {
+            (Some(Outgoing::Piped(_)), None) => {
+                return Err(UploadError::Client("it has no length".into()));
+            }
+            (Some(Outgoing::Bytes(piece)), None) if piece.is_empty() => {}
+            (Some(Outgoing::Bytes(piece)), None) => {
                 let size = format!("{:x}\r\n", piece.len());
                 conn.queue(&[size.as_bytes(), &piece, b"\r\n"].concat())?;
             }

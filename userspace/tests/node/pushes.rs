@@ -136,3 +136,61 @@ fn an_upload_that_was_read_whole_keeps_its_connection() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_write_takes_a_connection_that_has_just_been_used_but_no_older_one() -> Result<()> {
+    let rig = Rig::new()?;
+    let script = rig.script(|_, request, conn| {
+        conn.body(&mut request.clone())?;
+        conn.reply("201 Created", conn.tcp().peer_addr()?.to_string())
+    })?;
+    let (_towline, mut conn) = (run_for(&script, "")?, Conn::open(ROUTED)?);
+    let mut write = || {
+        conn.send("PUT /v2/app/manifests/1\ncontent-length: 2")?;
+        conn.write("{}")?;
+        anyhow::Ok(conn.receive()?.expect(201)?.text())
+    };
+    let used = (0..20)
+        .map(|_| write())
+        .collect::<Result<std::collections::HashSet<_>>>()?;
+    ensure!(used.len() < 5, "{used:?}");
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    check!(!used.contains(&write()?))
+}
+
+#[test]
+fn a_long_upload_arrives_exactly_or_visibly_short() -> Result<()> {
+    let (rig, ca, blob) = (
+        Rig::new()?,
+        Pair::authority("Corp CA")?,
+        noise(1, 40 * MIB + 3),
+    );
+    let head = format!(
+        "PUT /v2/app/blobs/uploads/1\ncontent-length: {}",
+        blob.len()
+    );
+    for pair in [None, Some(ca.issue(FAR_NAMES)?)] {
+        let script = rig.script_with("10.99.0.2:0", pair.as_ref(), |_, request, conn| {
+            let mut request = request.clone();
+            conn.body(&mut request)?;
+            conn.reply("201 Created", xtask::sha256(&request.body))
+        })?;
+        let flags = pair.map(|_| format!("--ca-file {}", ca.cert.display()));
+        let towline = run_for(&script, &flags.unwrap_or_default())?;
+        let mut conn = Conn::open(ROUTED)?;
+        conn.send(&head).and_then(|()| conn.write(&blob))?;
+        let answer = conn.receive()?.expect(201)?;
+        assert_eq!(
+            (answer.text(), answer.header("connection")),
+            (xtask::sha256(&blob), Some("close"))
+        );
+        assert_eq!(towline.metric("request_bytes_total")?, blob.len() as u64);
+
+        let mut conn = Conn::open(ROUTED)?;
+        conn.send(&head)
+            .and_then(|()| conn.write(&blob[..30 * MIB]))?;
+        conn.tcp().shutdown(std::net::Shutdown::Write)?;
+        expect_error(&conn.receive()?.expect(400)?, &["ended early"])?;
+    }
+    Ok(())
+}

@@ -3,6 +3,8 @@
 use futures_util::{StreamExt, stream};
 use tokio::time::sleep;
 
+use http::Method;
+
 use super::*;
 use crate::{
     forward::{
@@ -53,6 +55,7 @@ async fn run_with_change(
 
 fn upload() -> Upload {
     Upload {
+        may_splice: Arc::default(),
         length: Some(0),
         pieces: stream::empty().boxed(),
     }

@@ -1,0 +1,116 @@
+//! Takes a request's body from the client.
+//!
+//! hyper copies it in pieces of 64 KiB at most. So a long, plain one takes the socket from hyper,
+//! to be read in batches or spliced. hyper never sees its end, and closes the connection after it.
+
+use std::{
+    io,
+    os::fd::AsFd,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use http_body_util::BodyExt;
+use hyper::body::{Body as _, Incoming};
+use tokio::net::TcpStream;
+
+use super::{buffers::ReceiveBuffer, client::Client};
+use crate::{
+    io::{Conn, LARGE_READ, Piece},
+    upstream::{Outgoing, Upload},
+};
+
+/// For this much, another connection for the next request is a small price.
+const WORTH_THE_SOCKET: u64 = 16 << 20;
+
+pub struct Intake {
+    body: Incoming,
+    client: Arc<Client>,
+    is_plain: bool,
+    buffer: ReceiveBuffer,
+    left: Option<u64>,
+    /// The socket, once it has been taken.
+    own: Option<Box<Conn>>,
+    may_splice: Arc<AtomicBool>,
+}
+
+impl Intake {
+    pub fn start(body: Incoming, client: Arc<Client>, is_plain: bool) -> Upload {
+        client
+            .hyper_awaits_body
+            .store(!body.is_end_stream(), Relaxed);
+        let (length, may_splice) = (body.size_hint().exact(), Arc::<AtomicBool>::default());
+        let intake = Self {
+            body,
+            buffer: ReceiveBuffer::new(client.clone()),
+            client,
+            is_plain,
+            left: length,
+            own: None,
+            may_splice: may_splice.clone(),
+        };
+        let pieces = stream::try_unfold(intake, |mut intake| async move {
+            let piece = intake.next().await?;
+            io::Result::Ok(piece.map(|piece| (piece, intake)))
+        });
+        Upload {
+            length,
+            pieces: pieces.map_err(|error| error.to_string()).boxed(),
+            may_splice,
+        }
+    }
+
+    async fn next(&mut self) -> io::Result<Option<Outgoing>> {
+        let piece = match self.own {
+            Some(_) => self.next_from_socket().await?,
+            None => self.next_from_hyper().await?,
+        };
+        let length = piece.as_ref().map_or(0, Outgoing::len);
+        self.buffer.count_received(length);
+        self.left = self.left.map(|left| left.saturating_sub(length as u64));
+        Ok(piece)
+    }
+
+    async fn next_from_hyper(&mut self) -> io::Result<Option<Outgoing>> {
+        if self.is_plain && self.buffer.is_wide() && self.left >= Some(WORTH_THE_SOCKET) {
+            self.client.withhold_from_hyper();
+        }
+        let frame = tokio::select! {
+            biased;
+            frame = self.body.frame() => frame.transpose().map_err(io::Error::other)?,
+            () = self.client.hyper_has_run_dry() => {
+                let socket = self.client.tcp.as_fd().try_clone_to_owned()?;
+                self.own = Some(Box::new(Conn::new(TcpStream::from_std(socket.into())?)));
+                return self.next_from_socket().await;
+            }
+        };
+        if frame.is_none() || self.body.is_end_stream() {
+            self.client.hyper_awaits_body.store(false, Relaxed);
+        }
+        Ok(frame.map(|frame| Outgoing::Bytes(frame.into_data().unwrap_or_default())))
+    }
+
+    async fn next_from_socket(&mut self) -> io::Result<Option<Outgoing>> {
+        let (Some(conn), Some(left @ 1..)) = (&mut self.own, self.left) else {
+            return Ok(None);
+        };
+        let most = usize::try_from(left).map_or(LARGE_READ, |left| left.min(LARGE_READ));
+        if self.may_splice.load(Relaxed)
+            && let Some(piped) = conn.splice(left, most).await
+        {
+            return Ok(Some(Outgoing::Piped(piped)));
+        }
+        loop {
+            // Whoever sends the upload on limits how long it may stand still.
+            match conn.read(left, most, Duration::from_secs(3600)).await? {
+                Piece::Data(bytes) => return Ok(Some(Outgoing::Bytes(bytes))),
+                Piece::Silence => {}
+                Piece::End => return Err(io::ErrorKind::UnexpectedEof.into()),
+            }
+        }
+    }
+}
