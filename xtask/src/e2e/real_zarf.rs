@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use serde_json::json;
 use xtask::{
     cluster::Machine,
     cmd::Run,
@@ -61,14 +62,16 @@ impl Zarf {
         command
     }
 
-    /// These clusters have no storage class. Without a claim, Zarf's chart names no storage at all.
+    /// These clusters have no storage class, so the registry's claim gets a folder of its node.
     fn init(&self, world: &World) -> Result<()> {
-        let storage =
-            "- name: REGISTRY_STORAGE_FILESYSTEM_ROOTDIRECTORY\n  value: /var/lib/registry";
-        let mut init = self.command(world, "init --confirm --timeout 5m");
-        init.words("--set-variables REGISTRY_PVC_ENABLED=false --set-variables")
-            .arg(format!("REGISTRY_EXTRA_ENVS={storage}"));
-        init.run().map(drop)
+        for node in &world.nodes {
+            node.sh("mkdir -p -m 777 /var/lib/registry")?;
+        }
+        let spec = json!({ "capacity": { "storage": "20Gi" }, "accessModes": ["ReadWriteOnce"], "hostPath": { "path": "/var/lib/registry" } });
+        world.control.apply(&json!({ "apiVersion": "v1", "kind": "PersistentVolume", "metadata": { "name": "registry" }, "spec": spec }))?;
+        self.command(world, "init --confirm --timeout 5m")
+            .run()
+            .map(drop)
     }
 
     /// Pushes an image as `zarf package deploy` would, and has the agent rewrite a pod to use it.
@@ -135,7 +138,7 @@ pub fn run(images: &Images, folder: &Path) -> Result<()> {
         ensure!(!world.towline("doctor --cluster").run()?.contains("preload"));
         shown("the registry's image is on every node, and doctor finds nothing");
 
-        // Without a volume, the registry's content goes with its node.
+        // The registry's content goes with its node.
         let registry = world
             .control
             .get("-n zarf pods --selector app=docker-registry")?;
