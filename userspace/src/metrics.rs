@@ -1,6 +1,10 @@
 //! Prometheus metrics. Label values are ports and fixed words, never text from a request.
 
-use std::{collections::HashSet, fmt::Write, sync::Arc};
+use std::{
+    collections::HashSet,
+    fmt::Write,
+    sync::{Arc, OnceLock},
+};
 
 use parking_lot::Mutex;
 use prometheus_client::{
@@ -38,6 +42,8 @@ pub struct Metrics {
     held: ByRoute<Counter>,
     endpoints: ByRoute<Gauge>,
     redirects: Family<Labels, Counter>,
+    read_ahead_requests: Family<Labels, Counter>,
+    read_ahead_bytes: Family<Labels, Counter>,
     expiry: Family<Labels, Gauge>,
     reloads: Family<[(&'static str, &'static str); 2], Counter>,
     pub refused: Counter,
@@ -97,6 +103,11 @@ impl Metrics {
                 "kernel_redirects",
                 "Connections that the eBPF program redirected"
             ),
+            read_ahead_requests: register!(
+                "read_ahead_requests",
+                "Requests that were made early, by whether a client used the answer"
+            ),
+            read_ahead_bytes: register!("read_ahead_bytes", "Body bytes of those requests"),
             expiry: register!(
                 "certificate_expiry_timestamp_seconds",
                 "When a route's certificate expires; for a CA bundle, the last one in it"
@@ -140,6 +151,7 @@ impl Metrics {
             retries: self.retries.get_or_create_owned(&route),
             held: self.held.get_or_create_owned(&route),
             request_series: Mutex::new(Some(HashSet::new())),
+            read_ahead: OnceLock::new(),
             all: self.clone(),
         }
     }
@@ -192,6 +204,7 @@ pub struct RouteMetrics {
     port: u16,
     /// `None` once retired.
     request_series: Mutex<Option<HashSet<RequestLabels>>>,
+    read_ahead: OnceLock<Arc<ReadAheadMetrics>>,
     pub response_bytes: Counter,
     pub request_bytes: Counter,
     pub first_byte: Histogram,
@@ -204,7 +217,39 @@ pub struct RouteMetrics {
     pub held: Counter,
 }
 
+/// Counters for what was used, and then for what was wasted.
+#[derive(Default)]
+pub struct ReadAheadMetrics {
+    requests: [Counter; 2],
+    bytes: [Counter; 2],
+}
+
+const READ_AHEAD_RESULTS: [&str; 2] = ["used", "wasted"];
+
+impl ReadAheadMetrics {
+    pub fn count(&self, was_used: bool, bytes: u64) {
+        let result = usize::from(!was_used);
+        self.requests[result].inc();
+        self.bytes[result].inc_by(bytes);
+    }
+}
+
 impl RouteMetrics {
+    /// Its series appear with a route's first read ahead.
+    pub fn read_ahead(&self) -> Arc<ReadAheadMetrics> {
+        let series = |family: &Family<Labels, Counter>| {
+            READ_AHEAD_RESULTS
+                .map(|result| family.get_or_create_owned(&self.labels("result", result)))
+        };
+        let create = || {
+            Arc::new(ReadAheadMetrics {
+                requests: series(&self.all.read_ahead_requests),
+                bytes: series(&self.all.read_ahead_bytes),
+            })
+        };
+        self.read_ahead.get_or_init(create).clone()
+    }
+
     pub fn count_request(&self, kind: &'static str, status: u16) {
         let labels = RequestLabels {
             route: self.port,
@@ -283,6 +328,13 @@ impl RouteMetrics {
         for mode in ["proxy", "direct"] {
             all.redirects.remove(&self.labels("mode", mode));
         }
+        // A request that is still in flight must not bring these back.
+        self.read_ahead.get_or_init(Arc::default);
+        for result in READ_AHEAD_RESULTS {
+            all.read_ahead_requests
+                .remove(&self.labels("result", result));
+            all.read_ahead_bytes.remove(&self.labels("result", result));
+        }
         for role in ["ca", "client", "node"] {
             self.set_expiry(role, None);
         }
@@ -299,6 +351,7 @@ mod tests {
         let route = metrics.route(31999);
         route.count_request("blob", 200);
         route.set_endpoints(Some(2));
+        route.read_ahead().count(true, 1);
         route.set_redirects("proxy", 3);
         route.set_expiry("ca", Some(1));
         let text = metrics.encode();

@@ -135,6 +135,20 @@ impl Image {
         builder.finish("random", &json!({}))
     }
 
+    /// An index of two architectures. This machine's image, which it returns, is like [`Image::random`].
+    pub fn random_index(folder: &Path, sizes: &[usize]) -> Result<Self> {
+        let other = Builder::new(folder)?
+            .architecture("s390x")
+            .files(&[("other", b"")], Compression::none())?;
+        let both = [
+            other.finish("other", &json!({}))?,
+            Self::random(folder, 1, sizes)?,
+        ];
+        Self::write_index("random", &both)?;
+        let [_, own] = both;
+        Ok(own)
+    }
+
     /// Makes images that share a folder into one of several architectures.
     pub fn write_index(name: &str, images: &[Self]) -> Result<()> {
         let builder = Builder::new(&images[0].folder)?;

@@ -30,6 +30,10 @@ pub struct RunArgs {
     #[arg(long, env = "TOWLINE_STALL_TIMEOUT", value_name = "D", value_parser = config::parse_timeout, help_heading = "Routes")]
     stall_timeout: Option<Duration>,
 
+    /// Fetch an image's manifests and small layers before the runtime asks for them
+    #[arg(long, env = "TOWLINE_READ_AHEAD", value_parser = BoolishValueParser::new(), num_args = 0..=1, default_value = "false", default_missing_value = "true", hide_default_value = true, hide_possible_values = true, value_name = "BOOL", action = clap::ArgAction::Set, help_heading = "Routes")]
+    read_ahead: bool,
+
     /// How connections to a routed port get to towline
     #[arg(
         long,
@@ -243,6 +247,7 @@ impl RunArgs {
         let mut defaults = Policy::default();
         defaults.hold_timeout = self.hold_timeout.unwrap_or(defaults.hold_timeout);
         defaults.answer_timeout = self.answer_timeout;
+        defaults.read_ahead = self.read_ahead;
         defaults.stall_timeout = self.stall_timeout.unwrap_or(defaults.stall_timeout);
         Ok(Settings {
             sources: self

@@ -44,6 +44,7 @@ struct Entry {
     allow_http_redirects: Option<String>,
     proxy: Option<String>,
     parallel_ranges: Option<String>,
+    read_ahead: Option<String>,
     hold_timeout: Option<String>,
     answer_timeout: Option<String>,
     stall_timeout: Option<String>,
@@ -308,11 +309,16 @@ impl Reader<'_> {
             "allowHttpRedirects": allow_http_redirects by parse_switch;
             "proxy": proxy by str::parse;
             "parallelRanges": parallel_ranges by parse_parallel_ranges;
+            "readAhead": read_ahead by parse_switch;
             "holdTimeout": hold_timeout by parse_timeout;
             "answerTimeout": answer_timeout by |text| parse_timeout(text).map(Some);
             "stallTimeout": stall_timeout by parse_timeout;
         }
         policy.mode = entry.mode.unwrap_or(policy.mode);
+        // The flag is a default for the routes that it can apply to.
+        if policy.mode == Mode::Direct && entry.read_ahead.is_none() {
+            policy.read_ahead = false;
+        }
         Ok(policy)
     }
 }

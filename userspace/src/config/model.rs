@@ -169,6 +169,7 @@ fn check_direct(policy: &Policy, tls: bool, realm: bool, node_trust: bool) -> Re
         ),
         (realm, "relay a realm"),
         (policy.parallel_ranges > 1, "fetch parallelRanges"),
+        (policy.read_ahead, "readAhead"),
         (
             matches!(policy.proxy, crate::route::ProxyChoice::Via(_)),
             "use a proxy",

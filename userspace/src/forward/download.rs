@@ -2,17 +2,22 @@
 
 use bytes::Bytes;
 
-use super::{body::Body, tally::Tally};
+use super::{body::Body, read_ahead::Tap, tally::Tally};
 use crate::{io::Piped, problem::Problem, upstream::Pool};
 
 pub struct Download {
     body: Body<Pool>,
     tally: Tally,
+    tap: Option<Box<Tap>>,
 }
 
 impl Download {
-    pub(super) fn new(body: Body<Pool>, tally: Tally) -> Self {
-        Self { body, tally }
+    pub(super) fn new(body: Body<Pool>, tally: Tally, tap: Option<Tap>) -> Self {
+        Self {
+            body,
+            tally,
+            tap: tap.map(Box::new),
+        }
     }
 
     /// How many bytes are left, if that is known.
@@ -24,12 +29,18 @@ impl Download {
     pub async fn next(&mut self, read_size: usize) -> Result<Option<Bytes>, Problem> {
         let piece = self.body.next(read_size).await;
         let piece = piece.inspect_err(|problem| self.tally.failed(problem))?;
+        if let (Some(tap), Some(piece)) = (&mut self.tap, &piece) {
+            tap.copy(piece);
+        }
         self.count(piece.as_ref().map(Bytes::len));
         Ok(piece)
     }
 
     /// The next piece in a pipe. `None` means that it takes [`Download::next`].
     pub async fn splice(&mut self, read_size: usize) -> Option<Piped> {
+        if self.tap.is_some() {
+            return None;
+        }
         let piped = self.body.splice(read_size).await?;
         self.count(Some(piped.len()));
         Some(piped)
@@ -40,6 +51,9 @@ impl Download {
         self.tally.sent(length.unwrap_or(0));
         if length.is_none() || self.remaining() == Some(0) {
             self.tally.whole();
+            if let Some(tap) = self.tap.take() {
+                tap.finish();
+            }
         }
     }
 }

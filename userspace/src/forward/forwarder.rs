@@ -11,6 +11,7 @@ use super::{
     pins::{Pins, Tie},
     plan::Plan,
     realms::Realms,
+    shelf::Shelf,
     target::Server,
 };
 use crate::{metrics::RouteMetrics, problem::Problem, upstream::Address};
@@ -24,6 +25,7 @@ pub struct Forwarder {
     pub(super) holds: Holds,
     pub(super) pins: Pins,
     pub(super) realms: Realms,
+    pub(super) shelf: Shelf,
 }
 
 impl Forwarder {
@@ -37,6 +39,7 @@ impl Forwarder {
             holds: Holds::default(),
             pins: Pins::default(),
             realms: Realms::default(),
+            shelf: Shelf::default(),
         })
     }
 
@@ -50,6 +53,7 @@ impl Forwarder {
             // Only the registry that advertised a token service vouches for it.
             self.realms.clear();
             self.holds.clear();
+            self.shelf.clear();
         }
         self.plans.send_replace(Arc::new(plan));
     }

@@ -18,8 +18,10 @@ use super::{
     history::{Terms, is_busy},
     holds::Hold,
     kind::{ApiPath, Kind},
+    read_ahead::{Scout, Tap},
     realms::{REALM_PREFIX, RELAY_PREFIX, RelayId},
     rewrite::{self, Rewriter},
+    shelf::Early,
     tally::Tally,
     target::{Server, Target},
     verdict::{self, Verdict},
@@ -69,6 +71,13 @@ pub async fn answer(
     let kind = destination.kind(route);
 
     let mut tally = Tally::begin(route, kind, &method, uri.path());
+    if method == Method::GET
+        && upload.is_none()
+        && let Some(reading) = route.shelf.take(path, &headers)
+        && let Some(early) = reading.finish().await
+    {
+        return deliver_early(early, kind, tally);
+    }
     let mut request = Request {
         context,
         path,
@@ -92,6 +101,21 @@ pub async fn answer(
             own_answer(&failure, route.port)
         }
     }
+}
+
+fn deliver_early(
+    Early { headers, body }: Early,
+    kind: Kind,
+    mut tally: Tally,
+) -> http::Response<Content> {
+    debug!("it has been read ahead");
+    tally.answered(StatusCode::OK);
+    tally.passes_when_whole(verdict::stage(kind, &Method::GET));
+    tally.sent(body.len());
+    tally.whole();
+    let mut response = http::Response::new(Content::Whole(body));
+    *response.headers_mut() = headers;
+    response
 }
 
 fn own_answer(failure: &Failure, port: u16) -> http::Response<Content> {
@@ -267,16 +291,35 @@ impl Request<'_> {
                 .saw_path_prefix(ApiPath::of(&start.path).prefix);
         }
 
+        let is_followed = self.kind == Kind::Manifest
+            && status == StatusCode::OK
+            && route.plan().policy.read_ahead;
+        let mut scout = None;
+        match self.fetch.method {
+            Method::HEAD if is_followed => {
+                Scout::new(&self.fetch, self.path).after_head(&answer.response.headers);
+            }
+            Method::GET if is_followed => scout = Some(Scout::new(&self.fetch, self.path)),
+            _ => {}
+        }
+
         let reason = answer.response.reason.take();
         let (headers, content) = if let Some(whole) = answer.response.body.take_whole() {
             tally.sent(whole.len());
             tally.whole();
+            if let Some(scout) = scout {
+                scout.after_document(&whole);
+            }
             (answer.response.headers, Content::Whole(whole))
         } else {
             let (headers, body) = Body::new(self.fetch, start, answer);
             (
                 headers,
-                Content::Streaming(Box::new(Download::new(body, tally))),
+                Content::Streaming(Box::new(Download::new(
+                    body,
+                    tally,
+                    scout.and_then(Tap::new),
+                ))),
             )
         };
         let mut response = http::Response::new(content);

@@ -132,6 +132,10 @@ pub enum Mode {
 }
 
 #[derive(Clone, Debug, PartialEq)]
+#[expect(
+    clippy::struct_excessive_bools,
+    reason = "each is a key of the config file"
+)]
 pub struct Policy {
     pub mode: Mode,
     /// Lifts the pull-only rule of a route with a client certificate.
@@ -140,6 +144,7 @@ pub struct Policy {
     pub allow_http_redirects: bool,
     pub proxy: ProxyChoice,
     pub parallel_ranges: u16,
+    pub read_ahead: bool,
     /// How long a request may take to reach a server that will serve it.
     pub hold_timeout: Duration,
     /// See [`Policy::answer_timeout`].
@@ -166,6 +171,7 @@ impl Default for Policy {
             allow_http_redirects: false,
             proxy: ProxyChoice::Default,
             parallel_ranges: 1,
+            read_ahead: false,
             // Below the 30 s for which containerd waits for response headers.
             hold_timeout: Duration::from_secs(20),
             answer_timeout: None,

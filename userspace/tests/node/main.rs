@@ -27,6 +27,7 @@ mod parallel;
 mod protocol;
 mod pulls;
 mod pushes;
+mod read_ahead;
 mod self_test;
 mod storage;
 mod support;

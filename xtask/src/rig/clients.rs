@@ -78,7 +78,7 @@ pub fn skopeo(arguments: &str) -> Command {
 
 pub fn push(image: &Image, reference: &str) -> Command {
     skopeo(&format!(
-        "copy -q --dest-tls-verify=false {} docker://{reference}",
+        "copy -q --all --dest-tls-verify=false {} docker://{reference}",
         image.source()
     ))
 }

@@ -4,48 +4,22 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use tokio::{
-    sync::{Semaphore, SemaphorePermit, mpsc},
+    sync::{Semaphore, mpsc},
     task::AbortHandle,
 };
 use tracing::{Instrument, debug};
 
 use super::{progress::Progress, stream::Stream};
-use crate::forward::transport::Transport;
-
-/// Parts that the whole process may hold: 64 MiB of them.
-static BUDGET: Semaphore = Semaphore::const_new(16);
+use crate::forward::{memory::Reservation, transport::Transport};
 
 /// Smaller pieces are gathered, since each costs memory beyond its bytes.
 const MIN_PIECE: usize = 32 << 10;
-
-/// The right to hold one part in memory.
-pub struct Reservation(
-    #[expect(dead_code, reason = "it is held to be dropped")] SemaphorePermit<'static>,
-);
-
-impl Reservation {
-    pub fn try_new() -> Option<Self> {
-        BUDGET.try_acquire().ok().map(Self)
-    }
-}
-
-/// Keeps its part's reservation while it waits for a slow client.
-struct Piece {
-    bytes: Box<[u8]>,
-    _memory: Arc<Reservation>,
-}
-
-impl AsRef<[u8]> for Piece {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
-    }
-}
 
 /// Its pieces can be delivered while it is still arriving.
 pub struct Prefetch {
     pieces: mpsc::UnboundedReceiver<Box<[u8]>>,
     task: AbortHandle,
-    memory: Arc<Reservation>,
+    memory: Reservation,
 }
 
 impl Prefetch {
@@ -76,17 +50,13 @@ impl Prefetch {
         Self {
             pieces,
             task: tokio::spawn(fetch.in_current_span()).abort_handle(),
-            memory: Arc::new(memory),
+            memory,
         }
     }
 
     /// `None` before the part's end means that it has failed.
     pub async fn next(&mut self) -> Option<Bytes> {
-        let bytes = self.pieces.recv().await?;
-        Some(Bytes::from_owner(Piece {
-            bytes,
-            _memory: self.memory.clone(),
-        }))
+        Some(self.memory.cover(self.pieces.recv().await?))
     }
 }
 

@@ -11,7 +11,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tracing::debug;
 
 use super::{
-    prefetch::{Prefetch, Reservation},
+    prefetch::Prefetch,
     progress::Progress,
     range::Span,
     reader::Reader,
@@ -22,6 +22,7 @@ use crate::{
     forward::{
         answer::{Answer, Sender},
         fetch::Fetch,
+        memory::Reservation,
         target::Target,
         transport::{ResponseBody, Transport},
     },
@@ -239,7 +240,7 @@ impl<T: Transport> Segments<T> {
     /// Asks for the second part. Only if that comes as a range is the first response cut short.
     async fn split(&mut self) -> Option<Splitting> {
         let mut splitting = self.splitting.take()?;
-        let memory = Reservation::try_new()?;
+        let memory = Reservation::try_new(PART)?;
         let start = self.progress.next + splitting.part_size;
         let end = start + splitting.part_size;
         let second = self.progress.part(start, end);
@@ -271,7 +272,7 @@ impl<T: Transport> Segments<T> {
             && start < body_end
             && self.queue.len() < 2 * splitting.width
         {
-            let memory = Reservation::try_new();
+            let memory = Reservation::try_new(PART);
             if memory.is_none() && !self.queue.is_empty() {
                 return;
             }

@@ -1,0 +1,129 @@
+//! Holds the answers that are being read ahead, until the client that they are for asks.
+//!
+//! It is no cache: an answer goes to one request that is just like the one that fetched it, or to
+//! none.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, HeaderValue};
+use parking_lot::Mutex;
+use prometheus_client::metrics::counter::Counter;
+use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::metrics::ReadAheadMetrics;
+
+/// How long an answer waits for its client.
+pub const LIFETIME: Duration = Duration::from_secs(10);
+
+/// A request's path, query and headers. Any header may be a credential, so all count, but for those
+/// that are known to be none and to leave the content as it is.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Key {
+    path: String,
+    headers: Vec<(HeaderName, HeaderValue)>,
+}
+
+impl Key {
+    pub fn new(path: &str, headers: &HeaderMap) -> Self {
+        let counts = |name: &HeaderName| {
+            !matches!(
+                name.as_str(),
+                "accept-encoding" | "baggage" | "traceparent" | "tracestate" | "user-agent"
+            )
+        };
+        let counted = headers.iter().filter(|(name, _)| counts(name));
+        let mut headers: Vec<_> = counted
+            .map(|(name, value)| (name.clone(), value.clone()))
+            .collect();
+        headers.sort_by(|(one, _), (other, _)| one.as_str().cmp(other.as_str()));
+        Self {
+            path: path.into(),
+            headers,
+        }
+    }
+}
+
+/// A whole answer with the status 200.
+pub struct Early {
+    pub headers: HeaderMap,
+    pub body: Bytes,
+}
+
+/// A read that is under way or done. Dropping it cancels it.
+pub struct Reading {
+    task: AbortOnDropHandle<Option<Early>>,
+    began: Instant,
+    received: Counter,
+    metrics: Arc<ReadAheadMetrics>,
+    was_used: bool,
+}
+
+impl Reading {
+    /// `None` if it failed, and the client has to ask for itself.
+    pub async fn finish(mut self) -> Option<Early> {
+        let early = (&mut self.task).await.ok()?;
+        self.was_used = early.is_some();
+        early
+    }
+}
+
+impl Drop for Reading {
+    fn drop(&mut self) {
+        self.metrics.count(self.was_used, self.received.get());
+    }
+}
+
+#[derive(Default)]
+pub struct Shelf(Arc<Mutex<HashMap<Key, Reading>>>);
+
+impl Shelf {
+    /// Starts a read, unless the same one waits already. It counts its bytes as they come.
+    pub fn start<F>(
+        &self,
+        key: Key,
+        metrics: Arc<ReadAheadMetrics>,
+        read: impl FnOnce(Counter) -> F,
+    ) where
+        F: Future<Output = Option<Early>> + Send + 'static,
+    {
+        let mut all = self.0.lock();
+        if all.contains_key(&key) {
+            return;
+        }
+        let (began, received) = (Instant::now(), Counter::default());
+        let task = AbortOnDropHandle::new(tokio::spawn(read(received.clone())));
+        all.insert(
+            key.clone(),
+            Reading {
+                task,
+                began,
+                received,
+                metrics,
+                was_used: false,
+            },
+        );
+
+        let all = self.0.clone();
+        tokio::spawn(async move {
+            tokio::time::sleep_until(began + LIFETIME).await;
+            let mut all = all.lock();
+            if all.get(&key).is_some_and(|reading| reading.began == began) {
+                all.remove(&key);
+            }
+        });
+    }
+
+    pub fn take(&self, path: &str, headers: &HeaderMap) -> Option<Reading> {
+        let mut all = self.0.lock();
+        if all.is_empty() {
+            return None;
+        }
+        all.remove(&Key::new(path, headers))
+    }
+
+    pub fn clear(&self) {
+        self.0.lock().clear();
+    }
+}

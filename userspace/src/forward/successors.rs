@@ -1,0 +1,196 @@
+//! What a client will ask for next, judging by a manifest. Pure functions.
+
+use http::{HeaderMap, HeaderValue, header};
+use serde::Deserialize;
+
+use super::{headers::DIGEST, kind::Kind};
+
+/// A larger blob takes long enough for its round trip not to matter.
+const MAX_BLOB: u64 = 4 << 20;
+
+/// For one image. They bound the waste if the node has its layers already.
+const MAX_BLOBS: usize = 32;
+const MAX_TOTAL: u64 = 16 << 20;
+
+/// Many times the size of an ordinary manifest or index.
+pub const MAX_MANIFEST: u64 = 256 << 10;
+
+/// Content that is named by its digest.
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Descriptor {
+    pub digest: String,
+    pub size: u64,
+    #[serde(default)]
+    media_type: String,
+    platform: Option<Platform>,
+    /// Where a foreign layer lies, which is not in the registry.
+    urls: Option<Vec<String>>,
+}
+
+#[derive(Debug, Deserialize)]
+struct Platform {
+    os: String,
+    architecture: String,
+    variant: Option<String>,
+}
+
+/// An index or a manifest.
+#[derive(Deserialize)]
+struct Document {
+    manifests: Option<Vec<Descriptor>>,
+    config: Option<Descriptor>,
+    layers: Option<Vec<Descriptor>>,
+}
+
+/// This node's architecture, as OCI calls it.
+pub fn architecture() -> &'static str {
+    match std::env::consts::ARCH {
+        "x86_64" => "amd64",
+        "aarch64" => "arm64",
+        other => other,
+    }
+}
+
+/// The manifest that the answer to a HEAD describes.
+pub fn after_head(headers: &HeaderMap) -> Option<Descriptor> {
+    let text = |name| headers.get(name)?.to_str().ok();
+    let media_type = text(header::CONTENT_TYPE)?.split(';').next()?;
+    let manifest = Descriptor {
+        digest: text(DIGEST)?.into(),
+        size: text(header::CONTENT_LENGTH)?.parse().ok()?,
+        media_type: media_type.into(),
+        platform: None,
+        urls: None,
+    };
+    manifest.is_worth_reading(MAX_MANIFEST).then_some(manifest)
+}
+
+/// An index's manifest for this architecture, or a manifest's small blobs.
+pub fn after_document(json: &[u8], architecture: &str) -> Vec<(Kind, Descriptor)> {
+    let Ok(document) = serde_json::from_slice::<Document>(json) else {
+        return Vec::new();
+    };
+    if let Some(manifests) = document.manifests {
+        let own = manifests.into_iter().find(|one| one.runs_on(architecture));
+        let own = own
+            .into_iter()
+            .filter(|one| one.is_worth_reading(MAX_MANIFEST));
+        return own.map(|manifest| (Kind::Manifest, manifest)).collect();
+    }
+    let mut total = 0;
+    let blobs = document
+        .config
+        .into_iter()
+        .chain(document.layers.into_iter().flatten());
+    blobs
+        .filter(|blob| blob.is_worth_reading(MAX_BLOB))
+        .take(MAX_BLOBS)
+        .take_while(|blob| {
+            total += blob.size;
+            total <= MAX_TOTAL
+        })
+        .map(|blob| (Kind::Blob, blob))
+        .collect()
+}
+
+impl Descriptor {
+    /// Its digest goes into a path, so it must be nothing else.
+    fn is_worth_reading(&self, max_size: u64) -> bool {
+        let is_digest = match self.digest.split_once(':') {
+            Some((algorithm, hex)) => {
+                matches!((algorithm, hex.len()), ("sha256", 64) | ("sha512", 128))
+                    && hex.bytes().all(|byte| byte.is_ascii_hexdigit())
+            }
+            None => false,
+        };
+        is_digest && self.size <= max_size && self.urls.as_ref().is_none_or(Vec::is_empty)
+    }
+
+    fn runs_on(&self, architecture: &str) -> bool {
+        self.platform.as_ref().is_some_and(|platform| {
+            let is_baseline = matches!(platform.variant.as_deref(), None | Some("" | "v1" | "v8"));
+            platform.os == "linux" && platform.architecture == architecture && is_baseline
+        })
+    }
+
+    /// Makes `headers`, with which a client asked for a manifest, those with which it will ask for this.
+    ///
+    /// containerd lists media types and then `*/*`, and next accepts the type that it expects. The
+    /// library of CRI-O and skopeo has one list for all manifests, and none for blobs.
+    pub fn predict_accept(&self, kind: Kind, headers: &mut HeaderMap) {
+        let last_line = headers.get_all(header::ACCEPT).iter().next_back();
+        match last_line.map_or(&[][..], HeaderValue::as_bytes) {
+            b"*/*" => {}
+            list if list.ends_with(b", */*") => {
+                if let Ok(accept) = format!("{}, */*", self.media_type).try_into() {
+                    headers.insert(header::ACCEPT, accept);
+                }
+            }
+            _ if kind == Kind::Blob => _ = headers.remove(header::ACCEPT),
+            _ => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn entry(number: u64, size: u64) -> Value {
+        json!({ "mediaType": "a/b", "digest": format!("sha256:{number:064}"), "size": size })
+    }
+
+    fn numbers(document: &Value) -> Vec<u64> {
+        let found = after_document(document.to_string().as_bytes(), "arm64");
+        found
+            .iter()
+            .map(|(_, one)| one.digest[7..].parse().unwrap())
+            .collect()
+    }
+
+    #[test]
+    fn of_an_index_only_this_platforms_manifest_is_read() {
+        let platforms = [
+            ("linux", "amd64", ""),
+            ("windows", "arm64", ""),
+            ("linux", "arm64", "v9"),
+            ("linux", "arm64", "v8"),
+            ("linux", "arm64", ""),
+        ];
+        let manifests = (0..)
+            .zip(platforms)
+            .map(|(number, (os, architecture, variant))| {
+                let mut manifest = entry(number, 1);
+                manifest["platform"] =
+                    json!({ "os": os, "architecture": architecture, "variant": variant });
+                manifest
+            });
+        assert_eq!(
+            numbers(&json!({ "manifests": manifests.collect::<Vec<_>>() })),
+            [3]
+        );
+    }
+
+    #[test]
+    fn large_foreign_and_misnamed_blobs_are_passed_over() {
+        let mut layers: Vec<_> = (1..5).map(|number| entry(number, MAX_BLOB)).collect();
+        layers[0]["size"] = (MAX_BLOB + 1).into();
+        layers[1]["urls"] = json!(["https://elsewhere"]);
+        layers[2]["digest"] = format!("sha256:../../{:058}", 0).into();
+        assert_eq!(
+            numbers(&json!({ "config": entry(0, 1), "layers": layers })),
+            [0, 4]
+        );
+    }
+
+    #[test]
+    fn one_image_gets_only_so_many_blobs_and_bytes() {
+        for (size, count) in [(1, 32), (MAX_BLOB, 4)] {
+            let layers: Vec<_> = (0..100).map(|number| entry(number, size)).collect();
+            assert_eq!(numbers(&json!({ "layers": layers })).len(), count);
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! `readAhead`.
+
+use std::{thread::sleep, time::Duration};
+
+use crate::support::*;
+
+const USED: &str = r#"read_ahead_requests_total{route="31999",result="used"}"#;
+const WASTED: &str = r#"read_ahead_requests_total{route="31999",result="wasted"}"#;
+
+#[test]
+fn real_clients_find_all_of_their_platforms_image_read_ahead() -> Result<()> {
+    let (rig, mut secure) = (Rig::new()?, Secure::new()?);
+    let image = Image::random_index(&scratch::folder("image")?, &[1, 70_000, 3 * MIB, 5 * MIB])?;
+    secure.registry.store(&[("both:1", &image)])?;
+    let login = secure.registry.require_password()?;
+    let (_registry, containerd) = (secure.start(&rig)?, Containerd::start()?);
+    let name = format!("{ROUTED}/both:1");
+    let pull = || {
+        containerd
+            .pull(&format!("--user {login} {name}"))
+            .run()
+            .and_then(|_| containerd.forget(&name))
+    };
+
+    let plain = run(&secure.flags())?;
+    pull()?;
+    assert!(plain.metric("read_ahead").is_err());
+    plain.stop()?;
+
+    let towline = run(&format!("{} --read-ahead", secure.flags()))?;
+    pull()?;
+    // The index, the manifest, its config, and the layers but for the large one.
+    assert_eq!(towline.metric(USED)?, 6);
+    assert_eq!(
+        clients::pull(&name, &format!("--src-creds {login}"))?,
+        image.digest
+    );
+    assert_eq!(towline.metric(USED)?, 6 + 5);
+    sleep(Duration::from_secs(11));
+    check!(towline.metric(WASTED)? == 0 && route_status(&towline)?["health"] == "healthy")
+}
+
+/// Answers a request by its number, or leaves that to the registry.
+type Fault = fn(usize, &mut Conn) -> Option<Result<()>>;
+
+fn blob_path(number: usize) -> String {
+    format!("/v2/app/blobs/sha256:{number:064}")
+}
+
+/// A registry whose manifest lists blobs of these sizes. Each is full of the number of its request.
+fn registry(rig: &Rig, sizes: Vec<usize>, fault: Fault) -> Result<Script> {
+    rig.script(move |number, request, conn| {
+        let Some((_, digest)) = request.target().split_once("/blobs/sha256:") else {
+            let layer =
+                |(number, size)| json!({ "digest": format!("sha256:{number:064}"), "size": size });
+            let layers: Vec<_> = sizes.iter().enumerate().map(layer).collect();
+            // In chunks, so that it streams.
+            let json = json!({ "layers": layers }).to_string();
+            conn.begin("200 OK\ntransfer-encoding: chunked")?;
+            return conn.write(format!("{:x}\r\n{json}\r\n0\r\n\r\n", json.len()));
+        };
+        let size = sizes[digest.parse::<usize>()?];
+        fault(number, conn)
+            .unwrap_or_else(|| conn.reply("200 OK", vec![u8::try_from(number)?; size]))
+    })
+}
+
+/// The number of the registry's request that this one is answered from.
+fn answered_from(headers: &str) -> Result<u8> {
+    Ok(ask(ROUTED, &format!("GET {}{headers}", blob_path(0)))?
+        .expect(200)?
+        .body[0])
+}
+
+#[test]
+fn only_a_request_with_the_same_credentials_gets_it_and_only_once() -> Result<()> {
+    const ANN: &str = "\nauthorization: Basic YW5uOmE=";
+    let others = [
+        "",
+        ANN,
+        "\nauthorization: Basic Ym9iOmI=",
+        "\nauthorization:",
+        "\ncookie: session=1",
+        "\nx-api-key: 1",
+    ];
+    for owner in others {
+        let rig = Rig::new()?;
+        let script = registry(&rig, vec![9], |_, _| None)?;
+        let _towline = run_route(json!({ "upstream": script.url(), "readAhead": true }))?;
+        ask(ROUTED, &format!("GET /v2/app/manifests/1{owner}"))?;
+        eventually(5, "the read ahead", || check!(script.seen().len() == 2))?;
+        let [asked, ahead] = [0, 1].map(|number| script.seen()[number].headers.clone());
+        assert_eq!(ahead, asked);
+
+        for other in others.into_iter().filter(|other| *other != owner) {
+            assert_ne!(
+                answered_from(other)?,
+                1,
+                "{other:?} got what {owner:?} was to"
+            );
+        }
+        for difference in ["\naccept: a/b", "\nrange: bytes=0-", ANN] {
+            assert_ne!(answered_from(&format!("{owner}{difference}"))?, 1);
+        }
+        assert_eq!(answered_from(owner)?, 1);
+        assert_ne!(answered_from(owner)?, 1);
+    }
+    Ok(())
+}
+
+#[test]
+fn what_nobody_asks_for_is_bounded_dropped_and_counted() -> Result<()> {
+    let rig = Rig::new()?;
+    let script = registry(&rig, vec![MIB; 100], |_, _| None)?;
+    let towline = run_for(&script, "--read-ahead")?;
+    for client in 0..6 {
+        ask(
+            ROUTED,
+            &format!("GET /v2/app/manifests/1\nauthorization: {client}"),
+        )?;
+    }
+    // Each image gets 16 MiB, and all together 64, each read's overhead included.
+    let wasted = within(8.0..30.0, || {
+        eventually(30, "all to be dropped", || {
+            let wasted = towline.metric(WASTED)?;
+            ensure!(wasted > 0 && wasted + 6 == script.seen().len() as u64);
+            Ok(wasted)
+        })
+    })?;
+    assert!((48..64).contains(&wasted), "{wasted}");
+    assert_eq!(towline.metric("read_ahead_bytes_total")?, wasted << 20);
+    let next = script.seen().len();
+    check!(usize::from(answered_from("\nauthorization: 0")?) == next)
+}
+
+#[test]
+fn a_read_ahead_that_fails_leaves_no_trace_on_the_pull() -> Result<()> {
+    let faults: [Fault; 4] = [
+        |number, conn| (number == 1).then(|| conn.reply("429 Too Many Requests", "")),
+        |number, conn| (number == 1).then(|| conn.reply("401 Unauthorized", "123456789")),
+        |number, conn| (number == 1).then(|| conn.reply("200 OK", "short")),
+        |number, conn| (number == 1).then(|| conn.reply("200 OK", "much too long")),
+    ];
+    for fault in faults {
+        let rig = Rig::new()?;
+        let towline = run_for(&registry(&rig, vec![9], fault)?, "--read-ahead")?;
+        ask(ROUTED, "GET /v2/app/manifests/1")?;
+        assert_eq!(answered_from("")?, 2);
+        assert_eq!(
+            (towline.metric(WASTED)?, towline.metric("failures_total")?),
+            (1, 0)
+        );
+    }
+    Ok(())
+}
