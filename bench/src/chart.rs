@@ -4,24 +4,36 @@ use std::fmt::{Result, Write};
 
 use crate::report::{Table, figure};
 
-const SHOWN: [&str; 4] = [
-    "CPU, 1 stream, sat",
-    "CPU, 8 streams, at",
-    "Throughput",
-    "Memory (PSS), 1,000",
+/// For each question that a user has, a file and the starts of its tables' titles.
+pub const CHARTS: [(&str, &[&str]); 3] = [
+    (
+        "performance-cost.svg",
+        &[
+            "CPU, plain to plain, 1",
+            "CPU, plain to TLS, 1",
+            "CPU, TLS to plain, 1",
+            "CPU, TLS to TLS, 1",
+            "Memory in all",
+        ],
+    ),
+    (
+        "performance-speed.svg",
+        &[
+            "Pull, 5 MiB, TLS",
+            "Pull, 250 MiB in 8 layers, TLS at",
+            "Throughput, TLS to plain",
+        ],
+    ),
+    (
+        "performance-settings.svg",
+        &["readAhead, containerd, 200", "parallelRanges"],
+    ),
 ];
-const PANEL: (usize, usize) = (400, 180);
+const PANEL: (usize, usize) = (420, 160);
 
-pub fn draw(tables: &[Table]) -> std::result::Result<String, std::fmt::Error> {
-    let shown: Vec<_> = tables
-        .iter()
-        .filter(|table| SHOWN.iter().any(|start| table.title.starts_with(start)))
-        .collect();
-    let shown = if shown.is_empty() {
-        tables.iter().collect()
-    } else {
-        shown
-    };
+pub fn draw(tables: &[Table], titles: &[&str]) -> std::result::Result<String, std::fmt::Error> {
+    let is_shown = |table: &&Table| titles.iter().any(|start| table.title.starts_with(start));
+    let shown: Vec<_> = tables.iter().filter(is_shown).collect();
     let (width, height) = (2 * PANEL.0, shown.len().div_ceil(2) * PANEL.1);
     let mut svg = format!(
         "<svg xmlns='http://www.w3.org/2000/svg' width='{width}' height='{height}' font-family='sans-serif' font-size='13'>\n\

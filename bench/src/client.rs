@@ -14,7 +14,7 @@ use rustls::{
     pki_types::{CertificateDer, pem::PemObject},
 };
 
-use crate::{Bench, contender::Contender, origin, origin::PATTERN};
+use crate::{contender::Contender, origin};
 
 trait Stream: Read + Write + Send {}
 impl<T: Read + Write + Send> Stream for T {}
@@ -25,7 +25,7 @@ pub struct Client {
     received: Option<usize>,
 }
 
-pub fn tls_config(ca: &Path) -> Result<Arc<ClientConfig>> {
+fn tls_config(ca: &Path) -> Result<Arc<ClientConfig>> {
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_file(ca)?)?;
     let builder = ClientConfig::builder_with_provider(origin::provider())
@@ -36,13 +36,13 @@ pub fn tls_config(ca: &Path) -> Result<Arc<ClientConfig>> {
 }
 
 impl Client {
-    pub fn through(bench: &Bench, contender: &Contender) -> Result<Self> {
+    pub fn through(contender: &Contender) -> Result<Self> {
         let tcp = TcpStream::connect(&contender.address)?;
-        if contender.proxy.is_some() {
+        let Some(ca) = &contender.ca else {
             return Self::plain(tcp);
-        }
+        };
         tcp.set_nodelay(true)?;
-        let tls = ClientConnection::new(tls_config(&bench.ca.cert)?, "registry.test".try_into()?)?;
+        let tls = ClientConnection::new(tls_config(ca)?, tcp.peer_addr()?.ip().into())?;
         Ok(Self {
             stream: Box::new(StreamOwned::new(tls, tcp)),
             received: None,
@@ -84,15 +84,7 @@ impl Client {
                 + 4..];
         }
         let received = self.received.get_or_insert(0);
-        while !data.is_empty() {
-            let expected = &PATTERN[*received % PATTERN.len()..];
-            let len = expected.len().min(data.len());
-            ensure!(
-                data[..len] == expected[..len],
-                "wrong bytes after {received}"
-            );
-            (*received, data) = (*received + len, &data[len..]);
-        }
+        origin::check_pattern(received, data)?;
         Ok(*received)
     }
 
@@ -102,8 +94,24 @@ impl Client {
         Ok(())
     }
 
+    /// Uploads a body of this size, and waits for the answer.
+    pub fn push(&mut self, size: usize) -> Result<()> {
+        self.received = None;
+        self.stream
+            .write_all(upload_head("taken", size).as_bytes())?;
+        origin::pattern(size).try_for_each(|piece| self.stream.write_all(piece))?;
+        self.finish(0)
+    }
+
     pub fn manifest(&mut self) -> Result<()> {
         self.request("live/manifests", 2000)?;
         self.finish(2000)
     }
+}
+
+/// `how` is what the origin is to do with it.
+pub fn upload_head(how: &str, size: usize) -> String {
+    format!(
+        "PUT /v2/{how}/blobs/uploads/{size} HTTP/1.1\r\nhost: registry.test\r\ncontent-length: {size}\r\n\r\n"
+    )
 }

@@ -1,6 +1,6 @@
 //! The ways from a client on the node to the registry.
 
-use std::{fs, path::PathBuf};
+use std::{fs, net::TcpListener, path::PathBuf};
 
 use anyhow::{Context, Result};
 use nix::{
@@ -10,17 +10,22 @@ use nix::{
 use xtask::{
     cmd,
     cmd::Run,
-    rig::{Process, ROUTED, Scratch, Towline, nginx, scratch},
+    rig::{Process, Scratch, scratch},
 };
 
-use crate::Bench;
+use crate::{
+    Bench, floor,
+    setup::{Setup, start_haproxy, start_nginx, start_socat, start_towline},
+};
 
 pub const PEERS: [&str; 3] = ["socat", "nginx", "HAProxy"];
 
 pub struct Contender {
     pub name: &'static str,
     pub address: String,
-    /// `None` for the direct way, where the client itself speaks TLS.
+    /// What its client trusts, if that speaks TLS.
+    pub ca: Option<PathBuf>,
+    /// `None` for the direct way.
     pub proxy: Option<Proxy>,
 }
 
@@ -30,68 +35,51 @@ pub struct Proxy {
 }
 
 impl Contender {
-    pub fn start(bench: &Bench, name: &'static str, registry: &str) -> Result<Self> {
-        let address = match name {
+    pub fn start(bench: &Bench, name: &'static str, setup: Setup) -> Result<Self> {
+        let mut ca = setup.sides.runtime_tls.then(|| bench.ca.cert.clone());
+        // Any free port.
+        let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?.to_string();
+        let process = match name {
             "direct" => {
+                let ca = setup.sides.registry_tls.then(|| bench.ca.cert.clone());
                 return Ok(Self {
                     name,
-                    address: registry.into(),
+                    address: setup.registry.into(),
+                    ca,
                     proxy: None,
                 });
             }
-            "towline" => ROUTED,
-            "socat" => "127.0.0.1:5001",
-            "nginx" => "127.0.0.1:5002",
-            "HAProxy" => "127.0.0.1:5003",
-            _ => "127.0.0.1:5004",
-        };
-        let ca = bench.ca.cert.display().to_string();
-        let fill = |config: &str| {
-            config
-                .replace("@LISTEN@", address)
-                .replace("@REGISTRY@", registry)
-                .replace("@CA@", &ca)
-        };
-        let process = match name {
-            "towline" => {
-                let flags =
-                    format!("--redirect ebpf --route 31999=https://{registry} --ca-file {ca}");
-                Towline::start(Towline::command(&bench.binary, "run")?.words(&flags))?.into()
-            }
-            "nginx" => nginx(&fill(include_str!("../nginx.conf")), 1, address)?,
-            "HAProxy" => {
-                let config = scratch::file("haproxy.cfg", fill(include_str!("../haproxy.cfg")))?;
-                Process::serve(&mut cmd!("haproxy", "-db", "-f", config), address)?
-            }
-            "socat" => {
-                let to = format!("OPENSSL:{registry},cafile={ca},verify=1");
-                Process::serve(
-                    &mut cmd!("socat", "TCP-LISTEN:5001,fork,reuseaddr", to),
-                    address,
-                )?
-            }
-            _ => Process::serve(
-                &mut cmd!(std::env::current_exe()?, "--floor", address, ca),
-                address,
+            "nginx" => start_nginx(bench, setup, &address)?,
+            "HAProxy" => start_haproxy(bench, setup, &address)?,
+            "socat" => start_socat(bench, setup, &address)?,
+            floor::SPLICE_LOOP => Process::serve(
+                &mut cmd!(std::env::current_exe()?, "--floor", address),
+                &address,
             )?,
+            _ => {
+                let certs = scratch::folder("certs.d")?;
+                ca = ca.map(|_| certs.join(&address).join("towline.crt"));
+                start_towline(bench, setup, &address, &certs)?
+            }
         };
         Ok(Self {
             name,
-            address: address.into(),
+            address,
+            ca,
             proxy: Some(Proxy::account(process)?),
         })
     }
 
+    pub fn cpu_seconds(&self) -> Result<f64> {
+        self.proxy.as_ref().map_or(Ok(0.0), Proxy::cpu_seconds)
+    }
+
     /// Starts proxies on a core of their own, and moves this thread to another.
-    pub fn start_pinned(
-        bench: &Bench,
-        names: &[&'static str],
-        registry: &str,
-    ) -> Result<Vec<Self>> {
+    pub fn start_pinned(bench: &Bench, names: &[&'static str], setup: Setup) -> Result<Vec<Self>> {
         pin(Core::Proxy)?;
         let all = names
             .iter()
-            .map(|name| Self::start(bench, name, registry))
+            .map(|name| Self::start(bench, name, setup))
             .collect();
         pin(Core::Load)?;
         all
@@ -122,6 +110,29 @@ impl Proxy {
 
     pub fn mebibytes(&self) -> f64 {
         self.process.memory("Pss:") as f64 / 1024.0
+    }
+
+    /// What the kernel charges for its sockets: the queues both ways, and what it has set aside.
+    pub fn socket_mebibytes(&self) -> Result<f64> {
+        let family: std::collections::HashSet<_> = self.process.family().into_iter().collect();
+        let is_own = |line: &&str| {
+            let mut owners = line.split("pid=").skip(1);
+            owners.any(|rest| {
+                rest.split(',')
+                    .next()
+                    .and_then(|pid| pid.parse().ok())
+                    .is_some_and(|pid| family.contains(&pid))
+            })
+        };
+        let listing = cmd!("ss", "-HOtmp").run()?;
+        let memories = listing
+            .lines()
+            .filter(is_own)
+            .filter_map(|line| line.split("skmem:(").nth(1));
+        let fields = memories.flat_map(|memory| memory.split(','));
+        let bytes =
+            fields.filter_map(|field| field.strip_prefix(['r', 'w', 'f'])?.parse::<f64>().ok());
+        Ok(bytes.sum::<f64>() / 1_048_576.0)
     }
 }
 

@@ -14,23 +14,26 @@ use crate::{
     Bench,
     client::Client,
     contender::{Contender, interleave},
-    origin,
     report::{Report, Table, Target, quantile},
+    setup::{Setup, Sides, Tuning},
 };
 
 pub fn manifests(bench: &Bench, report: &mut Report) -> Result<()> {
-    let contenders =
-        Contender::start_pinned(bench, &["nginx", "HAProxy", "towline"], origin::ADDRESS)?;
+    let contenders = Contender::start_pinned(
+        bench,
+        &["nginx", "HAProxy", "towline"],
+        Setup::new(Sides::TLS_REGISTRY, Tuning::Latency),
+    )?;
     for (fresh, connection) in [(false, "kept-alive"), (true, "fresh")] {
         let mut median = Table::start(format!("Manifest latency p50, {connection}"), "µs");
         let mut tail = Table::new(format!("Manifest latency p99, {connection}"), "µs");
         interleave(bench.pick(5, 21), &contenders, |contender| {
-            let mut client = Client::through(bench, contender)?;
+            let mut client = Client::through(contender)?;
             let mut times = Vec::new();
             for _ in 0..bench.pick(500, 1000) {
                 let start = Instant::now();
                 let old = fresh
-                    .then(|| Client::through(bench, contender))
+                    .then(|| Client::through(contender))
                     .transpose()?
                     .map(|new| std::mem::replace(&mut client, new));
                 client.manifest()?;
@@ -52,7 +55,11 @@ pub fn manifests(bench: &Bench, report: &mut Report) -> Result<()> {
 /// A socket stays in the cgroup that it was made in, so sockets with and without the hook can take
 /// turns, call by call. An unrouted loopback port is the hook's longest path short of a redirect.
 pub fn unrelated_connect(bench: &Bench, report: &mut Report) -> Result<()> {
-    let _towline = Contender::start_pinned(bench, &["towline"], origin::ADDRESS)?;
+    let _towline = Contender::start_pinned(
+        bench,
+        &["towline"],
+        Setup::new(Sides::TLS_REGISTRY, Tuning::Latency),
+    )?;
     let (scratch, listener) = (Scratch::get()?, TcpListener::bind("127.0.0.1:0")?);
     let (outside, address): (_, SocketAddr) = (scratch.top.join("outside"), listener.local_addr()?);
     fs::create_dir(&outside)?;

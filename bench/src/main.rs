@@ -6,14 +6,22 @@
 )]
 
 mod chart;
+mod cipher;
 mod client;
 mod contender;
+mod delay;
 mod floor;
-mod footprint;
 mod latency;
+mod link;
+mod memory;
 mod origin;
+mod parallel;
 mod pulls;
+mod pushes;
+mod read_ahead;
 mod report;
+mod scale;
+mod setup;
 mod streams;
 
 use std::{path::PathBuf, process::ExitCode};
@@ -30,13 +38,13 @@ use xtask::{
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench")]
 struct Options {
-    /// Fewer and shorter rounds, in under two minutes
+    /// Fewer and shorter rounds
     #[arg(long)]
     quick: bool,
     /// Run only these parts
     #[arg(long, value_delimiter = ',')]
     only: Vec<Part>,
-    /// Where the JSON, the table and the chart go [default: target/bench]
+    /// Where the JSON, the table and the charts go [default: target/bench]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
     /// The towline to measure [default: a release build]
@@ -44,26 +52,30 @@ struct Options {
     binary: Option<PathBuf>,
     #[command(flatten)]
     own: pulls::Own,
-    /// Be the floor: listen here, and trust this CA
-    #[arg(long, hide = true, num_args = 2)]
-    floor: Vec<String>,
+    /// Be the splice loop, and listen here
+    #[arg(long, hide = true)]
+    floor: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
     Streams,
+    Link,
+    Pushes,
     Latency,
     Connect,
     Memory,
     Scale,
     Pulls,
     Parallel,
+    ReadAhead,
 }
 
 /// What all parts share.
 pub struct Bench {
     pub rig: Rig,
     pub ca: Pair,
+    /// For the origin, and for the peers toward their clients.
     pub server: Pair,
     pub binary: PathBuf,
     pub quick: bool,
@@ -81,8 +93,8 @@ fn main() -> ExitCode {
 }
 
 fn run(options: Options) -> Result<()> {
-    if let [listen, ca] = &options.floor[..] {
-        return floor::serve(listen, ca.as_ref());
+    if let Some(listen) = &options.floor {
+        return floor::serve(listen);
     }
     tools::require_root("bench")?;
     tools::debian(tools::RIG)?;
@@ -90,6 +102,7 @@ fn run(options: Options) -> Result<()> {
         ("nginx", "nginx-light"),
         ("haproxy", "haproxy"),
         ("socat", "socat"),
+        ("htpasswd", "apache2-utils"),
     ])?;
     let binary = options.binary.map_or_else(Towline::build, Ok)?;
     Scratch::finish_on_signal()?;
@@ -101,7 +114,7 @@ fn run(options: Options) -> Result<()> {
         let ca = Pair::authority("Bench CA")?;
         let bench = Bench {
             rig: Rig::new()?,
-            server: ca.issue(FAR_NAMES)?,
+            server: ca.issue(&format!("{FAR_NAMES},IP:127.0.0.1"))?,
             ca,
             binary,
             quick: options.quick,
@@ -115,10 +128,13 @@ fn run(options: Options) -> Result<()> {
                 Part::Streams => streams::measure,
                 Part::Latency => latency::manifests,
                 Part::Connect => latency::unrelated_connect,
-                Part::Memory => footprint::memory,
-                Part::Scale => footprint::scale,
+                Part::Link => link::measure,
+                Part::Pushes => pushes::measure,
+                Part::Memory => memory::measure,
+                Part::Scale => scale::measure,
+                Part::ReadAhead => read_ahead::measure,
                 Part::Pulls => pulls::images,
-                Part::Parallel => pulls::parallel,
+                Part::Parallel => parallel::measure,
             };
             // A thread of its own, so that the part may pin itself to a core.
             bench.rig.node.run(|| measure(&bench, &mut report))?;

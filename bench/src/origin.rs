@@ -1,20 +1,21 @@
-//! A TLS origin that is faster than any proxy in front of it.
+//! An origin, with TLS and without, that is faster than any proxy in front of it.
 //!
-//! Encrypting costs as much as decrypting, so a plain origin would set the pace. For timed streams
-//! this one encrypts the whole response beforehand and sends it with `sendfile`.
+//! Encrypting costs as much as decrypting, so an ordinary origin would set the pace. For timed streams
+//! this one prepares the whole response beforehand and sends it with `sendfile`.
 
 use std::{
     fs::File,
-    io::{BufRead, BufReader, Seek, Write},
+    io::{self, BufRead, BufReader, Read, Seek, Write},
     net::{TcpListener, TcpStream},
     sync::{Arc, Barrier, LazyLock},
+    time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nix::sys::{memfd, sendfile::sendfile};
 use parking_lot::Mutex;
 use rustls::{
-    ServerConfig, ServerConnection, StreamOwned,
+    ServerConfig, ServerConnection,
     crypto::{CryptoProvider, ring},
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
@@ -24,10 +25,14 @@ use crate::{
     contender::{Core, pin},
 };
 
-pub const ADDRESS: &str = "10.99.0.3:443";
+pub const TLS: &str = "10.99.0.3:443";
+pub const PLAIN: &str = "10.99.0.3:80";
 
 /// Every body repeats this. Its length is no multiple of a TLS record, so a lost one shows.
-pub static PATTERN: LazyLock<Vec<u8>> = LazyLock::new(|| xtask::noise(1, 262_139));
+static PATTERN: LazyLock<Vec<u8>> = LazyLock::new(|| xtask::noise(1, 262_139));
+
+/// How long an upload is left unread, before its connection is closed.
+const UNREAD_FOR: Duration = Duration::from_secs(45);
 
 /// Holds prepared responses back until all of a round's are ready.
 static START: Mutex<Option<Arc<Barrier>>> = Mutex::new(None);
@@ -65,64 +70,123 @@ pub fn start(bench: &Bench) -> Result<()> {
             .with_no_client_auth()
             .with_single_cert(vec![cert], key)?,
     );
-    let listener = bench.rig.far.run(|| Ok(TcpListener::bind(ADDRESS)?))?;
-    socket2::SockRef::from(&listener).listen(4096)?;
-    std::thread::spawn(move || -> Result<()> {
-        pin(Core::Load)?;
-        for tcp in listener.incoming().flatten() {
-            let tls = ServerConnection::new(config.clone())?;
-            std::thread::spawn(move || serve(tls, tcp));
-        }
-        Ok(())
-    });
+    for (address, config) in [(TLS, Some(config)), (PLAIN, None)] {
+        let listener = bench.rig.far.run(|| Ok(TcpListener::bind(address)?))?;
+        socket2::SockRef::from(&listener).listen(4096)?;
+        std::thread::spawn(move || -> Result<()> {
+            pin(Core::Load)?;
+            for tcp in listener.incoming().flatten() {
+                let tls = config.clone().map(ServerConnection::new).transpose()?;
+                std::thread::spawn(move || {
+                    serve(&mut BufReader::with_capacity(4096, Link { tcp, tls }))
+                });
+            }
+            Ok(())
+        });
+    }
     Ok(())
 }
 
-/// Answers `/v2/prepared/blobs/SIZE`, and `/v2/live/.../SIZE`.
-fn serve(mut tls: ServerConnection, tcp: TcpStream) -> Result<()> {
-    tcp.set_nodelay(true)?;
-    tls.set_buffer_limit(None);
-    let mut stream = BufReader::new(StreamOwned::new(tls, tcp));
+struct Link {
+    tcp: TcpStream,
+    tls: Option<ServerConnection>,
+}
+
+impl Read for Link {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        match &mut self.tls {
+            Some(tls) => rustls::Stream::new(tls, &mut self.tcp).read(buffer),
+            None => self.tcp.read(buffer),
+        }
+    }
+}
+
+/// A path is `/v2/<how>/…/<size>`. Blobs are `prepared` or `live`, and uploads `taken` or `unread`.
+fn serve(stream: &mut BufReader<Link>) -> Result<()> {
+    stream.get_ref().tcp.set_nodelay(true)?;
     loop {
         let mut head = String::new();
         while stream.read_line(&mut head)? > 2 {}
         let path = head.split(' ').nth(1).context("the client has gone")?;
         let size: usize = path.rsplit('/').next().unwrap_or("").parse()?;
-        let StreamOwned { conn, sock } = stream.get_mut();
-        if !path.starts_with("/v2/prepared/") {
-            // A thousand stalled streams should not fill the kernel's socket memory from this side.
-            socket2::SockRef::from(&*sock).set_tcp_notsent_lowat(64 << 10)?;
-            encrypt(conn, size, sock)?;
-            continue;
+        let how = path.split('/').nth(2);
+        if how == Some("taken") {
+            let (mut body, mut buffer) = (stream.take(size as u64), vec![0; 256 << 10]);
+            let mut received = 0;
+            while let len @ 1.. = body.read(&mut buffer)? {
+                check_pattern(&mut received, &buffer[..len])?;
+            }
+            ensure!(received == size);
         }
-        let spare = FILES.lock().pop();
-        let mut file = spare.map_or_else(
-            || memfd::memfd_create("response", memfd::MFdFlags::MFD_CLOEXEC).map(File::from),
-            Ok,
-        )?;
-        file.rewind()?;
-        encrypt(conn, size, &mut file)?;
-        let (end, mut sent) = (i64::try_from(file.stream_position()?)?, 0);
-        let start = START.lock().clone();
-        start.context("no round has begun")?.wait();
-        while let Ok(left @ 1..) = usize::try_from(end - sent) {
-            sendfile(&*sock, &file, Some(&mut sent), left)?;
+        let Link { tcp, tls } = stream.get_mut();
+        match how {
+            Some("taken") => respond(tls.as_mut(), 0, tcp)?,
+            Some("prepared") => send_prepared(tls.as_mut(), size, tcp)?,
+            Some("unread") => {
+                std::thread::sleep(UNREAD_FOR);
+                return Ok(());
+            }
+            _ => {
+                // A thousand stalled streams should not fill the kernel's socket memory from this side.
+                socket2::SockRef::from(&*tcp).set_tcp_notsent_lowat(64 << 10)?;
+                respond(tls.as_mut(), size, tcp)?;
+            }
         }
-        FILES.lock().push(file);
     }
 }
 
-fn encrypt(tls: &mut ServerConnection, size: usize, to: &mut impl Write) -> Result<()> {
+fn send_prepared(tls: Option<&mut ServerConnection>, size: usize, tcp: &TcpStream) -> Result<()> {
+    let spare = FILES.lock().pop();
+    let create = || memfd::memfd_create("response", memfd::MFdFlags::MFD_CLOEXEC).map(File::from);
+    let mut file = spare.map_or_else(create, Ok)?;
+    file.rewind()?;
+    respond(tls, size, &mut file)?;
+    let (end, mut sent) = (i64::try_from(file.stream_position()?)?, 0);
+    let start = START.lock().clone();
+    start.context("no round has begun")?.wait();
+    while let Ok(left @ 1..) = usize::try_from(end - sent) {
+        sendfile(tcp, &file, Some(&mut sent), left)?;
+    }
+    FILES.lock().push(file);
+    Ok(())
+}
+
+fn respond(tls: Option<&mut ServerConnection>, size: usize, to: &mut impl Write) -> Result<()> {
     let head = format!(
         "HTTP/1.1 200 OK\r\ncontent-type: application/octet-stream\r\ncontent-length: {size}\r\n\r\n"
     );
-    tls.writer().write_all(head.as_bytes())?;
-    for start in (0..size).step_by(PATTERN.len()) {
-        tls.writer()
-            .write_all(&PATTERN[..PATTERN.len().min(size - start)])?;
+    let first = [head.as_bytes(), pattern(size).next().unwrap_or_default()].concat();
+    let mut pieces = std::iter::once(&first[..]).chain(pattern(size).skip(1));
+    let Some(tls) = tls else {
+        return Ok(pieces.try_for_each(|piece| to.write_all(piece))?);
+    };
+    tls.set_buffer_limit(None);
+    for piece in pieces {
+        tls.writer().write_all(piece)?;
         while tls.wants_write() {
             tls.write_tls(to)?;
         }
+    }
+    Ok(())
+}
+
+/// A body of this size, in pieces.
+pub fn pattern<'a>(size: usize) -> impl Iterator<Item = &'a [u8]> {
+    (0..size)
+        .step_by(PATTERN.len())
+        .map(move |start| &PATTERN[..PATTERN.len().min(size - start)])
+}
+
+/// Checks the next bytes of a body, of which `received` came before.
+pub fn check_pattern(received: &mut usize, mut data: &[u8]) -> Result<()> {
+    while !data.is_empty() {
+        let expected = &PATTERN[*received % PATTERN.len()..];
+        let len = expected.len().min(data.len());
+        ensure!(
+            data[..len] == expected[..len],
+            "wrong bytes after {received}"
+        );
+        (*received, data) = (*received + len, &data[len..]);
     }
     Ok(())
 }

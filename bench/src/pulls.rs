@@ -1,10 +1,8 @@
 //! How long real containerd takes to pull from real Distribution.
 
 use std::{
-    io::{Read, Write},
-    net::{Shutdown, TcpListener, TcpStream},
     path::{Path, PathBuf},
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use anyhow::{Context, Result, anyhow};
@@ -17,14 +15,14 @@ use xtask::{
 
 use crate::{
     Bench,
-    contender::{Contender, interleave},
+    contender::interleave,
     report::{Report, Table, Target},
 };
 
-const MIB: usize = 1 << 20;
+pub const MIB: usize = 1 << 20;
 
-/// Limits on one connection in MB/s, standing for a near object store and a far one.
-const CONNECTION_RATES: [f64; 2] = [50.0, 20.0];
+/// How much longer than a direct pull one through towline may take.
+const BOUND: f64 = 1.05;
 
 #[derive(clap::Args)]
 pub struct Own {
@@ -43,6 +41,9 @@ pub struct Own {
     /// The route's parallelRanges
     #[arg(long, value_name = "N", default_value = "1")]
     parallel_ranges: u16,
+    /// Turn on the route's readAhead
+    #[arg(long)]
+    read_ahead: bool,
 }
 
 impl Own {
@@ -52,10 +53,10 @@ impl Own {
 }
 
 /// A name, the registry's address, and the options that `ctr` needs for it.
-type Way<'a> = (&'static str, &'a str, &'a str);
+pub type Way<'a> = (&'static str, &'a str, &'a str);
 
 /// Times pulls of all `images` at once, each from an empty store.
-fn time(table: &mut Table, rounds: usize, ways: &[Way], images: &[String]) -> Result<()> {
+pub fn time(table: &mut Table, rounds: usize, ways: &[Way], images: &[String]) -> Result<()> {
     let containerd = Containerd::start()?;
     interleave(rounds, ways, |&(name, address, options)| {
         let references: Vec<_> = images
@@ -86,7 +87,7 @@ fn time(table: &mut Table, rounds: usize, ways: &[Way], images: &[String]) -> Re
     })
 }
 
-fn route(binary: &Path, mut route: Value) -> Result<Towline> {
+pub fn route(binary: &Path, mut route: Value) -> Result<Towline> {
     route["port"] = 31999.into();
     let config = scratch::file("config.yaml", json!({ "routes": [route] }).to_string())?;
     Towline::start(
@@ -97,7 +98,7 @@ fn route(binary: &Path, mut route: Value) -> Result<Towline> {
 }
 
 /// Stores `count` images with layers of these sizes, and returns their names.
-fn store(registry: &Registry, seed: u64, count: u64, sizes: &[usize]) -> Result<Vec<String>> {
+pub fn store(registry: &Registry, seed: u64, count: u64, sizes: &[usize]) -> Result<Vec<String>> {
     let store = |seed| {
         let (name, image) = (
             format!("bench:{seed}"),
@@ -111,19 +112,19 @@ fn store(registry: &Registry, seed: u64, count: u64, sizes: &[usize]) -> Result<
 }
 
 pub fn images(bench: &Bench, report: &mut Report) -> Result<()> {
+    const PLAIN: &str = "10.99.0.2:5001";
     let registry = Registry::new()?;
     let mut loads = vec![(
         "5 MiB",
         store(&registry, 1, 1, &[5 * MIB])?,
-        bench.pick(5, 15),
+        bench.pick(5, 21),
     )];
     if !bench.quick {
         loads.push((
-            "500 MiB in 8 layers",
-            store(&registry, 2, 1, &[500 * MIB / 8; 8])?,
+            "250 MiB in 8 layers",
+            store(&registry, 2, 1, &[250 * MIB / 8; 8])?,
             5,
         ));
-        loads.push(("one 1 GiB layer", store(&registry, 3, 1, &[1024 * MIB])?, 5));
         loads.push((
             "20 of 10 MiB at once",
             store(&registry, 4, 20, &[10 * MIB])?,
@@ -134,114 +135,35 @@ pub fn images(bench: &Bench, report: &mut Report) -> Result<()> {
         .clone()
         .tls(&bench.server)
         .start(&bench.rig.far, REGISTRY)?;
-    let proxies = [
-        Contender::start(bench, "nginx", REGISTRY)?,
-        Contender::start(bench, "towline", REGISTRY)?,
-    ];
-    let tls = format!("--tlscacert {}", bench.ca.cert.display());
-    let ways = [
-        ("direct", REGISTRY, &*tls),
-        ("nginx", &proxies[0].address, "--plain-http"),
-        ("towline", ROUTED, "--plain-http"),
-    ];
-    for (link, shaped) in [("fast link", false), ("1 Gbit/s", true)] {
-        let _shaped = shaped.then(|| bench.rig.shape("1gbit")).transpose()?;
-        for (load, images, rounds) in &loads {
-            let mut table = Table::start(format!("Pull, {load}, {link}"), "s");
-            time(
-                &mut table,
-                if shaped { rounds * 3 / 5 } else { *rounds },
-                &ways,
-                images,
-            )?;
-            let target = Target::at_most("towline", table.spread("direct"), "direct");
-            report.add(table, &[if shaped { target.unbounded() } else { target }]);
-        }
-    }
-    drop(proxies);
-
-    let (address, (load, images, rounds)) = ("10.99.0.2:5001", &loads[bench.pick(0, 1)]);
-    let _plain = registry.start(&bench.rig.far, address)?;
-    let _towline = route(
-        &bench.binary,
-        json!({ "upstream": format!("http://{address}"), "mode": "direct" }),
-    )?;
-    let mut table = Table::start(format!("Pull, {load}, plain HTTP, mode: direct"), "s");
-    time(
-        &mut table,
-        *rounds,
-        &[
-            ("direct", address, "--plain-http"),
-            ("towline", ROUTED, "--plain-http"),
-        ],
-        images,
-    )?;
-    let target = Target::at_most("towline", table.spread("direct"), "direct");
-    report.add(table, &[target]);
-    Ok(())
-}
-
-pub fn parallel(bench: &Bench, report: &mut Report) -> Result<()> {
-    let (registry, size) = (Registry::new()?.tls(&bench.server), bench.pick(96, 1024));
-    let images = store(&registry, 3, 1, &[size * MIB])?;
-    let _registry = registry.start(&bench.rig.far, REGISTRY)?;
-    let tls = format!("--tlscacert {}", bench.ca.cert.display());
-    for &rate in &CONNECTION_RATES[bench.pick(1, 0)..] {
-        let listener = bench
-            .rig
-            .far
-            .run(|| Ok(TcpListener::bind("10.99.0.4:0")?))?;
-        let limited = listener.local_addr()?.to_string();
-        let relay = move || {
-            listener
-                .incoming()
-                .flatten()
-                .try_for_each(|tcp| throttle(tcp, rate))
-        };
-        bench.rig.far.run(|| Ok(std::thread::spawn(relay)))?;
-        let upstream = format!("https://{limited}");
-        let _towline = route(
-            &bench.binary,
-            json!({ "upstream": upstream, "tls": { "caFile": bench.ca.cert }, "parallelRanges": 4 }),
+    let _plain = registry.start(&bench.rig.far, PLAIN)?;
+    let mut compare = |case: &str,
+                       (load, images, rounds): &(&str, Vec<String>, usize),
+                       entry: &Value,
+                       direct: Way| {
+        let _towline = route(&bench.binary, entry.clone())?;
+        let mut table = Table::start(format!("Pull, {load}, {case}"), "s");
+        time(
+            &mut table,
+            *rounds,
+            &[direct, ("towline", ROUTED, "--plain-http")],
+            images,
         )?;
-        let mut table = Table::start(
-            format!("Pull, one {size} MiB layer, {rate} MB/s per connection, parallelRanges: 4"),
-            "s",
-        );
-        // Without the limit, a pull takes as long as containerd needs to hash, store and unpack.
-        let ways = [
-            ("direct", &*limited, &*tls),
-            ("towline", ROUTED, "--plain-http"),
-            ("unlimited", REGISTRY, &*tls),
-        ];
-        time(&mut table, bench.pick(1, 3), &ways, &images)?;
-        report.add(table, &[Target::at_most("towline", 0.35, "direct")]);
+        report.add(table, &[Target::at_most("towline", BOUND, "direct")]);
+        anyhow::Ok(())
+    };
+    let tls = format!("--tlscacert {}", bench.ca.cert.display());
+    let secure =
+        json!({ "upstream": format!("https://{REGISTRY}"), "tls": { "caFile": bench.ca.cert } });
+    for load in &loads {
+        compare("TLS", load, &secure, ("direct", REGISTRY, &tls))?;
     }
-    Ok(())
-}
-
-/// Relays a connection to the registry at `rate` MB/s. An idle one saves up 10 ms at most.
-fn throttle(mut client: TcpStream, rate: f64) -> Result<()> {
-    let mut server = TcpStream::connect(REGISTRY)?;
-    client.set_nodelay(true).and(server.set_nodelay(true))?;
-    let (mut from_client, mut to_server) = (client.try_clone()?, server.try_clone()?);
-    std::thread::spawn(move || {
-        let _ = std::io::copy(&mut from_client, &mut to_server);
-        to_server.shutdown(Shutdown::Both)
-    });
-    std::thread::spawn(move || -> Result<()> {
-        let (mut buffer, mut due) = (vec![0; 128 << 10], Instant::now());
-        while let len @ 1.. = server.read(&mut buffer)? {
-            let earliest = Instant::now()
-                .checked_sub(Duration::from_millis(10))
-                .unwrap_or(due);
-            due = due.max(earliest) + Duration::from_secs_f64(len as f64 / (rate * 1e6));
-            std::thread::sleep(due.saturating_duration_since(Instant::now()));
-            client.write_all(&buffer[..len])?;
-        }
-        Ok(client.shutdown(Shutdown::Both)?)
-    });
-    Ok(())
+    let load = &loads[bench.pick(0, 1)];
+    for (case, mode) in [("plain", "proxy"), ("plain, mode: direct", "direct")] {
+        let entry = json!({ "upstream": format!("http://{PLAIN}"), "mode": mode });
+        compare(case, load, &entry, ("direct", PLAIN, "--plain-http"))?;
+    }
+    let _shaped = bench.rig.shape("1gbit")?;
+    compare("TLS at 1 Gbit/s", load, &secure, ("direct", REGISTRY, &tls))
 }
 
 /// This stays in the machine's network, to reach the registry. Only its own processes are redirected.
@@ -255,7 +177,7 @@ pub fn own(own: &Own, binary: &Path, report: &mut Report) -> Result<()> {
         .trim_end_matches('/')
         .split_once("://")
         .context("--registry must start with https:// or http://")?;
-    let mut entry = json!({ "upstream": url, "parallelRanges": own.parallel_ranges });
+    let mut entry = json!({ "upstream": url, "parallelRanges": own.parallel_ranges, "readAhead": own.read_ahead });
     let login = own
         .login
         .as_ref()
@@ -279,7 +201,7 @@ pub fn own(own: &Own, binary: &Path, report: &mut Report) -> Result<()> {
         &[("direct", address, &direct), ("towline", ROUTED, &plain)],
         std::slice::from_ref(image),
     )?;
-    let target = Target::at_most("towline", table.spread("direct"), "direct");
+    let target = Target::at_most("towline", BOUND, "direct");
     report.add(table, &[target]);
     Ok(())
 }

@@ -78,11 +78,6 @@ impl Table {
             verdicts.join("; ")
         )
     }
-
-    /// A contender's largest sample over its median.
-    pub fn spread(&self, name: &str) -> f64 {
-        quantile(self.of(name), 1.0) / self.median(name)
-    }
 }
 
 /// A bound on a contender's ratio to another, or on its own value.
@@ -241,7 +236,9 @@ impl Report {
             serde_json::to_string_pretty(self)?,
         )?;
         fs::write(folder.join("results.md"), &text)?;
-        fs::write(folder.join("performance.svg"), chart::draw(&self.tables)?)?;
+        for (file, titles) in chart::CHARTS {
+            fs::write(folder.join(file), chart::draw(&self.tables, titles)?)?;
+        }
         println!("\n{text}\nWritten to {}.", folder.display());
         Ok(())
     }

@@ -1,79 +1,122 @@
-//! CPU per GiB and throughput, on large blobs.
+//! CPU per GiB and throughput, on large blobs, for each of the four paths.
 
 use std::time::Instant;
 
 use anyhow::{Result, anyhow};
 
 use crate::{
-    Bench,
+    Bench, cipher,
     client::Client,
-    contender::{Contender, PEERS, Proxy, interleave},
+    contender::{Contender, PEERS, interleave},
+    floor::SPLICE_LOOP,
     origin,
     report::{Report, Table, Target},
+    setup::{Setup, Sides, Tuning},
 };
 
-const GIB: usize = 1 << 30;
+pub const GIB: usize = 1 << 30;
+
+struct Load {
+    name: &'static str,
+    streams: usize,
+    total: usize,
+    rounds: usize,
+    /// `None` if the link is as fast as the machine.
+    rate: Option<&'static str>,
+}
 
 pub fn measure(bench: &Bench, report: &mut Report) -> Result<()> {
-    let names = ["direct", "socat", "nginx", "HAProxy", "towline", "floor"];
-    let contenders = Contender::start_pinned(bench, &names, origin::ADDRESS)?;
-    for (link, total, rounds) in [
-        ("saturated", bench.pick(GIB / 4, GIB), bench.pick(3, 9)),
-        (
-            "at 1 Gbit/s",
-            bench.pick(GIB / 32, GIB / 4),
-            bench.pick(2, 5),
-        ),
-    ] {
-        let _shaped = (link != "saturated")
-            .then(|| bench.rig.shape("1gbit"))
-            .transpose()?;
-        for (count, streams) in [(1, "1 stream"), (8, "8 streams")] {
-            let mut cpu = Table::start(format!("CPU, {streams}, {link}"), "s/GiB");
-            let mut speed = Table::new(format!("Throughput, {streams}, {link}"), "GiB/s");
-            let gibibytes = total as f64 / GIB as f64;
-            interleave(rounds, &contenders, |contender| {
-                let (seconds, cpu_seconds) = transfer(bench, contender, count, total / count)?;
-                speed.add(contender.name, gibibytes / seconds);
-                cpu_seconds.inspect(|seconds| cpu.add(contender.name, seconds / gibibytes));
-                Ok(())
-            })?;
-            let best = cpu.lowest(&PEERS);
-            report.add(
-                cpu,
-                &[
-                    Target::at_most("towline", 0.65, best),
-                    Target::at_most("towline", 1.25, "floor"),
-                ],
-            );
-            if link == "saturated" && count == 1 {
-                let best = speed.highest(&PEERS);
-                report.add(
-                    speed,
-                    &[
-                        Target::at_least("towline", 1.0, best),
-                        Target::at_least("towline", 0.9, "floor"),
-                    ],
-                );
-            }
+    let mut ciphers = Table::start("Cipher alone, AES-128-GCM".into(), "s/GiB");
+    interleave(bench.pick(1, 3), &[()], |()| {
+        ciphers.add("ring", cipher::ring()?);
+        ciphers.add("OpenSSL", cipher::openssl()?);
+        Ok(())
+    })?;
+    report.add(
+        ciphers,
+        &[Target::at_most("ring", 1.0, "OpenSSL").unbounded()],
+    );
+
+    let loads = [
+        Load {
+            name: "1 stream",
+            streams: 1,
+            total: bench.pick(GIB / 4, GIB / 2),
+            rounds: bench.pick(3, 9),
+            rate: None,
+        },
+        Load {
+            name: "8 streams at 1 Gbit/s",
+            streams: 8,
+            total: GIB / 8,
+            rounds: 3,
+            rate: Some("1gbit"),
+        },
+    ];
+    for sides in Sides::ALL {
+        let names = ["socat", "nginx", "HAProxy", "towline", SPLICE_LOOP];
+        let mut contenders =
+            Contender::start_pinned(bench, &names[..4], Setup::new(sides, Tuning::Cpu))?;
+        contenders.extend(Contender::start_pinned(
+            bench,
+            &names[4..],
+            Setup::new(Sides::PLAIN, Tuning::Cpu),
+        )?);
+        for load in &loads[..bench.pick(1, 2)] {
+            compare(bench, report, &contenders, sides, load)?;
         }
     }
     Ok(())
 }
 
-/// The time from the first byte to the last, and the proxy's CPU time from the connection on.
-fn transfer(
+fn compare(
     bench: &Bench,
-    contender: &Contender,
-    streams: usize,
-    size: usize,
-) -> Result<(f64, Option<f64>)> {
-    let cpu = || contender.proxy.as_ref().map(Proxy::cpu_seconds).transpose();
-    let (before, ready) = (cpu()?, origin::expect(streams));
+    report: &mut Report,
+    contenders: &[Contender],
+    sides: Sides,
+    load: &Load,
+) -> Result<()> {
+    let _shaped = load.rate.map(|rate| bench.rig.shape(rate)).transpose()?;
+    let case = format!("{}, {}", sides.name(), load.name);
+    let mut cpu = Table::start(format!("CPU, {case}"), "s/GiB");
+    let mut speed = Table::new(format!("Throughput, {case}"), "GiB/s");
+    let gibibytes = load.total as f64 / GIB as f64;
+    let ciphers = f64::from(u8::from(sides.registry_tls) + u8::from(sides.runtime_tls));
+    interleave(load.rounds, contenders, |contender| {
+        let before = contender.cpu_seconds()?;
+        let seconds = transfer(contender, load.streams, load.total / load.streams)?;
+        let cost = (contender.cpu_seconds()? - before) / gibibytes;
+        if contender.name == SPLICE_LOOP {
+            cpu.add("floor", cost + ciphers * cipher::ring()?);
+        } else {
+            cpu.add(contender.name, cost);
+            speed.add(contender.name, gibibytes / seconds);
+        }
+        Ok(())
+    })?;
+    let bound = if sides == Sides::PLAIN { 0.9 } else { 0.5 };
+    let best = cpu.lowest(&PEERS);
+    report.add(
+        cpu,
+        &[
+            Target::at_most("towline", bound, best),
+            Target::at_most("towline", 1.25, "floor"),
+        ],
+    );
+    if load.rate.is_none() {
+        let best = speed.highest(&PEERS);
+        report.add(speed, &[Target::at_least("towline", 1.0, best)]);
+    }
+    Ok(())
+}
+
+/// The seconds from the first byte to the last.
+pub fn transfer(contender: &Contender, streams: usize, size: usize) -> Result<f64> {
+    let ready = origin::expect(streams);
     let mut clients = Vec::new();
     for _ in 0..streams {
         clients
-            .push_mut(Client::through(bench, contender)?)
+            .push_mut(Client::through(contender)?)
             .request("prepared/blobs", size)?;
     }
     ready.wait();
@@ -87,8 +130,5 @@ fn transfer(
             .into_iter()
             .try_for_each(|reader| reader.join().map_err(|_| anyhow!("a client panicked"))?)
     })?;
-    Ok((
-        start.elapsed().as_secs_f64(),
-        cpu()?.zip(before).map(|(after, before)| after - before),
-    ))
+    Ok(start.elapsed().as_secs_f64())
 }

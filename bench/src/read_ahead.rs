@@ -1,0 +1,185 @@
+//! `readAhead`: real clients pull an index with 14 small layers, behind Basic auth.
+
+use std::{
+    net::TcpListener,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use serde_json::json;
+use xtask::{
+    cmd::Run,
+    oci::Image,
+    rig::{
+        Containerd, REGISTRY, ROUTED, Registry, clients,
+        http::{Conn, Script},
+        scratch,
+    },
+};
+
+use crate::{
+    Bench,
+    contender::interleave,
+    pulls::route,
+    report::{Report, Table, Target},
+};
+
+const LAYERS: [usize; 14] = [64 << 10; 14];
+const LOGIN: &str = "ann:hunter2";
+const AUTHORIZATION: &str = "Basic YW5uOmh1bnRlcjI=";
+const OPEN: &str = "10.99.0.2:5001";
+
+/// How long the slow registry takes over each request.
+static MILLISECONDS: AtomicU64 = AtomicU64::new(0);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Puller {
+    Containerd,
+    /// containerd, which has all layers but the last.
+    NeedsLastLayer,
+    Skopeo,
+}
+
+pub fn measure(bench: &Bench, report: &mut Report) -> Result<()> {
+    let mut registry = Registry::new()?;
+    let image = Image::random_index(&scratch::folder("image")?, &LAYERS)?;
+    let base = Image::random(&scratch::folder("image")?, 1, &LAYERS[1..])?;
+    registry.store(&[("app:1", &image), ("app:base", &base)])?;
+    let _open = registry.start(&bench.rig.far, OPEN)?;
+    let slow = bench.rig.far.run(slow_registry)?.address;
+    registry.require_password()?;
+    let _guarded = registry.start(&bench.rig.far, REGISTRY)?;
+
+    let mut compare = |case: &str, milliseconds, address: &str, puller, bound: Option<f64>| {
+        MILLISECONDS.store(milliseconds, Relaxed);
+        let rounds = if milliseconds == 0 {
+            bench.pick(3, 15)
+        } else {
+            bench.pick(1, 5)
+        };
+        let table = time(
+            bench,
+            Table::start(format!("readAhead, {case}"), "s"),
+            rounds,
+            address,
+            puller,
+        )?;
+        let target = Target::at_most("towline", bound.unwrap_or(1.0), "direct");
+        report.add(
+            table,
+            &[if bound.is_some() {
+                target
+            } else {
+                target.unbounded()
+            }],
+        );
+        anyhow::Ok(())
+    };
+    compare(
+        "containerd, 200 ms a request",
+        200,
+        &slow,
+        Puller::Containerd,
+        Some(0.5),
+    )?;
+    compare(
+        "containerd, 50 ms a request",
+        50,
+        &slow,
+        Puller::Containerd,
+        None,
+    )?;
+    compare("skopeo, 200 ms a request", 200, &slow, Puller::Skopeo, None)?;
+    compare(
+        "containerd, Distribution with htpasswd",
+        0,
+        REGISTRY,
+        Puller::Containerd,
+        None,
+    )?;
+    compare(
+        "containerd, fast link",
+        0,
+        OPEN,
+        Puller::Containerd,
+        Some(1.05),
+    )?;
+    compare(
+        "last layer alone, 200 ms a request",
+        200,
+        &slow,
+        Puller::NeedsLastLayer,
+        None,
+    )?;
+    compare(
+        "last layer alone, fast link",
+        0,
+        OPEN,
+        Puller::NeedsLastLayer,
+        None,
+    )
+}
+
+fn time(
+    bench: &Bench,
+    mut table: Table,
+    rounds: usize,
+    registry: &str,
+    puller: Puller,
+) -> Result<Table> {
+    let containerd = Containerd::start()?;
+    if puller == Puller::NeedsLastLayer {
+        containerd.pull(&format!("{OPEN}/app:base")).run()?;
+    }
+    let entry = json!({ "upstream": format!("http://{registry}"), "readAhead": true });
+    interleave(
+        rounds,
+        &[("direct", registry), ("towline", ROUTED)],
+        |&(name, address)| {
+            // A new one each time, so that no pull finds what an earlier one left unused.
+            let _towline = route(&bench.binary, entry.clone())?;
+            let (reference, start) = (format!("{address}/app:1"), Instant::now());
+            if puller == Puller::Skopeo {
+                clients::pull(&reference, &format!("--src-creds {LOGIN}"))?;
+            } else {
+                let options = format!("--plain-http --max-concurrent-downloads 3 --user {LOGIN}");
+                containerd
+                    .ctr(&format!("--debug images pull {options} {reference}"))
+                    .run()?;
+            }
+            table.add(name, start.elapsed().as_secs_f64());
+            containerd.forget(&reference)
+        },
+    )?;
+    Ok(table)
+}
+
+/// Distribution, behind a login and a delay. This thread has to be on the far side.
+fn slow_registry() -> Result<Script> {
+    Script::serve(TcpListener::bind("10.99.0.4:0")?, |_, request, conn| {
+        std::thread::sleep(Duration::from_millis(MILLISECONDS.load(Relaxed)));
+        if request.header("authorization") != Some(AUTHORIZATION) {
+            return conn.reply(
+                "401 Unauthorized\nwww-authenticate: Basic realm=\"slow\"",
+                "",
+            );
+        }
+        let line = request.line.trim_end_matches(" HTTP/1.1");
+        let answer = Conn::open(OPEN)?.ask(&format!(
+            "{line}\naccept: {}",
+            request.all("accept").join(", ")
+        ))?;
+        let headers: Vec<_> = answer
+            .headers
+            .iter()
+            .map(|(name, value)| format!("{name}: {value}"))
+            .collect();
+        conn.begin(&format!(
+            "{} Relayed\n{}",
+            answer.status(),
+            headers.join("\n")
+        ))?;
+        conn.write(&answer.body)
+    })
+}
