@@ -138,6 +138,16 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
+    async fn only_the_latest_requests_are_remembered() {
+        let holds = Holds::default();
+        for number in 0..=MAX_REMEMBERED {
+            holds.gave_up(&Method::GET, &number.to_string(), Hold::Full);
+        }
+        let hold = |target| holds.for_request(&Method::GET, target);
+        assert_eq!([hold("0"), hold("1")], [Hold::Full, Hold::OneTry(BRIEF)]);
+    }
+
+    #[tokio::test(start_paused = true)]
     async fn a_mirror_is_not_held_again_until_something_is_served() {
         for end in [Holds::served, Holds::clear] {
             let holds = after_giving_up();

@@ -305,6 +305,35 @@ mod tests {
     }
 
     #[test]
+    fn a_push_insists_on_its_endpoint_unless_that_has_left() {
+        let route = Route::new(None, &[]);
+        route.send(UPLOAD, &[3]);
+        for (hosts, expected) in [(&[1, 3][..], &[3][..]), (&[3], &[3]), (&[1, 2], &[1, 2])] {
+            let mut addresses = hosts.iter().map(|&host| at(host)).collect();
+            route.pins.insist(&mut addresses, Tie::Write("team/app"));
+            assert!(
+                addresses
+                    .into_iter()
+                    .eq(expected.iter().map(|&host| at(host))),
+                "{hosts:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_registry_and_its_realm_each_have_their_own_affinity() {
+        let route = Route::new(Some(Duration::from_secs(60)), &[]);
+        let targets = [Server::Registry, Server::Realm].map(|server| Target::new(server, "/"));
+        let [registry, realm] = targets
+            .each_ref()
+            .map(|target| Tie::of(&Method::GET, target, &route.peer));
+        assert!(matches!(realm, Tie::Affinity { is_realm: true, .. }));
+        route.pins.pin(registry, at(1));
+        route.pins.pin(realm, at(2));
+        assert_eq!(route.pins.endpoint(registry), at(1).endpoint);
+    }
+
+    #[test]
     fn the_number_of_pins_is_bounded() {
         let route = Route::new(None, &[]);
         for number in 0..=MAX_PINS {

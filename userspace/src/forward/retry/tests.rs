@@ -340,6 +340,24 @@ fn ten_redirects_are_followed() {
 }
 
 #[test]
+fn the_first_to_connect_ends_the_race_and_blames_only_those_with_a_head_start() {
+    let start = Instant::now();
+    let facts = [Connecting(0, 1), Connecting(250, 2), Connecting(500, 3)];
+    let mut history = history(start, Hold::Full, &[1, 2, 3], &facts);
+    assert_eq!(
+        history.asking(address(2), false, start + ms(600)),
+        [address(1)]
+    );
+    assert_eq!(
+        [1, 2, 3].map(|host| history.is_running(address(host))),
+        [false, true, false]
+    );
+    assert!(!history.has_setbacks());
+    history.failed(address(2), error(Unreachable, "reset"), start + ms(700));
+    assert!(history.has_setbacks() && !history.is_running(address(2)));
+}
+
+#[test]
 fn retry_after_is_read_as_seconds_or_as_a_date_on_the_servers_clock() {
     let now = httpdate::parse_http_date("Sun, 06 Nov 1994 08:49:30 GMT").unwrap();
     for (headers, seconds) in [
