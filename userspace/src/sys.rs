@@ -37,6 +37,20 @@ fn set_socket_option(socket: impl AsFd, name: libc::c_int, value: u32) -> io::Re
     check(unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, name, value, 4) })
 }
 
+/// How many bytes a TCP socket has queued and not sent yet.
+pub fn unsent_bytes(socket: impl AsFd) -> io::Result<u32> {
+    let mut bytes = 0_u32;
+    // SAFETY: the kernel writes one `int`, for which `bytes` has room.
+    check(unsafe {
+        libc::ioctl(
+            socket.as_fd().as_raw_fd(),
+            libc::SIOCOUTQNSD,
+            &raw mut bytes,
+        )
+    })?;
+    Ok(bytes)
+}
+
 /// The cookie of the socket's network namespace. Needs Linux 5.14.
 pub fn netns_cookie(socket: impl AsFd) -> io::Result<u64> {
     const SO_NETNS_COOKIE: libc::c_int = 71;

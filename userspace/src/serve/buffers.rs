@@ -1,11 +1,14 @@
 //! Sizes a client's socket buffers: small, unless a long body gets a claim on the budget.
 
-use std::{io, net::TcpListener, sync::Arc};
+use std::{io, net::TcpListener, sync::Arc, time::Duration};
 
 use socket2::SockRef;
 
 use super::client::Client;
-use crate::io::{Claim, LARGE_READ};
+use crate::{
+    io::{Claim, LARGE_READ},
+    sys,
+};
 
 /// How much of a body is read at once without a claim.
 pub const NARROW_READ: usize = 32 << 10;
@@ -70,7 +73,13 @@ impl Drop for SendBuffer {
         let (client, claim) = (self.client.clone(), std::mem::take(&mut self.claim));
         tokio::spawn(async move {
             let _ = SockRef::from(&client.tcp).set_tcp_notsent_lowat(NARROW_UNSENT);
-            client.wait_writable().await;
+            // Waiting for room would not do, since a socket that has been shut down always has some.
+            let is_connected = || client.tcp.peer_addr().is_ok();
+            while sys::unsent_bytes(&client.tcp).is_ok_and(|unsent| unsent > NARROW_UNSENT)
+                && is_connected()
+            {
+                tokio::time::sleep(Duration::from_millis(200)).await;
+            }
             drop(claim);
         });
     }
