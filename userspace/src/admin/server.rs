@@ -33,6 +33,8 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What is reported on.
 pub trait Subject: Send + Sync + 'static {
+    /// False if only a restart will help.
+    fn is_alive(&self) -> bool;
     /// Empty when ready.
     fn waiting_for(&self) -> Vec<String>;
     /// Also brings the metrics up to date.
@@ -156,7 +158,12 @@ impl Admin {
             _ if access == Access::Metrics => {
                 (StatusCode::NOT_FOUND, TEXT, "try /metrics\n".into())
             }
-            "/healthz" => (StatusCode::OK, TEXT, "ok\n".into()),
+            "/healthz" if self.subject.is_alive() => (StatusCode::OK, TEXT, "ok\n".into()),
+            "/healthz" => (
+                StatusCode::SERVICE_UNAVAILABLE,
+                TEXT,
+                "the control loop is stuck\n".into(),
+            ),
             "/readyz" => match self.subject.waiting_for().as_slice() {
                 [] => (StatusCode::OK, TEXT, "ok\n".into()),
                 reasons => (

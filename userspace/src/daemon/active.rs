@@ -28,16 +28,6 @@ pub enum State {
     Failing(Problem),
 }
 
-impl State {
-    pub fn problem(&self) -> Option<Problem> {
-        match self {
-            Self::Waiting(problem) | Self::Failing(problem) => Some(problem.clone()),
-            Self::Opening => Some(Problem::caused_by("it is starting")),
-            Self::Serving => None,
-        }
-    }
-}
-
 pub struct ActiveRoute {
     pub wanted: Arc<Wanted>,
     pub frontend: Arc<Frontend>,
@@ -85,6 +75,17 @@ impl ActiveRoute {
             },
             experience: self.experience,
         })
+    }
+
+    /// Why it does not serve.
+    pub fn problem(&self) -> Option<Problem> {
+        match &self.state {
+            State::Waiting(problem) | State::Failing(problem) => Some(problem.clone()),
+            State::Opening => Some(Problem::caused_by("it is starting")),
+            State::Serving if self.wanted.is_known => None,
+            // An edit has led it to a namespace that is new, and its requests are held.
+            State::Serving => self.lack().map(Problem::caused_by),
+        }
     }
 
     fn lack(&self) -> Option<&'static str> {

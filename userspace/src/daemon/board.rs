@@ -5,7 +5,7 @@ use std::{
     net::SocketAddr,
     path::PathBuf,
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
@@ -21,6 +21,9 @@ use crate::{
     status::{EndpointStatus, Health, RouteStatus, Status},
     sys, text,
 };
+
+/// A control loop that has posted nothing for this long is stuck.
+const STUCK: Duration = Duration::from_secs(60);
 
 pub struct Board {
     redirect: &'static str,
@@ -39,6 +42,9 @@ struct Posted {
     warnings: BTreeMap<&'static str, BTreeSet<Problem>>,
     cgroups: Vec<String>,
     attach_error: Option<Problem>,
+    shortage: Option<Problem>,
+    /// When that was last looked at, which the control loop does each second.
+    looked_at: Option<Instant>,
     node_expiry: Option<i64>,
     was_ready: bool,
 }
@@ -142,6 +148,13 @@ impl Board {
         posted.attach_error = error;
     }
 
+    /// Posts whether connections are being refused for lack of descriptors.
+    pub fn set_shortage(&self, shortage: Option<Problem>) {
+        self.warn("descriptors", shortage.clone());
+        let mut posted = self.posted.lock();
+        (posted.shortage, posted.looked_at) = (shortage, Some(Instant::now()));
+    }
+
     pub fn set_node_expiry(&self, time: i64) {
         self.posted.lock().node_expiry = Some(time);
     }
@@ -186,6 +199,11 @@ impl Posted {
             }
         };
         reasons.extend(self.attach_error.clone());
+        reasons.extend(
+            self.shortage
+                .clone()
+                .map(|problem| problem.prefixed("descriptors:")),
+        );
         reasons.extend(self.not_serving.iter().filter_map(|port| {
             let problem = self.routes.get(port)?.problem.clone()?;
             Some(problem.prefixed(format_args!("route {port}:")))
@@ -199,6 +217,13 @@ fn messages(problems: &[Problem]) -> Vec<String> {
 }
 
 impl admin::Subject for Board {
+    fn is_alive(&self) -> bool {
+        self.posted
+            .lock()
+            .looked_at
+            .is_none_or(|time| time.elapsed() < STUCK)
+    }
+
     fn waiting_for(&self) -> Vec<String> {
         messages(&self.posted.lock().waiting_for())
     }

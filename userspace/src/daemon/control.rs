@@ -141,16 +141,12 @@ impl Control {
     /// Looks at what changes without telling.
     fn maintain(&mut self) {
         self.table.follow_cgroups();
+        self.board.set_shortage(self.workers.shortage());
         let publishing_hangs = self.certificates.as_ref().and_then(FileThread::hang);
         if let Some(problem) = &publishing_hangs {
             self.table.give_up_publications(problem);
         }
-        let problems = [
-            self.reloader.hang(),
-            publishing_hangs,
-            self.workers.shortage(),
-            log_queue::problem(),
-        ];
+        let problems = [self.reloader.hang(), publishing_hangs, log_queue::problem()];
         self.board.warn("process", problems.into_iter().flatten());
     }
 }

@@ -209,7 +209,7 @@ impl Table {
             self.board.post(Notice {
                 wanted: active.wanted.clone(),
                 forwarder: active.frontend.forwarder.clone(),
-                problem: active.state.problem(),
+                problem: active.problem(),
                 warnings: active.warnings(self.site.method),
             });
         }

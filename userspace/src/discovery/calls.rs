@@ -20,6 +20,7 @@ use kube::{
     core::{self, Status},
 };
 use serde::de::DeserializeOwned;
+use tokio::runtime::Handle;
 use tokio_util::{
     codec::{FramedRead, LinesCodec},
     io::StreamReader,
@@ -34,6 +35,9 @@ pub const MAX_WATCH_SECONDS: u32 = 60;
 
 /// Several times the largest object that etcd stores.
 const MAX_OBJECT: usize = 16 << 20;
+
+/// Some tens of thousands of objects.
+const MAX_LIST: usize = 128 << 20;
 
 /// Why a call failed.
 pub enum Failure {
@@ -56,7 +60,7 @@ impl From<Problem> for Failure {
 }
 
 impl Failure {
-    fn of_error(error: &(impl std::error::Error + 'static)) -> Self {
+    fn of_error(error: &(dyn std::error::Error + 'static)) -> Self {
         Problem::caused_by(api::explain(error)).into()
     }
 
@@ -91,15 +95,9 @@ pub struct Calls<K> {
 impl<K: Resource<DynamicType = ()> + Clone + DeserializeOwned> Calls<K> {
     /// Reads the credentials and the CA as they are now.
     pub async fn new(namespace: &str) -> Result<Self, Problem> {
-        let from_kubeconfig = async { ApiServer::from_kubeconfig(Kubeconfig::read()?, None).await };
-        let found = from_kubeconfig.await.ok().or_else(ApiServer::in_cluster);
-        let mut server = found.ok_or_else(|| {
-            let cause = "found neither a pod's service account nor a usable kubeconfig";
-            Problem::new(cause, "set KUBECONFIG")
-        })?;
-        server.config.default_retry = false;
+        let built = tokio::task::spawn_blocking(build_client).await;
         Ok(Self {
-            client: server.client(Duration::from_secs((MAX_WATCH_SECONDS + 30).into()))?,
+            client: built.map_err(|error| Problem::caused_by(error.to_string()))??,
             requests: core::Request::new(K::url_path(&(), Some(namespace))),
             kind: PhantomData,
         })
@@ -110,10 +108,10 @@ impl<K: Resource<DynamicType = ()> + Clone + DeserializeOwned> Calls<K> {
         let body = self
             .send(self.requests.list(&ListParams::default().match_any()))
             .await?;
-        let json = body
+        let json = Limited::new(body, MAX_LIST)
             .collect()
             .await
-            .map_err(|error| Failure::of_error(&error))?;
+            .map_err(|error| Failure::of_error(&*error))?;
         serde_json::from_slice(&json.to_bytes()).map_err(|error| Failure::of_error(&error))
     }
 
@@ -159,4 +157,19 @@ impl<K: Resource<DynamicType = ()> + Clone + DeserializeOwned> Calls<K> {
             asked_pause,
         ))
     }
+}
+
+/// This reads files, and runs a kubeconfig's `exec` plugin.
+fn build_client() -> Result<Client, Problem> {
+    let from_kubeconfig = async { ApiServer::from_kubeconfig(Kubeconfig::read()?, None).await };
+    let found = Handle::current()
+        .block_on(from_kubeconfig)
+        .ok()
+        .or_else(ApiServer::in_cluster);
+    let mut server = found.ok_or_else(|| {
+        let cause = "found neither a pod's service account nor a usable kubeconfig";
+        Problem::new(cause, "set KUBECONFIG")
+    })?;
+    server.config.default_retry = false;
+    server.client(Duration::from_secs((MAX_WATCH_SECONDS + 30).into()))
 }

@@ -149,7 +149,10 @@ where
     async fn list_and_watch(&mut self, watched_since: &mut Option<Instant>) -> Result<(), Failure> {
         let calls = match self.calls.take() {
             Some(calls) => calls,
-            None => Calls::new(&self.namespace).await?,
+            None => {
+                let namespace = self.namespace.clone();
+                self.answer(Calls::new(&namespace)).await?
+            }
         };
         let is_fresh = self.position.is_none();
         let position = match self.position.clone() {
@@ -275,7 +278,7 @@ where
 fn silent() -> Problem {
     Problem::new(
         "the API server stays silent",
-        "check it, and the network between it and this node",
+        "check it, the network between it and this node, and any `exec` plugin in the kubeconfig",
     )
 }
 

@@ -124,3 +124,14 @@ fn a_silent_api_server_is_reported_and_not_asked_again() -> Result<()> {
     assert_eq!(stage.api.watches().len(), 4);
     stage.recover()
 }
+
+#[test]
+fn a_kubeconfig_that_hangs_stops_neither_other_routes_nor_the_drain() -> Result<()> {
+    let (rig, pipe) = (Rig::new()?, xtask::rig::Scratch::get()?.path("kubeconfig"));
+    nix::unistd::mkfifo(&pipe, nix::sys::stat::Mode::S_IRWXU)?;
+    let flags = format!("--discover ns --route 31999={}", says(&rig, "far")?.url());
+    let towline = Towline::spawn(run_command(&flags)?.env("KUBECONFIG", pipe))?;
+    eventually(10, "the other route", || answered_by("far"))?;
+    await_unready(&towline, &["stays silent", "kubeconfig"])?;
+    towline.stop()
+}

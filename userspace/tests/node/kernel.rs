@@ -251,7 +251,7 @@ fn running_out_of_descriptors_detaches_nothing_and_is_reported() -> Result<()> {
         .collect();
     let first_free = (0..1024).find(|fd| !in_use.contains(fd));
     limit_files(&towline, first_free.context("no free descriptor")?)?;
-    await_warning(&towline, &["open files are in use"])?;
+    await_unready(&towline, &["open files are in use"])?;
     for _ in 0..25 {
         towline.admin("/healthz")?;
         assert_eq!(attached(&root.join("system.slice"))?, 4);
