@@ -69,10 +69,6 @@ impl ActiveRoute {
             site: site.clone(),
             frontend: self.frontend.clone(),
             listening: self.addresses(),
-            handicap: match &self.publication {
-                Publication::Failed(problem) => Some(problem.clone()),
-                _ => None,
-            },
             experience: self.experience,
         })
     }
@@ -114,7 +110,7 @@ impl ActiveRoute {
         let state = match (self.update_entry(redirect), finding.verdict) {
             (Err(problem), _) | (_, Verdict::Fails(problem)) => State::Failing(problem),
             (_, Verdict::Works | Verdict::LostIpv6) => State::Serving,
-            (_, Verdict::LeftToAnother(problem)) => State::Waiting(problem),
+
             (_, Verdict::Opened) if self.state != State::Serving => State::Opening,
             (_, Verdict::Opened | Verdict::Unknown) => return,
         };

@@ -45,8 +45,6 @@ pub struct Check {
     pub frontend: Arc<Frontend>,
     /// The addresses of the route's listeners, IPv4 first.
     pub listening: Vec<SocketAddr>,
-    /// What the route lacks, for which it is better left to another instance.
-    pub handicap: Option<Problem>,
     pub experience: Experience,
 }
 
@@ -66,8 +64,6 @@ pub enum Verdict {
     LostIpv6,
     /// The new listeners receive. The kernel is yet to send connections there.
     Opened,
-    /// Another instance serves the port, and can do so better.
-    LeftToAnother(Problem),
     Fails(Problem),
     Unknown,
 }
@@ -86,13 +82,7 @@ impl Check {
     }
 
     async fn judge(&mut self, opened: &mut Option<Vec<Listener>>) -> Result<Verdict, Problem> {
-        if self.listening.is_empty() {
-            if let Some(handicap) = self.handicap.take()
-                && self.test(self.routed()).await == Arrival::AnotherTowline
-            {
-                return Ok(Verdict::LeftToAnother(handicap));
-            }
-        } else if self.site.workers.shortage().is_some() {
+        if !self.listening.is_empty() && self.site.workers.shortage().is_some() {
             return Ok(Verdict::Unknown);
         }
         match self.site.method {

@@ -143,8 +143,8 @@ impl Control {
         self.table.follow_cgroups();
         self.board.set_shortage(self.workers.shortage());
         let publishing_hangs = self.certificates.as_ref().and_then(FileThread::hang);
-        if let Some(problem) = &publishing_hangs {
-            self.table.give_up_publications(problem);
+        if publishing_hangs.is_some() {
+            self.table.give_up_publications();
         }
         let problems = [self.reloader.hang(), publishing_hangs, log_queue::problem()];
         self.board.warn("process", problems.into_iter().flatten());

@@ -17,6 +17,9 @@ use crate::problem::Problem;
 /// A step that takes longer than this hangs.
 const PATIENCE: Duration = Duration::from_secs(5);
 
+/// Each may take a sync to disk, and a long step would look like a hang.
+const ORDERS_AT_ONCE: usize = 16;
+
 pub trait FileWork: Send + 'static {
     type Order: Send;
     type Report: Send;
@@ -52,7 +55,12 @@ impl<W: FileWork> FileThread<W> {
                 let mut first = Err(RecvTimeoutError::Timeout);
                 while !matches!(first, Err(RecvTimeoutError::Disconnected)) {
                     *busy_since.lock() = Some(Instant::now());
-                    let report = work.step(first.into_iter().chain(inbox.try_iter()).collect());
+                    let report = work.step(
+                        first
+                            .into_iter()
+                            .chain(inbox.try_iter().take(ORDERS_AT_ONCE))
+                            .collect(),
+                    );
                     *busy_since.lock() = None;
                     let _ = outbox.blocking_send(report);
                     first = inbox.recv_timeout(W::INTERVAL);

@@ -105,7 +105,7 @@ impl Table {
         let publication = if self.tls.is_some() {
             Publication::Pending
         } else {
-            Publication::Done
+            Publication::Settled
         };
         self.routes
             .insert(port, ActiveRoute::new(wanted, frontend, publication));
@@ -151,13 +151,13 @@ impl Table {
     }
 
     /// Lets the routes that wait for their certificate open without it.
-    pub fn give_up_publications(&mut self, why: &Problem) {
+    pub fn give_up_publications(&mut self) {
         let pending = self
             .routes
             .iter()
             .filter(|(_, active)| active.publication == Publication::Pending);
         for port in pending.map(|(port, _)| *port).collect::<Vec<_>>() {
-            self.set_publication(port, Publication::Failed(why.clone()));
+            self.set_publication(port, Publication::Settled);
         }
     }
 

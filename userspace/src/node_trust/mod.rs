@@ -9,6 +9,7 @@ use std::{
     collections::BTreeMap,
     fs::File,
     io,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Arc,
     time::{Duration, Instant},
@@ -29,15 +30,14 @@ use crate::{
 /// instance, is not used until the pulls that began without it have had this long.
 const SETTLING_TIME: Duration = Duration::from_secs(5);
 
-const WRITE_REMEDY: &str = "make room there, and see that it is writable. No restart is needed";
-
-/// Whether the runtime trusts our certificate on a port.
-#[derive(Clone, Debug, PartialEq)]
+/// Whether a port's route has to wait for its certificate.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Publication {
-    /// It is about to, or pulls in flight do not yet.
+    /// It is about to be trusted, or another instance's is and ours is not.
     Pending,
-    Done,
-    Failed(Problem),
+    /// It is trusted. Or it cannot be published and no other instance does better, so that plain
+    /// HTTP at least should work.
+    Settled,
 }
 
 pub struct NodeTrust {
@@ -128,7 +128,7 @@ impl NodeTrust {
             &pem::encode(&self.presented.der),
             &self.authority,
         );
-        let publication = port.told.clone();
+        let publication = port.told;
         self.ports.insert(number, port);
         publication
     }
@@ -156,10 +156,10 @@ impl NodeTrust {
         );
         let mut changed = Vec::new();
         for (&number, port) in &mut self.ports {
-            let before = port.told.clone();
+            let before = port.told;
             port.publish(&bundle, &presented, &self.authority);
             if port.told != before {
-                changed.push((number, port.told.clone()));
+                changed.push((number, port.told));
             }
         }
         self.switch_when_due(now);
@@ -191,7 +191,14 @@ impl NodeTrust {
 
     pub fn warnings(&self) -> Vec<Problem> {
         let of_ports = self.ports.values().filter_map(|port| port.problem.clone());
-        of_ports.take(5).chain(self.state_problem.clone()).collect()
+        let of_ports = of_ports
+            .take(5)
+            .map(|problem| problem.or_remedy(remedy_for(&self.trust_dir)));
+        let of_state = self
+            .state_problem
+            .clone()
+            .map(|problem| problem.or_remedy(remedy_for(&self.state_dir)));
+        of_ports.chain(of_state).collect()
     }
 }
 
@@ -210,19 +217,17 @@ impl Port {
             } else {
                 "pulls over TLS fail on that port"
             };
-            Problem::of(&error).noting(effect).or_remedy(WRITE_REMEDY)
+            Problem::of(&error).noting(effect)
         });
-        if let Some(problem) = self.problem.as_ref().filter(|_| !is_trusted) {
-            self.published_at = None;
-            self.told = Publication::Failed(problem.clone());
-            return;
-        }
-        let age = self.published_at.get_or_insert_with(Instant::now).elapsed();
-        let is_settling = age < SETTLING_TIME && self.folders.iter().any(Folder::is_second);
-        self.told = if is_settling {
+        self.published_at = is_trusted.then(|| self.published_at.unwrap_or_else(Instant::now));
+        let has_settled = self
+            .published_at
+            .is_some_and(|time| time.elapsed() >= SETTLING_TIME);
+        let is_second = self.folders.iter().any(Folder::is_second);
+        self.told = if is_second && !has_settled {
             Publication::Pending
         } else {
-            Publication::Done
+            Publication::Settled
         };
     }
 }
@@ -236,9 +241,16 @@ impl Drop for NodeTrust {
 }
 
 fn state_problem(error: &anyhow::Error) -> Problem {
-    Problem::of(error)
-        .noting("keeping the node's key and certificates in memory")
-        .or_remedy(WRITE_REMEDY)
+    Problem::of(error).noting("keeping the node's key and certificates in memory")
+}
+
+fn remedy_for(folder: &Path) -> &'static str {
+    // A mount keeps its folder, and nothing can be written to one that the node has deleted.
+    if folder.metadata().is_ok_and(|folder| folder.nlink() == 0) {
+        "that folder has been removed on the node, so delete this pod"
+    } else {
+        "make room there, and see that it is writable. No restart is needed"
+    }
 }
 
 fn is_disk_full(error: &anyhow::Error) -> bool {

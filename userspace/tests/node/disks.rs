@@ -153,7 +153,8 @@ fn a_successor_that_cannot_publish_leaves_the_port_to_one_that_has() -> Result<(
     let old = Towline::start(&mut command()?)?;
     certs.fill()?;
     let new = Towline::spawn(&mut command()?)?;
-    await_unready(&new, &["No space left"])?;
+    await_warning(&new, &["No space left"])?;
+    await_unready(&new, &["does not trust its certificate"])?;
     (0..10).try_for_each(|_| ask_over_tls(&certs.0, 31999).map(drop))?;
 
     old.stop()?;
