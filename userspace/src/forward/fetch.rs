@@ -1,4 +1,4 @@
-//! The one loop that gets a response: for a client's request, for a resume and for a parallel part.
+//! The one loop that gets a response: for a client's request, a resume, a parallel part or a read ahead.
 //!
 //! It does what [`retry::next`] decides, and writes what comes of that into the [`History`].
 

@@ -160,7 +160,12 @@ impl Scout {
             (content.len() == size).then_some(content)
         };
         // The client hears nothing meanwhile. On a link so slow, it is better off with a stream.
-        Some((headers, timeout(LIFETIME, gather).await.ok()??))
+        let Ok(content) = timeout(LIFETIME, gather).await else {
+            debug!("the link is too slow to read ahead");
+            fetch.route.shelf.pause();
+            return None;
+        };
+        Some((headers, content?))
     }
 }
 

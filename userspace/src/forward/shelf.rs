@@ -17,6 +17,8 @@ use crate::metrics::ReadAheadMetrics;
 /// How long an answer waits for its client.
 pub const LIFETIME: Duration = Duration::from_secs(10);
 
+const PAUSE: Duration = Duration::from_secs(600);
+
 /// A request's path, query and headers. Any header may be a credential, so all count, but for those
 /// that are known to be none and to leave the content as it is.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -76,7 +78,10 @@ impl Drop for Reading {
 }
 
 #[derive(Default)]
-pub struct Shelf(Arc<Mutex<HashMap<Key, Reading>>>);
+pub struct Shelf {
+    readings: Arc<Mutex<HashMap<Key, Reading>>>,
+    paused_until: Mutex<Option<Instant>>,
+}
 
 impl Shelf {
     /// Starts a read, unless the same one waits already. It counts its bytes as they come.
@@ -88,8 +93,12 @@ impl Shelf {
     ) where
         F: Future<Output = Option<Early>> + Send + 'static,
     {
-        let mut all = self.0.lock();
-        if all.contains_key(&key) {
+        let mut all = self.readings.lock();
+        let is_paused = self
+            .paused_until
+            .lock()
+            .is_some_and(|end| Instant::now() < end);
+        if is_paused || all.contains_key(&key) {
             return;
         }
         let (began, received) = (Instant::now(), Counter::default());
@@ -105,7 +114,7 @@ impl Shelf {
             },
         );
 
-        let all = self.0.clone();
+        let all = self.readings.clone();
         tokio::spawn(async move {
             tokio::time::sleep_until(began + LIFETIME).await;
             let mut all = all.lock();
@@ -116,14 +125,20 @@ impl Shelf {
     }
 
     pub fn take(&self, path: &str, headers: &HeaderMap) -> Option<Reading> {
-        let mut all = self.0.lock();
+        let mut all = self.readings.lock();
         if all.is_empty() {
             return None;
         }
         all.remove(&Key::new(path, headers))
     }
 
+    /// Leaves the link to the clients' own requests for a while.
+    pub fn pause(&self) {
+        *self.paused_until.lock() = Some(Instant::now() + PAUSE);
+        self.clear();
+    }
+
     pub fn clear(&self) {
-        self.0.lock().clear();
+        self.readings.lock().clear();
     }
 }

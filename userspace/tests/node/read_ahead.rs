@@ -153,3 +153,21 @@ fn a_read_ahead_that_fails_leaves_no_trace_on_the_pull() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn reading_ahead_stops_on_a_link_that_is_too_slow_for_it() -> Result<()> {
+    let rig = Rig::new()?;
+    let never_ends: Fault = |number, conn| {
+        (number == 1).then(|| {
+            conn.begin("200 OK\ncontent-length: 9")
+                .and_then(|()| stall(conn))
+        })
+    };
+    let script = registry(&rig, vec![9], never_ends)?;
+    let _towline = run_for(&script, "--read-ahead")?;
+    ask(ROUTED, "GET /v2/app/manifests/1")?;
+    assert_eq!(answered_from("")?, 2);
+    ask(ROUTED, "GET /v2/app/manifests/1")?;
+    sleep(Duration::from_millis(500));
+    check!(script.seen().len() == 4)
+}
