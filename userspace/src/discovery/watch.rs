@@ -147,12 +147,10 @@ where
 
     /// Lists if that is needed, and watches once.
     async fn list_and_watch(&mut self, watched_since: &mut Option<Instant>) -> Result<(), Failure> {
+        let namespace = self.namespace.clone();
         let calls = match self.calls.take() {
             Some(calls) => calls,
-            None => {
-                let namespace = self.namespace.clone();
-                self.answer(Calls::new(&namespace)).await?
-            }
+            None => self.answer(Calls::new(&namespace)).await?,
         };
         let is_fresh = self.position.is_none();
         let position = match self.position.clone() {
