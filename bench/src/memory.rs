@@ -43,9 +43,10 @@ fn start(bench: &Bench, name: &'static str) -> Result<Contender> {
 fn stall_downloads(contender: &Contender) -> Result<Vec<Client>> {
     let stall = |_| {
         let tcp = TcpStream::connect(&contender.address)?;
-// The clients' own buffers must not use up the machine's memory for TCP.
-SockRef::from(&tcp).set_recv_buffer_size(64 << 10)?;
-let mut client = Client::plain(tcp)?; client.request("live/blobs", GIB)?;
+        // The clients' own buffers must not use up the machine's memory for TCP.
+        SockRef::from(&tcp).set_recv_buffer_size(64 << 10)?;
+        let mut client = Client::plain(tcp)?;
+        client.request("live/blobs", GIB)?;
         while client.read(&mut [0; 16 << 10])? < RUN_UP {}
         Ok(client)
     };

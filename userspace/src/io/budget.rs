@@ -10,7 +10,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// What each half of the budget holds.
-const CAPACITY: usize = 48 << 20;
+const CAPACITY: usize = 64 << 20;
 
 /// A stream that has moved this many bytes may use the reserved half.
 const PROOF_OF_SPEED: u64 = 16 << 20;
@@ -59,6 +59,10 @@ impl Claim {
         self.moved
     }
 
+    pub fn has_proved_fast(&self) -> bool {
+        self.moved >= PROOF_OF_SPEED
+    }
+
     pub fn count_moved(&mut self, bytes: usize) {
         self.moved += bytes as u64;
     }
@@ -80,7 +84,7 @@ impl Claim {
     /// Whether the claim could grow to `size`. It moves to the half that has the room.
     pub fn find_room(&mut self, size: usize) -> bool {
         let Budget { open, reserved } = self.budget;
-        let halves: &[&AtomicUsize] = if self.moved >= PROOF_OF_SPEED {
+        let halves: &[&AtomicUsize] = if self.has_proved_fast() {
             &[reserved, open]
         } else {
             &[open]
@@ -147,9 +151,9 @@ mod tests {
         let budget = Box::leak(Box::default());
         let stalled = claims_that_fit(budget, 15 * MIB);
         let moving = claims_that_fit(budget, 16 * MIB);
-        assert_eq!((stalled.len(), moving.len()), (48, 48));
+        assert_eq!((stalled.len(), moving.len()), (64, 64));
         drop((stalled, moving));
-        assert_eq!(claims_that_fit(budget, 16 * MIB).len(), 96);
+        assert_eq!(claims_that_fit(budget, 16 * MIB).len(), 128);
     }
 
     #[test]

@@ -13,7 +13,7 @@ use std::{
 use bytes::Bytes;
 
 /// The most that one read asks for. System calls and wake-ups are paid per read.
-pub const LARGE_READ: usize = 512 << 10;
+pub const LARGE_READ: usize = 1 << 20;
 
 /// A read of about one TLS record.
 pub const SMALL_READ: usize = 17 << 10;
@@ -28,7 +28,7 @@ const WORTH_LENDING: usize = 48 << 10;
 /// the kernel, short of socket memory, takes less than it offered.
 const MAX_LENT: usize = 16;
 
-const MAX_SPARE: usize = 4;
+const MAX_SPARE: usize = 2;
 
 static LENT: AtomicUsize = AtomicUsize::new(0);
 

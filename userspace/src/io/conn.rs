@@ -14,6 +14,7 @@ use tokio::{
 };
 
 use super::{
+    budget::Claim,
     buffer::{self, LARGE_READ, SMALL_READ},
     pipe::Piped,
     tls::TlsClient,
@@ -23,10 +24,13 @@ use crate::sys;
 
 /// How much of a long body the kernel gathers before it wakes us. On a link slower than the CPU,
 /// wake-ups would otherwise cost more than decryption.
-const BATCH: u32 = 448 << 10;
+const BATCH: u32 = 960 << 10;
 
 /// How long bytes may wait for their batch to fill.
 const BATCH_PATIENCE: Duration = Duration::from_millis(20);
+
+/// The unsent data of a fast upload, with which it is seldom woken.
+const DEEP_UNSENT: usize = 4 << 20;
 
 /// What waiting for more of a stream came to.
 #[derive(Debug, PartialEq, Eq)]
@@ -50,6 +54,7 @@ pub struct Conn {
     window: Window,
     batching: bool,
     unsent_limit: u32,
+    send_claim: Claim,
     ack_timeout: Option<Duration>,
 }
 
@@ -65,6 +70,7 @@ impl Conn {
             window: Window::default(),
             batching: false,
             unsent_limit: 0,
+            send_claim: Claim::default(),
             ack_timeout: None,
         }
     }
@@ -281,10 +287,17 @@ impl Conn {
         Ok(())
     }
 
-    /// Lets the kernel queue at least this much beyond what is in flight. From the first call on,
-    /// it queues no more than was asked for.
+    /// Makes room for the next piece of an upload. The kernel queues no more than a piece beyond
+    /// what is in flight, unless the upload is fast and the budget has room.
     pub fn allow_unsent(&mut self, bytes: usize) -> io::Result<()> {
-        let limit = u32::try_from(bytes.next_power_of_two()).unwrap_or(u32::MAX);
+        self.send_claim.count_moved(bytes);
+        let is_deep = self.send_claim.has_proved_fast() && self.send_claim.try_resize(DEEP_UNSENT);
+        let limit = if is_deep {
+            DEEP_UNSENT
+        } else {
+            bytes.max(SMALL_READ).next_power_of_two()
+        };
+        let limit = u32::try_from(limit).unwrap_or(u32::MAX);
         if limit > self.unsent_limit {
             SockRef::from(&self.tcp).set_tcp_notsent_lowat(limit)?;
             self.unsent_limit = limit;
@@ -295,7 +308,7 @@ impl Conn {
     /// Gets ready for another request, and says whether it is worth keeping for one.
     pub fn retire_to_pool(&mut self) -> bool {
         self.window.claim.forget_moved();
-        self.unsent_limit = 0;
+        (self.unsent_limit, self.send_claim) = (0, Claim::default());
         self.window.suits_pool() && self.set_batching(false).is_ok()
     }
 

@@ -18,7 +18,7 @@ const INITIAL_SIZE: usize = 128 << 10;
 const GROWTH: usize = 4;
 
 /// It takes a buffer of this size to gather a batch, and asking for batches makes it so.
-const BATCHING_SIZE: usize = 1 << 20;
+const BATCHING_SIZE: usize = 2 << 20;
 
 #[derive(Default)]
 pub struct Window {

@@ -16,7 +16,9 @@ pub const NARROW_READ: usize = 32 << 10;
 /// The most unsent data that the kernel queues for a client. The socket counts as writable below
 /// half of that, so a read always fits.
 const NARROW_UNSENT: u32 = 64 << 10;
-const WIDE_UNSENT: u32 = 1 << 20;
+const WIDE_UNSENT: u32 = 2 << 20;
+/// With this much, a fast stream is woken half as often. It is all that Linux allows by default.
+const DEEP_UNSENT: u32 = 4 << 20;
 
 /// Receive buffers, of which the kernel makes twice as much. Loopback has no delay that would call
 /// for more, and the wide one is the most that `net.core.rmem_max` allows by default.
@@ -24,7 +26,7 @@ const NARROW_RECEIVE: usize = 64 << 10;
 const WIDE_RECEIVE: usize = 208 << 10;
 
 /// What an upload with a wide buffer may hold: in that, in hyper, and on its way out.
-const WIDE_UPLOAD: usize = 1 << 20;
+const WIDE_UPLOAD: usize = 3 << 20;
 
 /// Accepted sockets inherit these.
 pub fn start_narrow(listener: &TcpListener) -> io::Result<()> {
@@ -49,8 +51,10 @@ impl SendBuffer {
 
     /// Widens it if the budget allows, and returns how much of the body to read at once.
     pub fn widen(&mut self) -> usize {
-        if self.claim.size() == 0 && self.claim.try_resize(WIDE_UNSENT as usize) {
-            let _ = SockRef::from(&self.client.tcp).set_tcp_notsent_lowat(WIDE_UNSENT);
+        let is_fast = self.claim.size() > 0 && self.claim.has_proved_fast();
+        let unsent = if is_fast { DEEP_UNSENT } else { WIDE_UNSENT };
+        if self.claim.size() < unsent as usize && self.claim.try_resize(unsent as usize) {
+            let _ = SockRef::from(&self.client.tcp).set_tcp_notsent_lowat(unsent);
         }
         if self.claim.size() == 0 {
             NARROW_READ

@@ -20,6 +20,7 @@ use super::{
 };
 use crate::{
     forward::{Failure, Stage, request::Context},
+    io::{LARGE_READ, SMALL_READ},
     problem::Problem,
     route::Scheme,
     upstream::{MAX_HEAD, tls_failure},
@@ -91,7 +92,13 @@ async fn speak_tls(mut io: Io, responder: Responder) {
         return;
     };
     match TlsAcceptor::from(config).accept(io).await {
-        Ok(tls) => speak_http(tls, responder).await,
+        Ok(mut tls) => {
+            // A whole piece goes out in one write, and so wakes the client once.
+            tls.get_mut()
+                .1
+                .set_buffer_limit(Some(LARGE_READ + SMALL_READ));
+            speak_http(tls, responder).await;
+        }
         Err(error) if let Some(what) = tls_failure::find(&error) => {
             let problem = what.prefixed("a client gave up its TLS handshake: it");
             let remedy = "check that the runtime reads its certificates from the --node-trust-dir";

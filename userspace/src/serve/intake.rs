@@ -21,6 +21,7 @@ use tokio::net::TcpStream;
 use super::{buffers::ReceiveBuffer, client::Client};
 use crate::{
     io::{Conn, LARGE_READ, Piece},
+    sys,
     upstream::{Outgoing, Upload},
 };
 
@@ -80,14 +81,16 @@ impl Intake {
             self.client.withhold_from_hyper();
         }
         let frame = tokio::select! {
-            biased;
-            frame = self.body.frame() => frame.transpose().map_err(io::Error::other)?,
-            () = self.client.hyper_has_run_dry() => {
-                let socket = self.client.tcp.as_fd().try_clone_to_owned()?;
-                self.own = Some(Box::new(Conn::new(TcpStream::from_std(socket.into())?)));
-                return self.next_from_socket().await;
-            }
-        };
+                    biased;
+                    frame = self.body.frame() => frame.transpose().map_err(io::Error::other)?,
+                    () = self.client.hyper_has_run_dry() => {
+                        let socket = self.client.tcp.as_fd().try_clone_to_owned()?;
+                        // From here on the connection keeps its buffer within the budget, where the kernel can.
+        let _ = sys::lock_receive_buffer(&socket, false);
+        self.own = Some(Box::new(Conn::new(TcpStream::from_std(socket.into())?)));
+                        return self.next_from_socket().await;
+                    }
+                };
         if frame.is_none() || self.body.is_end_stream() {
             self.client.hyper_awaits_body.store(false, Relaxed);
         }

@@ -14,7 +14,7 @@ use futures_util::{StreamExt, stream::BoxStream};
 use tokio::{io::Interest, time::timeout};
 
 use super::{head::HeadReader, http1::Head};
-use crate::io::{Conn, Piped, SMALL_READ};
+use crate::io::{Conn, Piped};
 
 /// How long to wait for `100 Continue` from a server that may never send one.
 const CONTINUE_PATIENCE: Duration = Duration::from_secs(1);
@@ -116,7 +116,7 @@ impl Upload {
     /// Frames the next piece, or the end. `length` counts down to what is still to be queued.
     fn queue(&mut self, conn: &mut Conn, piece: Option<Outgoing>) -> Result<(), UploadError> {
         // Pieces are large only if the budget for socket buffers had room for this upload.
-        conn.allow_unsent(piece.as_ref().map_or(0, Outgoing::len).max(SMALL_READ))?;
+        conn.allow_unsent(piece.as_ref().map_or(0, Outgoing::len))?;
         match (piece, &mut self.length) {
             (Some(piece), Some(left)) => {
                 *left = left.saturating_sub(piece.len() as u64);
