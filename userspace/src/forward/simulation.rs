@@ -211,7 +211,11 @@ impl Transport for Simulation {
         peer.addresses(freshness).await
     }
 
-    fn reuse(&self, _: &Arc<Peer>, _: Address, _: Duration) -> Option<Connection> {
+    fn reuse(&self, _: &Arc<Peer>, _: Address, max_idle: Duration) -> Option<Connection> {
+        // The pooled connections have been idle for a while, and have died meanwhile.
+        if max_idle < Duration::from_secs(5) {
+            return None;
+        }
         let mut stale = self.0.stale.lock();
         *stale = stale.checked_sub(1)?;
         Some(Connection::Dead)
