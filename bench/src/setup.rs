@@ -53,6 +53,7 @@ pub enum Tuning {
     Cpu,
     /// For small requests, which are slower with large buffers or pipes.
     Latency,
+    /// With small buffers. A send buffer of under two loopback segments would stall on delayed ACKs.
     Memory,
 }
 
@@ -114,7 +115,7 @@ pub fn start_nginx(bench: &Bench, setup: Setup, address: &str) -> Result<Process
         listen += " ssl";
     }
     if setup.tuning == Tuning::Memory {
-        listen += " sndbuf=32k rcvbuf=64k";
+        listen += " sndbuf=96k rcvbuf=64k";
     }
     let config = include_str!("../nginx.conf")
         .replace("@LISTEN@", &listen)
@@ -156,7 +157,7 @@ pub fn start_haproxy(bench: &Bench, setup: Setup, address: &str) -> Result<Proce
         Tuning::Latency => ("16384", "", ""),
         Tuning::Memory => (
             "16384",
-            "tune.rcvbuf.client 65536\ntune.rcvbuf.server 65536\ntune.sndbuf.client 32768\ntune.sndbuf.server 32768",
+            "tune.rcvbuf.client 65536\ntune.rcvbuf.server 65536\ntune.sndbuf.client 98304\ntune.sndbuf.server 98304",
             "",
         ),
     };
@@ -202,10 +203,11 @@ pub fn start_socat(bench: &Bench, setup: Setup, address: &str) -> Result<Process
     } else {
         format!("TCP:{registry}")
     };
-    from += ",fork,reuseaddr,backlog=4096";
+    from += ",fork,reuseaddr,backlog=4096,nodelay";
+    to += ",nodelay";
     if setup.tuning == Tuning::Memory {
-        from += ",sndbuf=32768,rcvbuf=65536";
-        to += ",sndbuf=32768,rcvbuf=65536";
+        from += ",sndbuf=98304,rcvbuf=65536";
+        to += ",sndbuf=98304,rcvbuf=65536";
     }
     let buffer = if setup.tuning == Tuning::Cpu {
         "262144"
