@@ -63,8 +63,9 @@ mod bare {
         super::fail("out of memory")
     }
 
-    // The C library and the prebuilt `alloc` refer to unwinding, which never happens here.
-    #[link(name = "gcc_eh", kind = "static", modifiers = "-bundle")]
+    // The C library and the prebuilt `alloc` refer to unwinding, which never happens here. It is
+    // linked whole, since GNU ld would pass it over before it has seen the C library.
+    #[link(name = "gcc_eh", kind = "static", modifiers = "-bundle,+whole-archive")]
     unsafe extern "C" {}
 
     #[unsafe(no_mangle)]
