@@ -46,6 +46,7 @@ impl Zarf {
             "package",
             "inspect",
             "definition",
+            "--no-color",
             given.join(package)
         )
         .run()?;
