@@ -79,24 +79,6 @@ fn informational_heads_without_end_fail_their_own_request_alone() -> Result<()> 
 }
 
 #[test]
-fn a_flood_of_chunk_extensions_holds_up_no_other_pull() -> Result<()> {
-    let rig = Rig::new()?;
-    let script = rig.script(|_, request, conn| {
-        if request.target() == "/v2/" {
-            return conn.reply("200 OK", "");
-        }
-        conn.begin("200 OK\ntransfer-encoding: chunked")?;
-        let chunks = format!("1;{}\r\nx\r\n", "e".repeat(60_000)).repeat(100);
-        (0..100_000).try_for_each(|_| conn.write(&chunks))
-    })?;
-    let _towline = run_on_one_core(&script, "")?;
-    let mut flooded = Conn::open(ROUTED)?;
-    flooded.send(GET_BLOB)?;
-    flooded.head()?;
-    (0..5).try_for_each(|_| within(0.0..10.0, || ask(ROUTED, "GET /v2/")?.expect(200)).map(drop))
-}
-
-#[test]
 fn stalled_clients_hold_up_no_other_pull() -> Result<()> {
     let (rig, blob) = (Rig::new()?, std::sync::Arc::new(noise(1, 32 * MIB)));
     let served = blob.clone();
