@@ -15,6 +15,10 @@ const CAPACITY: usize = 64 << 20;
 /// A stream that has moved this many bytes may use the reserved half.
 const PROOF_OF_SPEED: u64 = 16 << 20;
 
+/// The unsent data that a stream which has proved fast may claim, so that it is seldom woken. It is
+/// all that Linux allows by default.
+pub const DEEP_UNSENT: usize = 4 << 20;
+
 /// The bytes that are claimed of each half.
 #[derive(Default)]
 struct Budget {

@@ -14,7 +14,7 @@ use tokio::{
 };
 
 use super::{
-    budget::Claim,
+    budget::{Claim, DEEP_UNSENT},
     buffer::{self, LARGE_READ, SMALL_READ},
     pipe::Piped,
     tls::TlsClient,
@@ -28,9 +28,6 @@ const BATCH: u32 = 960 << 10;
 
 /// How long bytes may wait for their batch to fill.
 const BATCH_PATIENCE: Duration = Duration::from_millis(20);
-
-/// The unsent data of a fast upload, with which it is seldom woken.
-const DEEP_UNSENT: usize = 4 << 20;
 
 /// What waiting for more of a stream came to.
 #[derive(Debug, PartialEq, Eq)]

@@ -8,7 +8,7 @@ mod stream;
 mod tls;
 mod window;
 
-pub use budget::Claim;
+pub use budget::{Claim, DEEP_UNSENT};
 pub use buffer::{LARGE_READ, SMALL_READ, take};
 pub use conn::{Conn, Piece};
 pub use pipe::Piped;

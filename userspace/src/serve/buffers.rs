@@ -6,7 +6,7 @@ use socket2::SockRef;
 
 use super::client::Client;
 use crate::{
-    io::{Claim, LARGE_READ},
+    io::{Claim, DEEP_UNSENT, LARGE_READ},
     sys,
 };
 
@@ -16,9 +16,7 @@ pub const NARROW_READ: usize = 32 << 10;
 /// The most unsent data that the kernel queues for a client. The socket counts as writable below
 /// half of that, so a read always fits.
 const NARROW_UNSENT: u32 = 64 << 10;
-const WIDE_UNSENT: u32 = 2 << 20;
-/// With this much, a fast stream is woken half as often. It is all that Linux allows by default.
-const DEEP_UNSENT: u32 = 4 << 20;
+const WIDE_UNSENT: usize = 2 << 20;
 
 /// Receive buffers, of which the kernel makes twice as much. Loopback has no delay that would call
 /// for more, and the wide one is the most that `net.core.rmem_max` allows by default.
@@ -53,8 +51,9 @@ impl SendBuffer {
     pub fn widen(&mut self) -> usize {
         let is_fast = self.claim.size() > 0 && self.claim.has_proved_fast();
         let unsent = if is_fast { DEEP_UNSENT } else { WIDE_UNSENT };
-        if self.claim.size() < unsent as usize && self.claim.try_resize(unsent as usize) {
-            let _ = SockRef::from(&self.client.tcp).set_tcp_notsent_lowat(unsent);
+        if self.claim.size() < unsent && self.claim.try_resize(unsent) {
+            let limit = u32::try_from(unsent).unwrap_or(u32::MAX);
+            let _ = SockRef::from(&self.client.tcp).set_tcp_notsent_lowat(limit);
         }
         if self.claim.size() == 0 {
             NARROW_READ

@@ -3,10 +3,8 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use tokio::{
-    sync::{Semaphore, mpsc},
-    task::AbortHandle,
-};
+use tokio::sync::{Semaphore, mpsc};
+use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, debug};
 
 use super::{progress::Progress, stream::Stream};
@@ -18,7 +16,7 @@ const MIN_PIECE: usize = 32 << 10;
 /// Its pieces can be delivered while it is still arriving.
 pub struct Prefetch {
     pieces: mpsc::UnboundedReceiver<Box<[u8]>>,
-    task: AbortHandle,
+    _task: AbortOnDropHandle<()>,
     memory: Reservation,
 }
 
@@ -49,7 +47,7 @@ impl Prefetch {
         };
         Self {
             pieces,
-            task: tokio::spawn(fetch.in_current_span()).abort_handle(),
+            _task: AbortOnDropHandle::new(tokio::spawn(fetch.in_current_span())),
             memory,
         }
     }
@@ -57,11 +55,5 @@ impl Prefetch {
     /// `None` before the part's end means that it has failed.
     pub async fn next(&mut self) -> Option<Bytes> {
         Some(self.memory.cover(self.pieces.recv().await?))
-    }
-}
-
-impl Drop for Prefetch {
-    fn drop(&mut self) {
-        self.task.abort();
     }
 }
