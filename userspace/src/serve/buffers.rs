@@ -112,7 +112,7 @@ impl ReceiveBuffer {
         let is_long = self.claim.moved() > NARROW_RECEIVE as u64;
         if is_long && !self.is_wide() && self.claim.try_resize(WIDE_UPLOAD) {
             let _ = SockRef::from(&self.client.tcp).set_recv_buffer_size(WIDE_RECEIVE);
-            self.client.allow_large_reads(true);
+            self.client.input.allow_large_reads(true);
         }
     }
 }
@@ -121,7 +121,7 @@ impl Drop for ReceiveBuffer {
     fn drop(&mut self) {
         if self.is_wide() {
             let _ = SockRef::from(&self.client.tcp).set_recv_buffer_size(NARROW_RECEIVE);
-            self.client.allow_large_reads(false);
+            self.client.input.allow_large_reads(false);
         }
     }
 }

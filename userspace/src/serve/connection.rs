@@ -40,12 +40,13 @@ pub async fn serve(
     };
     let client = Client::new(tcp);
     let mut sweeps = slot.sweeps();
-    let idle_too_long =
-        async { while sweeps.changed().await.is_ok() && !client.is_idle_for(*sweeps.borrow()) {} };
+    let idle_too_long = async {
+        while sweeps.changed().await.is_ok() && !client.activity.is_idle_for(*sweeps.borrow()) {}
+    };
     let mut is_closing = frontend.is_closing.subscribe();
     let idle_while_closing = async {
         let _ = is_closing.wait_for(|&is_closing| is_closing).await;
-        client.settled(BRIEF_IDLE).await;
+        client.activity.settled(BRIEF_IDLE).await;
     };
     let responder = |scheme| Responder {
         frontend: frontend.clone(),

@@ -42,6 +42,7 @@ pub struct Intake {
 impl Intake {
     pub fn start(body: Incoming, client: Arc<Client>, is_plain: bool) -> Upload {
         client
+            .input
             .hyper_awaits_body
             .store(!body.is_end_stream(), Relaxed);
         let (length, may_splice) = (body.size_hint().exact(), Arc::<AtomicBool>::default());
@@ -78,23 +79,28 @@ impl Intake {
 
     async fn next_from_hyper(&mut self) -> io::Result<Option<Outgoing>> {
         if self.is_plain && self.buffer.is_wide() && self.left >= Some(WORTH_THE_SOCKET) {
-            self.client.withhold_from_hyper();
+            self.client.input.withhold_from_hyper();
         }
         let frame = tokio::select! {
-                    biased;
-                    frame = self.body.frame() => frame.transpose().map_err(io::Error::other)?,
-                    () = self.client.hyper_has_run_dry() => {
-                        let socket = self.client.tcp.as_fd().try_clone_to_owned()?;
-                        // From here on the connection keeps its buffer within the budget, where the kernel can.
-        let _ = sys::lock_receive_buffer(&socket, false);
-        self.own = Some(Box::new(Conn::new(TcpStream::from_std(socket.into())?)));
-                        return self.next_from_socket().await;
-                    }
-                };
+            biased;
+            frame = self.body.frame() => frame.transpose().map_err(io::Error::other)?,
+            () = self.client.input.hyper_has_run_dry() => {
+                self.take_socket()?;
+                return self.next_from_socket().await;
+            }
+        };
         if frame.is_none() || self.body.is_end_stream() {
-            self.client.hyper_awaits_body.store(false, Relaxed);
+            self.client.input.hyper_awaits_body.store(false, Relaxed);
         }
         Ok(frame.map(|frame| Outgoing::Bytes(frame.into_data().unwrap_or_default())))
+    }
+
+    fn take_socket(&mut self) -> io::Result<()> {
+        let socket = self.client.tcp.as_fd().try_clone_to_owned()?;
+        // From here on the connection keeps its buffer within the budget, where the kernel can.
+        let _ = sys::lock_receive_buffer(&socket, false);
+        self.own = Some(Box::new(Conn::new(TcpStream::from_std(socket.into())?)));
+        Ok(())
     }
 
     async fn next_from_socket(&mut self) -> io::Result<Option<Outgoing>> {

@@ -31,7 +31,7 @@ pub struct Pump {
 impl Pump {
     pub fn new(download: Box<Download>, in_hand: InHand, is_bare: bool, span: Span) -> Self {
         // For the head.
-        in_hand.client().expect_flush();
+        in_hand.client().output.expect_flush();
         Self {
             download,
             buffer: SendBuffer::new(in_hand.client().clone()),
@@ -63,10 +63,10 @@ impl Pump {
             client.wait_writable().await;
         }
         if self.is_bare && read_size == LARGE_READ {
-            client.wait_flushed().await;
+            client.output.wait_flushed().await;
             if let Some(piped) = self.download.splice(read_size).await {
                 let length = piped.len();
-                client.send_past_hyper(piped).await?;
+                client.output.send_past_hyper(&client.tcp, piped).await?;
                 return Ok(Some(Bytes::from_static(&STAND_INS[..length])));
             }
         }
@@ -77,12 +77,12 @@ impl Pump {
         };
         match next.ok_or(io::ErrorKind::ConnectionAborted)? {
             Ok(piece) => {
-                client.expect_flush();
+                client.output.expect_flush();
                 Ok(piece)
             }
             Err(problem) => {
                 // hyper drops what it has not written when a body fails; let it write first.
-                client.wait_flushed().await;
+                client.output.wait_flushed().await;
                 Err(io::Error::other(problem))
             }
         }

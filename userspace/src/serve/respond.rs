@@ -65,7 +65,7 @@ impl Responder {
             }
         });
         // What is left of a body stands in the way of the next request.
-        if self.client.hyper_awaits_body.load(Relaxed) || *self.frontend.is_closing.borrow() {
+        if self.client.input.hyper_awaits_body.load(Relaxed) || *self.frontend.is_closing.borrow() {
             let close = HeaderValue::from_static("close");
             response.headers_mut().insert(header::CONNECTION, close);
         }

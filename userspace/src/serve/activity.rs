@@ -1,0 +1,89 @@
+//! Whether a client is in the middle of something, or can be closed without loss.
+
+use std::{
+    sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+/// How long a client may take over a handshake and a request's head while its route closes. Go gives
+/// a TLS handshake as long.
+const REQUEST_PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct Activity {
+    requests: AtomicU32,
+    last_request: Mutex<Instant>,
+    /// Whether it has yet to send its first request, or has sent some of the next.
+    owes_request: AtomicBool,
+    /// Whether hyper still has bytes that the socket would not take.
+    is_blocked: AtomicBool,
+    /// Told when a request ends, or a write gets through.
+    progress: Notify,
+}
+
+impl Activity {
+    pub fn new() -> Self {
+        Self {
+            requests: AtomicU32::new(0),
+            last_request: Mutex::new(Instant::now()),
+            owes_request: AtomicBool::new(true),
+            is_blocked: AtomicBool::new(false),
+            progress: Notify::new(),
+        }
+    }
+
+    pub fn note_input(&self) {
+        self.owes_request.store(true, Relaxed);
+    }
+
+    pub fn note_write(&self, is_blocked: bool) {
+        self.is_blocked.store(is_blocked, Relaxed);
+        if !is_blocked {
+            self.progress.notify_one();
+        }
+    }
+
+    pub fn begin_request(&self) {
+        self.requests.fetch_add(1, Relaxed);
+    }
+
+    pub fn end_request(&self) {
+        self.requests.fetch_sub(1, Relaxed);
+        *self.last_request.lock() = Instant::now();
+        self.owes_request.store(false, Relaxed);
+        self.progress.notify_one();
+    }
+
+    /// Whether it has had no request in hand for this long, so that closing it loses nothing.
+    pub fn is_idle_for(&self, time: Duration) -> bool {
+        self.idle_since()
+            .is_some_and(|since| since.elapsed() >= time)
+    }
+
+    /// Waits until it has been idle for this long, and has had time to send a request that it owes.
+    pub async fn settled(&self, time: Duration) {
+        self.idle_for(time).await;
+        let deadline = Instant::now() + REQUEST_PATIENCE;
+        while self.owes_request.load(Relaxed) && Instant::now() < deadline {
+            tokio::time::sleep(time).await;
+            self.idle_for(time).await;
+        }
+    }
+
+    /// Waits until [`Activity::is_idle_for`] holds.
+    async fn idle_for(&self, time: Duration) {
+        while !self.is_idle_for(time) {
+            match self.idle_since() {
+                Some(since) => tokio::time::sleep_until((since + time).into()).await,
+                None => self.progress.notified().await,
+            }
+        }
+    }
+
+    fn idle_since(&self) -> Option<Instant> {
+        let is_busy = self.requests.load(Relaxed) > 0 || self.is_blocked.load(Relaxed);
+        (!is_busy).then(|| *self.last_request.lock())
+    }
+}
