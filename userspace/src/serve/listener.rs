@@ -29,7 +29,9 @@ impl Listener {
         // Accepted sockets inherit these.
         let options = SockRef::from(&socket);
         options.set_tcp_nodelay(true)?;
-
+        // Loopback is never congested, and a default such as BBR would pace it with a timer for
+        // every few packets. Every kernel has Reno, though an administrator may forbid it.
+        let _ = options.set_tcp_congestion(b"reno");
         options.set_tcp_user_timeout(Some(CLIENT_STALL))?;
         options.set_nonblocking(true)?;
         buffers::start_narrow(&socket)?;

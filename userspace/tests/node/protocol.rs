@@ -302,3 +302,16 @@ fn plain_blobs_are_spliced_counted_and_leave_the_connection_usable() -> Result<(
     );
     check!(copied_out(&towline)? < blob.len() / 2)
 }
+
+#[test]
+fn a_clients_connection_is_not_paced_whatever_the_default() -> Result<()> {
+    let rig = Rig::new()?;
+    let _towline = run_for(&says(&rig, "ok")?, "")?;
+    let mut conn = Conn::open(ROUTED)?;
+    conn.ask("GET /v2/")?.expect(200)?;
+    let on_loopback = cmd!("ss", "-HOtip", "dst", "127.0.0.1").run()?;
+    let accepted = on_loopback
+        .lines()
+        .find(|line| line.contains("\"towline\""));
+    expect_text(accepted.context("no accepted socket")?, &[" reno "])
+}
