@@ -14,6 +14,7 @@ use tokio::{
 };
 
 use super::{
+    batch,
     budget::{Claim, DEEP_UNSENT},
     buffer::{self, LARGE_READ, SMALL_READ},
     pipe::Piped,
@@ -21,13 +22,6 @@ use super::{
     window::Window,
 };
 use crate::sys;
-
-/// How much of a long body the kernel gathers before it wakes us. On a link slower than the CPU,
-/// wake-ups would otherwise cost more than decryption.
-const BATCH: u32 = 960 << 10;
-
-/// How long bytes may wait for their batch to fill.
-const BATCH_PATIENCE: Duration = Duration::from_millis(20);
 
 /// What waiting for more of a stream came to.
 #[derive(Debug, PartialEq, Eq)]
@@ -49,7 +43,7 @@ pub struct Conn {
     /// What goes out after the outbox.
     piped: Option<Piped>,
     window: Window,
-    batching: bool,
+    batch_size: u32,
     unsent_limit: u32,
     send_claim: Claim,
     ack_timeout: Option<Duration>,
@@ -65,7 +59,7 @@ impl Conn {
             sent: 0,
             piped: None,
             window: Window::default(),
-            batching: false,
+            batch_size: batch::NONE,
             unsent_limit: 0,
             send_claim: Claim::default(),
             ack_timeout: None,
@@ -215,16 +209,18 @@ impl Conn {
         patience: Duration,
     ) -> io::Result<Piece> {
         self.window.before_read(&self.tcp)?;
-        let mut batch = self.can_batch(expected, most);
+        let mut batch_size = self.next_batch_size(expected, most);
         // TLS records without data, such as session tickets, do not extend the wait.
-        let start = Instant::now();
+        let mut start = Instant::now();
         while !self.is_closed() {
-            self.set_batching(batch)?;
-            let limit = if batch { BATCH_PATIENCE } else { patience };
+            self.set_batch_size(batch_size)?;
+            let is_batch = batch_size != batch::NONE;
+            let limit = if is_batch { batch::PATIENCE } else { patience };
             match timeout_at(start + limit, self.ready(Interest::READABLE)).await {
                 Ok(ready) => ready?,
-                Err(_) if batch => {
-                    batch = false;
+                Err(_) if is_batch => {
+                    // Some bytes may have come, so only now can a silence begin.
+                    (batch_size, start) = (batch::NONE, Instant::now());
                     continue;
                 }
                 Err(_) => return Ok(Piece::Silence),
@@ -250,11 +246,12 @@ impl Conn {
             return None;
         }
         self.window.before_read(&self.tcp).ok()?;
-        self.set_batching(self.can_batch(expected, most)).ok()?;
+        self.set_batch_size(self.next_batch_size(expected, most))
+            .ok()?;
         // A short splice may only have filled the pipe, so the kernel is asked whether a batch is there.
         let has_batch = || sys::check_ready(&self.tcp, PollFlags::IN);
         let _ = timeout(
-            BATCH_PATIENCE,
+            batch::PATIENCE,
             self.tcp.async_io(Interest::READABLE, has_batch),
         )
         .await;
@@ -269,10 +266,12 @@ impl Conn {
         self.tls.is_none()
     }
 
-    fn can_batch(&self, expected: u64, most: usize) -> bool {
-        // Part of what is expected may be here already, in an unfinished record.
-        let will_fill = expected > u64::from(BATCH) + SMALL_READ as u64;
-        will_fill && most >= LARGE_READ && self.window.has_room_for_batches()
+    fn next_batch_size(&self, expected: u64, most: usize) -> u32 {
+        if most >= LARGE_READ && self.window.has_room_for_batches() {
+            batch::next_size(self.batch_size, expected)
+        } else {
+            batch::NONE
+        }
     }
 
     /// Makes the connection fail if what it sends stays unacknowledged for this long.
@@ -306,12 +305,12 @@ impl Conn {
     pub fn retire_to_pool(&mut self) -> bool {
         self.window.claim.forget_moved();
         (self.unsent_limit, self.send_claim) = (0, Claim::default());
-        self.window.suits_pool() && self.set_batching(false).is_ok()
+        self.window.suits_pool() && self.set_batch_size(batch::NONE).is_ok()
     }
 
-    fn set_batching(&mut self, on: bool) -> io::Result<()> {
-        if std::mem::replace(&mut self.batching, on) != on {
-            sys::set_receive_low_water(&self.tcp, if on { BATCH } else { 1 })?;
+    fn set_batch_size(&mut self, size: u32) -> io::Result<()> {
+        if std::mem::replace(&mut self.batch_size, size) != size {
+            sys::set_receive_low_water(&self.tcp, size)?;
             self.window.measure(&self.tcp)?;
         }
         Ok(())

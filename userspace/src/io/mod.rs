@@ -1,5 +1,6 @@
 //! Moves bytes cheaply: borrowed buffers, and TLS that decrypts in place. It knows nothing of HTTP.
 
+mod batch;
 mod budget;
 mod buffer;
 mod conn;

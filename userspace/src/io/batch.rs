@@ -1,0 +1,50 @@
+//! How much of a long body the kernel gathers before it wakes us (`SO_RCVLOWAT`).
+//!
+//! On a link slower than the CPU, wake-ups would otherwise cost more than decryption.
+
+use std::time::Duration;
+
+use super::buffer::SMALL_READ;
+
+/// A little less than a large read, so that one read takes all of it.
+const FULL: u32 = 960 << 10;
+
+/// The kernel's default, with which any byte wakes us.
+pub const NONE: u32 = 1;
+
+/// How long bytes may wait for their batch to fill. At 10 MB/s, a full one just does.
+pub const PATIENCE: Duration = Duration::from_millis(100);
+
+/// What is expected and may never come again: an unfinished record in each of two layers of TLS.
+const MAY_HAVE_ARRIVED: u64 = 2 * SMALL_READ as u64;
+
+/// The size of the next batch, after one of `previous` bytes, with `expected` bytes still to come.
+///
+/// Asking for a batch enlarges the receive buffer, so only a long body starts with them. Its last
+/// one is whatever is left, so that its end never waits.
+pub fn next_size(previous: u32, expected: u64) -> u32 {
+    let sure_to_come = expected.saturating_sub(MAY_HAVE_ARRIVED);
+    match u32::try_from(sure_to_come).unwrap_or(u32::MAX) {
+        FULL.. => FULL,
+        rest if previous != NONE => rest.max(NONE),
+        _ => NONE,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_body_ends_with_a_batch_that_is_sure_to_fill() {
+        assert_eq!(next_size(NONE, 1 << 40), FULL);
+        assert_eq!(next_size(FULL, 534 << 10), 500 << 10);
+        assert_eq!(next_size(500 << 10, 34 << 10), NONE);
+    }
+
+    #[test]
+    fn a_short_body_or_one_of_unknown_length_has_no_batches() {
+        assert_eq!(next_size(NONE, FULL.into()), NONE);
+        assert_eq!(next_size(FULL, 0), NONE);
+    }
+}
