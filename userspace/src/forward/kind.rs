@@ -40,7 +40,7 @@ impl<'a> ApiPath<'a> {
     /// Reads from the end, because a repository may itself be called `blobs` or `manifests`.
     pub fn of(target: &'a str) -> Self {
         let path = without_query(target);
-        let (prefix, rest) = path.split_once("/v2/").unwrap_or_default();
+        let (prefix, rest) = split_at_v2(path).unwrap_or_default();
         let (parent, reference) = rest.rsplit_once('/').unwrap_or_default();
         let (kind, repository) = match (
             parent.strip_suffix("/blobs/uploads"),
@@ -62,6 +62,14 @@ impl<'a> ApiPath<'a> {
             reference,
         }
     }
+}
+
+/// Like `split_once("/v2/")`, which takes longer to prepare its search than this takes in all.
+fn split_at_v2(path: &str) -> Option<(&str, &str)> {
+    path.match_indices('/').find_map(|(slash, _)| {
+        let (prefix, rest) = path.split_at(slash);
+        Some((prefix, rest.strip_prefix("/v2/")?))
+    })
 }
 
 /// The part of a request's target that may be shown. A query may hold a secret.

@@ -45,12 +45,9 @@ impl Listener {
             let assign = |tcp| match workers.admit(&tcp) {
                 Ok(slot) => {
                     let runtime = slot.runtime().clone();
-                    runtime.spawn(connection::serve(
-                        tcp,
-                        frontend.clone(),
-                        address.is_ipv6(),
-                        slot,
-                    ));
+                    let serve = connection::serve(tcp, frontend.clone(), address.is_ipv6(), slot);
+                    // Boxed, since spawning would copy its several kB over and over.
+                    runtime.spawn(Box::pin(serve));
                 }
                 Err(problem) => connection::refuse(&tcp, &frontend, problem),
             };

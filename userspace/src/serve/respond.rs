@@ -49,10 +49,11 @@ impl Responder {
         let is_plain = self.context.scheme == Scheme::Http;
         let upload = (!is_read).then(|| Intake::start(body, self.client.clone(), is_plain));
 
-        let answer = request::answer(&self.context, parts, upload).instrument(span.clone());
+        // Pinned first, since wrapping it would copy several kB.
+        let answer = pin!(request::answer(&self.context, parts, upload));
         let Client { tcp, hang_up, .. } = &*self.client;
         let response = hang_up
-            .before_head(tcp, pin!(answer))
+            .before_head(tcp, answer.instrument(span.clone()))
             .await
             .ok_or(io::ErrorKind::ConnectionAborted)?;
         // Only then does a body go over the socket as it is.
