@@ -26,7 +26,10 @@ const WORTH_LENDING: usize = 48 << 10;
 
 /// With this many buffers stuck behind clients, reads become small. That bounds memory even when
 /// the kernel, short of socket memory, takes less than it offered.
-const MAX_LENT: usize = 16;
+///
+/// A stream that stalls with large socket buffers may hold one, and the budget's open half has room
+/// for 32 such streams. The limit is above that, so that they cannot slow down those that move.
+const MAX_LENT: usize = 40;
 
 const MAX_SPARE: usize = 2;
 
