@@ -23,7 +23,13 @@ pub fn provider() -> &'static Arc<CryptoProvider> {
         provider
             .cipher_suites
             .sort_by_key(|suite| !format!("{suite:?}").contains("AES_128_GCM"));
-        provider.kx_groups.push(&curves::P521Group);
+        // In Go's order. The first is computed for every hello, and P-384 takes many times as long.
+        provider.kx_groups = vec![
+            ring::kx_group::X25519,
+            ring::kx_group::SECP256R1,
+            ring::kx_group::SECP384R1,
+            &curves::P521Group,
+        ];
         provider.key_provider = &AllKeys;
         let algorithms = &mut provider.signature_verification_algorithms;
         *algorithms = with_more_ecdsa(algorithms);

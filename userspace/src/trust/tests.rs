@@ -143,3 +143,25 @@ fn a_pinned_certificate_needs_a_true_signature() {
     *der.last_mut().unwrap() ^= 1;
     assert!(!accepts(&der));
 }
+
+#[test]
+fn key_exchanges_are_offered_in_gos_order() {
+    use rustls::{ClientConnection, NamedGroup, server::Acceptor};
+    let folder = made_by("");
+    let trust = identity(folder.path(), "ec.crt", "ec.key").unwrap();
+    let config = trust.current().registry.clone();
+    let mut client = ClientConnection::new(config, "a".try_into().unwrap()).unwrap();
+    let (mut hello, mut server) = (Vec::new(), Acceptor::default());
+    client.write_tls(&mut hello).unwrap();
+    server.read_tls(&mut &hello[..]).unwrap();
+    let accepted = server.accept().unwrap().unwrap();
+    assert_eq!(
+        accepted.client_hello().named_groups().unwrap(),
+        [
+            NamedGroup::X25519,
+            NamedGroup::secp256r1,
+            NamedGroup::secp384r1,
+            NamedGroup::secp521r1
+        ]
+    );
+}
