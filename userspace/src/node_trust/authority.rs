@@ -2,7 +2,7 @@
 //!
 //! | file | content |
 //! |---|---|
-//! | `node.key` | a P-256 key in PKCS#8 PEM, mode 0600 |
+//! | `node.key` | an ECDSA key in PKCS#8 PEM, mode 0600: P-256 if new, though P-384 works too |
 //! | `node.crt` | its self-signed certificates in PEM, oldest first |
 //!
 //! A runtime reads its trust folder once per pull, so a certificate must be published well before
@@ -13,7 +13,10 @@
 use std::{collections::BTreeSet, fs, io, path::Path};
 
 use anyhow::{Context, bail};
-use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair, PublicKeyData};
+use rcgen::{
+    CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair, PKCS_ECDSA_P256_SHA256,
+    PublicKeyData,
+};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use time::OffsetDateTime;
 
@@ -54,7 +57,7 @@ impl Authority {
                 let cause = format!("{} is damaged", key_file.display());
                 Problem::new(cause, "remove it to get a new key")
             })?,
-            None => KeyPair::generate()?,
+            None => KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?,
         };
         Ok(Self {
             key,
@@ -201,6 +204,19 @@ mod tests {
         assert_ne!(second, first);
         assert_eq!(bundle, both);
         assert_eq!(on(366).1, pem::encode(&second.der));
+    }
+
+    #[test]
+    fn a_new_key_is_on_p256_and_a_stored_one_keeps_its_curve() {
+        let folder = tempfile::tempdir().unwrap();
+        let new = Authority::open(folder.path()).unwrap();
+        assert_eq!(new.key.algorithm(), &PKCS_ECDSA_P256_SHA256);
+
+        let stored = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P384_SHA384).unwrap();
+        fs::write(folder.path().join(KEY_FILE), stored.serialize_pem()).unwrap();
+        let authority = started(folder.path(), 0);
+        assert_eq!(authority.key.der_bytes(), stored.der_bytes());
+        assert_eq!(started(folder.path(), 1).bundle(), authority.bundle());
     }
 
     #[test]
