@@ -181,8 +181,9 @@ impl Stage<'_> {
         let _none_in_flight = self.pulls.write();
         limit_files(&self.towline, 40)?;
         await_warning(&self.towline, &["open files are in use"])?;
-        let _turned_away = Conn::open(ROUTED)?;
         eventually(10, "a failing route", || {
+            // One connection may get in, on a descriptor that the admin server has just let go.
+            let _turned_away = Conn::open(ROUTED)?;
             check!(route_status(&self.towline)?["health"] == "failing")
         })?;
         limit_files(&self.towline, 1024)?;
