@@ -47,7 +47,7 @@ struct Options {
     /// Where the JSON, the table and the charts go [default: target/bench]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// The towline to measure [default: a release build]
+    /// The towline to measure [default: a static release build]
     #[arg(long, value_name = "FILE")]
     binary: Option<PathBuf>,
     #[command(flatten)]

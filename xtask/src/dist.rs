@@ -12,9 +12,11 @@ use flate2::Compression;
 use serde_json::json;
 use xtask::{
     cmd,
-    cmd::{Run, cargo},
+    cmd::Run,
     oci::{self, Builder, Image},
-    sha256, tools,
+    sha256,
+    static_build::{self, host},
+    tools,
 };
 
 use crate::{ebpf, sbom, zarf};
@@ -73,10 +75,6 @@ pub fn build(targets: &[String]) -> Result<Dist> {
     Ok(dist)
 }
 
-pub fn host() -> Result<String> {
-    Ok(cmd!("rustc", "--print", "host-tuple").run()?.trim().into())
-}
-
 /// What OCI and Kubernetes call it.
 fn architecture(target: &str) -> Result<&'static str> {
     match target {
@@ -112,22 +110,13 @@ pub fn binary(source: &Path, target: &str) -> Result<Vec<u8>> {
     .concat())
 }
 
-/// With an explicit target, the flag spares build scripts and macros, which cannot be static.
 fn build_static(source: &Path, target: &str, package: &str, profile: &str) -> Result<Vec<u8>> {
-    let mut build = cargo(&format!(
-        "build --locked --target {target} --package {package} --profile {profile}"
-    ));
-    build
-        .current_dir(source)
-        .env("CARGO_TARGET_DIR", xtask::target_dir())
-        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static");
+    let (mut build, program) = static_build::command(source, target, package, profile);
     if target != host()? {
         build = cross(build, target)?;
     }
     build.show()?;
-    Ok(fs::read(
-        xtask::target_dir().join(target).join(profile).join(package),
-    )?)
+    Ok(fs::read(program)?)
 }
 
 /// Adds Debian's cross compiler, and builds the standard library if the toolchain has none for it.

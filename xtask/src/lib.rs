@@ -5,6 +5,7 @@ pub mod cmd;
 pub mod oci;
 pub mod renders;
 pub mod rig;
+pub mod static_build;
 pub mod tools;
 
 use std::{

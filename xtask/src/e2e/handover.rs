@@ -186,7 +186,10 @@ fn first_release() -> Result<PathBuf> {
             .run()
             .context("this scenario needs the repository's history")?;
         cmd!("tar", "-xf", archive, "-C", source).run()?;
-        dist::write_program(&binary, &dist::binary(&source, &dist::host()?)?)?;
+        dist::write_program(
+            &binary,
+            &dist::binary(&source, &xtask::static_build::host()?)?,
+        )?;
         fs::remove_dir_all(source)?;
     }
     Ok(binary)

@@ -13,7 +13,7 @@ use nix::sys::signal::Signal;
 use serde_json::Value;
 
 use super::{Process, Scratch, clients};
-use crate::{cmd, cmd::Run};
+use crate::{cmd, cmd::Run, static_build};
 
 pub struct Towline {
     process: Process,
@@ -21,10 +21,12 @@ pub struct Towline {
 }
 
 impl Towline {
-    /// Builds the release binary.
+    /// Builds the static binary.
     pub fn build() -> Result<PathBuf> {
-        cmd::cargo("build --release --locked --package towline").show()?;
-        Ok(crate::target_dir().join("release/towline"))
+        let host = static_build::host()?;
+        let (mut build, binary) = static_build::command(crate::root(), &host, "towline", "release");
+        build.show()?;
+        Ok(binary)
     }
 
     /// `towline SUBCOMMAND`, confined to the rig's cgroup and cut off from this machine's cluster.

@@ -1,0 +1,32 @@
+//! How the programs that are released are built, so that the benchmark measures the same.
+
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::Result;
+
+use crate::{
+    cmd,
+    cmd::{Run, cargo},
+};
+
+pub fn host() -> Result<String> {
+    Ok(cmd!("rustc", "--print", "host-tuple").run()?.trim().into())
+}
+
+/// The command that builds a package of the workspace at `source`, and where it leaves the program.
+///
+/// With an explicit target, the flag spares build scripts and macros, which cannot be static.
+pub fn command(source: &Path, target: &str, package: &str, profile: &str) -> (Command, PathBuf) {
+    let mut build = cargo(&format!(
+        "build --locked --target {target} --package {package} --profile {profile}"
+    ));
+    build
+        .current_dir(source)
+        .env("CARGO_TARGET_DIR", crate::target_dir())
+        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static");
+    let program = crate::target_dir().join(target).join(profile).join(package);
+    (build, program)
+}
