@@ -97,6 +97,7 @@ fn stalled<T>(
             sleep(Duration::from_secs(2));
             own.add(name, proxy.mebibytes());
             total.add(name, proxy.mebibytes() + proxy.socket_mebibytes()?);
+            origin::reset_unread();
             Ok(())
         },
     )?;

@@ -8,7 +8,6 @@ use std::{
     io::{self, BufRead, BufReader, Read, Seek, Write},
     net::{TcpListener, TcpStream},
     sync::{Arc, Barrier, LazyLock},
-    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -31,8 +30,8 @@ pub const PLAIN: &str = "10.99.0.3:80";
 /// Every body repeats this. Its length is no multiple of a TLS record, so a lost one shows.
 static PATTERN: LazyLock<Vec<u8>> = LazyLock::new(|| xtask::noise(1, 262_139));
 
-/// How long an upload is left unread, before its connection is closed.
-const UNREAD_FOR: Duration = Duration::from_secs(45);
+/// The connections of uploads that are left unread.
+static UNREAD: Mutex<Vec<TcpStream>> = Mutex::new(Vec::new());
 
 /// Holds prepared responses back until all of a round's are ready.
 static START: Mutex<Option<Arc<Barrier>>> = Mutex::new(None);
@@ -46,6 +45,12 @@ pub fn expect(streams: usize) -> Arc<Barrier> {
         .lock()
         .insert(Arc::new(Barrier::new(streams + 1)))
         .clone()
+}
+
+/// Resets the unread uploads. What their senders have queued would otherwise stay in the kernel, and
+/// put later rows under TCP memory pressure.
+pub fn reset_unread() {
+    UNREAD.lock().clear();
 }
 
 /// AES-128-GCM alone, as Go's servers prefer it, so that all contenders do the same work.
@@ -123,7 +128,7 @@ fn serve(stream: &mut BufReader<Link>) -> Result<()> {
             Some("taken") => respond(tls.as_mut(), 0, tcp)?,
             Some("prepared") => send_prepared(tls.as_mut(), size, tcp)?,
             Some("unread") => {
-                std::thread::sleep(UNREAD_FOR);
+                UNREAD.lock().push(tcp.try_clone()?);
                 return Ok(());
             }
             _ => {
