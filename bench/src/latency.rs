@@ -27,21 +27,17 @@ pub fn manifests(bench: &Bench, report: &mut Report) -> Result<()> {
     for (fresh, connection) in [(false, "kept-alive"), (true, "fresh")] {
         let mut median = Table::start(format!("Manifest latency p50, {connection}"), "µs");
         let mut tail = Table::new(format!("Manifest latency p99, {connection}"), "µs");
-        interleave(bench.pick(5, 21), &contenders, |contender| {
-            let mut client = Client::through(contender)?;
-            let mut times = Vec::new();
-            for _ in 0..bench.pick(500, 1000) {
-                let start = Instant::now();
-                let old = fresh
-                    .then(|| Client::through(contender))
-                    .transpose()?
-                    .map(|new| std::mem::replace(&mut client, new));
-                client.manifest()?;
-                times.push(start.elapsed().as_secs_f64() * 1e6);
-                drop(old);
+        interleave(bench.pick(5, 21), &[()], |()| {
+            let mut times = vec![Vec::new(); contenders.len()];
+            for _ in 0..bench.pick(5, 20) {
+                for (contender, times) in contenders.iter().zip(&mut times) {
+                    times.extend(take_turn(contender, fresh)?);
+                }
             }
-            median.add(contender.name, quantile(&times, 0.5));
-            tail.add(contender.name, quantile(&times, 0.99));
+            for (contender, times) in contenders.iter().zip(&times) {
+                median.add(contender.name, quantile(times, 0.5));
+                tail.add(contender.name, quantile(times, 0.99));
+            }
             Ok(())
         })?;
         for table in [median, tail] {
@@ -50,6 +46,24 @@ pub fn manifests(bench: &Bench, report: &mut Report) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// The microseconds of some requests. Turns are short, so that the machine's hiccups hit all alike.
+fn take_turn(contender: &Contender, fresh: bool) -> Result<Vec<f64>> {
+    let mut client = Client::through(contender)?;
+    // Untimed: it connects, and finds the caches full of the previous contender.
+    client.manifest()?;
+    let request = |_| {
+        let start = Instant::now();
+        let _old = if fresh {
+            Some(std::mem::replace(&mut client, Client::through(contender)?))
+        } else {
+            None
+        };
+        client.manifest()?;
+        Ok(start.elapsed().as_secs_f64() * 1e6)
+    };
+    (0..100).map(request).collect()
 }
 
 /// A socket stays in the cgroup that it was made in, so sockets with and without the hook can take
