@@ -72,6 +72,8 @@ pub fn time(table: &mut Table, rounds: usize, ways: &[Way], images: &[String]) -
                 .then_some(())
                 .with_context(|| format!("{name}: {}", outcome.stderr.lines().last().unwrap_or("")))
         };
+        // What the previous pull wrote and removed must not be this one's work.
+        nix::unistd::sync();
         let start = Instant::now();
         std::thread::scope(|scope| {
             let pulls: Vec<_> = references
@@ -117,18 +119,18 @@ pub fn images(bench: &Bench, report: &mut Report) -> Result<()> {
     let mut loads = vec![(
         "5 MiB",
         store(&registry, 1, 1, &[5 * MIB])?,
-        bench.pick(5, 21),
+        bench.pick(5, 41),
     )];
     if !bench.quick {
         loads.push((
             "250 MiB in 8 layers",
             store(&registry, 2, 1, &[250 * MIB / 8; 8])?,
-            5,
+            11,
         ));
         loads.push((
             "20 of 10 MiB at once",
             store(&registry, 4, 20, &[10 * MIB])?,
-            5,
+            11,
         ));
     }
     let _secure = registry
