@@ -30,6 +30,7 @@ use anyhow::Result;
 use clap::{Parser, ValueEnum};
 use report::Report;
 use xtask::{
+    cluster::ControlPlane,
     rig::{FAR_NAMES, Pair, Rig, Scratch, Towline},
     tools,
 };
@@ -107,10 +108,22 @@ fn run(options: Options) -> Result<()> {
     let binary = options.binary.map_or_else(Towline::build, Ok)?;
     Scratch::finish_on_signal()?;
 
+    let out = options
+        .out
+        .unwrap_or_else(|| xtask::target_dir().join("bench"));
     let mut report = Report::new(options.quick)?;
     if options.own.is_given() {
         pulls::own(&options.own, &binary, &mut report)?;
+        report.write(&out)?;
     } else {
+        let parts = match options.only.as_slice() {
+            [] => Part::value_variants(),
+            only => only,
+        };
+        // The parts run in a network namespace, from which nothing can be downloaded.
+        if parts.contains(&Part::Memory) || parts.contains(&Part::Scale) {
+            ControlPlane::programs()?;
+        }
         let ca = Pair::authority("Bench CA")?;
         let bench = Bench {
             rig: Rig::new()?,
@@ -120,10 +133,7 @@ fn run(options: Options) -> Result<()> {
             quick: options.quick,
         };
         origin::start(&bench)?;
-        for part in Part::value_variants()
-            .iter()
-            .filter(|part| options.only.is_empty() || options.only.contains(part))
-        {
+        for part in parts {
             let measure = match part {
                 Part::Streams => streams::measure,
                 Part::Latency => latency::manifests,
@@ -138,11 +148,10 @@ fn run(options: Options) -> Result<()> {
             };
             // A thread of its own, so that the part may pin itself to a core.
             bench.rig.node.run(|| measure(&bench, &mut report))?;
+            // A later part that fails does not take these figures with it.
+            report.write(&out)?;
         }
     }
-    report.write(
-        &options
-            .out
-            .unwrap_or_else(|| xtask::target_dir().join("bench")),
-    )
+    println!("\n{}\nWritten to {}.", report.markdown(), out.display());
+    Ok(())
 }

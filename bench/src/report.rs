@@ -222,24 +222,24 @@ impl Report {
         self.tables.push(table);
     }
 
-    pub fn write(&self, folder: &Path) -> Result<()> {
-        let mut text = format!(
-            "On {}.\n\n| Measure | Medians | Median ratio (range), and target |\n|---|---|---|\n",
+    pub fn markdown(&self) -> String {
+        let rows: String = self.tables.iter().map(Table::row).collect();
+        format!(
+            "On {}.\n\n| Measure | Medians | Median ratio (range), and target |\n|---|---|---|\n{rows}",
             self.machine
-        );
-        for table in &self.tables {
-            text += &table.row();
-        }
+        )
+    }
+
+    pub fn write(&self, folder: &Path) -> Result<()> {
         fs::create_dir_all(folder)?;
         fs::write(
             folder.join("results.json"),
             serde_json::to_string_pretty(self)?,
         )?;
-        fs::write(folder.join("results.md"), &text)?;
+        fs::write(folder.join("results.md"), self.markdown())?;
         for (file, titles) in chart::CHARTS {
             fs::write(folder.join(file), chart::draw(&self.tables, titles)?)?;
         }
-        println!("\n{text}\nWritten to {}.", folder.display());
         Ok(())
     }
 }

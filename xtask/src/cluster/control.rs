@@ -46,6 +46,11 @@ pub struct ControlPlane {
 }
 
 impl ControlPlane {
+    /// The folder of its programs. Their first use downloads them, which needs the machine's network.
+    pub fn programs() -> Result<PathBuf> {
+        Ok(tools::kubernetes("kube-apiserver")?.with_file_name(""))
+    }
+
     pub fn start(options: &Options) -> Result<Self> {
         let (net, ca, folder) = (
             Net::new()?,
@@ -57,10 +62,7 @@ impl ControlPlane {
             ca.issue(NAMES)?,
             ca.issue_to("/O=system:masters/CN=admin", "")?,
         );
-        let (admin, bin) = (
-            folder.join("admin.conf"),
-            tools::kubernetes("kubectl")?.with_file_name(""),
-        );
+        let (admin, bin) = (folder.join("admin.conf"), Self::programs()?);
         let mut plane = Self {
             api: None,
             helpers: Vec::new(),
