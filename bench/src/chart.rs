@@ -26,10 +26,11 @@ pub const CHARTS: [(&str, &[&str]); 3] = [
     ),
     (
         "performance-settings.svg",
-        &["readAhead, containerd, 200", "parallelRanges"],
+        &["readAhead, kubelet, 200", "parallelRanges"],
     ),
 ];
-const PANEL: (usize, usize) = (420, 160);
+/// The width, and the height of a title and six bars.
+const PANEL: (usize, usize) = (420, 176);
 
 pub fn draw(tables: &[Table], titles: &[&str]) -> std::result::Result<String, std::fmt::Error> {
     let is_shown = |table: &&Table| titles.iter().any(|start| table.title.starts_with(start));

@@ -11,6 +11,7 @@ mod client;
 mod contender;
 mod delay;
 mod floor;
+mod kubelet;
 mod latency;
 mod link;
 mod memory;
@@ -103,6 +104,7 @@ fn run(options: Options) -> Result<()> {
         ("nginx", "nginx-light"),
         ("haproxy", "haproxy"),
         ("socat", "socat"),
+        ("curl", "curl"),
         ("htpasswd", "apache2-utils"),
     ])?;
     let binary = options.binary.map_or_else(Towline::build, Ok)?;

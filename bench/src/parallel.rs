@@ -50,8 +50,13 @@ pub fn measure(bench: &Bench, report: &mut Report) -> Result<()> {
         ("unlimited", REGISTRY, &*tls),
     ];
     time(&mut table, bench.pick(1, 3), &ways, &images)?;
-    let target = |reference| Target::at_most("towline", 1.1, reference);
-    report.add(table, &[target("unlimited"), target("direct").unbounded()]);
+    report.add(
+        table,
+        &[
+            Target::at_most("towline", 1.1, "unlimited"),
+            Target::ratio("towline", "direct"),
+        ],
+    );
     Ok(())
 }
 

@@ -12,7 +12,7 @@ use xtask::{
     cmd::Run,
     oci::Image,
     rig::{
-        Containerd, REGISTRY, ROUTED, Registry, clients,
+        REGISTRY, ROUTED, Registry, clients,
         http::{Conn, Script},
         scratch,
     },
@@ -21,6 +21,7 @@ use xtask::{
 use crate::{
     Bench,
     contender::interleave,
+    kubelet::Kubelet,
     pulls::route,
     report::{Report, Table, Target},
 };
@@ -35,8 +36,9 @@ static MILLISECONDS: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Puller {
-    Containerd,
-    /// containerd, which has all layers but the last.
+    Kubelet,
+    Ctr,
+    /// `ctr`, whose containerd has all layers but the last.
     NeedsLastLayer,
     Skopeo,
 }
@@ -51,74 +53,50 @@ pub fn measure(bench: &Bench, report: &mut Report) -> Result<()> {
     registry.require_password()?;
     let _guarded = registry.start(&bench.rig.far, REGISTRY)?;
 
-    let mut compare = |case: &str, milliseconds, address: &str, puller, bound: Option<f64>| {
+    // A name, the registry and its milliseconds for each request, the client, and the bound.
+    let cases = [
+        (
+            "kubelet, 200 ms a request",
+            &*slow,
+            200,
+            Puller::Kubelet,
+            Some(0.5),
+        ),
+        ("ctr, 200 ms a request", &slow, 200, Puller::Ctr, Some(0.5)),
+        ("kubelet, 50 ms a request", &slow, 50, Puller::Kubelet, None),
+        ("skopeo, 200 ms a request", &slow, 200, Puller::Skopeo, None),
+        ("kubelet, htpasswd", REGISTRY, 0, Puller::Kubelet, None),
+        ("kubelet, fast link", OPEN, 0, Puller::Kubelet, Some(1.05)),
+        (
+            "last layer, 200 ms",
+            &slow,
+            200,
+            Puller::NeedsLastLayer,
+            None,
+        ),
+        (
+            "last layer, fast link",
+            OPEN,
+            0,
+            Puller::NeedsLastLayer,
+            None,
+        ),
+    ];
+    for (case, address, milliseconds, puller, bound) in cases {
         MILLISECONDS.store(milliseconds, Relaxed);
         let rounds = if milliseconds == 0 {
-            bench.pick(3, 15)
+            bench.pick(3, 31)
         } else {
             bench.pick(1, 5)
         };
-        let table = time(
-            bench,
-            Table::start(format!("readAhead, {case}"), "s"),
-            rounds,
-            address,
-            puller,
-        )?;
-        let target = Target::at_most("towline", bound.unwrap_or(1.0), "direct");
-        report.add(
-            table,
-            &[if bound.is_some() {
-                target
-            } else {
-                target.unbounded()
-            }],
-        );
-        anyhow::Ok(())
-    };
-    compare(
-        "containerd, 200 ms a request",
-        200,
-        &slow,
-        Puller::Containerd,
-        Some(0.5),
-    )?;
-    compare(
-        "containerd, 50 ms a request",
-        50,
-        &slow,
-        Puller::Containerd,
-        None,
-    )?;
-    compare("skopeo, 200 ms a request", 200, &slow, Puller::Skopeo, None)?;
-    compare(
-        "containerd, Distribution with htpasswd",
-        0,
-        REGISTRY,
-        Puller::Containerd,
-        None,
-    )?;
-    compare(
-        "containerd, fast link",
-        0,
-        OPEN,
-        Puller::Containerd,
-        Some(1.05),
-    )?;
-    compare(
-        "last layer alone, 200 ms a request",
-        200,
-        &slow,
-        Puller::NeedsLastLayer,
-        None,
-    )?;
-    compare(
-        "last layer alone, fast link",
-        0,
-        OPEN,
-        Puller::NeedsLastLayer,
-        None,
-    )
+        let table = Table::start(format!("readAhead, {case}"), "s");
+        let target = match bound {
+            Some(bound) => Target::at_most("towline", bound, "direct"),
+            None => Target::ratio("towline", "direct"),
+        };
+        report.add(time(bench, table, rounds, address, puller)?, &[target]);
+    }
+    Ok(())
 }
 
 fn time(
@@ -128,7 +106,8 @@ fn time(
     registry: &str,
     puller: Puller,
 ) -> Result<Table> {
-    let containerd = Containerd::start()?;
+    let kubelet = Kubelet::start(&[registry, ROUTED])?;
+    let containerd = &kubelet.containerd;
     if puller == Puller::NeedsLastLayer {
         containerd.pull(&format!("{OPEN}/app:base")).run()?;
     }
@@ -140,16 +119,23 @@ fn time(
             // A new one each time, so that no pull finds what an earlier one left unused.
             let _towline = route(&bench.binary, entry.clone())?;
             let (reference, start) = (format!("{address}/app:1"), Instant::now());
-            if puller == Puller::Skopeo {
-                clients::pull(&reference, &format!("--src-creds {LOGIN}"))?;
-            } else {
-                let options = format!("--plain-http --max-concurrent-downloads 3 --user {LOGIN}");
-                containerd
-                    .ctr(&format!("--debug images pull {options} {reference}"))
-                    .run()?;
+            match puller {
+                Puller::Kubelet => kubelet.pull(&reference, LOGIN)?,
+                Puller::Skopeo => _ = clients::pull(&reference, &format!("--src-creds {LOGIN}"))?,
+                Puller::Ctr | Puller::NeedsLastLayer => {
+                    let options =
+                        format!("--plain-http --max-concurrent-downloads 3 --user {LOGIN}");
+                    containerd
+                        .ctr(&format!("--debug images pull {options} {reference}"))
+                        .run()?;
+                }
             }
             table.add(name, start.elapsed().as_secs_f64());
-            containerd.forget(&reference)
+            if puller == Puller::Kubelet {
+                kubelet.forget_images()
+            } else {
+                containerd.forget(&reference)
+            }
         },
     )?;
     Ok(table)

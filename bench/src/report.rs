@@ -115,10 +115,10 @@ impl Target {
     }
 
     /// Only shows the ratio.
-    pub fn unbounded(self) -> Self {
+    pub fn ratio(subject: &'static str, reference: &'static str) -> Self {
         Self {
             bound: None,
-            ..self
+            ..Self::at_most(subject, 0.0, reference)
         }
     }
 

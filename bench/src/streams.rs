@@ -32,10 +32,7 @@ pub fn measure(bench: &Bench, report: &mut Report) -> Result<()> {
         ciphers.add("OpenSSL", cipher::openssl()?);
         Ok(())
     })?;
-    report.add(
-        ciphers,
-        &[Target::at_most("ring", 1.0, "OpenSSL").unbounded()],
-    );
+    report.add(ciphers, &[Target::ratio("ring", "OpenSSL")]);
 
     let loads = [
         Load {

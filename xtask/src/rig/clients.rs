@@ -11,17 +11,33 @@ use super::{Process, process::with_mounts, scratch};
 use crate::{cmd, cmd::Run, oci::Image};
 
 pub struct Containerd {
-    socket: PathBuf,
+    pub socket: PathBuf,
     pub process: Process,
 }
 
 impl Containerd {
     pub fn start() -> Result<Self> {
+        Self::start_with(
+            "disabled_plugins = ['io.containerd.grpc.v1.cri', 'io.containerd.internal.v1.opt']",
+        )
+    }
+
+    /// With the kubelet's interface, for which `hosts` is the registries' `config_path`.
+    pub fn start_with_cri(hosts: &Path) -> Result<Self> {
+        let cni = scratch::folder("cni")?;
+        Self::start_with(&format!(
+            "disabled_plugins = ['io.containerd.internal.v1.opt']\n\
+             [plugins.'io.containerd.grpc.v1.cri']\nregistry.config_path = '{}'\ncni.conf_dir = '{}'",
+            hosts.display(),
+            cni.display()
+        ))
+    }
+
+    fn start_with(settings: &str) -> Result<Self> {
         let home = scratch::folder("containerd")?;
         let (socket, at) = (home.join("sock"), home.display());
         let config = format!(
-            "version = 2\nroot = '{at}/root'\nstate = '{at}/state'\ngrpc.address = '{at}/sock'\n\
-             disabled_plugins = ['io.containerd.grpc.v1.cri', 'io.containerd.internal.v1.opt']\n"
+            "version = 2\nroot = '{at}/root'\nstate = '{at}/state'\ngrpc.address = '{at}/sock'\n{settings}\n"
         );
         let mut daemon = with_mounts("mount -t tmpfs run /run", "containerd");
         let process = Process::start(
