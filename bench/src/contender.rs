@@ -52,10 +52,11 @@ impl Contender {
             "nginx" => start_nginx(bench, setup, &address)?,
             "HAProxy" => start_haproxy(bench, setup, &address)?,
             "socat" => start_socat(bench, setup, &address)?,
-            floor::SPLICE_LOOP => Process::serve(
-                &mut cmd!(std::env::current_exe()?, "--floor", address),
-                &address,
-            )?,
+            floor::SPLICE_LOOP | floor::COPY_LOOP => {
+                let mut relay = cmd!(std::env::current_exe()?, "--floor", address);
+                relay.args((name == floor::COPY_LOOP).then_some("--copy"));
+                Process::serve(&mut relay, &address)?
+            }
             _ => {
                 let certs = scratch::folder("certs.d")?;
                 ca = ca.map(|_| certs.join(&address).join("towline.crt"));

@@ -1,4 +1,4 @@
-//! The least that any proxy must do: splice from one socket to the other. It parses no HTTP.
+//! The least that any proxy must do: move bytes from one socket to the other. It parses no HTTP.
 
 use std::{
     io::{Read, Write},
@@ -11,23 +11,30 @@ use nix::{
     fcntl::{FcntlArg, SpliceFFlags, fcntl, splice},
     poll::{PollFd, PollFlags, poll},
 };
+use socket2::SockRef;
 
 use crate::origin;
 
-pub const SPLICE_LOOP: &str = "splice loop";
+pub const SPLICE_LOOP: &str = "floor";
+
+/// TLS in a process cannot splice: the bytes have to be copied from the kernel, and back.
+pub const COPY_LOOP: &str = "copy loop";
 
 const PIPE: usize = 1 << 20;
-const BATCH: u32 = 512 << 10;
+const BATCH: u32 = 960 << 10;
 
-pub fn serve(listen: &str) -> Result<()> {
-    for client in TcpListener::bind(listen)?.incoming().flatten() {
-        std::thread::spawn(move || relay(client));
+pub fn serve(listen: &str, copies: bool) -> Result<()> {
+    let listener = TcpListener::bind(listen)?;
+    // As in towline, so that loopback is not paced.
+    SockRef::from(&listener).set_tcp_congestion(b"reno")?;
+    for client in listener.incoming().flatten() {
+        std::thread::spawn(move || relay(client, copies));
     }
     Ok(())
 }
 
 /// Relays one request, whose path ends in the size of the answer.
-fn relay(mut client: TcpStream) -> Result<()> {
+fn relay(mut client: TcpStream, copies: bool) -> Result<()> {
     client.set_nodelay(true)?;
     let mut request = [0; 1024];
     let len = client.read(&mut request)?;
@@ -41,6 +48,7 @@ fn relay(mut client: TcpStream) -> Result<()> {
 
     let (reading, writing) = nix::unistd::pipe()?;
     fcntl(&writing, FcntlArg::F_SETPIPE_SZ(PIPE.try_into()?))?;
+    let mut buffer = vec![0; if copies { PIPE } else { 0 }];
     let mut is_batching = false;
     loop {
         if is_batching != (left > PIPE) {
@@ -54,12 +62,20 @@ fn relay(mut client: TcpStream) -> Result<()> {
                 10_000_u16
             )? > 0
         );
-        let mut piped = splice(&server, None, &writing, None, PIPE, SpliceFFlags::empty())?;
-        ensure!(piped > 0, "the origin has gone");
-        left = left.saturating_sub(piped);
-        while piped > 0 {
-            piped -= splice(&reading, None, &client, None, piped, SpliceFFlags::empty())?;
-        }
+        let moved = if copies {
+            let len = server.read(&mut buffer)?;
+            client.write_all(&buffer[..len])?;
+            len
+        } else {
+            let len = splice(&server, None, &writing, None, PIPE, SpliceFFlags::empty())?;
+            let mut piped = len;
+            while piped > 0 {
+                piped -= splice(&reading, None, &client, None, piped, SpliceFFlags::empty())?;
+            }
+            len
+        };
+        ensure!(moved > 0, "the origin has gone");
+        left = left.saturating_sub(moved);
     }
 }
 

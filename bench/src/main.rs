@@ -54,9 +54,12 @@ struct Options {
     binary: Option<PathBuf>,
     #[command(flatten)]
     own: pulls::Own,
-    /// Be the splice loop, and listen here
+    /// Be the floor's loop, and listen here
     #[arg(long, hide = true)]
     floor: Option<String>,
+    /// Copy in that loop, rather than splice
+    #[arg(long, hide = true)]
+    copy: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -96,7 +99,7 @@ fn main() -> ExitCode {
 
 fn run(options: Options) -> Result<()> {
     if let Some(listen) = &options.floor {
-        return floor::serve(listen);
+        return floor::serve(listen, options.copy);
     }
     tools::require_root("bench")?;
     tools::debian(tools::RIG)?;

@@ -7,6 +7,9 @@ use serde::Serialize;
 
 use crate::chart;
 
+/// The default of the network namespace that opens it.
+pub const CONGESTION_CONTROL: &str = "/proc/sys/net/ipv4/tcp_congestion_control";
+
 /// One quantity, with a sample for each contender and round.
 #[derive(Serialize)]
 pub struct Table {
@@ -206,8 +209,9 @@ impl Report {
         );
         let kernel = kernel.split('.').take(2).collect::<Vec<_>>().join(".");
         let machine = format!(
-            "{cores} cores of {}, Linux {kernel}",
-            model.map_or(std::env::consts::ARCH, |(_, model)| model)
+            "{cores} cores of {}, Linux {kernel} with {}",
+            model.map_or(std::env::consts::ARCH, |(_, model)| model),
+            fs::read_to_string(CONGESTION_CONTROL)?.trim()
         );
         Ok(Self {
             machine,

@@ -204,6 +204,8 @@ pub fn start_socat(bench: &Bench, setup: Setup, address: &str) -> Result<Process
         format!("TCP:{registry}")
     };
     from += ",fork,reuseaddr,backlog=4096,nodelay";
+    // `TCP_CONGESTION` is "reno", as in towline.
+    from += ",setsockopt-listen=6:13:x72656e6f";
     to += ",nodelay";
     if setup.tuning == Tuning::Memory {
         from += ",sndbuf=98304,rcvbuf=65536";

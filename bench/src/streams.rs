@@ -1,16 +1,17 @@
 //! CPU per GiB and throughput, on large blobs, for each of the four paths.
 
-use std::time::Instant;
+use std::{fs, time::Instant};
 
 use anyhow::{Result, anyhow};
+use xtask::rig::Rig;
 
 use crate::{
     Bench, cipher,
     client::Client,
     contender::{Contender, PEERS, interleave},
-    floor::SPLICE_LOOP,
+    floor::{COPY_LOOP, SPLICE_LOOP},
     origin,
-    report::{Report, Table, Target},
+    report::{CONGESTION_CONTROL, Report, Table, Target},
     setup::{Setup, Sides, Tuning},
 };
 
@@ -23,6 +24,9 @@ struct Load {
     rounds: usize,
     /// `None` if the link is as fast as the machine.
     rate: Option<&'static str>,
+    /// Whether all use Reno. Where the machine's own congestion control paces, as BBR does, that
+    /// takes away what towline gains by choosing Reno, which nginx and HAProxy cannot.
+    is_unpaced: bool,
 }
 
 pub fn measure(bench: &Bench, report: &mut Report) -> Result<()> {
@@ -34,36 +38,82 @@ pub fn measure(bench: &Bench, report: &mut Report) -> Result<()> {
     })?;
     report.add(ciphers, &[Target::ratio("ring", "OpenSSL")]);
 
-    let loads = [
-        Load {
-            name: "1 stream",
-            streams: 1,
-            total: bench.pick(GIB / 4, GIB / 2),
-            rounds: bench.pick(3, 9),
-            rate: None,
-        },
-        Load {
-            name: "8 streams at 1 Gbit/s",
-            streams: 8,
-            total: GIB / 8,
-            rounds: 3,
-            rate: Some("1gbit"),
-        },
-    ];
-    for sides in Sides::ALL {
-        let names = ["socat", "nginx", "HAProxy", "towline", SPLICE_LOOP];
-        let mut contenders =
-            Contender::start_pinned(bench, &names[..4], Setup::new(sides, Tuning::Cpu))?;
-        contenders.extend(Contender::start_pinned(
-            bench,
-            &names[4..],
-            Setup::new(Sides::PLAIN, Tuning::Cpu),
-        )?);
-        for load in &loads[..bench.pick(1, 2)] {
-            compare(bench, report, &contenders, sides, load)?;
+    let full_speed = Load {
+        name: "1 stream",
+        streams: 1,
+        total: bench.pick(GIB / 4, GIB / 2),
+        rounds: bench.pick(3, 9),
+        rate: None,
+        is_unpaced: false,
+    };
+    let unpaced = Load {
+        name: "Reno for all",
+        is_unpaced: true,
+        ..full_speed
+    };
+    let gigabit = Load {
+        name: "8 streams at 1 Gbit/s",
+        streams: 8,
+        total: GIB / 8,
+        rounds: 5,
+        rate: Some("1gbit"),
+        is_unpaced: false,
+    };
+    for load in &[full_speed, unpaced, gigabit][..bench.pick(1, 3)] {
+        let _reno = load
+            .is_unpaced
+            .then(|| Reno::everywhere(&bench.rig))
+            .transpose()?;
+        for sides in Sides::ALL {
+            compare(bench, report, &start_all(bench, sides)?, sides, load)?;
         }
     }
     Ok(())
+}
+
+fn start_all(bench: &Bench, sides: Sides) -> Result<Vec<Contender>> {
+    let proxies = ["socat", "nginx", "HAProxy", "towline"];
+    let loops: &[_] = if sides == Sides::PLAIN {
+        &[SPLICE_LOOP]
+    } else {
+        &[SPLICE_LOOP, COPY_LOOP]
+    };
+    let mut all = Contender::start_pinned(bench, &proxies, Setup::new(sides, Tuning::Cpu))?;
+    all.extend(Contender::start_pinned(
+        bench,
+        loops,
+        Setup::new(Sides::PLAIN, Tuning::Cpu),
+    )?);
+    Ok(all)
+}
+
+/// Makes Reno the default of both sides' new connections, until it is dropped.
+struct Reno<'a> {
+    rig: &'a Rig,
+    before: String,
+}
+
+impl<'a> Reno<'a> {
+    fn everywhere(rig: &'a Rig) -> Result<Self> {
+        let before = rig
+            .node
+            .run(|| Ok(fs::read_to_string(CONGESTION_CONTROL)?))?;
+        let reno = Self { rig, before };
+        reno.set("reno")?;
+        Ok(reno)
+    }
+
+    fn set(&self, name: &str) -> Result<()> {
+        [&self.rig.node, &self.rig.far]
+            .iter()
+            .try_for_each(|net| net.run(|| Ok(fs::write(CONGESTION_CONTROL, name)?)))
+    }
+}
+
+impl Drop for Reno<'_> {
+    fn drop(&mut self) {
+        let _ = self.set(&self.before);
+    }
 }
 
 fn compare(
@@ -83,8 +133,8 @@ fn compare(
         let before = contender.cpu_seconds()?;
         let seconds = transfer(contender, load.streams, load.total / load.streams)?;
         let cost = (contender.cpu_seconds()? - before) / gibibytes;
-        if contender.name == SPLICE_LOOP {
-            cpu.add("floor", cost + ciphers * cipher::ring()?);
+        if [SPLICE_LOOP, COPY_LOOP].contains(&contender.name) {
+            cpu.add(contender.name, cost + ciphers * cipher::ring()?);
         } else {
             cpu.add(contender.name, cost);
             speed.add(contender.name, gibibytes / seconds);
@@ -93,14 +143,15 @@ fn compare(
     })?;
     let bound = if sides == Sides::PLAIN { 0.9 } else { 0.5 };
     let best = cpu.lowest(&PEERS);
-    report.add(
-        cpu,
-        &[
-            Target::at_most("towline", bound, best),
-            Target::at_most("towline", 1.25, "floor"),
-        ],
-    );
-    if load.rate.is_none() {
+    let mut targets = vec![
+        Target::at_most("towline", bound, best),
+        Target::at_most("towline", 1.25, SPLICE_LOOP),
+    ];
+    if sides != Sides::PLAIN {
+        targets.push(Target::ratio("towline", COPY_LOOP));
+    }
+    report.add(cpu, &targets);
+    if load.rate.is_none() && !load.is_unpaced {
         let best = speed.highest(&PEERS);
         report.add(speed, &[Target::at_least("towline", 1.0, best)]);
     }
