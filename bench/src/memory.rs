@@ -7,7 +7,8 @@ use socket2::SockRef;
 use xtask::{
     cluster::{ControlPlane, Options},
     cmd::Run,
-    rig::{Towline, scratch},
+    rig::{Scratch, Towline},
+    static_build::write_program,
 };
 
 use crate::{
@@ -160,8 +161,8 @@ fn blob_sizes(bench: &Bench, report: &mut Report) -> Result<()> {
 fn idle(bench: &Bench, report: &mut Report) -> Result<()> {
     let mut table = Table::start("Memory, idle with discovery".into(), "MiB");
     // Written as `dist` and an installer write it, which decides in what runs the kernel maps it.
-    let binary = scratch::file("towline", fs::read(&bench.binary)?)?;
-    fs::set_permissions(&binary, fs::metadata(&bench.binary)?.permissions())?;
+    let binary = Scratch::get()?.path("towline");
+    write_program(&binary, &fs::read(&bench.binary)?)?;
     let control = ControlPlane::start(&Options::default())?;
     control
         .kubectl("create service nodeport registry --tcp 5000")

@@ -3,7 +3,6 @@
 use std::{
     fmt::Write,
     fs,
-    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
 
@@ -15,7 +14,7 @@ use xtask::{
     cmd::Run,
     oci::{self, Builder, Image},
     sha256,
-    static_build::{self, host},
+    static_build::{self, host, write_program},
     tools,
 };
 
@@ -82,14 +81,6 @@ fn architecture(target: &str) -> Result<&'static str> {
         "x86_64-unknown-linux-gnu" => Ok("amd64"),
         _ => bail!("--target must be {ARM64} or x86_64-unknown-linux-gnu"),
     }
-}
-
-pub fn write_program(path: &Path, content: &[u8]) -> Result<()> {
-    fs::write(path, content)?;
-    Ok(fs::set_permissions(
-        path,
-        fs::Permissions::from_mode(0o755),
-    )?)
 }
 
 /// The static program from the workspace at `source`, with its launcher appended.

@@ -1,6 +1,8 @@
-//! How the programs that are released are built, so that the benchmark measures the same.
+//! How the programs that are released are built and written, so that the benchmark measures the same.
 
 use std::{
+    fs,
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -34,4 +36,12 @@ pub fn command(source: &Path, target: &str, package: &str, profile: &str) -> (Co
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
     let program = crate::target_dir().join(target).join(profile).join(package);
     (build, program)
+}
+
+pub fn write_program(path: &Path, content: &[u8]) -> Result<()> {
+    fs::write(path, content)?;
+    Ok(fs::set_permissions(
+        path,
+        fs::Permissions::from_mode(0o755),
+    )?)
 }

@@ -89,7 +89,7 @@ fn mixed_cluster(images: &Images) -> Result<std::path::PathBuf> {
         let map = control.get(&format!("-n towline configmap {name}"))?;
         for (file, content) in map["binaryData"].as_object().into_iter().flatten() {
             let content = BASE64_STANDARD.decode(content.as_str().unwrap_or_default())?;
-            crate::dist::write_program(&payload.join(file), &content)?;
+            xtask::static_build::write_program(&payload.join(file), &content)?;
         }
     }
     // The launcher's last step fails here, where only qemu can run what it has unpacked.

@@ -4,7 +4,7 @@ use std::{fs, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use xtask::{cluster::Machine, cmd, cmd::Run, expect_text, rig::scratch, tools};
+use xtask::{cluster::Machine, cmd, cmd::Run, expect_text, rig::scratch, static_build, tools};
 
 use super::{chart, images::Images, objects, shown, world::World};
 use crate::dist;
@@ -186,10 +186,7 @@ fn first_release() -> Result<PathBuf> {
             .run()
             .context("this scenario needs the repository's history")?;
         cmd!("tar", "-xf", archive, "-C", source).run()?;
-        dist::write_program(
-            &binary,
-            &dist::binary(&source, &xtask::static_build::host()?)?,
-        )?;
+        static_build::write_program(&binary, &dist::binary(&source, &static_build::host()?)?)?;
         fs::remove_dir_all(source)?;
     }
     Ok(binary)
