@@ -9,8 +9,10 @@ use crate::{
     forward::{
         bearer_realm,
         body::range::Span,
-        rewrite::Rewriter,
-        target::{Names, Server, Target},
+        protocol::{
+            rewrite::Rewriter,
+            target::{Names, Server, Target},
+        },
     },
     route::{Backend, Origin, Proxy, Scheme, TlsSettings, Url, guard},
     trust::{Certificate, pem},

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::{body::Body, read_ahead::Tap, tally::Tally};
+use super::{body::Body, read_ahead::walker::Tap, recorder::Tally};
 use crate::{io::Piped, problem::Problem, upstream::Pool};
 
 pub struct Download {

@@ -8,23 +8,29 @@ use http::{HeaderMap, HeaderValue, Method, StatusCode, header, request::Parts};
 use tracing::debug;
 
 use super::{
-    answer::Answer,
     body::Body,
     download::Download,
-    failure::Failure,
-    fetch::Fetch,
-    forwarder::Forwarder,
-    headers,
-    history::{Terms, is_busy},
-    holds::Hold,
-    kind::{ApiPath, Kind},
-    read_ahead::{Scout, Tap},
-    realms::{REALM_PREFIX, RELAY_PREFIX, RelayId},
-    rewrite::{self, Rewriter},
-    shelf::Early,
-    tally::Tally,
-    target::{Server, Target},
-    verdict::{self, Verdict},
+    fetch::{
+        attempts::{Terms, is_busy},
+        run::Fetch,
+        transport::Answer,
+    },
+    protocol::{
+        failure::Failure,
+        headers,
+        path::{ApiPath, Kind},
+        relay::{REALM_PREFIX, RELAY_PREFIX, RelayId},
+        rewrite::{self, Rewriter},
+        target::{Server, Target},
+    },
+    read_ahead::walker::{Scout, Tap},
+    recorder::Tally,
+    state::{
+        health::{self, Verdict},
+        outage::Hold,
+        read_ahead_store::Early,
+        route::Forwarder,
+    },
 };
 use crate::{
     problem::Problem,
@@ -110,7 +116,7 @@ fn deliver_early(
 ) -> http::Response<Content> {
     debug!("it has been read ahead");
     tally.answered(StatusCode::OK);
-    tally.passes_when_whole(verdict::stage(kind, &Method::GET));
+    tally.passes_when_whole(health::stage(kind, &Method::GET));
     tally.sent(body.len());
     tally.whole();
     let mut response = http::Response::new(Content::Whole(body));
@@ -273,7 +279,7 @@ impl Request<'_> {
         let status = answer.response.status;
         tally.answered(status);
         let (method, server) = (&self.fetch.method, &answer.target.server);
-        match verdict::judge(self.kind, method, server, status, &answer.response.headers) {
+        match health::judge(self.kind, method, server, status, &answer.response.headers) {
             Verdict::Passed(stage) => tally.passes_when_whole(stage),
             Verdict::Failed(problem) => tally.failed(&problem),
             Verdict::RefusedElsewhere(problem) => {

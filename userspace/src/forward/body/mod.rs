@@ -3,6 +3,7 @@
 //! It is a list of segments, delivered in order. One segment that streams is the plain case; with
 //! `parallelRanges`, later ones are fetched ahead. All resume by the count of bytes delivered.
 
+pub mod budget;
 mod prefetch;
 mod progress;
 pub mod range;

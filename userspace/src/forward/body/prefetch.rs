@@ -7,8 +7,8 @@ use tokio::sync::{Semaphore, mpsc};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, debug};
 
-use super::{progress::Progress, stream::Stream};
-use crate::forward::{memory::Reservation, transport::Transport};
+use super::{budget::Reservation, progress::Progress, stream::Stream};
+use crate::forward::fetch::transport::Transport;
 
 /// Smaller pieces are gathered, since each costs memory beyond its bytes.
 const MIN_PIECE: usize = 32 << 10;

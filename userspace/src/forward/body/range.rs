@@ -77,7 +77,7 @@ pub fn size_in_refusal(headers: &HeaderMap) -> Option<u64> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::forward::simulation::header_map;
+    use crate::forward::fetch::simulation::header_map;
 
     #[test]
     fn only_a_sound_content_range_is_read() {

@@ -9,7 +9,7 @@ use super::{
     range::Span,
 };
 use crate::{
-    forward::{answer::Sender, transport::ResponseBody},
+    forward::fetch::transport::{ResponseBody, Sender},
     io::{Piece, Piped},
     upstream::Length,
 };

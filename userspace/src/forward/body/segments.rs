@@ -11,6 +11,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tracing::debug;
 
 use super::{
+    budget::Reservation,
     prefetch::Prefetch,
     progress::Progress,
     range::Span,
@@ -20,11 +21,11 @@ use super::{
 };
 use crate::{
     forward::{
-        answer::{Answer, Sender},
-        fetch::Fetch,
-        memory::Reservation,
-        target::Target,
-        transport::{ResponseBody, Transport},
+        fetch::{
+            run::Fetch,
+            transport::{Answer, ResponseBody, Sender, Transport},
+        },
+        protocol::target::Target,
     },
     io::{Piece, Piped},
     problem::Problem,

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use http::header;
 
 use crate::{
-    forward::simulation::{Event, Reply, Seen},
+    forward::fetch::simulation::{Event, Reply, Seen},
     upstream::Length,
 };
 

@@ -10,14 +10,17 @@ use super::{
 };
 use crate::{
     forward::{
-        answer::Answer,
-        fetch::Fetch,
-        headers::{self, DIGEST},
-        history::Terms,
-        holds::Hold,
-        kind::{ApiPath, Kind},
-        target::Target,
-        transport::{ResponseBody, Transport},
+        fetch::{
+            attempts::Terms,
+            run::Fetch,
+            transport::{Answer, ResponseBody, Transport},
+        },
+        protocol::{
+            headers::{self, DIGEST},
+            path::{ApiPath, Kind},
+            target::Target,
+        },
+        state::outage::Hold,
     },
     problem::Problem,
 };

@@ -13,7 +13,7 @@ use super::{
     source::{Opened, Purpose, Source},
 };
 use crate::{
-    forward::transport::Transport,
+    forward::fetch::transport::Transport,
     io::{Piped, take},
     problem::Problem,
 };

@@ -9,10 +9,12 @@ use super::{
 };
 use crate::{
     forward::{
-        history::Terms,
-        holds::Hold,
-        simulation::{NEVER, Reply, Seen, Simulation, route},
-        target::{Server, Target},
+        fetch::{
+            attempts::Terms,
+            simulation::{NEVER, Reply, Seen, Simulation, route},
+        },
+        protocol::target::{Server, Target},
+        state::outage::Hold,
     },
     text,
 };

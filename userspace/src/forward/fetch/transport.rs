@@ -6,8 +6,12 @@ use std::{io, sync::Arc, time::Duration};
 use futures_util::future::BoxFuture;
 
 use crate::{
+    forward::protocol::target::Target,
     io::{Piece, Piped},
-    upstream::{self, Address, Error, Freshness, Length, Peer, Pool, Request, Response, Upload},
+    upstream::{
+        self, Address, EndpointHealth, Error, Freshness, Length, Peer, Pool, Request, Response,
+        Upload,
+    },
 };
 
 /// One attempt, which borrows nothing, so that several can run side by side.
@@ -59,6 +63,30 @@ pub trait ResponseBody: Send + 'static {
     ) -> impl Future<Output = io::Result<Piece>> + Send;
 
     fn splice(&mut self, most: usize) -> impl Future<Output = Option<Piped>> + Send;
+}
+
+/// A response, and where it came from.
+pub struct Answer<B> {
+    pub response: Response<B>,
+    /// Where it came from, after any redirects.
+    pub target: Target,
+    pub sender: Sender,
+}
+
+/// The address that an answer came from, for reporting on its body.
+pub struct Sender {
+    health: Arc<EndpointHealth>,
+    address: Address,
+}
+
+impl Sender {
+    pub fn new(health: Arc<EndpointHealth>, address: Address) -> Self {
+        Self { health, address }
+    }
+
+    pub fn report_failure(&self) {
+        self.health.failed(self.address);
+    }
 }
 
 impl Transport for Pool {

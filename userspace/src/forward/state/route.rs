@@ -5,27 +5,29 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 use super::{
+    affinity::Tie,
     health::{RouteHealth, Stage},
-    holds::Holds,
     log::RouteLog,
-    pins::{Pins, Tie},
-    plan::Plan,
-    realms::Realms,
-    shelf::Shelf,
-    target::Server,
+    outage::Holds,
+    pins::Pins,
+    read_ahead_store::Shelf,
+    snapshot::Plan,
+    token_services::Realms,
 };
-use crate::{metrics::RouteMetrics, problem::Problem, upstream::Address};
+use crate::{
+    forward::protocol::target::Server, metrics::RouteMetrics, problem::Problem, upstream::Address,
+};
 
 pub struct Forwarder {
     pub port: u16,
     pub metrics: RouteMetrics,
     pub health: RouteHealth,
     pub log: RouteLog,
-    pub(super) plans: watch::Sender<Arc<Plan>>,
-    pub(super) holds: Holds,
-    pub(super) pins: Pins,
-    pub(super) realms: Realms,
-    pub(super) shelf: Shelf,
+    pub plans: watch::Sender<Arc<Plan>>,
+    pub holds: Holds,
+    pub pins: Pins,
+    pub realms: Realms,
+    pub shelf: Shelf,
 }
 
 impl Forwarder {

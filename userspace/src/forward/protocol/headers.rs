@@ -94,7 +94,7 @@ pub fn remove_where(headers: &mut HeaderMap, is_unwanted: impl Fn(&HeaderName) -
 mod tests {
     use super::*;
     use crate::{
-        forward::simulation::header_map,
+        forward::fetch::simulation::header_map,
         route::{Host, Url},
     };
 

@@ -5,7 +5,7 @@ use std::fmt;
 use http::StatusCode;
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 
-use super::kind::without_query;
+use super::path::without_query;
 use crate::{
     problem::Problem,
     route::{Backend, Host, Origin, Scheme, Url, UrlError, guard},

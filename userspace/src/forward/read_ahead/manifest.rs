@@ -3,7 +3,7 @@
 use http::{HeaderMap, HeaderValue, header};
 use serde::Deserialize;
 
-use super::{headers::DIGEST, kind::Kind};
+use crate::forward::protocol::{headers::DIGEST, path::Kind};
 
 /// A larger blob takes long enough for its round trip not to matter.
 const MAX_BLOB: u64 = 4 << 20;

@@ -2,14 +2,17 @@
 
 use http::{Method, StatusCode};
 
-use super::{
-    failure::Failure,
-    kind::{ApiPath, Kind},
-    plan::Plan,
-    realms::Realms,
-    target::{Server, Target},
+use crate::{
+    forward::{
+        protocol::{
+            failure::Failure,
+            path::{ApiPath, Kind},
+            target::{Server, Target},
+        },
+        state::{snapshot::Plan, token_services::Realms},
+    },
+    problem::Problem,
 };
-use crate::problem::Problem;
 
 pub fn admit(
     plan: &Plan,
@@ -66,7 +69,7 @@ pub fn admit(
 mod tests {
     use super::*;
     use crate::{
-        forward::simulation,
+        forward::fetch::simulation,
         route::{Host, Url},
     };
 

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::target::{Names, Server};
 use crate::{
+    forward::protocol::target::{Names, Server},
     route::{Backend, Policy, Route},
     trust::TrustSet,
     upstream::{Network, Peer},
@@ -50,7 +50,7 @@ impl Plan {
         }
     }
 
-    pub(super) fn names(&self) -> Names<'_> {
+    pub fn names(&self) -> Names<'_> {
         Names {
             port: self.port,
             registry: &self.registry.backend,
@@ -59,7 +59,7 @@ impl Plan {
     }
 
     /// Whether `server` is another than in the `old` plan, or is reached or trusted in another way.
-    pub(super) fn has_moved(&self, server: &Server, old: &Self) -> bool {
+    pub fn has_moved(&self, server: &Server, old: &Self) -> bool {
         let is_same = match (old.peer(server), self.peer(server)) {
             (Some(old), Some(new)) => old.has_same_terms(&new),
             _ => false,
@@ -68,7 +68,7 @@ impl Plan {
     }
 
     /// `None` for the route's `realm`, if it has none.
-    pub(super) fn peer(&self, server: &Server) -> Option<Arc<Peer>> {
+    pub fn peer(&self, server: &Server) -> Option<Arc<Peer>> {
         match server {
             Server::Registry => Some(self.registry.clone()),
             Server::Realm => self.realm.clone(),

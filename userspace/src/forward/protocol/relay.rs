@@ -1,17 +1,13 @@
-//! The token services that a route's registry has advertised, and the paths that stand for them.
+//! The paths under which clients reach token services through towline.
 //!
 //! A relayed service is reached at `/.towline/relay/<hash>.<source>`. The hash is of its origin and
 //! path, and is looked up among those advertised, so a client can name no other. The source is the
 //! request that the registry challenged: a successor that has not seen the challenge repeats that.
 
-use std::collections::VecDeque;
-
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
-use parking_lot::Mutex;
 
 use super::{
-    holds::mirror_parameter,
-    kind::without_query,
+    path::{mirror_parameter, without_query},
     target::{Server, Target},
 };
 use crate::text;
@@ -19,47 +15,6 @@ use crate::text;
 /// Requests under this path go to the route's `realm`, less the prefix.
 pub const REALM_PREFIX: &str = "/.towline/realm";
 pub const RELAY_PREFIX: &str = "/.towline/relay/";
-
-/// Some registries have a token path for each repository. One that was dropped is asked for again.
-const MAX_REALMS: usize = 64;
-
-/// Without their queries, the most recently advertised last.
-#[derive(Default)]
-pub struct Realms(Mutex<VecDeque<Target>>);
-
-impl Realms {
-    pub fn remember(&self, realm: &Target) {
-        let realm = Target::new(realm.server.clone(), without_query(&realm.path));
-        let mut known = self.0.lock();
-        known.retain(|other| *other != realm);
-        if known.len() == MAX_REALMS {
-            known.pop_front();
-        }
-        known.push_back(realm);
-    }
-
-    pub fn contains(&self, target: &Target) -> bool {
-        let path = without_query(&target.path);
-        let is_it = |known: &Target| known.server == target.server && known.path == path;
-        self.0.lock().iter().any(is_it)
-    }
-
-    pub fn find(&self, id: &RelayId) -> Option<Target> {
-        let known = self.0.lock();
-        let mut known = known.iter();
-        known
-            .find(|realm| hash(realm).is_some_and(|hash| hash == id.hash))
-            .cloned()
-    }
-
-    pub fn latest(&self) -> Option<Server> {
-        self.0.lock().back().map(|realm| realm.server.clone())
-    }
-
-    pub fn clear(&self) {
-        self.0.lock().clear();
-    }
-}
 
 /// What follows [`RELAY_PREFIX`] in a path.
 #[derive(Debug, PartialEq, Eq)]
@@ -88,6 +43,11 @@ impl RelayId {
         let is_path = source.starts_with('/') && source.bytes().all(|b| b.is_ascii_graphic());
         let hash = hash.to_owned();
         is_path.then_some(Self { hash, source })
+    }
+
+    /// Whether this id stands for `realm`.
+    pub fn names(&self, realm: &Target) -> bool {
+        hash(realm).is_some_and(|hash| hash == self.hash)
     }
 
     pub fn to_path(&self) -> String {
@@ -120,27 +80,6 @@ mod tests {
     }
 
     #[test]
-    fn an_id_stands_only_for_the_advertised_origin_and_path() {
-        let realms = Realms::default();
-        realms.remember(&realm("https://auth/token?a=b"));
-        assert_eq!(
-            realms.find(&id("https://auth/token")),
-            Some(realm("https://auth/token"))
-        );
-        assert!(realms.contains(&realm("https://auth/token?c")));
-        for other in [
-            "https://auth/admin",
-            "http://auth/token",
-            "https://auth:1/token",
-        ] {
-            assert_eq!(realms.find(&id(other)), None);
-            assert!(!realms.contains(&realm(other)));
-        }
-        realms.clear();
-        assert_eq!(realms.find(&id("https://auth/token")), None);
-    }
-
-    #[test]
     fn the_path_of_a_relay_is_the_same_in_every_release() {
         let path = id("https://auth/token").to_path();
         assert_eq!(
@@ -161,15 +100,5 @@ mod tests {
             let text = format!("0.{}", BASE64_URL_SAFE_NO_PAD.encode(source));
             assert_eq!(RelayId::parse(&text), None);
         }
-    }
-
-    #[test]
-    fn the_least_recently_advertised_realm_makes_way() {
-        let realms = Realms::default();
-        for number in (0..MAX_REALMS).chain([0, MAX_REALMS]) {
-            realms.remember(&realm(&format!("https://auth/{number}")));
-        }
-        let has = |number| realms.contains(&realm(&format!("https://auth/{number}")));
-        assert_eq!([has(0), has(1), has(2)], [true, false, true]);
     }
 }

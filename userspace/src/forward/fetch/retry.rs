@@ -6,11 +6,9 @@ use std::time::{Duration, SystemTime};
 use http::{HeaderMap, StatusCode, header};
 use tokio::time::Instant;
 
-use super::{
-    history::{History, State},
-    target::Target,
-};
+use super::attempts::{History, State};
 use crate::{
+    forward::protocol::target::Target,
     problem::Problem,
     upstream::{Address, Error, ErrorKind, http1::parse_number},
 };

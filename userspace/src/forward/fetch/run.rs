@@ -5,39 +5,78 @@
 use std::{
     future::ready,
     sync::Arc,
+    task::Poll,
     time::{Duration, SystemTime},
 };
 
-use http::{HeaderValue, StatusCode, header};
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use tokio::{
     sync::watch,
     time::{Instant, sleep_until},
 };
 use tracing::debug;
 
-pub use super::question::Fetch;
 use super::{
     admit::admit,
-    answer::{Answer, Sender},
-    failure::Failure,
-    headers::{self, DIGEST},
-    history::{History, State, Terms},
-    kind::without_query,
-    pins::Tie,
-    plan::Plan,
+    attempts::{History, State, Terms},
     retry::{self, Decision, Outcome},
-    running::{Finished, Running, Step},
-    target::{Target, is_redirect},
-    transport::Transport,
+    transport::{Answer, Attempt, Sender, Transport},
 };
 use crate::{
+    forward::{
+        protocol::{
+            failure::Failure,
+            headers::{self, DIGEST},
+            path::without_query,
+            target::{Target, is_redirect},
+        },
+        state::{affinity::Tie, route::Forwarder, snapshot::Plan},
+    },
     problem::Problem,
-    upstream::{Address, Error, ErrorKind, Freshness, Peer, Response, Upload},
+    upstream::{self, Address, Error, ErrorKind, Freshness, Peer, Response, Upload},
 };
 
 /// An upload cannot be repeated, so it takes only a connection that has just proved to be alive. No
 /// server's idle timeout is as short.
 const JUST_USED: Duration = Duration::from_millis(500);
+
+/// A request, less its target and any body that streams.
+#[derive(Clone)]
+pub struct Fetch<T> {
+    pub route: Arc<Forwarder>,
+    pub transport: T,
+    pub method: Method,
+    pub headers: HeaderMap,
+    /// The form of a POST for a token, which is held in memory so that it can be repeated.
+    pub form: Bytes,
+}
+
+impl<T> Fetch<T> {
+    /// What is sent to `target`, whose server may see these `headers`.
+    fn request<'a>(&'a self, target: &'a Target, headers: &'a HeaderMap) -> upstream::Request<'a> {
+        let method = self.method_at(target);
+        upstream::Request {
+            method,
+            target: &target.path,
+            host: target.host.as_deref(),
+            headers,
+            body: if method == Method::POST {
+                &self.form
+            } else {
+                &[]
+            },
+        }
+    }
+
+    fn method_at(&self, target: &Target) -> &Method {
+        if target.becomes_get && self.method == Method::POST {
+            &Method::GET
+        } else {
+            &self.method
+        }
+    }
+}
 
 impl<T: Transport> Fetch<T> {
     /// With an `upload`, the request is sent once at most, and whatever answers it is final.
@@ -417,6 +456,52 @@ impl<T: Transport> Run<'_, T> {
 
     fn failure(&self, error: Error) -> Failure {
         Failure::of_upstream(error, &self.target.server)
+    }
+}
+
+enum Step<T: Transport> {
+    Connect(Attempt<T::Connection>),
+    Ask(Attempt<Response<T::Body>>),
+}
+
+enum Finished<T: Transport> {
+    Connected(T::Connection),
+    Answered(Response<T::Body>),
+}
+
+/// The attempts of one fetch that are under way. Dropping one cancels it.
+struct Running<T: Transport>(Vec<(Address, Step<T>)>);
+
+impl<T: Transport> Running<T> {
+    fn new() -> Self {
+        Self(Vec::new())
+    }
+
+    fn add(&mut self, address: Address, step: Step<T>) {
+        self.0.push((address, step));
+    }
+
+    fn retain(&mut self, is_wanted: impl Fn(Address) -> bool) {
+        self.0.retain(|(address, _)| is_wanted(*address));
+    }
+
+    /// Waits for the first to finish, which is for ever if there is none.
+    async fn next(&mut self) -> (Address, Result<Finished<T>, Error>) {
+        std::future::poll_fn(|cx| {
+            for (index, (address, step)) in self.0.iter_mut().enumerate() {
+                let polled = match step {
+                    Step::Connect(attempt) => attempt.as_mut().poll(cx).map_ok(Finished::Connected),
+                    Step::Ask(attempt) => attempt.as_mut().poll(cx).map_ok(Finished::Answered),
+                };
+                if let Poll::Ready(result) = polled {
+                    let address = *address;
+                    self.0.remove(index);
+                    return Poll::Ready((address, result));
+                }
+            }
+            Poll::Pending
+        })
+        .await
     }
 }
 

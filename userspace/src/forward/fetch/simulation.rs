@@ -16,12 +16,11 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{
-    fetch::Fetch,
-    forwarder::Forwarder,
-    plan::Plan,
+    run::Fetch,
     transport::{Attempt, ResponseBody, Transport},
 };
 use crate::{
+    forward::state::{route::Forwarder, snapshot::Plan},
     io::Piece,
     metrics::Metrics,
     problem::Problem,

@@ -14,6 +14,8 @@ use http::Method;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use crate::forward::protocol::path::mirror_parameter;
+
 /// A request is a repeat if the same one was given up this recently.
 const REPEAT_WINDOW: Duration = Duration::from_secs(1);
 const MAX_REMEMBERED: usize = 256;
@@ -103,12 +105,6 @@ impl Holds {
     pub fn clear(&self) {
         *self.state.lock() = State::default();
     }
-}
-
-/// The `ns=…` that containerd adds when it uses a host as the mirror of another.
-pub fn mirror_parameter(target: &str) -> Option<&str> {
-    let (_, query) = target.split_once('?')?;
-    query.split('&').find(|pair| pair.starts_with("ns="))
 }
 
 #[cfg(test)]

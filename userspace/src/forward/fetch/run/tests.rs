@@ -8,9 +8,9 @@ use http::Method;
 use super::*;
 use crate::{
     forward::{
-        holds::Hold,
-        simulation::{Dial, NEVER, Reply, Simulation, ms, plan, route},
-        target::Server,
+        fetch::simulation::{Dial, NEVER, Reply, Simulation, ms, plan, route},
+        protocol::target::Server,
+        state::outage::Hold,
     },
     route::Route,
 };

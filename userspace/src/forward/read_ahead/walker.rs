@@ -1,4 +1,4 @@
-//! `readAhead`: makes the requests early that a client is about to make, as that client.
+//! Walks from a manifest to what it lists, and fetches that before the client asks.
 
 use std::time::Duration;
 
@@ -7,21 +7,26 @@ use prometheus_client::metrics::counter::Counter;
 use tokio::time::timeout;
 use tracing::{Instrument, debug};
 
-use super::{
-    body::Body,
-    fetch::Fetch,
-    headers,
-    history::Terms,
-    holds::Hold,
-    kind::{ApiPath, Kind, without_query},
-    memory::Reservation,
-    rewrite::Rewriter,
-    shelf::{Early, Key, LIFETIME},
-    successors::{self, Descriptor, MAX_MANIFEST},
-    target::{Server, Target},
-    verdict::{self, Verdict},
+use super::manifest::{self, Descriptor, MAX_MANIFEST};
+use crate::{
+    forward::{
+        body::{Body, budget::Reservation},
+        fetch::{attempts::Terms, run::Fetch},
+        protocol::{
+            headers,
+            path::{ApiPath, Kind, without_query},
+            rewrite::Rewriter,
+            target::{Server, Target},
+        },
+        state::{
+            health::{self, Verdict},
+            outage::Hold,
+            read_ahead_store::{Early, Key, LIFETIME},
+        },
+    },
+    io::LARGE_READ,
+    upstream::Pool,
 };
-use crate::{io::LARGE_READ, upstream::Pool};
 
 /// What a read costs beyond its content: a connection, a task, and the request's headers.
 const OVERHEAD: u64 = 128 << 10;
@@ -68,14 +73,14 @@ impl Scout {
     }
 
     pub fn after_head(&self, headers: &HeaderMap) {
-        if let Some(manifest) = successors::after_head(headers) {
+        if let Some(manifest) = manifest::after_head(headers) {
             self.start(Kind::Manifest, &manifest);
         }
     }
 
     pub fn after_document(&self, json: &[u8]) {
         if self.depth < MAX_DEPTH {
-            for (kind, descriptor) in successors::after_document(json, successors::architecture()) {
+            for (kind, descriptor) in manifest::after_document(json, manifest::architecture()) {
                 self.start(kind, &descriptor);
             }
         }
@@ -133,7 +138,7 @@ impl Scout {
         let mut answer = Box::pin(fetch.run(&start, terms, None)).await.ok()?;
         let (status, headers) = (answer.response.status, &mut answer.response.headers);
         headers::strip_hop_by_hop(headers);
-        let verdict = verdict::judge(
+        let verdict = health::judge(
             ApiPath::of(path).kind,
             &fetch.method,
             &answer.target.server,

@@ -5,102 +5,19 @@
 //! affinity. A hash chooses that endpoint, so that a successor process chooses the same, and a pin
 //! keeps it while others are added.
 
-use std::{
-    collections::HashMap,
-    net::SocketAddr,
-    sync::{Arc, LazyLock},
-    time::Duration,
-};
+use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Duration};
 
-use http::Method;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{
-    kind::{ApiPath, Kind},
-    target::{Server, Target},
-};
+use super::affinity::Tie;
 use crate::{
-    sys, text,
+    forward::protocol::target::Server,
     upstream::{Address, Order, Peer},
 };
 
-/// How long a repository's pin outlasts its last write, and a check that no write has followed.
-const AFTER_WRITE: Duration = Duration::from_secs(600);
-const AFTER_CHECK: Duration = Duration::from_secs(60);
-
 /// Clients choose the repositories. Past this many, a further one goes by its hash alone.
 const MAX_PINS: usize = 1024;
-
-static NODE: LazyLock<String> = LazyLock::new(sys::node_name);
-
-/// How a request is tied to an endpoint.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Tie<'a> {
-    /// Part of a push to this repository.
-    Write(&'a str),
-    /// A client asks for a blob before it pushes it, and so before there is a pin.
-    BlobCheck(&'a str),
-    /// This also starts each pull, so it is tied only while a push is under way.
-    ManifestCheck(&'a str),
-    /// Any request to a Service with session affinity.
-    Affinity {
-        is_realm: bool,
-        lasts: Duration,
-    },
-    None,
-}
-
-impl<'a> Tie<'a> {
-    pub fn of(method: &Method, target: &'a Target, peer: &Peer) -> Self {
-        if let Some(lasts) = peer.backend.affinity {
-            let is_realm = target.server == Server::Realm;
-            return Self::Affinity { is_realm, lasts };
-        }
-        if !target.server.is_registry() {
-            return Self::None;
-        }
-        let ApiPath {
-            kind, repository, ..
-        } = ApiPath::of(&target.path);
-        match (kind, method) {
-            (Kind::Blob, &Method::HEAD) => Self::BlobCheck(repository),
-            (Kind::Manifest, &Method::HEAD) => Self::ManifestCheck(repository),
-            (Kind::Blob | Kind::Manifest, &Method::GET) => Self::None,
-            (Kind::Upload | Kind::Blob | Kind::Manifest, _) => Self::Write(repository),
-            _ => Self::None,
-        }
-    }
-
-    /// For how long its pin outlasts it. `None` if it makes no pin, and does not wait for one.
-    fn lasts(self) -> Option<Duration> {
-        match self {
-            Self::Write(_) => Some(AFTER_WRITE),
-            Self::BlobCheck(_) => Some(AFTER_CHECK),
-            Self::Affinity { lasts, .. } => Some(lasts),
-            Self::ManifestCheck(_) | Self::None => None,
-        }
-    }
-
-    /// What is hashed to choose the endpoint.
-    fn key(self) -> Option<&'a str> {
-        match self {
-            Self::Write(repository)
-            | Self::BlobCheck(repository)
-            | Self::ManifestCheck(repository) => Some(repository),
-            Self::Affinity { .. } => Some(NODE.as_str()),
-            Self::None => None,
-        }
-    }
-
-    /// What its pin is kept under. A repository's name may be as long as a request's head.
-    fn id(self) -> Option<String> {
-        match self {
-            Self::Affinity { is_realm, .. } => Some(format!("affinity {is_realm}")),
-            _ => self.key().map(|key| text::sha256(key.as_bytes())),
-        }
-    }
-}
 
 #[derive(Default)]
 pub struct Pins(Mutex<HashMap<String, Arc<Mutex<Pin>>>>);
@@ -194,10 +111,15 @@ impl Pins {
 
 #[cfg(test)]
 mod tests {
+    use http::Method;
     use tokio::time::advance;
 
     use super::*;
-    use crate::forward::simulation::{self, address};
+    use crate::forward::{
+        fetch::simulation::{self, address},
+        protocol::target::Target,
+        state::affinity::{AFTER_CHECK, AFTER_WRITE},
+    };
 
     /// The hash ranks the hosts 1, 4, 3, 2 for this repository, on port 5000.
     const UPLOAD: &str = "POST /v2/team/app/blobs/uploads/";

@@ -33,12 +33,12 @@ impl Failure {
     }
 
     /// Something that waiting will not mend.
-    pub(super) fn bad_gateway(problem: Problem) -> Self {
+    pub fn bad_gateway(problem: Problem) -> Self {
         Self::new(StatusCode::BAD_GATEWAY, problem)
     }
 
     /// containerd retries a 503 but never a 502, which suits what waiting can and cannot mend.
-    pub(super) fn of_upstream(error: upstream::Error, server: &Server) -> Self {
+    pub fn of_upstream(error: upstream::Error, server: &Server) -> Self {
         let status = match error.kind {
             ErrorKind::Client => return Self::new(StatusCode::BAD_REQUEST, error.problem),
             ErrorKind::Permanent => StatusCode::BAD_GATEWAY,

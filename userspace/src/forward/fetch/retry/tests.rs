@@ -4,10 +4,12 @@
 use super::*;
 use crate::{
     forward::{
-        history::Terms,
-        holds::Hold,
-        simulation::{address, error, header_map, ms},
-        target::Server,
+        fetch::{
+            attempts::Terms,
+            simulation::{address, error, header_map, ms},
+        },
+        protocol::target::Server,
+        state::outage::Hold,
     },
     route::Policy,
 };

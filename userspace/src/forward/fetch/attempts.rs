@@ -6,8 +6,8 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use http::StatusCode;
 use tokio::time::Instant;
 
-use super::{holds::Hold, target::Server};
 use crate::{
+    forward::{protocol::target::Server, state::outage::Hold},
     problem::Problem,
     route::Policy,
     upstream::{Address, Error, ErrorKind},

@@ -4,7 +4,7 @@ use http::{HeaderMap, HeaderValue, header};
 
 use super::{
     challenge::{self, has_http_scheme, quoted_len},
-    realms::{REALM_PREFIX, RelayId},
+    relay::{REALM_PREFIX, RelayId},
     target::{Names, Server, Target},
 };
 use crate::{

@@ -77,6 +77,12 @@ pub fn without_query(target: &str) -> &str {
     target.split_once('?').map_or(target, |(path, _)| path)
 }
 
+/// The `ns=…` that containerd adds when it uses a host as the mirror of another.
+pub fn mirror_parameter(target: &str) -> Option<&str> {
+    let (_, query) = target.split_once('?')?;
+    query.split('&').find(|pair| pair.starts_with("ns="))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -5,7 +5,13 @@ use std::sync::Arc;
 use http::{Method, StatusCode};
 use tokio::time::Instant;
 
-use super::{failure::Failure, forwarder::Forwarder, health::Stage, kind::Kind, verdict};
+use super::{
+    protocol::{failure::Failure, path::Kind},
+    state::{
+        health::{self, Stage},
+        route::Forwarder,
+    },
+};
 use crate::problem::Problem;
 
 pub struct Tally {
@@ -28,7 +34,7 @@ impl Tally {
         Self {
             route: route.clone(),
             kind,
-            stage: verdict::stage(kind, method),
+            stage: health::stage(kind, method),
             began: Instant::now(),
             status: None,
             passes: None,

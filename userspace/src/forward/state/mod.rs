@@ -1,0 +1,11 @@
+//! What the requests of one route share. [`route`] holds all the other parts.
+
+pub mod affinity;
+pub mod health;
+pub mod log;
+pub mod outage;
+pub mod pins;
+pub mod read_ahead_store;
+pub mod route;
+pub mod snapshot;
+pub mod token_services;
