@@ -12,10 +12,12 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio_rustls::TlsAcceptor;
 
 use super::{
-    client::{Client, Io},
     frontend::Frontend,
-    half_close::Probing,
     respond::Responder,
+    socket::{
+        client::{Client, Io},
+        half_close::Probing,
+    },
     workers::{BRIEF_IDLE, WorkerSlot},
 };
 use crate::{

@@ -6,7 +6,7 @@ use rustix::{event::PollFlags, net::SocketFlags};
 use socket2::SockRef;
 use tokio::{io::Interest, sync::oneshot, task::JoinHandle};
 
-use super::{buffers, connection, frontend::Frontend, workers::Workers};
+use super::{connection, frontend::Frontend, socket::buffers, workers::Workers};
 use crate::{forward::Stage, problem::Problem, sys};
 
 /// A client that takes no byte for this long is gone.

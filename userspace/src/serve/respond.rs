@@ -12,7 +12,11 @@ use http_body_util::{BodyExt, Either, Full, StreamBody, combinators::UnsyncBoxBo
 use hyper::body::{Body as _, Incoming};
 use tracing::Instrument;
 
-use super::{client::Client, frontend::Frontend, intake::Intake, pump::Pump, self_test};
+use super::{
+    frontend::Frontend,
+    self_test,
+    socket::{client::Client, request_body::Intake, response_writer::Pump},
+};
 use crate::{
     forward::request::{self, Content, Context},
     route::Scheme,
