@@ -16,7 +16,10 @@ use crate::{
     },
     route::{Backend, Origin, Proxy, Scheme, TlsSettings, Url, guard},
     trust::{Certificate, pem},
-    upstream::{chunked::Dechunker, egress::NoProxy, http1::Head},
+    upstream::{
+        http1::{chunked::Dechunker, head::Head},
+        net::egress::NoProxy,
+    },
 };
 
 pub(crate) fn registry() -> Backend {

@@ -3,7 +3,9 @@
 use base64::{Engine, prelude::BASE64_STANDARD};
 use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed};
 
-use crate::{forward::protocol::rewrite::Rewriter, fuzzing, trust::pem, upstream::egress::NoProxy};
+use crate::{
+    forward::protocol::rewrite::Rewriter, fuzzing, trust::pem, upstream::net::egress::NoProxy,
+};
 
 const REST: &str = "/[a-zA-Z0-9%/._~+=&?,;:@|-]{0,40}";
 

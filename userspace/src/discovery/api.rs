@@ -26,7 +26,10 @@ use crate::{
     problem::Problem,
     route::{Origin, Proxy, Url},
     text, trust,
-    upstream::{Egress, tls_failure, tunnel},
+    upstream::{
+        Egress,
+        net::{tls_failure, tunnel},
+    },
 };
 
 /// Where the API server is, and how it is reached.

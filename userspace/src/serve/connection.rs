@@ -25,7 +25,7 @@ use crate::{
     io::{LARGE_READ, SMALL_READ},
     problem::Problem,
     route::Scheme,
-    upstream::{MAX_HEAD, tls_failure},
+    upstream::{MAX_HEAD, net::tls_failure},
 };
 
 /// The first byte of a TLS handshake, with which no HTTP method starts.

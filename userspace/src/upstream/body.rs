@@ -4,7 +4,7 @@ use std::{io, time::Duration};
 
 use bytes::Bytes;
 
-use super::{http1::Framing, pool::Slot};
+use super::{http1::head::Framing, pool::Slot};
 use crate::io::{Conn, Piece, Piped, take};
 
 /// What a body's framing tells of its end.

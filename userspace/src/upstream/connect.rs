@@ -6,11 +6,13 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
 
 use super::{
-    address::Address,
-    error::{Error, ErrorKind},
+    net::{
+        address::Address,
+        error::{Error, ErrorKind},
+        tunnel,
+    },
     peer::Peer,
     pool::{Key, Pool, Slot},
-    tunnel,
 };
 use crate::{
     io::Conn,

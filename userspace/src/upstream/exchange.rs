@@ -10,10 +10,14 @@ use tokio::time::timeout;
 use super::{
     body::Body,
     connect::Connection,
-    error::{Error, ErrorKind},
-    head::HeadReader,
-    http1::{Head, Request},
-    tunnel,
+    http1::{
+        head::{Head, Request},
+        reader::HeadReader,
+    },
+    net::{
+        error::{Error, ErrorKind},
+        tunnel,
+    },
     upload::{Upload, UploadError},
 };
 use crate::{problem::Problem, route::Proxy};

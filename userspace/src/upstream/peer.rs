@@ -4,7 +4,7 @@ use std::{collections::HashSet, io, net::SocketAddr, sync::Arc, time::Duration};
 
 use parking_lot::RwLock;
 
-use super::{
+use super::net::{
     address::{Address, EndpointHealth},
     egress::Egress,
     error::{Error, ErrorKind},

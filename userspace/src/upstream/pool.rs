@@ -8,7 +8,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::address::Address;
+use super::net::address::Address;
 use crate::io::Conn;
 
 const MAX_IDLE_PER_ADDRESS: usize = 32;

@@ -13,7 +13,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream::BoxStream};
 use tokio::{io::Interest, time::timeout};
 
-use super::{head::HeadReader, http1::Head};
+use super::http1::{head::Head, reader::HeadReader};
 use crate::io::{Conn, Piped};
 
 /// How long to wait for `100 Continue` from a server that may never send one.

@@ -2,7 +2,7 @@
 
 use http::{HeaderMap, StatusCode, header};
 
-use crate::upstream::http1::parse_number;
+use crate::upstream::http1::head::parse_number;
 
 /// Bytes `start..end` of an object of `total` bytes. The server may have left either bound unsaid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -10,7 +10,7 @@ use super::attempts::{History, State};
 use crate::{
     forward::protocol::target::Target,
     problem::Problem,
-    upstream::{Address, Error, ErrorKind, http1::parse_number},
+    upstream::{Address, Error, ErrorKind, http1::head::parse_number},
 };
 
 /// As many as Go's clients follow.

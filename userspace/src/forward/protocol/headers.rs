@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use http::{HeaderMap, HeaderName, header};
 
 use super::target::Server;
-use crate::upstream::http1::tokens;
+use crate::upstream::http1::head::tokens;
 
 pub const DIGEST: HeaderName = HeaderName::from_static("docker-content-digest");
 

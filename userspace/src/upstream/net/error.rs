@@ -32,7 +32,7 @@ impl Error {
 
     /// Explains an I/O error with `server`. It is of `kind` unless it proves otherwise. `identity`
     /// names the client certificate that was on offer, and what to do if that is rejected.
-    pub(super) fn from_io(
+    pub fn from_io(
         kind: ErrorKind,
         server: &str,
         error: &io::Error,

@@ -7,16 +7,13 @@ use rustls::ClientConfig;
 use tokio::net::TcpStream;
 use tokio_socks::tcp::Socks5Stream;
 
-use super::{
-    error::{Error, ErrorKind},
-    head::HeadReader,
-    http1::Request,
-};
+use super::error::{Error, ErrorKind};
 use crate::{
     io::Conn,
     problem::Problem,
     route::{Login, Proxy, ProxyProtocol, Scheme},
     text,
+    upstream::http1::{head::Request, reader::HeadReader},
 };
 
 /// Some proxies refuse a request without one.
@@ -46,11 +43,7 @@ pub async fn open(
 }
 
 /// Makes a connection to an HTTP proxy ready for a request.
-pub(super) async fn greet(
-    tcp: TcpStream,
-    proxy: &Proxy,
-    tls: &Arc<ClientConfig>,
-) -> Result<Conn, Error> {
+pub async fn greet(tcp: TcpStream, proxy: &Proxy, tls: &Arc<ClientConfig>) -> Result<Conn, Error> {
     let mut conn = Conn::new(tcp);
     if proxy.origin.scheme == Scheme::Https {
         let handshake = conn.handshake(tls.clone(), &proxy.origin.host).await;
@@ -91,7 +84,7 @@ async fn connect(conn: &mut Conn, proxy: &Proxy, target: &str) -> Result<(), Err
 }
 
 /// Explains a 407 with these headers.
-pub(super) fn explain_challenge(proxy: &Proxy, headers: &HeaderMap) -> Error {
+pub fn explain_challenge(proxy: &Proxy, headers: &HeaderMap) -> Error {
     let offered = offered_schemes(headers);
     let has_basic = offered.iter().any(|one| one.eq_ignore_ascii_case("basic"));
     let answered = format!("{} answered 407 Proxy Authentication Required", name(proxy));

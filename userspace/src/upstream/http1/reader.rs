@@ -7,7 +7,7 @@ use http::StatusCode;
 use tokio::io::Interest;
 
 use super::{
-    http1::Head,
+    head::Head,
     limits::{MAX_INFORMATIONAL, invalid},
 };
 use crate::io::{Conn, SMALL_READ};

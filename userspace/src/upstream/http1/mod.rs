@@ -1,0 +1,6 @@
+//! HTTP/1.1 on the wire: heads, the chunked coding, and the limits on both.
+
+pub mod chunked;
+pub mod head;
+pub mod limits;
+pub mod reader;
