@@ -14,6 +14,9 @@ mod cli;
 mod doctor;
 mod install;
 
+mod survey;
+
+mod cluster;
 mod daemon;
 
 mod admin;
@@ -33,6 +36,7 @@ mod metrics;
 mod status;
 mod trust;
 
+mod progress;
 mod route;
 
 mod problem;

@@ -7,11 +7,9 @@ use super::{
     run::RunArgs,
 };
 use crate::{
+    cluster::{api::Connection, nodes},
     doctor::{self, Finding, Report, Step, Verdict},
-    install::{
-        self, Connection,
-        survey::{Question, Survey},
-    },
+    survey::{Question, Survey},
     text::one_line,
 };
 
@@ -89,7 +87,7 @@ fn describe_finding(Finding { step, nodes }: &Finding) {
         print(format_args!(
             "{:23}{route}on {}",
             "",
-            one_line(&install::enumerate(nodes))
+            one_line(&nodes::enumerate(nodes))
         ));
     }
 }

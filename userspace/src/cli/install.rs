@@ -6,8 +6,9 @@ use clap::{Args, ValueEnum, builder::BoolishValueParser};
 
 use super::{paint, run::RouteArgs};
 use crate::{
+    cluster::api::Connection,
     config::{self, Config, ConfigError},
-    install::{self, Airgap, Connection, Options, Preload, Values},
+    install::{self, Airgap, Options, Preload, Values},
     redirect,
     route::Policy,
 };

@@ -6,12 +6,10 @@ use serde::Serialize;
 
 use super::paint::{self, Colour, Output, print};
 use crate::{
-    install::{
-        self, Connection,
-        survey::{Answer, Question, Survey},
-    },
+    cluster::{api::Connection, nodes},
     problem::Problem,
     status::{Health, RouteStatus, Status},
+    survey::{Answer, Question, Survey},
     text::one_line,
 };
 
@@ -91,7 +89,7 @@ fn describe(nodes: &[NodeStatus]) {
         print("");
     }
     for (note, names) in nodes_by_note {
-        print(one_line(&format!("{}: {note}", install::enumerate(names))));
+        print(one_line(&format!("{}: {note}", nodes::enumerate(names))));
     }
 }
 

@@ -11,7 +11,7 @@ use std::{
 use towline_common::MAX_ROUTES;
 
 use super::{
-    cluster::{Event, Namespace, Replaced, Service, Slice},
+    objects::{Event, Namespace, Replaced, Service, Slice},
     resolve::View,
 };
 use crate::{

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use super::cluster::{Endpoint, Slice, State};
+use super::objects::{Endpoint, Slice, State};
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Chosen {

@@ -4,7 +4,7 @@ pub mod api;
 mod calls;
 mod catalog;
 mod choose;
-mod cluster;
+mod objects;
 mod resolve;
 mod watch;
 

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use super::{
     choose::{Chosen, choose},
-    cluster::{Namespace, Port, Service},
+    objects::{Namespace, Port, Service},
 };
 use crate::{
     config::ServiceRef,

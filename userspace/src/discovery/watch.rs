@@ -17,7 +17,7 @@ use tokio::{
 
 use super::{
     calls::{Calls, Failure, MAX_WATCH_SECONDS},
-    cluster::{Event, Update},
+    objects::{Event, Update},
 };
 use crate::problem::Problem;
 

@@ -1,7 +1,7 @@
 //! `towline doctor`: follows a pull's path, step by step. It attaches nothing and writes nothing.
 
-mod cluster;
 mod loopback;
+mod merge;
 mod node;
 mod reach;
 mod registry;
@@ -13,8 +13,8 @@ use std::{
     sync::Arc,
 };
 
-pub use cluster::{Finding, Report, group};
 use futures_util::{StreamExt, stream};
+pub use merge::{Finding, Report, group};
 use node::Node;
 use step::PATIENCE;
 pub use step::{Step, Verdict, has_failed};

@@ -4,14 +4,20 @@ use anyhow::Result;
 use kube::{ResourceExt, api::DynamicObject};
 
 use super::{
-    borrow::is_pinned,
-    cluster::{Cluster, Connection, erase},
-    manifests::{Design, Manifests, Planned},
-    options::Options,
-    output::say,
-    plan::Site,
-    pods, preflight, pull_proof, remove,
-    rollout::Rollout,
+    airgap::borrow::is_pinned,
+    plan::{
+        cluster_info::Site,
+        manifests::{Design, Manifests, Planned},
+        options::Options,
+    },
+    steps::{preflight, prune, pull_proof, rollout::Rollout, undo},
+};
+use crate::{
+    cluster::{
+        api::{Cluster, Connection, erase},
+        pods,
+    },
+    progress::say,
     survey,
 };
 
@@ -45,13 +51,13 @@ pub async fn install(connection: &Connection, options: &Options) -> Result<()> {
     let manifests = match try_out(&cluster, &site, options, &mut design, manifests).await {
         Ok(manifests) => manifests,
         Err(refusal) => {
-            remove::undo(&cluster, &foundation, &before).await;
+            undo::undo(&cluster, &foundation, &before).await;
             return Err(refusal);
         }
     };
     cluster.apply_all(&manifests.support).await?;
     let nodes = roll_out(&cluster, &site, &manifests, options).await?;
-    remove::prune(&cluster, &manifests.all()).await?;
+    prune::prune(&cluster, &manifests.all()).await?;
 
     say(format_args!(
         "towline is ready on {nodes} {}.",
@@ -75,7 +81,7 @@ async fn try_out(
     cluster.apply_all(&manifests.foundation).await?;
     let mut always_pulls = false;
     for Planned { set, .. } in &manifests.daemon_sets {
-        always_pulls |= preflight::always_pulls(&preflight::admission(cluster, set).await?);
+        always_pulls |= pods::always_pulls(&preflight::admission(cluster, set).await?);
     }
     if !always_pulls {
         return Ok(manifests);

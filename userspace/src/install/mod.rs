@@ -1,35 +1,19 @@
-//! `towline install`, `uninstall` and `preload`, and the view of a whole cluster. These run on an
-//! administrator's machine, with the administrator's credentials.
+//! `towline install`, `uninstall` and `preload`. These run on an administrator's machine, with the
+//! administrator's credentials.
 
+mod airgap;
 mod apply;
-mod binaries;
-mod borrow;
-mod candidates;
 mod chart;
-mod cluster;
-mod facts;
-mod manifests;
-mod nodes;
-mod options;
-mod output;
-mod payload;
 mod plan;
-mod platform;
-mod pods;
-mod preflight;
 mod preload;
-mod pull_proof;
-mod remove;
-mod rollout;
-mod routes;
-mod routing;
-pub mod survey;
+mod steps;
+mod uninstall;
 
 pub use apply::{dry_run, install};
 pub use chart::Values;
-pub use cluster::Connection;
-pub use nodes::enumerate;
-pub use options::{Airgap, Options};
+pub use plan::{
+    options::{Airgap, Options},
+    routes::{add_discovery, add_routes},
+};
 pub use preload::Preload;
-pub use remove::uninstall;
-pub use routes::{add_discovery, add_routes};
+pub use uninstall::uninstall;

@@ -22,21 +22,23 @@ use kube::{ResourceExt, api::DynamicObject};
 use serde_json::{Value, json};
 
 use super::{
+    airgap::{binaries::Binary, borrow::ARCHITECTURE_LABEL},
     apply::to_yaml,
-    binaries::Binary,
-    borrow::ARCHITECTURE_LABEL,
-    cluster::{Cluster, Connection, OWNER_LABEL, erase},
-    facts::Facts,
-    manifests::Planned,
-    nodes,
-    output::say,
-    platform::Platform,
-    pods::{self, LAUNCHER, PRELOAD, REVISION, SET_LABEL},
-    preflight, remove,
-    rollout::Rollout,
-    routing::installed_config,
+    plan::{manifests::Planned, platform::Platform},
+    steps::{preflight, prune, rollout::Rollout},
 };
-use crate::{problem::Problem, text};
+use crate::{
+    cluster::{
+        api::{Cluster, Connection, OWNER_LABEL, erase},
+        nodes,
+        pods::{self, LAUNCHER, PRELOAD, REVISION, SET_LABEL},
+        routing::installed_config,
+        snapshot::Facts,
+    },
+    problem::Problem,
+    progress::say,
+    text,
+};
 
 pub struct Preload {
     /// Static builds whose launchers to use, beside this program's own.
@@ -71,7 +73,7 @@ impl Preload {
         let (objects, sets) = self.plan(&cluster).await?;
         preflight::permissions(&cluster, &objects).await?;
         for Planned { set, .. } in &sets {
-            if preflight::always_pulls(&preflight::admission(&cluster, set).await?) {
+            if pods::always_pulls(&preflight::admission(&cluster, set).await?) {
                 bail!(Problem::new(
                     "under AlwaysPullImages a registry pulls its image at each start even if the node has it, so preloading cannot help",
                     "have its image come from another registry, or turn the plugin off",
@@ -83,7 +85,7 @@ impl Preload {
         let count = Rollout::new(&cluster, self.timeout, fault)
             .await_ready(&sets)
             .await?;
-        remove::prune_preload(&cluster, &objects).await?;
+        prune::prune_preload(&cluster, &objects).await?;
         say(format_args!(
             "The images are on {count} {}, and will be on those that join. Run this again when a registry's version changes.",
             if count == 1 { "node" } else { "nodes" }
@@ -249,7 +251,7 @@ impl Blueprint<'_> {
 
 /// Such a Service would send pulls to pods that serve nothing.
 fn refuse_if_selected(facts: &Facts, set: &DaemonSet) -> Result<()> {
-    let pod = preflight::pod_of(set);
+    let pod = pods::pod_of(set);
     let mut neighbours = facts
         .services
         .iter()

@@ -3,7 +3,7 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 use super::*;
 use crate::{
     config::Sources,
-    discovery::cluster::{Port, Update},
+    discovery::objects::{Port, Update},
     route::Addresses,
 };
 

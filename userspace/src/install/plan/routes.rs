@@ -6,10 +6,11 @@ use rustls::pki_types::PrivateKeyDer;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{chart::Values, output::say};
 use crate::{
     config::{self, Config, ConfigError, Location, Sources},
+    install::chart::Values,
     problem::Problem,
+    progress::say,
     route::TlsSettings,
     text,
     trust::pem::{self, PemError},

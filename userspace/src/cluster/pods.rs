@@ -2,12 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::{
-    apps::v1::DaemonSet,
-    core::v1::{
-        Container, ContainerStateWaiting, ContainerStatus, Pod, PodCondition, PodSpec,
-        PodTemplateSpec, Service,
+use k8s_openapi::{
+    api::{
+        apps::v1::DaemonSet,
+        core::v1::{
+            Container, ContainerStateWaiting, ContainerStatus, Pod, PodCondition, PodSpec,
+            PodTemplateSpec, Service,
+        },
     },
+    apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
 use kube::{Resource, ResourceExt};
 
@@ -248,4 +251,23 @@ pub fn full_name(object: &impl Resource) -> String {
         object.namespace().unwrap_or_default(),
         object.name_any()
     )
+}
+
+/// A pod as the DaemonSet would make it.
+pub fn pod_of(set: &DaemonSet) -> Pod {
+    let template = template(set).cloned().unwrap_or_default();
+    Pod {
+        metadata: ObjectMeta {
+            generate_name: Some("towline-preflight-".into()),
+            namespace: set.metadata.namespace.clone(),
+            ..template.metadata.unwrap_or_default()
+        },
+        spec: template.spec,
+        status: None,
+    }
+}
+
+pub fn always_pulls(pod: &Pod) -> bool {
+    main_container(pod)
+        .is_some_and(|container| container.image_pull_policy.as_deref() == Some("Always"))
 }

@@ -9,7 +9,7 @@ use k8s_openapi::api::{
 use kube::ResourceExt;
 
 use super::{
-    cluster::{ApiError, Cluster},
+    api::{ApiError, Cluster},
     pods,
 };
 use crate::config::{Config, Location, Sources};

@@ -13,8 +13,9 @@ use tokio::{
 };
 
 use crate::{
-    install::{cluster::Cluster, facts::Facts, nodes, output::say, pods},
+    cluster::{api::Cluster, nodes, pods, snapshot::Facts},
     problem::Problem,
+    progress::say,
     text,
 };
 

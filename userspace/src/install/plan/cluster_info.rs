@@ -3,19 +3,21 @@
 use anyhow::{Context, Result, bail};
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
 
-use super::{
-    binaries::Binary,
-    borrow::{Borrower, Group},
-    cluster::{ApiError, Cluster, OWNER_LABEL, explain_rbac},
-    facts::Facts,
-    manifests::Design,
-    nodes,
-    options::Options,
-    output::say,
-    payload::Payload,
-    platform::Platform,
+use super::{manifests::Design, options::Options, platform::Platform};
+use crate::{
+    cluster::{
+        api::{ApiError, Cluster, OWNER_LABEL, explain_rbac},
+        nodes,
+        snapshot::Facts,
+    },
+    config::ConfigError,
+    install::airgap::{
+        binaries::Binary,
+        borrow::{Borrower, Group},
+        payload::Payload,
+    },
+    progress::say,
 };
-use crate::config::ConfigError;
 
 /// What install knows of a cluster. By default that is nothing, as for a dry run without one.
 #[derive(Default)]

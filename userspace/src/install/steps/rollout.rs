@@ -10,14 +10,16 @@ use k8s_openapi::api::{
 use kube::{Resource, ResourceExt};
 use tokio::time::{Instant, sleep};
 
-use super::{
-    cluster::{ApiError, Cluster},
-    manifests::Planned,
-    nodes,
-    output::say,
-    pods::{self, REVISION, SET_LABEL},
+use crate::{
+    cluster::{
+        api::{ApiError, Cluster},
+        nodes,
+        pods::{self, REVISION, SET_LABEL},
+    },
+    install::plan::manifests::Planned,
+    problem::Problem,
+    progress::say,
 };
-use crate::problem::Problem;
 
 /// How long a fault must last before it ends the wait.
 const FAULT_PATIENCE: Duration = Duration::from_secs(10);

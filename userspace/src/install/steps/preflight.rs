@@ -3,18 +3,17 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use k8s_openapi::{
-    api::{apps::v1::DaemonSet, core::v1::Pod},
-    apimachinery::pkg::apis::meta::v1::ObjectMeta,
-};
+use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::Pod};
 use kube::api::DynamicObject;
 use tokio::time::sleep;
 
-use super::{
-    cluster::{ApiError, Cluster, Id, explain_rbac},
-    pods,
+use crate::{
+    cluster::{
+        api::{ApiError, Cluster, Id, explain_rbac},
+        pods,
+    },
+    problem::Problem,
 };
-use crate::problem::Problem;
 
 /// Checks that every object may be applied, and that none is someone else's. Returns those that
 /// exist, as they are now.
@@ -86,29 +85,10 @@ async fn explain_absence(cluster: &Cluster, id: &Id) -> Result<()> {
     }
 }
 
-/// A pod as the DaemonSet would make it.
-pub fn pod_of(set: &DaemonSet) -> Pod {
-    let template = pods::template(set).cloned().unwrap_or_default();
-    Pod {
-        metadata: ObjectMeta {
-            generate_name: Some("towline-preflight-".into()),
-            namespace: set.metadata.namespace.clone(),
-            ..template.metadata.unwrap_or_default()
-        },
-        spec: template.spec,
-        status: None,
-    }
-}
-
-pub fn always_pulls(pod: &Pod) -> bool {
-    pods::main_container(pod)
-        .is_some_and(|container| container.image_pull_policy.as_deref() == Some("Always"))
-}
-
 /// Submits a DaemonSet's pod to admission, and returns it as admitted. The DaemonSet itself would be
 /// accepted, and then never get a pod.
 pub async fn admission(cluster: &Cluster, set: &DaemonSet) -> Result<Pod> {
-    let pod = pod_of(set);
+    let pod = pods::pod_of(set);
     let mut outcome = cluster.create(&pod, true).await;
     // A new quota counts once its controller has seen it, and a new service account once cached.
     for _ in 0..20 {

@@ -14,8 +14,7 @@ use object::{
     read::elf::{FileHeader, ProgramHeader},
 };
 
-use super::nodes;
-use crate::config::ConfigError;
+use crate::{cluster::nodes, config::ConfigError};
 
 /// `cargo xtask dist` appends the launcher, its length in eight little-endian bytes, and this.
 const LAUNCHER_MARK: &[u8] = b"towline-launcher";

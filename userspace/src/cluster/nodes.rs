@@ -3,7 +3,7 @@
 use k8s_openapi::api::core::v1::{ContainerImage, Node, NodeCondition, NodeSystemInfo};
 use kube::ResourceExt;
 
-use super::cluster::{ApiError, Cluster};
+use super::api::{ApiError, Cluster};
 
 /// A kubelet lists only its largest images, by default this many.
 const MAX_LISTED_IMAGES: usize = 50;

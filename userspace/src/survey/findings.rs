@@ -9,13 +9,13 @@ use kube::ResourceExt;
 
 use super::{ask::serving_pods, registries};
 use crate::{
-    config::Config,
-    install::{
-        cluster::{ApiError, Cluster, explain_rbac},
-        facts::Facts,
-        nodes, pods, preflight,
+    cluster::{
+        api::{ApiError, Cluster, explain_rbac},
+        nodes, pods,
         routing::installed_config,
+        snapshot::Facts,
     },
+    config::Config,
     problem::Problem,
 };
 
@@ -127,14 +127,14 @@ impl Findings {
         facts: &Facts,
         set: &DaemonSet,
     ) -> Result<(), ApiError> {
-        let next = preflight::pod_of(set);
+        let next = pods::pod_of(set);
         let has_unproven_pods = facts
             .pods_of(set)
-            .any(|pod| !preflight::always_pulls(pod) || pods::pull_failure(pod).is_some());
-        if preflight::always_pulls(&next) || !has_unproven_pods {
+            .any(|pod| !pods::always_pulls(pod) || pods::pull_failure(pod).is_some());
+        if pods::always_pulls(&next) || !has_unproven_pods {
             return Ok(());
         }
-        if preflight::always_pulls(&cluster.create(&next, true).await?) {
+        if pods::always_pulls(&cluster.create(&next, true).await?) {
             let image: String = pods::images(&next).collect();
             self.problems.push(Problem::new(
                 format!("AlwaysPullImages has been turned on, so a new pod of towline starts only where {image} can be pulled"),

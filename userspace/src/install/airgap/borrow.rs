@@ -14,13 +14,13 @@ use k8s_openapi::api::{
 };
 use kube::ResourceExt;
 
-use super::{
-    candidates::{Candidates, sandbox_version},
-    facts::Facts,
-    nodes, pods,
-    routing::Routing,
+use super::candidates::{Candidates, sandbox_version};
+use crate::{
+    cluster::{nodes, pods, routing::Routing, snapshot::Facts},
+    config::ConfigError,
+    problem::Problem,
+    text,
 };
-use crate::{config::ConfigError, problem::Problem, text};
 
 pub const ARCHITECTURE_LABEL: &str = "kubernetes.io/arch";
 

@@ -11,13 +11,15 @@ pub use ask::{Answer, Question};
 pub use findings::Findings;
 use serde::de::DeserializeOwned;
 
-use super::{
-    cluster::{Cluster, Connection},
-    facts::Facts,
-    nodes,
-    output::say,
+use crate::{
+    cluster::{
+        api::{Cluster, Connection},
+        nodes,
+        snapshot::Facts,
+    },
+    progress::say,
+    status::Status,
 };
-use crate::status::Status;
 
 pub struct Survey {
     cluster: Cluster,
@@ -49,7 +51,7 @@ impl Survey {
 }
 
 /// Says what the pods of an install warn of, such as a fallback to bind.
-pub(super) async fn report_warnings(cluster: &Cluster) {
+pub async fn report_warnings(cluster: &Cluster) {
     let mut facts = match Facts::gather(cluster).await {
         Ok(facts) => facts,
         Err(error) => {

@@ -17,15 +17,16 @@ use kube::{
 };
 use tokio::time::{Instant, sleep};
 
-use super::{
-    cluster::{Cluster, OWNER_LABEL, explain_rbac},
-    manifests::Planned,
-    nodes,
-    output::say,
-    pods, preflight,
-    routing::Routing,
+use crate::{
+    cluster::{
+        api::{Cluster, OWNER_LABEL, explain_rbac},
+        nodes, pods,
+        routing::Routing,
+    },
+    install::plan::manifests::Planned,
+    problem::Problem,
+    progress::say,
 };
-use crate::problem::Problem;
 
 const NAME: &str = "towline-pull-proof";
 const AT_ONCE: usize = 16;
@@ -97,7 +98,7 @@ fn selects(set: &DaemonSet, node: &Node) -> bool {
 }
 
 fn probe(cluster: &Cluster, set: &DaemonSet, node: &Node) -> Pod {
-    let mut pod = preflight::pod_of(set);
+    let mut pod = pods::pod_of(set);
     pod.metadata.generate_name = Some(format!("{NAME}-"));
     pod.metadata.annotations = None;
     let labels = pod.labels_mut();

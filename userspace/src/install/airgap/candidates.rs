@@ -7,7 +7,7 @@ use std::{
 
 use k8s_openapi::api::core::v1::Node;
 
-use super::{facts::Facts, nodes, pods, routing::Routing};
+use crate::cluster::{nodes, pods, routing::Routing, snapshot::Facts};
 
 /// OpenShift gives every pod a secret with this in its name, for its own internal registry alone.
 const AUTOMATIC_SECRET: &str = "-dockercfg-";

@@ -9,7 +9,7 @@ use k8s_openapi::api::{
 use kube::ResourceExt;
 
 use super::{
-    cluster::{ApiError, Cluster, OWNER_LABEL, explain_rbac},
+    api::{ApiError, Cluster, OWNER_LABEL, explain_rbac},
     nodes, pods,
     routing::Routing,
 };

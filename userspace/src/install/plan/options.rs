@@ -2,8 +2,7 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use super::chart::Values;
-use crate::config::Config;
+use crate::{config::Config, install::chart::Values};
 
 pub struct Options {
     /// With the routes among them.

@@ -4,10 +4,10 @@ use k8s_openapi::api::core::v1::{Node, Pod, Service};
 use kube::ResourceExt;
 
 use crate::{
-    install::{
-        facts::Facts,
+    cluster::{
         nodes, pods,
         routing::{Routing, node_ports},
+        snapshot::Facts,
     },
     problem::Problem,
 };

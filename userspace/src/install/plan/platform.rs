@@ -4,12 +4,15 @@ use anyhow::{Result, bail};
 use k8s_openapi::api::core::v1::Node;
 use serde::Deserialize;
 
-use super::{
-    chart::Values,
-    cluster::{ApiError, Cluster, Id, kind},
-    nodes::{self, kubelet_version, runtime_version},
+use crate::{
+    cluster::{
+        api::{ApiError, Cluster, Id, kind},
+        nodes::{self, kubelet_version, runtime_version},
+    },
+    config::Config,
+    install::chart::Values,
+    problem::Problem,
 };
-use crate::{config::Config, problem::Problem};
 
 const ZARF_REGISTRY: &str = "127.0.0.1:31999";
 

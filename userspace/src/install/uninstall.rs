@@ -1,14 +1,11 @@
-//! Removes what install and preload made: all of it, or what is no longer needed.
+//! `towline uninstall`: removes all that install and preload made.
 
 use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
-use k8s_openapi::{
-    api::{
-        apps::v1::DaemonSet,
-        core::v1::{Namespace, Pod},
-    },
-    apimachinery::pkg::apis::meta::v1::ObjectMeta,
+use k8s_openapi::api::{
+    apps::v1::DaemonSet,
+    core::v1::{Namespace, Pod},
 };
 use kube::{
     Api, Discovery, ResourceExt,
@@ -17,145 +14,21 @@ use kube::{
 };
 use tokio::time::{Duration, Instant, sleep};
 
-use super::{
-    cluster::{Cluster, Connection, Id, OWNER_LABEL, erase, explain_rbac, kind},
-    facts::Facts,
-    output::say,
-    pods::{self, PRELOAD},
-    routing::installed_config,
+use super::steps::inventory::{Inventory, is_preload};
+use crate::{
+    cluster::{
+        api::{Cluster, Connection, Id, OWNER_LABEL, erase},
+        pods,
+        routing::installed_config,
+        snapshot::Facts,
+    },
+    config::Config,
+    problem::Problem,
+    progress::say,
 };
-use crate::{config::Config, problem::Problem};
-
-const RBAC: &str = "rbac.authorization.k8s.io/v1";
-const MONITORING: &str = "monitoring.coreos.com/v1";
-
-/// Every kind that install or preload makes but the namespace, with the DaemonSets first.
-const KINDS: [(&str, &str); 14] = [
-    ("apps/v1", "DaemonSet"),
-    ("v1", "ConfigMap"),
-    ("v1", "Secret"),
-    ("v1", "ResourceQuota"),
-    ("networking.k8s.io/v1", "NetworkPolicy"),
-    ("cilium.io/v2", "CiliumNetworkPolicy"),
-    (MONITORING, "PodMonitor"),
-    (MONITORING, "PrometheusRule"),
-    (RBAC, "RoleBinding"),
-    (RBAC, "Role"),
-    (RBAC, "ClusterRoleBinding"),
-    (RBAC, "ClusterRole"),
-    ("security.openshift.io/v1", "SecurityContextConstraints"),
-    ("v1", "ServiceAccount"),
-];
 
 /// Longer than a drain, by default.
 const STOP_PATIENCE: Duration = Duration::from_secs(150);
-
-#[derive(Default)]
-struct Inventory {
-    of_install: Vec<Id>,
-    of_preload: Vec<Id>,
-}
-
-impl Inventory {
-    async fn take(cluster: &Cluster) -> Result<Self> {
-        let mut inventory = Self::default();
-        for (api_version, name) in KINDS {
-            let owned = cluster.owned(&kind(api_version, name)).await;
-            for (id, metadata) in owned.map_err(explain_rbac)? {
-                if is_preload(&metadata) {
-                    inventory.of_preload.push(id);
-                } else {
-                    inventory.of_install.push(id);
-                }
-            }
-        }
-        Ok(inventory)
-    }
-}
-
-fn is_preload(metadata: &ObjectMeta) -> bool {
-    let name = metadata
-        .labels
-        .as_ref()
-        .and_then(|labels| labels.get("app.kubernetes.io/name"));
-    name.is_some_and(|name| name == PRELOAD)
-}
-
-/// Deletes what an install made and no longer wants, but for what a pod would need if its node came
-/// back.
-pub async fn prune(cluster: &Cluster, wanted: &[DynamicObject]) -> Result<()> {
-    let own: Vec<Pod> = cluster
-        .list(Some(&cluster.namespace), pods::TOWLINE)
-        .await?;
-    // A ready pod that is not of the latest revision is about to be deleted, and so is one that
-    // lacks its image.
-    let stranded = own.iter().filter(|pod| {
-        !pods::is_leaving(*pod) && !pods::is_ready(pod) && pods::pull_failure(pod).is_none()
-    });
-    let volumes = stranded
-        .flat_map(|pod| &pod.spec)
-        .flat_map(|spec| &spec.volumes)
-        .flatten();
-    let sources = volumes
-        .flat_map(|volume| &volume.projected)
-        .flat_map(|projected| &projected.sources)
-        .flatten();
-    let mounted: Vec<&String> = sources
-        .filter_map(|source| Some(&source.config_map.as_ref()?.name))
-        .collect();
-
-    let mut made = Inventory::take(cluster).await?.of_install;
-    made.retain(|id| id.kind.kind != "ConfigMap" || !mounted.contains(&&id.name));
-    delete_unwanted(cluster, &made, wanted).await
-}
-
-pub async fn prune_preload(cluster: &Cluster, wanted: &[DynamicObject]) -> Result<()> {
-    delete_unwanted(cluster, &Inventory::take(cluster).await?.of_preload, wanted).await
-}
-
-async fn delete_unwanted(cluster: &Cluster, made: &[Id], wanted: &[DynamicObject]) -> Result<()> {
-    let wanted: Vec<Id> = wanted.iter().map(Id::of).collect();
-    for id in made.iter().filter(|id| !wanted.contains(id)) {
-        cluster.delete(id).await?;
-    }
-    Ok(())
-}
-
-/// Takes back the objects that were `applied`: those that existed `before` are as they were, and
-/// the others are gone.
-pub async fn undo(cluster: &Cluster, applied: &[DynamicObject], before: &[DynamicObject]) {
-    for id in applied.iter().rev().map(Id::of) {
-        let outcome = match before.iter().find(|old| Id::of(old) == id) {
-            Some(old) => cluster.apply_all(&[for_applying(old)]).await,
-            None => delete_and_wait(cluster, &id).await,
-        };
-        if let Err(error) = outcome {
-            say(format_args!("warning: cannot take back {id}: {error:#}"));
-        }
-    }
-}
-
-/// An object that was read, without what the API server adds.
-fn for_applying(stored: &DynamicObject) -> DynamicObject {
-    let mut object = stored.clone();
-    object.metadata.managed_fields = None;
-    object.metadata.resource_version = None;
-    object
-        .data
-        .as_object_mut()
-        .map(|fields| fields.remove("status"));
-    object
-}
-
-/// A namespace takes a moment to go, and would block an install that follows at once.
-async fn delete_and_wait(cluster: &Cluster, id: &Id) -> Result<()> {
-    cluster.delete(id).await?;
-    let deadline = Instant::now() + Duration::from_secs(60);
-    while Instant::now() < deadline && cluster.get_any(id).await?.is_some() {
-        sleep(Duration::from_millis(250)).await;
-    }
-    Ok(())
-}
 
 pub async fn uninstall(connection: &Connection, force: bool, dry_run: bool) -> Result<()> {
     let cluster = Cluster::connect(connection).await?;

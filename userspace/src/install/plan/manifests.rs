@@ -14,14 +14,20 @@ use k8s_openapi::{
 use kube::{ResourceExt, api::DynamicObject};
 use serde_json::json;
 
-use super::{
-    borrow::{ARCHITECTURE_LABEL, Group},
-    chart::{self, Values},
-    cluster::{Id, OWNER_LABEL, erase},
-    payload::Payload,
-    pods::{REVISION, SET_LABEL},
+use crate::{
+    cluster::{
+        api::{Id, OWNER_LABEL, erase},
+        pods::{REVISION, SET_LABEL},
+    },
+    install::{
+        airgap::{
+            borrow::{ARCHITECTURE_LABEL, Group},
+            payload::Payload,
+        },
+        chart::{self, Values},
+    },
+    text,
 };
-use crate::text;
 
 /// All that decides what is applied.
 pub struct Design {

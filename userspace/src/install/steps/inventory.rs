@@ -1,0 +1,61 @@
+//! Finds the objects that install and preload have made.
+
+use anyhow::Result;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+
+use crate::cluster::{
+    api::{Cluster, Id, explain_rbac, kind},
+    pods::PRELOAD,
+};
+
+const RBAC: &str = "rbac.authorization.k8s.io/v1";
+const MONITORING: &str = "monitoring.coreos.com/v1";
+
+/// Every kind that install or preload makes but the namespace, with the DaemonSets first.
+const KINDS: [(&str, &str); 14] = [
+    ("apps/v1", "DaemonSet"),
+    ("v1", "ConfigMap"),
+    ("v1", "Secret"),
+    ("v1", "ResourceQuota"),
+    ("networking.k8s.io/v1", "NetworkPolicy"),
+    ("cilium.io/v2", "CiliumNetworkPolicy"),
+    (MONITORING, "PodMonitor"),
+    (MONITORING, "PrometheusRule"),
+    (RBAC, "RoleBinding"),
+    (RBAC, "Role"),
+    (RBAC, "ClusterRoleBinding"),
+    (RBAC, "ClusterRole"),
+    ("security.openshift.io/v1", "SecurityContextConstraints"),
+    ("v1", "ServiceAccount"),
+];
+
+#[derive(Default)]
+pub struct Inventory {
+    pub of_install: Vec<Id>,
+    pub of_preload: Vec<Id>,
+}
+
+impl Inventory {
+    pub async fn take(cluster: &Cluster) -> Result<Self> {
+        let mut inventory = Self::default();
+        for (api_version, name) in KINDS {
+            let owned = cluster.owned(&kind(api_version, name)).await;
+            for (id, metadata) in owned.map_err(explain_rbac)? {
+                if is_preload(&metadata) {
+                    inventory.of_preload.push(id);
+                } else {
+                    inventory.of_install.push(id);
+                }
+            }
+        }
+        Ok(inventory)
+    }
+}
+
+pub fn is_preload(metadata: &ObjectMeta) -> bool {
+    let name = metadata
+        .labels
+        .as_ref()
+        .and_then(|labels| labels.get("app.kubernetes.io/name"));
+    name.is_some_and(|name| name == PRELOAD)
+}
