@@ -39,9 +39,12 @@ mod trust;
 mod progress;
 mod route;
 
+mod clock;
+mod hash;
 mod problem;
 mod sys;
 mod text;
+mod text_file;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{problem::Problem, route::Mode, text};
+use crate::{clock, problem::Problem, route::Mode, text};
 
 /// Fields may be missing when the daemon and the command are of different releases.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -93,7 +93,7 @@ pub struct LastError {
 impl LastError {
     pub fn now(problem: &Problem) -> Self {
         Self {
-            time: text::timestamp(text::now()),
+            time: clock::timestamp(clock::now()),
             message: text::one_line(&problem.to_string()),
             details: Some(problem.clone()),
         }

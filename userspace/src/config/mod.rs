@@ -15,7 +15,7 @@ pub use model::{Config, DiscoverConfig, Location, RouteConfig, ServiceRef, Targe
 pub use values::{parse_duration, parse_name, parse_port, parse_server_name, parse_timeout};
 pub use yaml::parse_yaml;
 
-use crate::{problem::Problem, route::Policy, text};
+use crate::{problem::Problem, route::Policy, text_file};
 
 /// Four times what a ConfigMap holds.
 const MAX_FILE_SIZE: u64 = 4 << 20;
@@ -40,7 +40,7 @@ impl Sources {
         let Some(path) = &self.file else {
             return Ok(Vec::new());
         };
-        text::read_limited(path, MAX_FILE_SIZE)
+        text_file::read_limited(path, MAX_FILE_SIZE)
             .map_err(|error| ConfigError::new(path.display(), format!("cannot read it: {error}")))
     }
 

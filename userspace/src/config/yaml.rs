@@ -5,17 +5,17 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 
 use super::error::ConfigError;
-use crate::text;
+use crate::text_file;
 
 /// Each document of a YAML file.
 pub fn parse_yaml<T: DeserializeOwned>(path: &Path, file: &[u8]) -> Result<Vec<T>, ConfigError> {
-    let text = text::decode(file);
+    let text = text_file::decode(file);
     if let Some(index) = text.lines().position(|line| line.contains('\0')) {
         return Err(ConfigError::new(
             format!("{} line {}", path.display(), index + 1),
             format!(
                 "it has NUL bytes, as UTF-32 or UTF-16 without a byte order mark does; {}",
-                text::SAVE_AGAIN
+                text_file::SAVE_AGAIN
             ),
         ));
     }
@@ -34,7 +34,7 @@ pub fn parse_yaml<T: DeserializeOwned>(path: &Path, file: &[u8]) -> Result<Vec<T
 /// Adds to an error the first character outside comments that looks like another, or like none.
 /// They come with text that was pasted from a web page or a word processor.
 pub fn with_stray_character(error: ConfigError, file: &[u8]) -> ConfigError {
-    for (index, line) in text::decode(file).lines().enumerate() {
+    for (index, line) in text_file::decode(file).lines().enumerate() {
         let code = line.split('#').next().unwrap_or_default();
         let mut characters = (1..).zip(code.chars());
         if let Some((column, name)) = characters.find_map(|(at, c)| Some((at, stray(c)?))) {

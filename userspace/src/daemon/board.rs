@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::SocketAddr,
     path::PathBuf,
     sync::Arc,
     time::{Duration, Instant},
@@ -10,15 +9,13 @@ use std::{
 
 use parking_lot::Mutex;
 
+use super::route_report::Notice;
 use crate::{
     admin,
-    discovery::Wanted,
-    forward::Forwarder,
     metrics::Metrics,
     problem::Problem,
     redirect::{Counters, Redirect},
-    route::{Addresses, Mode, Route},
-    status::{EndpointStatus, Health, RouteStatus, Status},
+    status::Status,
     sys, text,
 };
 
@@ -57,15 +54,6 @@ enum Phase {
     Listing(Vec<Problem>),
     Running,
     Draining,
-}
-
-/// What is posted of one route.
-pub struct Notice {
-    pub wanted: Arc<Wanted>,
-    pub forwarder: Arc<Forwarder>,
-    /// Why it does not serve.
-    pub problem: Option<Problem>,
-    pub warnings: Vec<Problem>,
 }
 
 impl Board {
@@ -259,63 +247,6 @@ impl admin::Subject for Board {
             waiting_for_details: waiting_for,
             warning_details: warnings,
             routes: posted.routes.values().map(route).collect(),
-        }
-    }
-}
-
-impl Notice {
-    /// Taking it also brings the metrics up to date that nothing else sets.
-    fn status(&self, counters: Option<&Counters>, node_expiry: Option<i64>) -> RouteStatus {
-        let Route {
-            port,
-            source,
-            registry,
-            policy,
-            ..
-        } = &self.wanted.route;
-        let forwarder = &self.forwarder;
-        let metrics = &forwarder.metrics;
-        let plan = forwarder.plan();
-        let counts = counters.map(|counters| counters.get(*port));
-        if let Some(counts) = counts {
-            metrics.set_redirects("proxy", counts.proxied);
-            if policy.mode == Mode::Direct {
-                metrics.set_redirects("direct", counts.direct);
-            }
-        }
-        let clients = plan.registry.trust.current();
-        metrics.set_expiry("ca", clients.ca_expiry);
-        metrics.set_expiry(
-            "client",
-            clients.identity.as_ref().map(|identity| identity.not_after),
-        );
-        metrics.set_expiry("node", node_expiry);
-
-        let (mut health, last_error) = forwarder.health.summary();
-        if self.problem.is_some() || matches!(registry.addresses, Addresses::Missing(_)) {
-            health = Health::Failing;
-        }
-        metrics.failing.set((health == Health::Failing).into());
-        let addresses = plan.registry.known_endpoints();
-        metrics
-            .set_endpoints((registry.addresses != Addresses::Resolve).then_some(addresses.len()));
-        let endpoint = |address: SocketAddr| EndpointStatus {
-            address: address.to_string(),
-            failing: plan.registry.health.is_failing(address),
-        };
-        RouteStatus {
-            port: *port,
-            source: source.clone(),
-            mode: policy.mode,
-            upstream: registry.origin.to_string(),
-            service: registry.service.clone(),
-            path_prefix: forwarder.health.path_prefix(),
-            endpoints: addresses.into_iter().map(endpoint).collect(),
-            health,
-            in_flight: metrics.in_flight.get(),
-            bytes: metrics.response_bytes.get(),
-            redirects: counts.map_or(0, |counts| counts.proxied + counts.direct),
-            last_error,
         }
     }
 }

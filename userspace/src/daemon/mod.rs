@@ -7,6 +7,7 @@ mod check;
 mod control;
 mod file_thread;
 mod inputs;
+mod route_report;
 mod schedule;
 mod signals;
 mod table;

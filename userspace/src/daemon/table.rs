@@ -6,8 +6,9 @@ use rustls::ServerConfig;
 
 use super::{
     active::{ActiveRoute, State},
-    board::{Board, Notice},
+    board::Board,
     check::{Finding, Site, Verdict},
+    route_report::Notice,
     schedule::{Next, Schedule},
 };
 use crate::{

@@ -7,9 +7,9 @@ use tokio::time::timeout;
 
 use super::step::{PATIENCE, Step, Verdict};
 use crate::{
+    clock,
     problem::Problem,
     route::{Addresses, Scheme},
-    text,
     upstream::{self, Address, ErrorKind, Freshness, Peer, Pool},
 };
 
@@ -183,9 +183,9 @@ async fn tls(peer: &Arc<Peer>, addresses: &[Address]) -> Step {
         "issued by \"{}\" for {}, valid until {}",
         first.issuer,
         first.names.join(", "),
-        text::timestamp(first.not_after)
+        clock::timestamp(first.not_after)
     );
-    if first.not_after - text::now() < EXPIRY_NOTICE {
+    if first.not_after - clock::now() < EXPIRY_NOTICE {
         Step::warn("TLS", facts, "renew it soon")
     } else {
         Step::ok("TLS", facts)

@@ -35,9 +35,9 @@ use crate::{
         routing::installed_config,
         snapshot::Facts,
     },
+    hash,
     problem::Problem,
     progress::say,
-    text,
 };
 
 pub struct Preload {
@@ -176,7 +176,7 @@ impl Blueprint<'_> {
     }
 
     fn launcher(&self, namespace: &str, binary: &Binary) -> Result<ConfigMap> {
-        let name = format!("{PRELOAD}-{:.12}", text::sha256(&binary.launcher));
+        let name = format!("{PRELOAD}-{:.12}", hash::sha256(&binary.launcher));
         Ok(ConfigMap {
             metadata: serde_json::from_value(self.metadata(namespace, &name))?,
             immutable: Some(true),
@@ -237,7 +237,7 @@ impl Blueprint<'_> {
         let metadata = self.metadata(namespace, &name);
         let mut labels = metadata["labels"].clone();
         labels[SET_LABEL] = name.as_str().into();
-        let revision = &text::sha256(pod.to_string().as_bytes())[..16];
+        let revision = &hash::sha256(pod.to_string().as_bytes())[..16];
         let spec = json!({
             "selector": { "matchLabels": { SET_LABEL: name } },
             "updateStrategy": { "rollingUpdate": { "maxUnavailable": "25%" } },

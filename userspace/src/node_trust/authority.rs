@@ -22,8 +22,8 @@ use time::OffsetDateTime;
 
 use super::write::{create_folder, write_atomically};
 use crate::{
+    hash,
     problem::Problem,
-    text,
     trust::{Certificate, pem},
 };
 
@@ -143,7 +143,7 @@ impl Authority {
 
     /// A short name for the key.
     pub fn id(&self) -> String {
-        format!("{:.12}", text::sha256(self.key.der_bytes()))
+        format!("{:.12}", hash::sha256(self.key.der_bytes()))
     }
 }
 

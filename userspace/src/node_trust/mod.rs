@@ -21,8 +21,8 @@ use folder::Folder;
 use rustls::ServerConfig;
 
 use crate::{
+    clock,
     problem::Problem,
-    text,
     trust::{self, pem},
 };
 
@@ -73,7 +73,7 @@ impl NodeTrust {
             }
         }
         let _lock = write::lock(state_dir);
-        let (mut authority, now) = (Authority::open(state_dir)?, text::now());
+        let (mut authority, now) = (Authority::open(state_dir)?, clock::now());
         authority.renew(state_dir, now)?;
         let presented = authority
             .current(now)
@@ -145,7 +145,7 @@ impl NodeTrust {
     /// Renews the certificate when that is due, and restores what was deleted. Returns the ports
     /// whose publication has changed.
     pub fn maintain(&mut self) -> Vec<(u16, Publication)> {
-        let now = text::now();
+        let now = clock::now();
         let renewed = self.authority.renew(&self.state_dir, now);
         let stored = renewed.and_then(|()| self.authority.store(&self.state_dir));
         self.state_problem = stored.err().map(|error| state_problem(&error));

@@ -8,7 +8,7 @@ use x509_parser::{
     public_key::PublicKey,
 };
 
-use crate::{problem::Problem, text};
+use crate::{clock, problem::Problem, text};
 
 /// ring verifies nothing shorter.
 const MIN_RSA_BITS: usize = 2048;
@@ -69,10 +69,10 @@ impl Certificate {
     /// What is wrong with its dates at the time `now`, to follow "a certificate that".
     pub fn date_problem(&self, now: i64) -> Option<Problem> {
         if now > self.not_after {
-            let cause = format!("expired on {}", text::timestamp(self.not_after));
+            let cause = format!("expired on {}", clock::timestamp(self.not_after));
             Some(Problem::new(cause, "renew it"))
         } else if now < self.not_before {
-            let cause = format!("is not valid before {}", text::timestamp(self.not_before));
+            let cause = format!("is not valid before {}", clock::timestamp(self.not_before));
             Some(Problem::new(cause, "check this node's clock"))
         } else {
             None

@@ -33,7 +33,7 @@ use verify::Verifier;
 pub use watched::TrustError;
 use watched::Watched;
 
-use crate::{problem::Problem, route::TrustFiles, text};
+use crate::{clock, problem::Problem, route::TrustFiles};
 
 /// One generation of a route's TLS settings.
 pub struct Clients {
@@ -173,7 +173,7 @@ impl TrustStore {
 
     /// Broken files and expired certificates.
     pub fn warnings(&self) -> Vec<Problem> {
-        let now = text::now();
+        let now = clock::now();
         let mut broken = Vec::new();
         let mut warnings = self.system.problems.clone();
         for (
@@ -218,7 +218,7 @@ fn expired(roots: &Roots, now: i64) -> Option<Problem> {
     let all = roots.certificates();
     let expired: Vec<_> = all.filter(|root| root.not_after < now).collect();
     let latest = expired.iter().max_by_key(|root| root.not_after)?;
-    let (subject, end) = (&latest.subject, text::timestamp(latest.not_after));
+    let (subject, end) = (&latest.subject, clock::timestamp(latest.not_after));
     let problem = Problem::new(
         format!("the certificate \"{subject}\" expired on {end}, and vouches for nothing"),
         "renew or remove it",

@@ -10,7 +10,7 @@ use base64::{
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use x509_parser::prelude::{FromDer, X509Certificate};
 
-use crate::{problem::Problem, text};
+use crate::{problem::Problem, text_file};
 
 const BASE64: GeneralPurpose = GeneralPurpose::new(
     &base64::alphabet::STANDARD,
@@ -50,7 +50,7 @@ impl From<PemError> for Problem {
                 "unpack it with `openssl pkcs7 -print_certs -in FILE`, and `-inform der` if it is binary"
             }
             PemError::Pkcs12 => "unpack it with `openssl pkcs12 -nodes -in FILE`",
-            PemError::UnmarkedUtf16 => text::SAVE_AGAIN,
+            PemError::UnmarkedUtf16 => text_file::SAVE_AGAIN,
         };
         Self::new(error.to_string(), remedy)
     }
@@ -120,7 +120,7 @@ fn other_format(file: &[u8]) -> Option<PemError> {
     } else if is_pkcs7(file) {
         Some(PemError::Pkcs7)
     } else {
-        let text = text::decode(file);
+        let text = text_file::decode(file);
         let hides_armour = text.contains("-\0-\0-\0-\0-\0B\0");
         hides_armour.then_some(PemError::UnmarkedUtf16)
     }
@@ -182,8 +182,8 @@ fn split_certificate(der: &[u8]) -> Option<(CertificateDer<'static>, &[u8])> {
 
 /// The file as text, unwrapped if it is a base64 value copied out of a Secret.
 fn armoured_text(file: &[u8]) -> String {
-    let text = text::decode(file).into_owned();
-    let inner = decode_base64(&text).map(|inner| text::decode(&inner).into_owned());
+    let text = text_file::decode(file).into_owned();
+    let inner = decode_base64(&text).map(|inner| text_file::decode(&inner).into_owned());
     inner
         .filter(|inner| inner.contains("-----BEGIN"))
         .unwrap_or(text)

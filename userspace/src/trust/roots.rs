@@ -11,7 +11,7 @@ use webpki::{
 };
 
 use super::{certificate::Certificate, crypto::provider};
-use crate::{problem::Problem, text};
+use crate::{hash, problem::Problem};
 
 #[derive(Debug, Default)]
 pub struct Roots {
@@ -48,7 +48,7 @@ impl Roots {
         if self.contains(der) {
             return true;
         }
-        self.hashes.push(text::sha256(der));
+        self.hashes.push(hash::sha256(der));
         if let Ok(anchor) = webpki::anchor_from_trusted_cert(der) {
             self.anchors.push(anchor.to_owned());
             self.certificates.push(Some(Arc::new(certificate)));
@@ -70,7 +70,7 @@ impl Roots {
     }
 
     pub fn contains(&self, der: &[u8]) -> bool {
-        self.hashes.contains(&text::sha256(der))
+        self.hashes.contains(&hash::sha256(der))
     }
 
     pub fn certificates(&self) -> impl Iterator<Item = &Certificate> {

@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{problem::Problem, text};
+use crate::{problem::Problem, text_file};
 
 /// Twenty times a distribution's whole CA bundle.
 const MAX_FILE_SIZE: u64 = 4 << 20;
@@ -41,7 +41,7 @@ pub struct File {
 
 impl File {
     pub fn read(path: &Path) -> Result<Self, TrustError> {
-        let content = text::read_limited(path, MAX_FILE_SIZE).map_err(|error| {
+        let content = text_file::read_limited(path, MAX_FILE_SIZE).map_err(|error| {
             TrustError::new(path, Problem::caused_by(format!("cannot read it: {error}")))
         })?;
         Ok(Self {

@@ -11,12 +11,12 @@ use super::net::{
     resolver::{Freshness, Resolver},
 };
 use crate::{
+    clock,
     problem::Problem,
     route::{
         Addresses, Backend, Host, Origin, Proxy, ProxyChoice, ProxyProtocol, Scheme, TlsSettings,
         guard,
     },
-    text,
     trust::Trust,
 };
 
@@ -252,7 +252,7 @@ impl Peer {
         let identity = clients.identity.as_ref().filter(|_| !self.is_foreign);
         let rejection = identity.map(|own| {
             let name = format!("\"{}\"", own.subject);
-            match own.date_problem(text::now()) {
+            match own.date_problem(clock::now()) {
                 Some(problem) => problem.prefixed(format_args!("{name}, which")),
                 None => Problem::new(name, format!("it must trust the issuer \"{}\"", own.issuer)),
             }

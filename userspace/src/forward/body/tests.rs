@@ -16,7 +16,7 @@ use crate::{
         protocol::target::{Server, Target},
         state::outage::Hold,
     },
-    text,
+    hash,
 };
 
 const PART: usize = 500;
@@ -48,7 +48,7 @@ struct Delivery {
 fn download(client: Client, conducts: &[Conduct]) -> Delivery {
     let conducts = conducts.to_vec();
     let digest = if client.has_digest {
-        text::sha256(&object())
+        hash::sha256(&object())
     } else {
         "0".into()
     };

@@ -10,7 +10,7 @@ use super::{
     path::{mirror_parameter, without_query},
     target::{Server, Target},
 };
-use crate::text;
+use crate::hash;
 
 /// Requests under this path go to the route's `realm`, less the prefix.
 pub const REALM_PREFIX: &str = "/.towline/realm";
@@ -62,7 +62,7 @@ fn hash(realm: &Target) -> Option<String> {
         return None;
     };
     let url = format!("{}{}", host.origin, without_query(&realm.path));
-    Some(text::sha256(url.as_bytes())[..32].to_owned())
+    Some(hash::sha256(url.as_bytes())[..32].to_owned())
 }
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ use crate::{
         path::{ApiPath, Kind},
         target::{Server, Target},
     },
-    sys, text,
+    hash, sys,
     upstream::Peer,
 };
 
@@ -82,7 +82,7 @@ impl<'a> Tie<'a> {
     pub(super) fn id(self) -> Option<String> {
         match self {
             Self::Affinity { is_realm, .. } => Some(format!("affinity {is_realm}")),
-            _ => self.key().map(|key| text::sha256(key.as_bytes())),
+            _ => self.key().map(|key| hash::sha256(key.as_bytes())),
         }
     }
 }

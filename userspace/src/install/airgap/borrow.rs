@@ -18,8 +18,8 @@ use super::candidates::{Candidates, sandbox_version};
 use crate::{
     cluster::{nodes, pods, routing::Routing, snapshot::Facts},
     config::ConfigError,
+    hash,
     problem::Problem,
-    text,
 };
 
 pub const ARCHITECTURE_LABEL: &str = "kubernetes.io/arch";
@@ -227,7 +227,7 @@ impl<'a> Borrower<'a> {
                     "towline".into()
                 } else {
                     let identity = format!("{} {}", group.architecture, group.image);
-                    format!("towline-{:.8}", text::sha256(identity.as_bytes()))
+                    format!("towline-{:.8}", hash::sha256(identity.as_bytes()))
                 };
             }
             taken.push(group.name.clone());

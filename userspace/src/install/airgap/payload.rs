@@ -7,7 +7,7 @@ use k8s_openapi::{ByteString, api::core::v1::ConfigMap};
 use kube::ResourceExt;
 
 use super::binaries::Binary;
-use crate::text;
+use crate::hash;
 
 /// A ConfigMap holds 1 MiB.
 const CHUNK: usize = 768 << 10;
@@ -32,14 +32,14 @@ impl Payload {
         let mut contents = vec![file("launcher".into(), &binary.launcher)];
         for (number, chunk) in packed.chunks(CHUNK).enumerate() {
             contents.push(file(
-                format!("chunk-{number:03}-{}", text::sha256(chunk)),
+                format!("chunk-{number:03}-{}", hash::sha256(chunk)),
                 chunk,
             ));
         }
-        let release = text::sha256(&[&binary.program[..], &binary.launcher].concat());
+        let release = hash::sha256(&[&binary.program[..], &binary.launcher].concat());
         Ok(Self {
             architecture: binary.architecture,
-            sha256: text::sha256(&binary.program),
+            sha256: hash::sha256(&binary.program),
             parts: name_parts(&release, &contents, existing),
         })
     }

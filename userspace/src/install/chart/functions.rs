@@ -9,7 +9,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use gotmpl::{FuncMap, Result, Template, TemplateError, Value};
 use serde_json::Value as Json;
 
-use crate::text;
+use crate::hash;
 
 type Map = BTreeMap<Arc<str>, Value>;
 
@@ -96,7 +96,7 @@ fn on_text(name: &str, arguments: &[Value]) -> Option<Value> {
         ("base", [path]) => text(path).rsplit_once('/')?.1.into(),
         ("dir", [path]) => text(path).rsplit_once('/')?.0.into(),
         ("b64enc", [value]) => BASE64_STANDARD.encode(text(value)),
-        ("sha256sum", [value]) => text::sha256(text(value).as_bytes()),
+        ("sha256sum", [value]) => hash::sha256(text(value).as_bytes()),
         _ => return None,
     };
     Some(string(result))

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::{config::ConfigError, text};
+use crate::{config::ConfigError, text_file};
 
 const DEFAULTS: &str = include_str!("../../../../deploy/chart/values.yaml");
 const SCHEMA: &str = include_str!("../../../../deploy/chart/values.schema.json");
@@ -32,7 +32,7 @@ impl Default for Values {
 impl Values {
     pub fn merge_file(&mut self, path: &Path) -> Result<(), ConfigError> {
         let refuse = |problem: String| ConfigError::new(path.display(), problem);
-        let content = text::read_limited(path, MAX_FILE_SIZE)
+        let content = text_file::read_limited(path, MAX_FILE_SIZE)
             .map_err(|error| refuse(format!("cannot read it: {error}")))?;
         for document in crate::config::parse_yaml(path, &content)? {
             match document {

@@ -19,6 +19,7 @@ use crate::{
         api::{Id, OWNER_LABEL, erase},
         pods::{REVISION, SET_LABEL},
     },
+    hash,
     install::{
         airgap::{
             borrow::{ARCHITECTURE_LABEL, Group},
@@ -26,7 +27,6 @@ use crate::{
         },
         chart::{self, Values},
     },
-    text,
 };
 
 /// All that decides what is applied.
@@ -91,7 +91,7 @@ impl Manifests {
         for Planned { set, .. } in &mut manifests.daemon_sets {
             let template = &mut set.spec.get_or_insert_default().template;
             // With the settings in it, a finished rollout means that the new routes are live.
-            let revision = text::sha256(json!([template, settings]).to_string().as_bytes());
+            let revision = hash::sha256(json!([template, settings]).to_string().as_bytes());
             let annotations = template
                 .metadata
                 .get_or_insert_default()

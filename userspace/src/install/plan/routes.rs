@@ -12,7 +12,7 @@ use crate::{
     problem::Problem,
     progress::say,
     route::TlsSettings,
-    text,
+    text_file,
     trust::pem::{self, PemError},
 };
 
@@ -132,7 +132,7 @@ fn add_file(values: &mut Values, list: &str, pattern: &str, content: &str) -> St
 }
 
 fn read(path: &Path, to_pem: fn(&[u8]) -> Result<String, PemError>) -> Result<String, ConfigError> {
-    let content = text::read_limited(path, MAX_FILE_SIZE)
+    let content = text_file::read_limited(path, MAX_FILE_SIZE)
         .map_err(|error| ConfigError::new(path.display(), format!("cannot read it: {error}")))?;
     to_pem(&content).map_err(|error| ConfigError::new(path.display(), Problem::from(error)))
 }
