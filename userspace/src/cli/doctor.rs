@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     cluster::{api::Connection, nodes},
-    doctor::{self, Finding, Report, Step, Verdict},
+    doctor::{self, Finding, Report, Step, StepVerdict},
     survey::{Question, Survey},
     text::one_line,
 };
@@ -39,11 +39,11 @@ pub async fn show_cluster(connection: &Connection, output: Output) -> anyhow::Re
     let problems = of_cluster
         .problems
         .into_iter()
-        .map(|problem| Finding::of_cluster(Verdict::Fail, problem));
+        .map(|problem| Finding::of_cluster(StepVerdict::Fail, problem));
     let warnings = of_cluster
         .warnings
         .into_iter()
-        .map(|problem| Finding::of_cluster(Verdict::Warn, problem));
+        .map(|problem| Finding::of_cluster(StepVerdict::Warn, problem));
     let mut findings: Vec<_> = problems.chain(warnings).collect();
     if output == Output::Text {
         findings.iter().for_each(describe_finding);
@@ -68,7 +68,7 @@ pub async fn show_cluster(connection: &Connection, output: Output) -> anyhow::Re
     let ok = total > 0
         && findings
             .iter()
-            .all(|finding| finding.step.verdict != Verdict::Fail);
+            .all(|finding| finding.step.verdict != StepVerdict::Fail);
     if output == Output::Json {
         paint::print_json(
             &json!({ "ok": ok, "nodes": total, "passed": passed, "findings": findings }),
@@ -103,9 +103,9 @@ fn describe(
     }: &Step,
 ) {
     let mark = match verdict {
-        Verdict::Ok => Colour::Green.paint("ok  "),
-        Verdict::Warn => Colour::Yellow.paint("warn"),
-        Verdict::Fail => Colour::Red.paint("FAIL"),
+        StepVerdict::Ok => Colour::Green.paint("ok  "),
+        StepVerdict::Warn => Colour::Yellow.paint("warn"),
+        StepVerdict::Fail => Colour::Red.paint("FAIL"),
     };
     print(format_args!(
         "{mark}  {:<15}  {}",

@@ -69,7 +69,7 @@ pub trait Typed: Resource<DynamicType = ()> + Clone + Serialize + DeserializeOwn
 impl<K: Resource<DynamicType = ()> + Clone + Serialize + DeserializeOwned> Typed for K {}
 
 /// The same object, as one of any kind.
-pub fn erase(object: &impl Typed) -> DynamicObject {
+pub fn to_dynamic(object: &impl Typed) -> DynamicObject {
     serde_json::from_value(serde_json::json!(object)).expect("every object has a kind and metadata")
 }
 

@@ -16,7 +16,7 @@ use super::{
 use crate::config::Config;
 
 #[derive(Default)]
-pub struct Facts {
+pub struct ClusterSnapshot {
     /// The Linux nodes.
     pub nodes: Vec<Node>,
     /// Those of all namespaces.
@@ -26,7 +26,7 @@ pub struct Facts {
     pub daemon_sets: Vec<DaemonSet>,
 }
 
-impl Facts {
+impl ClusterSnapshot {
     pub async fn gather(cluster: &Cluster) -> Result<Self> {
         let gather = async {
             let (nodes, pods, services, daemon_sets) = tokio::try_join!(

@@ -4,9 +4,9 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use towline_common::MAX_DIRECT_SLOTS;
 
-use super::check::{Check, Experience, Finding, Site, Verdict};
+use super::check::{Check, CheckContext, CheckOutcome, Experience, Finding};
 use crate::{
-    discovery::Wanted,
+    discovery::DesiredRoute,
     node_trust::Publication,
     problem::Problem,
     redirect::{Direct, Method, Redirect},
@@ -18,7 +18,7 @@ use crate::{
 const REPLACEMENT_GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum State {
+pub enum RoutePhase {
     /// It lacks something to serve with. It is closed, so another instance keeps the port's pulls.
     Waiting(Problem),
     /// Its first self-test has yet to pass.
@@ -29,9 +29,9 @@ pub enum State {
 }
 
 pub struct ActiveRoute {
-    pub wanted: Arc<Wanted>,
+    pub desired: Arc<DesiredRoute>,
     pub frontend: Arc<Frontend>,
-    pub state: State,
+    pub phase: RoutePhase,
     pub publication: Publication,
     pub listeners: Vec<Listener>,
     experience: Experience,
@@ -44,11 +44,11 @@ pub struct ActiveRoute {
 }
 
 impl ActiveRoute {
-    pub fn new(wanted: Wanted, frontend: Arc<Frontend>, publication: Publication) -> Self {
+    pub fn new(desired: DesiredRoute, frontend: Arc<Frontend>, publication: Publication) -> Self {
         Self {
-            wanted: Arc::new(wanted),
+            desired: Arc::new(desired),
             frontend,
-            state: State::Opening,
+            phase: RoutePhase::Opening,
             publication,
             listeners: Vec::new(),
             experience: Experience::default(),
@@ -60,13 +60,13 @@ impl ActiveRoute {
     }
 
     /// The next check, unless it is closed and has to wait.
-    pub fn check(&mut self, site: &Site) -> Option<Check> {
+    pub fn check(&mut self, context: &CheckContext) -> Option<Check> {
         if let Some(lack) = self.lack().filter(|_| self.listeners.is_empty()) {
-            self.state = State::Waiting(Problem::caused_by(lack));
+            self.phase = RoutePhase::Waiting(Problem::caused_by(lack));
             return None;
         }
         Some(Check {
-            site: site.clone(),
+            context: context.clone(),
             frontend: self.frontend.clone(),
             listening: self.addresses(),
             experience: self.experience,
@@ -75,17 +75,17 @@ impl ActiveRoute {
 
     /// Why it does not serve.
     pub fn problem(&self) -> Option<Problem> {
-        match &self.state {
-            State::Waiting(problem) | State::Failing(problem) => Some(problem.clone()),
-            State::Opening => Some(Problem::caused_by("it is starting")),
-            State::Serving if self.wanted.is_known => None,
+        match &self.phase {
+            RoutePhase::Waiting(problem) | RoutePhase::Failing(problem) => Some(problem.clone()),
+            RoutePhase::Opening => Some(Problem::caused_by("it is starting")),
+            RoutePhase::Serving if self.desired.is_known => None,
             // An edit has led it to a namespace that is new, and its requests are held.
-            State::Serving => self.lack().map(Problem::caused_by),
+            RoutePhase::Serving => self.lack().map(Problem::caused_by),
         }
     }
 
     fn lack(&self) -> Option<&'static str> {
-        if !self.wanted.is_known {
+        if !self.desired.is_known {
             Some("its Service has not been listed yet")
         } else if self.publication == Publication::Pending {
             Some("the runtime does not trust its certificate yet")
@@ -95,9 +95,9 @@ impl ActiveRoute {
     }
 
     pub fn conclude(&mut self, finding: Finding, redirect: &mut Redirect) {
-        let port = self.wanted.route.port;
+        let port = self.desired.route.port;
         self.experience = finding.experience;
-        self.has_lost_ipv6 = finding.verdict == Verdict::LostIpv6;
+        self.has_lost_ipv6 = finding.outcome == CheckOutcome::LostIpv6;
         if let Some(listeners) = finding.opened {
             self.replace_listeners(listeners);
         }
@@ -107,30 +107,30 @@ impl ActiveRoute {
         {
             (self.direct_endpoints, self.is_entry_stale) = (direct, true);
         }
-        let state = match (self.update_entry(redirect), finding.verdict) {
-            (Err(problem), _) | (_, Verdict::Fails(problem)) => State::Failing(problem),
-            (_, Verdict::Works | Verdict::LostIpv6) => State::Serving,
+        let phase = match (self.update_entry(redirect), finding.outcome) {
+            (Err(problem), _) | (_, CheckOutcome::Fails(problem)) => RoutePhase::Failing(problem),
+            (_, CheckOutcome::Works | CheckOutcome::LostIpv6) => RoutePhase::Serving,
 
-            (_, Verdict::Opened) if self.state != State::Serving => State::Opening,
-            (_, Verdict::Opened | Verdict::Unknown) => return,
+            (_, CheckOutcome::Opened) if self.phase != RoutePhase::Serving => RoutePhase::Opening,
+            (_, CheckOutcome::Opened | CheckOutcome::Unknown) => return,
         };
-        match &state {
-            _ if state == self.state => {}
-            State::Serving => tracing::info!(
+        match &phase {
+            _ if phase == self.phase => {}
+            RoutePhase::Serving => tracing::info!(
                 "route {port}: 127.0.0.1:{port} leads to {}",
                 self.destination()
             ),
-            State::Failing(problem) => tracing::warn!("route {port}: {problem}"),
-            State::Waiting(_) | State::Opening => {}
+            RoutePhase::Failing(problem) => tracing::warn!("route {port}: {problem}"),
+            RoutePhase::Waiting(_) | RoutePhase::Opening => {}
         }
-        self.state = state;
+        self.phase = phase;
     }
 
     fn replace_listeners(&mut self, listeners: Vec<Listener>) {
         let old = std::mem::replace(&mut self.listeners, listeners);
         self.is_entry_stale = true;
         if let Some(first) = old.first() {
-            let (port, from) = (self.wanted.route.port, first.address.port());
+            let (port, from) = (self.desired.route.port, first.address.port());
             tracing::warn!(
                 "route {port}: its private port {from} stopped receiving, as under a new firewall rule, so it has moved"
             );
@@ -149,7 +149,7 @@ impl ActiveRoute {
             && !self.listeners.is_empty()
         {
             self.direct = ebpf.route(
-                self.wanted.route.port,
+                self.desired.route.port,
                 &self.addresses(),
                 &self.direct_endpoints,
             )?;
@@ -168,16 +168,16 @@ impl ActiveRoute {
     fn destination(&self) -> String {
         let Backend {
             origin, service, ..
-        } = &self.wanted.route.registry;
+        } = &self.desired.route.registry;
         service
             .as_ref()
             .map_or_else(|| origin.to_string(), |name| format!("the Service {name}"))
     }
 
     pub fn warnings(&self, method: Method) -> Vec<Problem> {
-        let Wanted {
+        let DesiredRoute {
             route, warnings, ..
-        } = &*self.wanted;
+        } = &*self.desired;
         let mut warnings = warnings.clone();
         let mut warn = |cause: &str, remedy| {
             warnings.push(Problem::new(

@@ -9,7 +9,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::route_report::Notice;
+use super::route_report::RouteReport;
 use crate::{
     admin,
     metrics::Metrics,
@@ -22,7 +22,7 @@ use crate::{
 /// A control loop that has posted nothing for this long is stuck.
 const STUCK: Duration = Duration::from_secs(60);
 
-pub struct Board {
+pub struct StatusBoard {
     redirect: &'static str,
     counters: Option<Counters>,
     metrics: Arc<Metrics>,
@@ -32,7 +32,7 @@ pub struct Board {
 #[derive(Default)]
 struct Posted {
     phase: Phase,
-    routes: BTreeMap<u16, Notice>,
+    routes: BTreeMap<u16, RouteReport>,
     /// The ports whose notices have a problem.
     not_serving: BTreeSet<u16>,
     /// By who reports them.
@@ -56,7 +56,7 @@ enum Phase {
     Draining,
 }
 
-impl Board {
+impl StatusBoard {
     pub fn new(redirect: &mut Redirect, metrics: Arc<Metrics>) -> Self {
         let board = Self {
             redirect: redirect.name(),
@@ -71,24 +71,24 @@ impl Board {
         board
     }
 
-    pub fn post(&self, notice: Notice) {
-        let port = notice.wanted.route.port;
+    pub fn post(&self, report: RouteReport) {
+        let port = report.desired.route.port;
         let mut posted = self.posted.lock();
         let old = posted
             .routes
             .get(&port)
             .map_or(&[][..], |old| &old.warnings);
-        notice
+        report
             .warnings
             .iter()
             .filter(|new| !old.contains(new))
             .for_each(log);
-        if notice.problem.is_some() {
+        if report.problem.is_some() {
             posted.not_serving.insert(port);
         } else {
             posted.not_serving.remove(&port);
         }
-        posted.routes.insert(port, notice);
+        posted.routes.insert(port, report);
     }
 
     pub fn remove(&self, port: u16) {
@@ -158,7 +158,7 @@ impl Board {
     }
 
     pub async fn no_requests_in_flight(&self) {
-        let is_busy = |notice: &Notice| notice.forwarder.metrics.in_flight.get() > 0;
+        let is_busy = |report: &RouteReport| report.route_state.metrics.in_flight.get() > 0;
         // A pull has none for a moment between two layers.
         let mut quiet_looks = 0;
         while quiet_looks < 10 {
@@ -204,7 +204,7 @@ fn messages(problems: &[Problem]) -> Vec<String> {
     problems.iter().map(ToString::to_string).collect()
 }
 
-impl admin::Subject for Board {
+impl admin::Subject for StatusBoard {
     fn is_alive(&self) -> bool {
         self.posted
             .lock()
@@ -223,7 +223,7 @@ impl admin::Subject for Board {
         let of_routes: BTreeSet<_> = posted
             .routes
             .values()
-            .flat_map(|notice| &notice.warnings)
+            .flat_map(|report| &report.warnings)
             .collect();
         let warnings: Vec<_> = posted
             .warnings
@@ -232,7 +232,8 @@ impl admin::Subject for Board {
             .chain(of_routes)
             .cloned()
             .collect();
-        let route = |notice: &Notice| notice.status(self.counters.as_ref(), posted.node_expiry);
+        let route =
+            |report: &RouteReport| report.status(self.counters.as_ref(), posted.node_expiry);
         self.metrics.ready.set(waiting_for.is_empty().into());
         self.metrics
             .warnings

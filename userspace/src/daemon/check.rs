@@ -25,7 +25,7 @@ const TESTS_OF_A_SHARED_PORT: usize = 10;
 
 /// What the routes of one daemon share.
 #[derive(Clone)]
-pub struct Site {
+pub struct CheckContext {
     pub method: Method,
     pub workers: Arc<Workers>,
     pub network: Arc<Network>,
@@ -41,7 +41,7 @@ pub struct Experience {
 }
 
 pub struct Check {
-    pub site: Site,
+    pub context: CheckContext,
     pub frontend: Arc<Frontend>,
     /// The addresses of the route's listeners, IPv4 first.
     pub listening: Vec<SocketAddr>,
@@ -51,14 +51,14 @@ pub struct Check {
 pub struct Finding {
     /// Listeners to take the place of the route's.
     pub opened: Option<Vec<Listener>>,
-    pub verdict: Verdict,
+    pub outcome: CheckOutcome,
     /// Where the kernel is to send connections in direct mode. `None` if that is not known now.
     pub direct: Option<Vec<SocketAddr>>,
     pub experience: Experience,
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Verdict {
+pub enum CheckOutcome {
     Works,
     /// It works over IPv4 alone.
     LostIpv6,
@@ -71,21 +71,24 @@ pub enum Verdict {
 impl Check {
     pub async fn run(mut self) -> Finding {
         let mut opened = None;
-        let verdict = self.judge(&mut opened).await.unwrap_or_else(Verdict::Fails);
-        self.experience.is_routine &= verdict == Verdict::Works;
+        let outcome = self
+            .judge(&mut opened)
+            .await
+            .unwrap_or_else(CheckOutcome::Fails);
+        self.experience.is_routine &= outcome == CheckOutcome::Works;
         Finding {
             opened,
-            verdict,
+            outcome,
             direct: self.direct_endpoints().await,
             experience: self.experience,
         }
     }
 
-    async fn judge(&mut self, opened: &mut Option<Vec<Listener>>) -> Result<Verdict, Problem> {
-        if !self.listening.is_empty() && self.site.workers.shortage().is_some() {
-            return Ok(Verdict::Unknown);
+    async fn judge(&mut self, opened: &mut Option<Vec<Listener>>) -> Result<CheckOutcome, Problem> {
+        if !self.listening.is_empty() && self.context.workers.shortage().is_some() {
+            return Ok(CheckOutcome::Unknown);
         }
-        match self.site.method {
+        match self.context.method {
             Method::Bind => self.judge_bound(opened).await,
             Method::Ebpf { redirects_us } => self.judge_redirected(redirects_us, opened).await,
         }
@@ -94,12 +97,12 @@ impl Check {
     async fn judge_bound(
         &mut self,
         opened: &mut Option<Vec<Listener>>,
-    ) -> Result<Verdict, Problem> {
+    ) -> Result<CheckOutcome, Problem> {
         if self.listening.is_empty() {
             *opened = Some(self.listen()?);
         }
         if self.experience.is_routine && self.test(self.routed()).await == Arrival::Ours {
-            return Ok(Verdict::Works);
+            return Ok(CheckOutcome::Works);
         }
         let bound = past_programs(self.routed());
         let test_many = || join_all((0..TESTS_OF_A_SHARED_PORT).map(|_| self.test(bound)));
@@ -112,7 +115,7 @@ impl Check {
         self.experience.is_routine = arrivals.iter().all(|arrival| *arrival == Arrival::Ours);
         match arrivals.iter().find(|arrival| !is_towline(arrival)) {
             None => self.judge_routed_port().await,
-            Some(Arrival::Unknown) => Ok(Verdict::Unknown),
+            Some(Arrival::Unknown) => Ok(CheckOutcome::Unknown),
             Some(Arrival::Silence) => Err(self.frozen()),
             Some(_) => Err(Problem::new(
                 format!(
@@ -129,10 +132,10 @@ impl Check {
         &mut self,
         redirects_us: bool,
         opened: &mut Option<Vec<Listener>>,
-    ) -> Result<Verdict, Problem> {
+    ) -> Result<CheckOutcome, Problem> {
         let reach = self.reach(&self.listening.clone()).await;
         match reach {
-            Reach::Unknown => return Ok(Verdict::Unknown),
+            Reach::Unknown => return Ok(CheckOutcome::Unknown),
             Reach::Full => {}
             Reach::Ipv4Alone | Reach::None => {
                 let listeners = self.listen()?;
@@ -140,9 +143,9 @@ impl Check {
                 match (reach, self.reach(&addresses).await) {
                     (_, Reach::Full) | (Reach::None, Reach::Ipv4Alone) => {
                         *opened = Some(listeners);
-                        return Ok(Verdict::Opened);
+                        return Ok(CheckOutcome::Opened);
                     }
-                    (Reach::Ipv4Alone, _) => return Ok(Verdict::LostIpv6),
+                    (Reach::Ipv4Alone, _) => return Ok(CheckOutcome::LostIpv6),
                     _ => {
                         let remedy = "look for a firewall rule that diverts loopback ports";
                         return Err(Problem::new(
@@ -156,12 +159,12 @@ impl Check {
         if redirects_us {
             self.judge_routed_port().await
         } else {
-            Ok(Verdict::Works)
+            Ok(CheckOutcome::Works)
         }
     }
 
     /// Our listener receives, but another program may take the port's connections first.
-    async fn judge_routed_port(&self) -> Result<Verdict, Problem> {
+    async fn judge_routed_port(&self) -> Result<CheckOutcome, Problem> {
         // An earlier release, in direct mode, sends the test on to the registry.
         let is_served = |arrival| !matches!(arrival, Arrival::Silence | Arrival::Nobody);
         match self.test_twice(self.routed(), is_served).await {
@@ -173,8 +176,8 @@ impl Check {
                 ),
                 "see the log of any other towline on this node, and other programs on the connect hook",
             )),
-            Arrival::Unknown => Ok(Verdict::Unknown),
-            _ => Ok(Verdict::Works),
+            Arrival::Unknown => Ok(CheckOutcome::Unknown),
+            _ => Ok(CheckOutcome::Works),
         }
     }
 
@@ -206,11 +209,11 @@ impl Check {
     }
 
     fn listen(&self) -> Result<Vec<Listener>, Problem> {
-        let Site {
+        let CheckContext {
             method,
             workers,
             network,
-        } = &self.site;
+        } = &self.context;
         let is_routed = |port| network.routed.read().contains(&port);
         let serve = |socket| {
             Listener::serve(socket, self.frontend.clone(), workers.clone())
@@ -224,17 +227,19 @@ impl Check {
     }
 
     async fn direct_endpoints(&self) -> Option<Vec<SocketAddr>> {
-        let forwarder = &self.frontend.forwarder;
-        let plan = forwarder.plan();
-        if plan.policy.mode != Mode::Direct || plan.registry.backend.origin.scheme != Scheme::Http {
+        let route_state = &self.frontend.route_state;
+        let snapshot = route_state.snapshot();
+        if snapshot.policy.mode != Mode::Direct
+            || snapshot.registry.backend.origin.scheme != Scheme::Http
+        {
             return Some(Vec::new());
         }
-        let lookup = plan.registry.addresses(Freshness::Urgent);
+        let lookup = snapshot.registry.addresses(Freshness::Urgent);
         let mut found = timeout(Duration::from_secs(2), lookup)
             .await
             .ok()?
             .unwrap_or_default();
-        forwarder.narrow(&mut found);
+        route_state.narrow(&mut found);
         Some(
             found
                 .iter()
@@ -244,7 +249,7 @@ impl Check {
     }
 
     fn routed(&self) -> SocketAddr {
-        (Ipv4Addr::LOCALHOST, self.frontend.forwarder.port).into()
+        (Ipv4Addr::LOCALHOST, self.frontend.route_state.port).into()
     }
 
     async fn test(&self, address: SocketAddr) -> Arrival {

@@ -10,7 +10,7 @@ use tokio::{
 };
 
 use super::{
-    board::Board,
+    board::StatusBoard,
     certificates::{Certificates, Order, Published},
     file_thread::FileThread,
     inputs::{ReloadNow, Reloaded, Reloader},
@@ -33,7 +33,7 @@ pub struct Control {
     pub is_beside_another_key: bool,
     pub hangups: Signal,
     pub workers: Arc<Workers>,
-    pub board: Arc<Board>,
+    pub board: Arc<StatusBoard>,
 }
 
 impl Control {
@@ -104,9 +104,9 @@ impl Control {
 
     /// Brings the table in line with the catalog.
     fn apply_changes(&mut self) {
-        for (port, wanted) in self.discovery.catalog.take_changes() {
-            let order = match wanted {
-                Some(wanted) => self.table.set(wanted).then_some(Order::Publish(port)),
+        for (port, desired) in self.discovery.catalog.take_changes() {
+            let order = match desired {
+                Some(desired) => self.table.set(desired).then_some(Order::Publish(port)),
                 None => self.table.remove(port).then_some(Order::Withdraw(port)),
             };
             if let Some((certificates, order)) = self.certificates.as_ref().zip(order) {

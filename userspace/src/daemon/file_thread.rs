@@ -15,7 +15,7 @@ use tokio::time::timeout;
 use crate::problem::Problem;
 
 /// A step that takes longer than this hangs.
-const PATIENCE: Duration = Duration::from_secs(5);
+const HANG_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Each may take a sync to disk, and a long step would look like a hang.
 const ORDERS_AT_ONCE: usize = 16;
@@ -84,7 +84,7 @@ impl<W: FileWork> FileThread<W> {
         let hangs = self
             .busy_since
             .lock()
-            .is_some_and(|since| since.elapsed() > PATIENCE);
+            .is_some_and(|since| since.elapsed() > HANG_TIMEOUT);
         let cause = format!("{} hangs (keeping the last good state)", W::ACTIVITY);
         hangs.then(|| {
             Problem::new(
@@ -97,7 +97,7 @@ impl<W: FileWork> FileThread<W> {
     /// Lets the work end and clean up, unless it hangs.
     pub async fn finish(mut self) {
         drop(self.orders);
-        let _ = timeout(PATIENCE, async {
+        let _ = timeout(HANG_TIMEOUT, async {
             while self.reports.recv().await.is_some() {}
         })
         .await;

@@ -15,9 +15,9 @@ mod table;
 use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Context;
-use board::Board;
+use board::StatusBoard;
 use certificates::Certificates;
-use check::Site;
+use check::CheckContext;
 use control::Control;
 use file_thread::FileThread;
 pub use inputs::Inputs;
@@ -102,11 +102,11 @@ fn start(settings: &Settings) -> anyhow::Result<Control> {
     }
 
     let metrics = Metrics::new(redirect.name());
-    let board = Arc::new(Board::new(&mut redirect, metrics.clone()));
+    let board = Arc::new(StatusBoard::new(&mut redirect, metrics.clone()));
     board.warn("proxies", network.warnings());
     start_admin(settings, board.clone(), metrics.clone())?;
     let workers = Workers::start(metrics.refused.clone())?;
-    let site = Site {
+    let context = CheckContext {
         method: redirect.method(),
         workers: workers.clone(),
         network,
@@ -120,7 +120,14 @@ fn start(settings: &Settings) -> anyhow::Result<Control> {
     );
     Ok(Control {
         discovery: Discovery::start(checked.config),
-        table: Table::new(redirect, site, checked.trust, tls, metrics, board.clone()),
+        table: Table::new(
+            redirect,
+            context,
+            checked.trust,
+            tls,
+            metrics,
+            board.clone(),
+        ),
         reloader: FileThread::start(reloader)?,
         certificates: node_trust
             .map(Certificates::new)
@@ -135,7 +142,7 @@ fn start(settings: &Settings) -> anyhow::Result<Control> {
 
 fn start_admin(
     settings: &Settings,
-    board: Arc<Board>,
+    board: Arc<StatusBoard>,
     metrics: Arc<Metrics>,
 ) -> anyhow::Result<()> {
     let admin = Admin::start(board, metrics)?;

@@ -3,8 +3,8 @@
 use std::{net::SocketAddr, sync::Arc};
 
 use crate::{
-    discovery::Wanted,
-    forward::Forwarder,
+    discovery::DesiredRoute,
+    forward::RouteState,
     problem::Problem,
     redirect::Counters,
     route::{Addresses, Mode, Route},
@@ -12,15 +12,15 @@ use crate::{
 };
 
 /// What is posted of one route.
-pub struct Notice {
-    pub wanted: Arc<Wanted>,
-    pub forwarder: Arc<Forwarder>,
+pub struct RouteReport {
+    pub desired: Arc<DesiredRoute>,
+    pub route_state: Arc<RouteState>,
     /// Why it does not serve.
     pub problem: Option<Problem>,
     pub warnings: Vec<Problem>,
 }
 
-impl Notice {
+impl RouteReport {
     /// Taking it also brings the metrics up to date that nothing else sets.
     pub fn status(&self, counters: Option<&Counters>, node_expiry: Option<i64>) -> RouteStatus {
         let Route {
@@ -29,10 +29,10 @@ impl Notice {
             registry,
             policy,
             ..
-        } = &self.wanted.route;
-        let forwarder = &self.forwarder;
-        let metrics = &forwarder.metrics;
-        let plan = forwarder.plan();
+        } = &self.desired.route;
+        let route_state = &self.route_state;
+        let metrics = &route_state.metrics;
+        let snapshot = route_state.snapshot();
         let counts = counters.map(|counters| counters.get(*port));
         if let Some(counts) = counts {
             metrics.set_redirects("proxy", counts.proxied);
@@ -40,7 +40,7 @@ impl Notice {
                 metrics.set_redirects("direct", counts.direct);
             }
         }
-        let clients = plan.registry.trust.current();
+        let clients = snapshot.registry.trust.current();
         metrics.set_expiry("ca", clients.ca_expiry);
         metrics.set_expiry(
             "client",
@@ -48,17 +48,17 @@ impl Notice {
         );
         metrics.set_expiry("node", node_expiry);
 
-        let (mut health, last_error) = forwarder.health.summary();
+        let (mut health, last_error) = route_state.health.summary();
         if self.problem.is_some() || matches!(registry.addresses, Addresses::Missing(_)) {
             health = Health::Failing;
         }
         metrics.failing.set((health == Health::Failing).into());
-        let addresses = plan.registry.known_endpoints();
+        let addresses = snapshot.registry.known_endpoints();
         metrics
             .set_endpoints((registry.addresses != Addresses::Resolve).then_some(addresses.len()));
         let endpoint = |address: SocketAddr| EndpointStatus {
             address: address.to_string(),
-            failing: plan.registry.health.is_failing(address),
+            failing: snapshot.registry.health.is_failing(address),
         };
         RouteStatus {
             port: *port,
@@ -66,7 +66,7 @@ impl Notice {
             mode: policy.mode,
             upstream: registry.origin.to_string(),
             service: registry.service.clone(),
-            path_prefix: forwarder.health.path_prefix(),
+            path_prefix: route_state.health.path_prefix(),
             endpoints: addresses.into_iter().map(endpoint).collect(),
             health,
             in_flight: metrics.in_flight.get(),

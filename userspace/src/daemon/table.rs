@@ -5,15 +5,15 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use rustls::ServerConfig;
 
 use super::{
-    active::{ActiveRoute, State},
-    board::Board,
-    check::{Finding, Site, Verdict},
-    route_report::Notice,
+    active::{ActiveRoute, RoutePhase},
+    board::StatusBoard,
+    check::{CheckContext, CheckOutcome, Finding},
+    route_report::RouteReport,
     schedule::{Next, Schedule},
 };
 use crate::{
-    discovery::Wanted,
-    forward::{Forwarder, Plan},
+    discovery::DesiredRoute,
+    forward::{RouteSnapshot, RouteState},
     metrics::Metrics,
     node_trust::Publication,
     problem::Problem,
@@ -35,11 +35,11 @@ const URGENT_INTERVAL: Duration = Duration::from_secs(5);
 pub struct Table {
     pub trust: TrustSet,
     redirect: Redirect,
-    site: Site,
+    context: CheckContext,
     /// For clients that start with TLS, under node trust.
     tls: Option<Arc<ServerConfig>>,
     metrics: Arc<Metrics>,
-    board: Arc<Board>,
+    board: Arc<StatusBoard>,
     routes: BTreeMap<u16, ActiveRoute>,
     checks: Schedule<Finding>,
     is_draining: bool,
@@ -48,16 +48,16 @@ pub struct Table {
 impl Table {
     pub fn new(
         redirect: Redirect,
-        site: Site,
+        context: CheckContext,
         trust: TrustSet,
         tls: Option<Arc<ServerConfig>>,
         metrics: Arc<Metrics>,
-        board: Arc<Board>,
+        board: Arc<StatusBoard>,
     ) -> Self {
         Self {
             trust,
             redirect,
-            site,
+            context,
             tls,
             metrics,
             board,
@@ -68,48 +68,48 @@ impl Table {
     }
 
     /// Changes a route, or adds it. Returns whether it is new.
-    pub fn set(&mut self, wanted: Wanted) -> bool {
-        let port = wanted.route.port;
+    pub fn set(&mut self, desired: DesiredRoute) -> bool {
+        let port = desired.route.port;
         let Some(active) = self.routes.get_mut(&port) else {
             if !self.is_draining {
-                self.add(wanted);
+                self.add(desired);
             }
             return !self.is_draining;
         };
-        if *active.wanted == wanted {
+        if *active.desired == desired {
             return false;
         }
-        let forwarder = &active.frontend.forwarder;
-        forwarder.set_plan(Plan::new(
-            &wanted.route,
-            Some(&forwarder.plan()),
+        let route_state = &active.frontend.route_state;
+        route_state.set_snapshot(RouteSnapshot::new(
+            &desired.route,
+            Some(&route_state.snapshot()),
             &self.trust,
-            &self.site.network,
+            &self.context.network,
         ));
-        let concerns_kernel = [&wanted, &*active.wanted]
+        let concerns_kernel = [&desired, &*active.desired]
             .iter()
             .any(|one| one.route.policy.mode == Mode::Direct);
-        active.wanted = Arc::new(wanted);
-        if concerns_kernel || active.state != State::Serving {
+        active.desired = Arc::new(desired);
+        if concerns_kernel || active.phase != RoutePhase::Serving {
             self.check_now(port);
         }
         self.post(port);
         false
     }
 
-    fn add(&mut self, wanted: Wanted) {
-        let port = wanted.route.port;
-        self.site.network.routed.write().insert(port);
-        let plan = Plan::new(&wanted.route, None, &self.trust, &self.site.network);
-        let forwarder = Forwarder::new(plan, self.metrics.route(port));
-        let frontend = Frontend::new(forwarder, self.tls.clone());
+    fn add(&mut self, desired: DesiredRoute) {
+        let port = desired.route.port;
+        self.context.network.routed.write().insert(port);
+        let snapshot = RouteSnapshot::new(&desired.route, None, &self.trust, &self.context.network);
+        let route_state = RouteState::new(snapshot, self.metrics.route(port));
+        let frontend = Frontend::new(route_state, self.tls.clone());
         let publication = if self.tls.is_some() {
             Publication::Pending
         } else {
             Publication::Settled
         };
         self.routes
-            .insert(port, ActiveRoute::new(wanted, frontend, publication));
+            .insert(port, ActiveRoute::new(desired, frontend, publication));
         self.check_now(port);
         self.post(port);
     }
@@ -123,10 +123,10 @@ impl Table {
             ebpf.maps.remove(port);
         }
         self.checks.cancel(port);
-        self.site.network.routed.write().remove(&port);
+        self.context.network.routed.write().remove(&port);
         self.board.remove(port);
         gone.frontend.close();
-        gone.frontend.forwarder.metrics.retire();
+        gone.frontend.route_state.metrics.retire();
         tracing::info!("route {port}: released");
         true
     }
@@ -173,7 +173,7 @@ impl Table {
         match self.checks.next().await {
             Next::Due(port) => {
                 let active = self.routes.get_mut(&port);
-                match active.and_then(|active| active.check(&self.site)) {
+                match active.and_then(|active| active.check(&self.context)) {
                     Some(check) => self.checks.run(port, check.run()),
                     None => self.post(port),
                 }
@@ -187,16 +187,16 @@ impl Table {
         let Some(active) = self.routes.get_mut(&port) else {
             return;
         };
-        let has_opened = finding.verdict == Verdict::Opened;
+        let has_opened = finding.outcome == CheckOutcome::Opened;
         active.conclude(finding, &mut self.redirect);
 
-        let route = &active.wanted.route;
+        let route = &active.desired.route;
         let follows_dns =
             route.policy.mode == Mode::Direct && route.registry.addresses == Addresses::Resolve;
         let mut interval = CHECK_INTERVAL.max(CHECK_SPACING * count);
-        if has_opened && active.state == State::Opening {
+        if has_opened && active.phase == RoutePhase::Opening {
             interval = Duration::ZERO;
-        } else if follows_dns || active.state != State::Serving {
+        } else if follows_dns || active.phase != RoutePhase::Serving {
             interval = interval.min(URGENT_INTERVAL);
         }
         // Routes that opened together drift apart.
@@ -207,11 +207,11 @@ impl Table {
 
     fn post(&self, port: u16) {
         if let Some(active) = self.routes.get(&port) {
-            self.board.post(Notice {
-                wanted: active.wanted.clone(),
-                forwarder: active.frontend.forwarder.clone(),
+            self.board.post(RouteReport {
+                desired: active.desired.clone(),
+                route_state: active.frontend.route_state.clone(),
                 problem: active.problem(),
-                warnings: active.warnings(self.site.method),
+                warnings: active.warnings(self.context.method),
             });
         }
     }

@@ -21,7 +21,7 @@ use crate::{
 };
 
 #[derive(Debug, PartialEq)]
-pub struct Wanted {
+pub struct DesiredRoute {
     pub route: Route,
     /// Whether its namespaces have been listed. Until then its endpoints are unknown.
     pub is_known: bool,
@@ -203,14 +203,17 @@ impl Catalog {
     }
 
     /// The ports that may have changed since the last call, each with its route if it has one.
-    pub fn take_changes(&mut self) -> Vec<(u16, Option<Wanted>)> {
+    pub fn take_changes(&mut self) -> Vec<(u16, Option<DesiredRoute>)> {
         self.keep_to_limit();
         let stale = std::mem::take(&mut self.stale);
-        let wanted = |port| match self.configured.get(&port) {
+        let desired = |port| match self.configured.get(&port) {
             Some(&index) => Some(self.configured_route(&self.config.routes[index])),
             None => self.discovered_route(port),
         };
-        stale.into_iter().map(|port| (port, wanted(port))).collect()
+        stale
+            .into_iter()
+            .map(|port| (port, desired(port)))
+            .collect()
     }
 
     /// Configured routes come first, and then the NodePorts that have routes already.
@@ -248,15 +251,15 @@ impl Catalog {
         }
     }
 
-    fn configured_route(&self, config: &RouteConfig) -> Wanted {
+    fn configured_route(&self, config: &RouteConfig) -> DesiredRoute {
         let mut warnings = Vec::new();
         let mut is_known = true;
         let mut backend = |Target { location, tls }: &Target| match location {
             Location::Url(host) => Backend::at(host.clone(), tls.clone().unwrap_or_default()),
-            Location::Service(wanted) => {
-                let view = self.view(&wanted.namespace);
+            Location::Service(desired) => {
+                let view = self.view(&desired.namespace);
                 is_known &= view.state.unlisted().is_none();
-                view.named(wanted, tls.as_ref(), &mut warnings)
+                view.named(desired, tls.as_ref(), &mut warnings)
             }
         };
         let route = Route {
@@ -266,7 +269,7 @@ impl Catalog {
             realm: config.realm.as_ref().map(backend),
             policy: config.policy.clone(),
         };
-        Wanted {
+        DesiredRoute {
             route,
             is_known,
             warnings,
@@ -274,7 +277,7 @@ impl Catalog {
     }
 
     /// A tenant can only ever get the NodePort that the API server gave it.
-    fn discovered_route(&self, port: u16) -> Option<Wanted> {
+    fn discovered_route(&self, port: u16) -> Option<DesiredRoute> {
         if !self.discovered.contains(&port) {
             return None;
         }
@@ -294,7 +297,7 @@ impl Catalog {
             realm: None,
             policy: entry.policy.clone(),
         };
-        Some(Wanted {
+        Some(DesiredRoute {
             route,
             is_known: view.state.unlisted().is_none(),
             warnings,

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use super::objects::{Endpoint, Slice, State};
+use super::objects::{Endpoint, EndpointCondition, Slice};
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Chosen {
@@ -13,7 +13,7 @@ pub struct Chosen {
 
 /// `zone` is this node's, if that is known.
 pub fn choose(slices: &[&Slice], port_name: &str, zone: Option<&str>) -> Chosen {
-    let in_state = |state: State| {
+    let in_state = |state: EndpointCondition| {
         let mut found: Vec<(SocketAddr, &Endpoint)> = Vec::new();
         for slice in slices {
             for (_, port) in slice.ports.iter().filter(|(name, _)| name == port_name) {
@@ -23,10 +23,10 @@ pub fn choose(slices: &[&Slice], port_name: &str, zone: Option<&str>) -> Chosen 
         }
         found
     };
-    let ready = in_state(State::Ready);
+    let ready = in_state(EndpointCondition::Ready);
     if ready.is_empty() {
         return Chosen {
-            all: addresses(&in_state(State::Leaving), |_| true),
+            all: addresses(&in_state(EndpointCondition::Leaving), |_| true),
             near: Vec::new(),
         };
     }
@@ -51,8 +51,8 @@ fn addresses(
     endpoints: &[(SocketAddr, &Endpoint)],
     is_wanted: impl Fn(&Endpoint) -> bool,
 ) -> Vec<SocketAddr> {
-    let wanted = endpoints.iter().filter(|(_, one)| is_wanted(one));
-    wanted.map(|(address, _)| *address).collect()
+    let desired = endpoints.iter().filter(|(_, one)| is_wanted(one));
+    desired.map(|(address, _)| *address).collect()
 }
 
 #[cfg(test)]

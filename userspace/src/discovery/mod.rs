@@ -10,7 +10,7 @@ mod watch;
 
 use std::{collections::BTreeMap, sync::Arc};
 
-pub use catalog::{Catalog, Wanted};
+pub use catalog::{Catalog, DesiredRoute};
 use tokio::sync::mpsc;
 use watch::{Message, Watch};
 
@@ -41,9 +41,9 @@ impl Discovery {
     }
 
     pub fn configure(&mut self, config: Arc<Config>) {
-        let wanted = config.namespaces();
-        self.watches.retain(|name, _| wanted.contains(name));
-        for name in wanted {
+        let desired = config.namespaces();
+        self.watches.retain(|name, _| desired.contains(name));
+        for name in desired {
             let start = |name: &String| Watch::start(name, &self.sender);
             self.watches.entry(name).or_insert_with_key(start);
         }

@@ -231,7 +231,7 @@ pub struct Slice {
 #[derive(Clone, Debug)]
 pub struct Endpoint {
     pub ip: IpAddr,
-    pub state: State,
+    pub state: EndpointCondition,
     pub is_on_this_node: bool,
     pub zone: Option<String>,
     /// Whether it is hinted for this node. `None` if it has no hints for nodes.
@@ -241,7 +241,7 @@ pub struct Endpoint {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
+pub enum EndpointCondition {
     Ready,
     /// It is terminating, and still serves.
     Leaving,
@@ -274,11 +274,11 @@ impl Endpoint {
     fn read(endpoint: discovery::Endpoint, node: &str) -> Option<Self> {
         let conditions = endpoint.conditions.unwrap_or_default();
         let state = if conditions.ready != Some(false) {
-            State::Ready
+            EndpointCondition::Ready
         } else if conditions.serving != Some(false) && conditions.terminating == Some(true) {
-            State::Leaving
+            EndpointCondition::Leaving
         } else {
-            State::NotServing
+            EndpointCondition::NotServing
         };
         let hints = endpoint.hints.unwrap_or_default();
         let for_nodes = hints.for_nodes.filter(|nodes| !nodes.is_empty());

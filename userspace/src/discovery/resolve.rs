@@ -23,7 +23,7 @@ pub struct View<'a> {
 impl View<'_> {
     pub fn named(
         &self,
-        wanted: &ServiceRef,
+        desired: &ServiceRef,
         tls: Option<&TlsSettings>,
         warnings: &mut Vec<Problem>,
     ) -> Backend {
@@ -31,7 +31,7 @@ impl View<'_> {
             namespace,
             name,
             port,
-        } = wanted;
+        } = desired;
         let missing = |why: Problem| Backend {
             addresses: Addresses::Missing(why),
             service: Some(format!("{namespace}/{name}")),

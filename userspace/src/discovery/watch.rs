@@ -41,7 +41,7 @@ const STEADY: Duration = Duration::from_secs(5);
 const SILENCE: Duration = Duration::from_secs(10);
 
 /// A restarting API server answers 403 until it has read the RBAC rules.
-const DENIAL_PATIENCE: Duration = Duration::from_secs(30);
+const DENIAL_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// An event, and its namespace.
 pub type Message = (Arc<str>, Event);
@@ -228,14 +228,14 @@ where
     /// Deals with a 403, and returns the time by which to ask again.
     async fn denied(&mut self) -> Duration {
         let doubted_for = match self.access {
-            Access::Untried | Access::Denied => DENIAL_PATIENCE,
+            Access::Untried | Access::Denied => DENIAL_TIMEOUT,
             Access::InDoubtSince(since) => since.elapsed(),
             Access::Granted => {
                 self.access = Access::InDoubtSince(Instant::now());
                 Duration::ZERO
             }
         };
-        if let Some(left) = DENIAL_PATIENCE.checked_sub(doubted_for)
+        if let Some(left) = DENIAL_TIMEOUT.checked_sub(doubted_for)
             && !left.is_zero()
         {
             let cause = "the API server answered 403, as it does for a moment while it restarts";

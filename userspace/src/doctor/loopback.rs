@@ -10,7 +10,7 @@ use towline_common::BYPASS_MARK;
 use super::{
     node::Node,
     registry::{realm_of, serves_tokens},
-    step::{PATIENCE, Step},
+    step::{STEP_TIMEOUT, Step},
 };
 use crate::{route::Url, upstream::local};
 
@@ -30,7 +30,7 @@ pub async fn untouched(port: u16, node: &Node, served: bool) -> Step {
             .and_then(|()| socket.bind(address))
     });
     let held = held.is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse);
-    let (what, bindable) = match ask(address, "/v2/", served, PATIENCE).await {
+    let (what, bindable) = match ask(address, "/v2/", served, STEP_TIMEOUT).await {
         Ok(_) => {
             return Step::ok(
                 UNTOUCHED,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::step::{Step, Verdict};
+use super::step::{Step, StepVerdict};
 use crate::problem::Problem;
 
 /// What `towline doctor --output json` prints.
@@ -23,7 +23,7 @@ pub struct Finding {
 }
 
 impl Finding {
-    pub fn of_cluster(verdict: Verdict, problem: Problem) -> Self {
+    pub fn of_cluster(verdict: StepVerdict, problem: Problem) -> Self {
         Self {
             step: Step::new(verdict, "cluster", problem),
             nodes: Vec::new(),
@@ -37,9 +37,12 @@ pub fn group(reports: impl Iterator<Item = (String, Result<Report, Problem>)>) -
     for (node, report) in reports {
         let steps = match report {
             Ok(report) => report.steps,
-            Err(problem) => vec![Step::new(Verdict::Fail, "node", problem)],
+            Err(problem) => vec![Step::new(StepVerdict::Fail, "node", problem)],
         };
-        for step in steps.into_iter().filter(|step| step.verdict != Verdict::Ok) {
+        for step in steps
+            .into_iter()
+            .filter(|step| step.verdict != StepVerdict::Ok)
+        {
             nodes_by_step.entry(step).or_default().push(node.clone());
         }
     }
@@ -47,7 +50,7 @@ pub fn group(reports: impl Iterator<Item = (String, Result<Report, Problem>)>) -
         .into_iter()
         .map(|(step, nodes)| Finding { step, nodes })
         .collect();
-    findings.sort_by_key(|finding| finding.step.verdict != Verdict::Fail);
+    findings.sort_by_key(|finding| finding.step.verdict != StepVerdict::Fail);
     findings
 }
 

@@ -16,14 +16,14 @@ use std::{
 use futures_util::{StreamExt, stream};
 pub use merge::{Finding, Report, group};
 use node::Node;
-use step::PATIENCE;
-pub use step::{Step, Verdict, has_failed};
+use step::STEP_TIMEOUT;
+pub use step::{Step, StepVerdict, has_failed};
 
 use crate::{
     admin,
     daemon::{Inputs, Settings},
-    discovery::{Catalog, Discovery, Wanted},
-    forward::{Forwarder, Plan},
+    discovery::{Catalog, DesiredRoute, Discovery},
+    forward::{RouteSnapshot, RouteState},
     metrics::Metrics,
     status::{Health, RouteStatus, Status},
 };
@@ -35,7 +35,7 @@ const AT_ONCE: usize = 16;
 #[derive(Default)]
 struct Subject<'a> {
     /// If doctor's own flags give it a route.
-    forwarder: Option<Arc<Forwarder>>,
+    route_state: Option<Arc<RouteState>>,
     /// If the daemon serves it.
     served: Option<&'a RouteStatus>,
 }
@@ -55,8 +55,8 @@ pub async fn examine(
 
     let mut catalog = discover(Discovery::start(checked.config)).await;
     let changes = catalog.take_changes().into_iter();
-    let wanted: Vec<Wanted> = changes.filter_map(|(_, wanted)| wanted).collect();
-    describe_discovery(&mut catalog, &wanted, &mut report);
+    let desired: Vec<DesiredRoute> = changes.filter_map(|(_, desired)| desired).collect();
+    describe_discovery(&mut catalog, &desired, &mut report);
     let local = catalog.endpoints_on_this_node();
 
     // Without routes of its own, doctor still tries the daemon's from the outside.
@@ -65,13 +65,13 @@ pub async fn examine(
         subjects.entry(route.port).or_default().served = Some(route);
     }
     let metrics = Metrics::new("doctor");
-    for Wanted { mut route, .. } in wanted {
+    for DesiredRoute { mut route, .. } in desired {
         let port = route.port;
-        route.policy.hold_timeout = 2 * PATIENCE;
-        route.policy.answer_timeout = Some(4 * PATIENCE);
-        let plan = Plan::new(&route, None, &checked.trust, &network);
-        let forwarder = Forwarder::new(plan, metrics.route(port));
-        subjects.entry(port).or_default().forwarder = Some(forwarder);
+        route.policy.hold_timeout = 2 * STEP_TIMEOUT;
+        route.policy.answer_timeout = Some(4 * STEP_TIMEOUT);
+        let snapshot = RouteSnapshot::new(&route, None, &checked.trust, &network);
+        let route_state = RouteState::new(snapshot, metrics.route(port));
+        subjects.entry(port).or_default().route_state = Some(route_state);
     }
     if subjects.is_empty() {
         let remedy = "give the flags of `towline run`, or wait for a NodePort to appear";
@@ -88,17 +88,20 @@ pub async fn examine(
 
 async fn examine_route(
     port: u16,
-    Subject { forwarder, served }: Subject<'_>,
+    Subject {
+        route_state,
+        served,
+    }: Subject<'_>,
     node: &Node,
     local: &BTreeSet<IpAddr>,
     admin: &admin::Address,
 ) -> Vec<Step> {
     let ping_path = format!("{}/v2/", served.map_or("", |route| &route.path_prefix));
     let mut steps = vec![loopback::untouched(port, node, served.is_some()).await];
-    if let Some(forwarder) = forwarder
-        && reach::examine(&forwarder.plan().registry, local, &mut steps).await
+    if let Some(route_state) = route_state
+        && reach::examine(&route_state.snapshot().registry, local, &mut steps).await
     {
-        registry::examine(forwarder, &ping_path, &mut steps).await;
+        registry::examine(route_state, &ping_path, &mut steps).await;
     }
     if node.redirects_us && served.is_some() && !has_failed(&steps) {
         steps.push(loopback::through_towline(port, &ping_path).await);
@@ -148,24 +151,28 @@ fn describe_daemon(daemon: Option<&Status>, report: &mut impl FnMut(Step)) {
     );
     for warning in status.problems_to_know() {
         report(Step::new(
-            Verdict::Warn,
+            StepVerdict::Warn,
             "daemon",
             warning.or_remedy("see its log"),
         ));
     }
 }
 
-fn describe_discovery(catalog: &mut Catalog, wanted: &[Wanted], report: &mut impl FnMut(Step)) {
+fn describe_discovery(
+    catalog: &mut Catalog,
+    desired: &[DesiredRoute],
+    report: &mut impl FnMut(Step),
+) {
     let summary = catalog.take_summary().unwrap_or_default();
     for problem in summary.unlisted.values() {
         let remedy = "check the API server, and grant what it refuses";
         report(Step::fail_with("discovery", problem.clone(), remedy));
     }
-    let of_routes = wanted.iter().flat_map(|wanted| &wanted.warnings);
+    let of_routes = desired.iter().flat_map(|desired| &desired.warnings);
     for warning in summary.warnings.iter().chain(of_routes) {
         if !summary.unlisted.values().any(|known| known == warning) {
             let problem = warning.clone().or_remedy("check the Service");
-            report(Step::new(Verdict::Warn, "discovery", problem));
+            report(Step::new(StepVerdict::Warn, "discovery", problem));
         }
     }
 }
@@ -177,6 +184,6 @@ async fn discover(mut discovery: Discovery) -> Catalog {
             discovery.learn().await;
         }
     };
-    let _ = tokio::time::timeout(4 * PATIENCE, settled).await;
+    let _ = tokio::time::timeout(4 * STEP_TIMEOUT, settled).await;
     discovery.catalog
 }

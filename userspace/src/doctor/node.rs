@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::step::{Step, Verdict};
+use super::step::{Step, StepVerdict};
 use crate::{
     daemon::Settings,
     problem::Problem,
@@ -61,7 +61,11 @@ pub fn examine(
     // `auto` falls back, and what doctor itself lacks does not harm a daemon that has it.
     let needed = settings.redirect == Choice::Ebpf && running != Some(true);
     let mut passes = |step, outcome: anyhow::Result<String>| {
-        let verdict = if needed { Verdict::Fail } else { Verdict::Warn };
+        let verdict = if needed {
+            StepVerdict::Fail
+        } else {
+            StepVerdict::Warn
+        };
         let passed = outcome.is_ok();
         report(outcome.map_or_else(
             |error| {

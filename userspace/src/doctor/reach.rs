@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
 use futures_util::future::join_all;
 use tokio::time::timeout;
 
-use super::step::{PATIENCE, Step, Verdict};
+use super::step::{STEP_TIMEOUT, Step, StepVerdict};
 use crate::{
     clock,
     problem::Problem,
@@ -32,7 +32,7 @@ pub async fn examine(peer: &Arc<Peer>, local: &BTreeSet<IpAddr>, steps: &mut Vec
     ));
 
     let dialled = Dialled::try_all(peer, &addresses).await;
-    if steps.push_mut(proxy(peer, &dialled)).verdict == Verdict::Fail {
+    if steps.push_mut(proxy(peer, &dialled)).verdict == StepVerdict::Fail {
         return false;
     }
     steps.push(tcp(peer, &dialled, local));
@@ -40,11 +40,11 @@ pub async fn examine(peer: &Arc<Peer>, local: &BTreeSet<IpAddr>, steps: &mut Vec
         return false;
     }
     origin.scheme == Scheme::Http
-        || steps.push_mut(tls(peer, &dialled.open).await).verdict != Verdict::Fail
+        || steps.push_mut(tls(peer, &dialled.open).await).verdict != StepVerdict::Fail
 }
 
 async fn addresses(peer: &Peer) -> Result<Vec<Address>, Step> {
-    let problem = match timeout(4 * PATIENCE, peer.addresses(Freshness::Routine)).await {
+    let problem = match timeout(4 * STEP_TIMEOUT, peer.addresses(Freshness::Routine)).await {
         Ok(Ok(addresses)) => return Ok(addresses),
         Ok(Err(error)) => error.problem,
         Err(_) => peer.lookup_timed_out().problem,
@@ -74,7 +74,7 @@ struct Dialled {
 
 impl Dialled {
     async fn try_all(peer: &Peer, addresses: &[Address]) -> Self {
-        let dial = |&address| timeout(PATIENCE, upstream::dial(peer, address));
+        let dial = |&address| timeout(STEP_TIMEOUT, upstream::dial(peer, address));
         let outcomes = join_all(addresses.iter().map(dial)).await;
         let mut dialled = Self::default();
         let mut errors = Vec::new();
@@ -156,7 +156,7 @@ fn list(addresses: &[Address]) -> String {
 async fn tls(peer: &Arc<Peer>, addresses: &[Address]) -> Step {
     let connect = |&address| {
         timeout(
-            PATIENCE,
+            STEP_TIMEOUT,
             upstream::connect(Pool::default(), peer.clone(), address),
         )
     };

@@ -8,7 +8,7 @@ use http::{HeaderMap, Request, Response, StatusCode, header};
 use super::step::Step;
 use crate::{
     forward::{
-        Forwarder, bearer_realm,
+        RouteState, bearer_realm,
         request::{self, Context},
     },
     problem::Problem,
@@ -16,7 +16,7 @@ use crate::{
     upstream::Pool,
 };
 
-pub async fn examine(route: Arc<Forwarder>, ping_path: &str, steps: &mut Vec<Step>) {
+pub async fn examine(route: Arc<RouteState>, ping_path: &str, steps: &mut Vec<Step>) {
     let context = Context {
         route,
         pool: Pool::default(),
@@ -31,7 +31,7 @@ pub async fn examine(route: Arc<Forwarder>, ping_path: &str, steps: &mut Vec<Ste
     };
     steps.push(judge_ping(
         answer.status(),
-        context.route.plan().registry.backend.origin.scheme,
+        context.route.snapshot().registry.backend.origin.scheme,
     ));
     if let Some(realm) = realm_of(answer.headers()) {
         steps.push(token(&context, &realm).await);

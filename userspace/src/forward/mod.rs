@@ -13,4 +13,4 @@ mod state;
 pub use download::Download;
 pub use fetch::retry::retry_after;
 pub use protocol::{challenge::bearer_realm, failure::Failure};
-pub use state::{health::Stage, log::RateLimit, route::Forwarder, snapshot::Plan};
+pub use state::{health::Stage, log::RateLimit, route::RouteState, snapshot::RouteSnapshot};

@@ -6,17 +6,17 @@ use http::{Method, StatusCode};
 use tokio::time::Instant;
 
 use super::{
-    protocol::{failure::Failure, path::Kind},
+    protocol::{failure::Failure, path::RequestKind},
     state::{
         health::{self, Stage},
-        route::Forwarder,
+        route::RouteState,
     },
 };
 use crate::problem::Problem;
 
-pub struct Tally {
-    route: Arc<Forwarder>,
-    kind: Kind,
+pub struct RequestRecorder {
+    route: Arc<RouteState>,
+    kind: RequestKind,
     stage: Stage,
     began: Instant,
     status: Option<StatusCode>,
@@ -27,8 +27,8 @@ pub struct Tally {
     access: Option<(Method, String)>,
 }
 
-impl Tally {
-    pub fn begin(route: &Arc<Forwarder>, kind: Kind, method: &Method, path: &str) -> Self {
+impl RequestRecorder {
+    pub fn begin(route: &Arc<RouteState>, kind: RequestKind, method: &Method, path: &str) -> Self {
         route.metrics.in_flight.inc();
         let is_logged = tracing::enabled!(target: "access", tracing::Level::INFO);
         Self {
@@ -92,7 +92,7 @@ impl Tally {
     }
 }
 
-impl Drop for Tally {
+impl Drop for RequestRecorder {
     fn drop(&mut self) {
         let metrics = &self.route.metrics;
         let seconds = self.began.elapsed().as_secs_f64();

@@ -11,25 +11,25 @@ use super::{
     body::Body,
     download::Download,
     fetch::{
-        attempts::{Terms, is_busy},
+        attempts::{RetryPolicy, is_busy},
         run::Fetch,
         transport::Answer,
     },
     protocol::{
         failure::Failure,
         headers,
-        path::{ApiPath, Kind},
-        relay::{REALM_PREFIX, RELAY_PREFIX, RelayId},
+        path::{ApiPath, RequestKind},
+        relay::{REALM_PREFIX, RELAY_PREFIX, TokenServiceId},
         rewrite::{self, Rewriter},
         target::{Server, Target},
     },
-    read_ahead::walker::{Scout, Tap},
-    recorder::Tally,
+    read_ahead::walker::{ManifestCopy, ManifestWalker},
+    recorder::RequestRecorder,
     state::{
-        health::{self, Verdict},
+        health::{self, HealthVerdict},
         outage::Hold,
-        read_ahead_store::Early,
-        route::Forwarder,
+        read_ahead_store::StoredResponse,
+        route::RouteState,
     },
 };
 use crate::{
@@ -40,11 +40,11 @@ use crate::{
 
 /// The limits for the form of a POST for a token.
 const MAX_FORM: usize = 64 << 10;
-const FORM_PATIENCE: Duration = Duration::from_secs(60);
+const FORM_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// What the requests of one client connection share.
 pub struct Context {
-    pub route: Arc<Forwarder>,
+    pub route: Arc<RouteState>,
     pub pool: Pool,
     /// How the client came in.
     pub scheme: Scheme,
@@ -76,20 +76,20 @@ pub async fn answer(
     let destination = Destination::of(path);
     let kind = destination.kind(route);
 
-    let mut tally = Tally::begin(route, kind, &method, uri.path());
+    let mut recorder = RequestRecorder::begin(route, kind, &method, uri.path());
     if method == Method::GET
         && upload.is_none()
-        && let Some(reading) = route.shelf.take(path, &headers)
-        && let Some(early) = reading.finish().await
+        && let Some(reading) = route.read_ahead_store.take(path, &headers)
+        && let Some(stored) = reading.finish().await
     {
-        return deliver_early(early, kind, tally);
+        return deliver_stored(stored, kind, recorder);
     }
     let mut request = Request {
         context,
         path,
         host,
         kind,
-        hold: route.holds.for_request(&method, path),
+        hold: route.outages.for_request(&method, path),
         fetch: Fetch {
             route: route.clone(),
             transport: context.pool.clone(),
@@ -101,24 +101,24 @@ pub async fn answer(
     let fetched = request.fetch(destination, upload).await;
     request.note_hold(&fetched);
     match fetched {
-        Ok((start, answer)) => request.deliver(start, answer, tally),
+        Ok((start, answer)) => request.deliver(start, answer, recorder),
         Err(failure) => {
-            tally.gave_up(&failure);
+            recorder.gave_up(&failure);
             own_answer(&failure, route.port)
         }
     }
 }
 
-fn deliver_early(
-    Early { headers, body }: Early,
-    kind: Kind,
-    mut tally: Tally,
+fn deliver_stored(
+    StoredResponse { headers, body }: StoredResponse,
+    kind: RequestKind,
+    mut recorder: RequestRecorder,
 ) -> http::Response<Content> {
     debug!("it has been read ahead");
-    tally.answered(StatusCode::OK);
-    tally.passes_when_whole(health::stage(kind, &Method::GET));
-    tally.sent(body.len());
-    tally.whole();
+    recorder.answered(StatusCode::OK);
+    recorder.passes_when_whole(health::stage(kind, &Method::GET));
+    recorder.sent(body.len());
+    recorder.whole();
     let mut response = http::Response::new(Content::Whole(body));
     *response.headers_mut() = headers;
     response
@@ -133,14 +133,17 @@ fn own_answer(failure: &Failure, port: u16) -> http::Response<Content> {
 /// Where a request's path says that it goes.
 enum Destination<'a> {
     Own(Target),
-    Relay { id: Option<RelayId>, query: &'a str },
+    Relay {
+        id: Option<TokenServiceId>,
+        query: &'a str,
+    },
 }
 
 impl<'a> Destination<'a> {
     fn of(path: &'a str) -> Self {
         if let Some(rest) = path.strip_prefix(RELAY_PREFIX) {
             let (id, query) = rest.split_at(rest.find('?').unwrap_or(rest.len()));
-            let id = RelayId::parse(id);
+            let id = TokenServiceId::parse(id);
             return Self::Relay { id, query };
         }
         Self::Own(match path.strip_prefix(REALM_PREFIX) {
@@ -149,15 +152,17 @@ impl<'a> Destination<'a> {
         })
     }
 
-    fn kind(&self, route: &Forwarder) -> Kind {
+    fn kind(&self, route: &RouteState) -> RequestKind {
         match self {
             Self::Own(target) if target.server == Server::Registry => {
                 match ApiPath::of(&target.path).kind {
-                    Kind::Other if route.realms.contains(target) => Kind::Token,
+                    RequestKind::Other if route.token_services.contains(target) => {
+                        RequestKind::Token
+                    }
                     kind => kind,
                 }
             }
-            _ => Kind::Token,
+            _ => RequestKind::Token,
         }
     }
 }
@@ -167,7 +172,7 @@ struct Request<'a> {
     /// As the client sent it, with the query.
     path: &'a str,
     host: Option<HeaderValue>,
-    kind: Kind,
+    kind: RequestKind,
     hold: Hold,
     fetch: Fetch<Pool>,
 }
@@ -175,8 +180,8 @@ struct Request<'a> {
 type Fetched = Result<(Target, Answer<upstream::Body>), Failure>;
 
 impl Request<'_> {
-    fn terms(&self) -> Terms {
-        Terms::new(&self.context.route.plan().policy, self.hold)
+    fn retry_policy(&self) -> RetryPolicy {
+        RetryPolicy::new(&self.context.route.snapshot().policy, self.hold)
     }
 
     async fn fetch(&mut self, destination: Destination<'_>, upload: Option<Upload>) -> Fetched {
@@ -188,7 +193,8 @@ impl Request<'_> {
                 Target::new(service.server, service.path + query)
             }
         };
-        let asks_for_token = self.kind == Kind::Token && route.realms.contains(&start);
+        let asks_for_token =
+            self.kind == RequestKind::Token && route.token_services.contains(&start);
         let upload = match upload {
             Some(upload) if asks_for_token && self.fetch.method == Method::POST => {
                 self.fetch.form = Box::pin(read_form(counted(upload, route))).await?;
@@ -197,12 +203,12 @@ impl Request<'_> {
             }
             upload => upload.map(|upload| counted(upload, route)),
         };
-        let answer = self.fetch.run(&start, self.terms(), upload).await?;
+        let answer = self.fetch.run(&start, self.retry_policy(), upload).await?;
         Ok((start, answer))
     }
 
     /// The token service that a relay's id stands for.
-    async fn token_service(&self, id: Option<RelayId>) -> Result<Target, Failure> {
+    async fn token_service(&self, id: Option<TokenServiceId>) -> Result<Target, Failure> {
         let route = &self.context.route;
         let unknown = || {
             let cause = "the registry advertises no such token service";
@@ -212,7 +218,7 @@ impl Request<'_> {
             )
         };
         let id = id.ok_or_else(unknown)?;
-        if let Some(service) = route.realms.find(&id) {
+        if let Some(service) = route.token_services.find(&id) {
             return Ok(service);
         }
         debug!("asking the registry for a challenge that another instance has passed on");
@@ -222,17 +228,17 @@ impl Request<'_> {
             ..self.fetch.clone()
         };
         let source = Target::new(Server::Registry, &*id.source);
-        let mut answer = anonymous.run(&source, self.terms(), None).await?;
+        let mut answer = anonymous.run(&source, self.retry_policy(), None).await?;
         self.rewrite(&mut answer)?;
-        route.realms.find(&id).ok_or_else(unknown)
+        route.token_services.find(&id).ok_or_else(unknown)
     }
 
     fn note_hold(&self, fetched: &Fetched) {
-        let holds = &self.context.route.holds;
+        let outages = &self.context.route.outages;
         match fetched {
-            Ok((_, answer)) if !is_busy(answer.response.status) => holds.served(),
+            Ok((_, answer)) if !is_busy(answer.response.status) => outages.served(),
             Err(failure) if failure.status != StatusCode::SERVICE_UNAVAILABLE => {}
-            _ => holds.gave_up(&self.fetch.method, self.path, self.hold),
+            _ => outages.gave_up(&self.fetch.method, self.path, self.hold),
         }
     }
 
@@ -248,18 +254,18 @@ impl Request<'_> {
             is_ipv6,
             ..
         } = self.context;
-        let plan = route.plan();
+        let snapshot = route.snapshot();
         let rewriter = Rewriter {
-            names: plan.names(),
+            names: snapshot.names(),
             dialled: &rewrite::dialled(*scheme, self.host.as_ref(), route.port, *is_ipv6),
-            relays: plan.policy.follow_redirects,
+            relays: snapshot.policy.follow_redirects,
             challenged: self.path,
         };
-        let realms = rewriter.apply(headers).map_err(Failure::bad_gateway)?;
+        let token_services = rewriter.apply(headers).map_err(Failure::bad_gateway)?;
         if answer.target.server.is_registry() {
-            for realm in &realms {
+            for realm in &token_services {
                 debug!("tokens come from {}", realm.server);
-                route.realms.remember(realm);
+                route.token_services.remember(realm);
             }
         }
         Ok(())
@@ -269,21 +275,21 @@ impl Request<'_> {
         self,
         start: Target,
         mut answer: Answer<upstream::Body>,
-        mut tally: Tally,
+        mut recorder: RequestRecorder,
     ) -> http::Response<Content> {
         let route = &self.context.route;
         if let Err(failure) = self.rewrite(&mut answer) {
-            tally.gave_up(&failure);
+            recorder.gave_up(&failure);
             return own_answer(&failure, route.port);
         }
         let status = answer.response.status;
-        tally.answered(status);
+        recorder.answered(status);
         let (method, server) = (&self.fetch.method, &answer.target.server);
         match health::judge(self.kind, method, server, status, &answer.response.headers) {
-            Verdict::Passed(stage) => tally.passes_when_whole(stage),
-            Verdict::Failed(problem) => tally.failed(&problem),
-            Verdict::RefusedElsewhere(problem) => {
-                tally.failed(&problem);
+            HealthVerdict::Passed(stage) => recorder.passes_when_whole(stage),
+            HealthVerdict::Failed(problem) => recorder.failed(&problem),
+            HealthVerdict::RefusedElsewhere(problem) => {
+                recorder.failed(&problem);
                 let mut response = own_answer(&Failure::new(status, problem), route.port);
                 if let Some(delay) = answer.response.headers.remove(header::RETRY_AFTER) {
                     response.headers_mut().insert(header::RETRY_AFTER, delay);
@@ -291,30 +297,32 @@ impl Request<'_> {
                 return response;
             }
         }
-        if self.kind == Kind::Manifest && status.is_success() {
+        if self.kind == RequestKind::Manifest && status.is_success() {
             route
                 .health
                 .saw_path_prefix(ApiPath::of(&start.path).prefix);
         }
 
-        let is_followed = self.kind == Kind::Manifest
+        let is_followed = self.kind == RequestKind::Manifest
             && status == StatusCode::OK
-            && route.plan().policy.read_ahead;
-        let mut scout = None;
+            && route.snapshot().policy.read_ahead;
+        let mut walker = None;
         match self.fetch.method {
             Method::HEAD if is_followed => {
-                Scout::new(&self.fetch, self.path).after_head(&answer.response.headers);
+                ManifestWalker::new(&self.fetch, self.path).after_head(&answer.response.headers);
             }
-            Method::GET if is_followed => scout = Some(Scout::new(&self.fetch, self.path)),
+            Method::GET if is_followed => {
+                walker = Some(ManifestWalker::new(&self.fetch, self.path));
+            }
             _ => {}
         }
 
         let reason = answer.response.reason.take();
         let (headers, content) = if let Some(whole) = answer.response.body.take_whole() {
-            tally.sent(whole.len());
-            tally.whole();
-            if let Some(scout) = scout {
-                scout.after_document(&whole);
+            recorder.sent(whole.len());
+            recorder.whole();
+            if let Some(walker) = walker {
+                walker.after_document(&whole);
             }
             (answer.response.headers, Content::Whole(whole))
         } else {
@@ -323,8 +331,8 @@ impl Request<'_> {
                 headers,
                 Content::Streaming(Box::new(Download::new(
                     body,
-                    tally,
-                    scout.and_then(Tap::new),
+                    recorder,
+                    walker.and_then(ManifestCopy::new),
                 ))),
             )
         };
@@ -338,7 +346,7 @@ impl Request<'_> {
     }
 }
 
-fn counted(upload: Upload, route: &Forwarder) -> Upload {
+fn counted(upload: Upload, route: &RouteState) -> Upload {
     let counter = route.metrics.request_bytes.clone();
     let count = move |piece: &Outgoing| _ = counter.inc_by(piece.len() as u64);
     Upload {
@@ -365,6 +373,6 @@ async fn read_form(mut upload: Upload) -> Result<Bytes, Failure> {
         }
         Ok(form.into())
     };
-    let read = tokio::time::timeout(FORM_PATIENCE, read).await;
+    let read = tokio::time::timeout(FORM_TIMEOUT, read).await;
     read.map_err(|_| refuse(StatusCode::REQUEST_TIMEOUT, "stalled"))?
 }

@@ -6,33 +6,33 @@ use kube::{ResourceExt, api::DynamicObject};
 use super::{
     airgap::borrow::is_pinned,
     plan::{
-        cluster_info::Site,
-        manifests::{Design, Manifests, Planned},
+        cluster_info::ClusterInfo,
+        manifests::{InstallPlan, Manifests, Planned},
         options::Options,
     },
     steps::{preflight, prune, pull_proof, rollout::Rollout, undo},
 };
 use crate::{
     cluster::{
-        api::{Cluster, Connection, erase},
+        api::{Cluster, Connection, to_dynamic},
         pods,
     },
-    progress::say,
+    progress::progress,
     survey,
 };
 
 /// What would be applied, as YAML. With `offline`, or no cluster to ask, nothing is detected.
 pub async fn dry_run(connection: &Connection, options: &Options, offline: bool) -> Result<String> {
-    let mut site = Site::default();
+    let mut info = ClusterInfo::default();
     if !offline {
         match Cluster::connect(connection).await {
-            Ok(cluster) => site = Site::inspect(&cluster).await?,
-            Err(error) => say(format_args!(
+            Ok(cluster) => info = ClusterInfo::inspect(&cluster).await?,
+            Err(error) => progress(format_args!(
                 "note: not detecting the platform or its images: {error:#}"
             )),
         }
     }
-    to_yaml(&Manifests::build(&site.design(connection.namespace(), options)?)?.all())
+    to_yaml(&Manifests::build(&info.plan(connection.namespace(), options)?)?.all())
 }
 
 pub fn to_yaml(objects: &[DynamicObject]) -> Result<String> {
@@ -42,13 +42,13 @@ pub fn to_yaml(objects: &[DynamicObject]) -> Result<String> {
 
 pub async fn install(connection: &Connection, options: &Options) -> Result<()> {
     let cluster = Cluster::connect(connection).await?;
-    let site = Site::inspect(&cluster).await?;
-    let mut design = site.design(&cluster.namespace, options)?;
-    let manifests = Manifests::build(&design)?;
+    let info = ClusterInfo::inspect(&cluster).await?;
+    let mut plan = info.plan(&cluster.namespace, options)?;
+    let manifests = Manifests::build(&plan)?;
     let before = preflight::permissions(&cluster, &manifests.all()).await?;
 
     let foundation = manifests.foundation.clone();
-    let manifests = match try_out(&cluster, &site, options, &mut design, manifests).await {
+    let manifests = match try_out(&cluster, &info, options, &mut plan, manifests).await {
         Ok(manifests) => manifests,
         Err(refusal) => {
             undo::undo(&cluster, &foundation, &before).await;
@@ -56,16 +56,18 @@ pub async fn install(connection: &Connection, options: &Options) -> Result<()> {
         }
     };
     cluster.apply_all(&manifests.support).await?;
-    let nodes = roll_out(&cluster, &site, &manifests, options).await?;
+    let nodes = roll_out(&cluster, &info, &manifests, options).await?;
     prune::prune(&cluster, &manifests.all()).await?;
 
-    say(format_args!(
+    progress(format_args!(
         "towline is ready on {nodes} {}.",
         if nodes == 1 { "node" } else { "nodes" }
     ));
     survey::report_warnings(&cluster).await;
     if options.is_for_zarf {
-        say("Next: zarf init. After that, `towline preload` lets its registry move between nodes.");
+        progress(
+            "Next: zarf init. After that, `towline preload` lets its registry move between nodes.",
+        );
     }
     Ok(())
 }
@@ -73,9 +75,9 @@ pub async fn install(connection: &Connection, options: &Options) -> Result<()> {
 /// Applies only what a pod needs in order to be admitted, and finds out whether one could start.
 async fn try_out(
     cluster: &Cluster,
-    site: &Site,
+    info: &ClusterInfo,
     options: &Options,
-    design: &mut Design,
+    plan: &mut InstallPlan,
     manifests: Manifests,
 ) -> Result<Manifests> {
     cluster.apply_all(&manifests.foundation).await?;
@@ -86,33 +88,44 @@ async fn try_out(
     if !always_pulls {
         return Ok(manifests);
     }
-    say("Pods here pull their image at every start, as under AlwaysPullImages.");
+    progress("Pods here pull their image at every start, as under AlwaysPullImages.");
     // The DaemonSet then says what its pods do, and so shows that this has been tried.
-    design.values.set("image.pullPolicy", "Always");
-    site.borrow(design, options)?;
-    let manifests = Manifests::build(design)?;
-    let routing = site.facts.routing(&options.config);
-    pull_proof::prove(cluster, &manifests.daemon_sets, &site.facts.nodes, routing).await?;
-    say("Every node can pull it. They have to whenever towline starts, so keep that registry up.");
+    plan.values.set("image.pullPolicy", "Always");
+    info.borrow(plan, options)?;
+    let manifests = Manifests::build(plan)?;
+    let routing = info.snapshot.routing(&options.config);
+    pull_proof::prove(
+        cluster,
+        &manifests.daemon_sets,
+        &info.snapshot.nodes,
+        routing,
+    )
+    .await?;
+    progress(
+        "Every node can pull it. They have to whenever towline starts, so keep that registry up.",
+    );
     Ok(manifests)
 }
 
 /// Returns on how many nodes towline is ready.
 async fn roll_out(
     cluster: &Cluster,
-    site: &Site,
+    info: &ClusterInfo,
     manifests: &Manifests,
     options: &Options,
 ) -> Result<usize> {
     let mut rollout = Rollout::new(cluster, options.timeout, pods::fault);
     let apply = async |sets: &[&Planned]| {
-        let objects: Vec<_> = sets.iter().map(|planned| erase(&planned.set)).collect();
+        let objects: Vec<_> = sets
+            .iter()
+            .map(|planned| to_dynamic(&planned.set))
+            .collect();
         cluster.apply_all(&objects).await
     };
     let all: Vec<&Planned> = manifests.daemon_sets.iter().collect();
 
     // A node that moves to another DaemonSet keeps its old pod until the new one is ready.
-    let installed = site.facts.installed_in(&cluster.namespace);
+    let installed = info.snapshot.installed_in(&cluster.namespace);
     let gains_nodes = |planned: &&Planned| {
         let is_new = !installed
             .iter()

@@ -29,15 +29,15 @@ use super::{
 };
 use crate::{
     cluster::{
-        api::{Cluster, Connection, OWNER_LABEL, erase},
+        api::{Cluster, Connection, OWNER_LABEL, to_dynamic},
         nodes,
         pods::{self, LAUNCHER, PRELOAD, REVISION, SET_LABEL},
         routing::installed_config,
-        snapshot::Facts,
+        snapshot::ClusterSnapshot,
     },
     hash,
     problem::Problem,
-    progress::say,
+    progress::progress,
 };
 
 pub struct Preload {
@@ -86,7 +86,7 @@ impl Preload {
             .await_ready(&sets)
             .await?;
         prune::prune_preload(&cluster, &objects).await?;
-        say(format_args!(
+        progress(format_args!(
             "The images are on {count} {}, and will be on those that join. Run this again when a registry's version changes.",
             if count == 1 { "node" } else { "nodes" }
         ));
@@ -95,9 +95,9 @@ impl Preload {
 
     /// All objects, and the DaemonSets among them.
     async fn plan(&self, cluster: &Cluster) -> Result<(Vec<DynamicObject>, Vec<Planned>)> {
-        let facts = Facts::gather(cluster).await?;
-        let needs = needs(cluster, &facts).await?;
-        let binaries = Binary::for_nodes(&self.binaries, &facts.nodes)?;
+        let snapshot = ClusterSnapshot::gather(cluster).await?;
+        let needs = needs(cluster, &snapshot).await?;
+        let binaries = Binary::for_nodes(&self.binaries, &snapshot.nodes)?;
         let blueprint = Blueprint {
             installation: &cluster.namespace,
             is_mixed: binaries.len() > 1,
@@ -106,15 +106,15 @@ impl Preload {
         let mut objects = Vec::new();
         let mut sets = Vec::new();
         for (namespace, needs) in &needs {
-            say(format_args!(
+            progress(format_args!(
                 "Keeping {} on every node, from the namespace {namespace}.",
                 nodes::enumerate(&needs.images)
             ));
             for binary in &binaries {
                 let launcher = blueprint.launcher(namespace, binary)?;
                 let set = blueprint.daemon_set(namespace, needs, binary, &launcher)?;
-                refuse_if_selected(&facts, &set)?;
-                objects.extend([erase(&launcher), erase(&set)]);
+                refuse_if_selected(&snapshot, &set)?;
+                objects.extend([to_dynamic(&launcher), to_dynamic(&set)]);
                 sets.push(Planned {
                     set,
                     stands_by_on: Vec::new(),
@@ -127,8 +127,11 @@ impl Preload {
 
 /// By namespace. Images are spelled as the registries' pods spell them, since that is what the
 /// kubelet's records of credentials go by.
-async fn needs<'a>(cluster: &Cluster, facts: &'a Facts) -> Result<BTreeMap<String, Needs<'a>>> {
-    let here = facts.daemon_sets.iter();
+async fn needs<'a>(
+    cluster: &Cluster,
+    snapshot: &'a ClusterSnapshot,
+) -> Result<BTreeMap<String, Needs<'a>>> {
+    let here = snapshot.daemon_sets.iter();
     let here: Vec<_> = here
         .filter(|set| set.namespace().as_ref() == Some(&cluster.namespace))
         .collect();
@@ -143,14 +146,14 @@ async fn needs<'a>(cluster: &Cluster, facts: &'a Facts) -> Result<BTreeMap<Strin
         ));
     };
     let mut all: BTreeMap<String, Needs> = BTreeMap::new();
-    let routed: Vec<_> = facts
+    let routed: Vec<_> = snapshot
         .services
         .iter()
-        .filter(|service| !facts.routing(&config).ports_of(service).is_empty())
+        .filter(|service| !snapshot.routing(&config).ports_of(service).is_empty())
         .collect();
     for pod in routed
         .into_iter()
-        .flat_map(|service| pods::behind(service, &facts.pods))
+        .flat_map(|service| pods::behind(service, &snapshot.pods))
     {
         let needs = all.entry(pod.namespace().unwrap_or_default()).or_default();
         needs.images.extend(pods::images(pod));
@@ -250,9 +253,9 @@ impl Blueprint<'_> {
 }
 
 /// Such a Service would send pulls to pods that serve nothing.
-fn refuse_if_selected(facts: &Facts, set: &DaemonSet) -> Result<()> {
+fn refuse_if_selected(snapshot: &ClusterSnapshot, set: &DaemonSet) -> Result<()> {
     let pod = pods::pod_of(set);
-    let mut neighbours = facts
+    let mut neighbours = snapshot
         .services
         .iter()
         .filter(|service| service.namespace() == set.namespace());

@@ -17,18 +17,18 @@ use tokio::time::{Duration, Instant, sleep};
 use super::steps::inventory::{Inventory, is_preload};
 use crate::{
     cluster::{
-        api::{Cluster, Connection, Id, OWNER_LABEL, erase},
+        api::{Cluster, Connection, Id, OWNER_LABEL, to_dynamic},
         pods,
         routing::installed_config,
-        snapshot::Facts,
+        snapshot::ClusterSnapshot,
     },
     config::Config,
     problem::Problem,
-    progress::say,
+    progress::progress,
 };
 
 /// Longer than a drain, by default.
-const STOP_PATIENCE: Duration = Duration::from_secs(150);
+const STOP_TIMEOUT: Duration = Duration::from_secs(150);
 
 pub async fn uninstall(connection: &Connection, force: bool, dry_run: bool) -> Result<()> {
     let cluster = Cluster::connect(connection).await?;
@@ -39,23 +39,23 @@ pub async fn uninstall(connection: &Connection, force: bool, dry_run: bool) -> R
     let home: Option<Namespace> = cluster.get(None, &cluster.namespace).await?;
     let home = home
         .filter(|home| cluster.owns(home))
-        .map(|home| Id::of(&erase(&home)));
+        .map(|home| Id::of(&to_dynamic(&home)));
     if doomed.is_empty() && of_preload.is_empty() && home.is_none() {
-        say(format_args!(
+        progress(format_args!(
             "`towline install` made nothing in the namespace {}.",
             cluster.namespace
         ));
         return Ok(());
     }
 
-    let facts = Facts::gather(&cluster).await?;
-    let own = facts.installed_in(&cluster.namespace);
-    let successors = successors(&facts, &own);
+    let snapshot = ClusterSnapshot::gather(&cluster).await?;
+    let own = snapshot.installed_in(&cluster.namespace);
+    let successors = successors(&snapshot, &own);
     if !force {
-        refuse_if_in_use(&cluster, &facts, &own, &successors).await?;
+        refuse_if_in_use(&cluster, &snapshot, &own, &successors).await?;
     }
     match successors.first() {
-        Some(successor) => say(format_args!(
+        Some(successor) => progress(format_args!(
             "The DaemonSet {} takes over.",
             pods::full_name(*successor)
         )),
@@ -66,7 +66,7 @@ pub async fn uninstall(connection: &Connection, force: bool, dry_run: bool) -> R
         if !dry_run {
             cluster.delete(id).await?;
         }
-        say(format_args!(
+        progress(format_args!(
             "{} {id}",
             if dry_run { "would delete" } else { "deleted" }
         ));
@@ -81,8 +81,8 @@ pub async fn uninstall(connection: &Connection, force: bool, dry_run: bool) -> R
     if let Some(home) = home {
         match stranger(&cluster).await {
             Ok(None) => delete(&home).await?,
-            Ok(Some(stranger)) => say(format_args!("kept {home}, which holds {stranger}")),
-            Err(error) => say(format_args!(
+            Ok(Some(stranger)) => progress(format_args!("kept {home}, which holds {stranger}")),
+            Err(error) => progress(format_args!(
                 "kept {home}, as its content cannot be listed: {error:#}"
             )),
         }
@@ -91,14 +91,14 @@ pub async fn uninstall(connection: &Connection, force: bool, dry_run: bool) -> R
 }
 
 /// The other DaemonSets of towline, such as Helm's, if they are ready wherever one of `own` is.
-fn successors<'a>(facts: &'a Facts, own: &[&'a DaemonSet]) -> Vec<&'a DaemonSet> {
+fn successors<'a>(snapshot: &'a ClusterSnapshot, own: &[&'a DaemonSet]) -> Vec<&'a DaemonSet> {
     let nodes_of = |sets: &[&'a DaemonSet]| -> BTreeSet<&str> {
-        let all = sets.iter().flat_map(|set| facts.pods_of(set));
+        let all = sets.iter().flat_map(|set| snapshot.pods_of(set));
         all.filter(|pod| pods::is_serving(pod))
             .map(pods::node_of)
             .collect()
     };
-    let others: Vec<_> = facts
+    let others: Vec<_> = snapshot
         .daemon_sets
         .iter()
         .filter(|set| !own.contains(set))
@@ -113,19 +113,19 @@ fn successors<'a>(facts: &'a Facts, own: &[&'a DaemonSet]) -> Vec<&'a DaemonSet>
 
 async fn refuse_if_in_use(
     cluster: &Cluster,
-    facts: &Facts,
+    snapshot: &ClusterSnapshot,
     own: &[&DaemonSet],
     successors: &[&DaemonSet],
 ) -> Result<()> {
     let ending = installed_config(cluster, own.iter().copied()).await?;
     let staying = installed_config(cluster, successors.iter().copied()).await?;
-    let routes = |config: &Config, port| facts.routing(config).routes(port);
+    let routes = |config: &Config, port| snapshot.routing(config).routes(port);
     let is_lost = |port: u16| {
         // If the config was edited into something unreadable, any port may be routed.
         let was_routed = ending.as_ref().is_none_or(|config| routes(config, port));
         was_routed && !staying.as_ref().is_some_and(|config| routes(config, port))
     };
-    let users = facts
+    let users = snapshot
         .pods
         .iter()
         .filter(|pod| !pods::has_ended(pod) && !is_preload(&pod.metadata));
@@ -154,7 +154,7 @@ async fn refuse_if_in_use(
 
 /// Pods withdraw their certificates as they stop.
 async fn await_stop(cluster: &Cluster, sets: &[&DaemonSet]) -> Result<()> {
-    let deadline = Instant::now() + STOP_PATIENCE;
+    let deadline = Instant::now() + STOP_TIMEOUT;
     while Instant::now() < deadline {
         let left: Vec<Pod> = cluster
             .list(Some(&cluster.namespace), pods::TOWLINE)

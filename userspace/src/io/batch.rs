@@ -13,7 +13,7 @@ const FULL: u32 = 960 << 10;
 pub const NONE: u32 = 1;
 
 /// How long bytes may wait for their batch to fill. At 10 MB/s, a full one just does.
-pub const PATIENCE: Duration = Duration::from_millis(100);
+pub const GATHER_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// What is expected and may never come again: an unfinished record in each of two layers of TLS.
 const MAY_HAVE_ARRIVED: u64 = 2 * SMALL_READ as u64;

@@ -206,7 +206,7 @@ impl Conn {
         &mut self,
         expected: u64,
         most: usize,
-        patience: Duration,
+        silence_timeout: Duration,
     ) -> io::Result<Piece> {
         self.window.before_read(&self.tcp)?;
         let mut batch_size = self.next_batch_size(expected, most);
@@ -215,7 +215,11 @@ impl Conn {
         while !self.is_closed() {
             self.set_batch_size(batch_size)?;
             let is_batch = batch_size != batch::NONE;
-            let limit = if is_batch { batch::PATIENCE } else { patience };
+            let limit = if is_batch {
+                batch::GATHER_TIMEOUT
+            } else {
+                silence_timeout
+            };
             match timeout_at(start + limit, self.ready(Interest::READABLE)).await {
                 Ok(ready) => ready?,
                 Err(_) if is_batch => {
@@ -251,7 +255,7 @@ impl Conn {
         // A short splice may only have filled the pipe, so the kernel is asked whether a batch is there.
         let has_batch = || sys::check_ready(&self.tcp, PollFlags::IN);
         let _ = timeout(
-            batch::PATIENCE,
+            batch::GATHER_TIMEOUT,
             self.tcp.async_io(Interest::READABLE, has_batch),
         )
         .await;

@@ -23,11 +23,11 @@ const BATCHING_SIZE: usize = 2 << 20;
 #[derive(Default)]
 pub struct Window {
     pub claim: Claim,
-    state: State,
+    state: Sizing,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-enum State {
+enum Sizing {
     #[default]
     Growing,
     Frozen,
@@ -39,10 +39,10 @@ impl Window {
     pub fn before_read(&mut self, tcp: &TcpStream) -> io::Result<()> {
         let next_size = (self.size() * GROWTH).max(BATCHING_SIZE);
         match (self.state, self.claim.find_room(next_size)) {
-            (State::Growing, false) => self.freeze(tcp)?,
-            (State::Frozen, true) => {
+            (Sizing::Growing, false) => self.freeze(tcp)?,
+            (Sizing::Frozen, true) => {
                 sys::lock_receive_buffer(tcp, false)?;
-                self.state = State::Growing;
+                self.state = Sizing::Growing;
             }
             _ => {}
         }
@@ -53,18 +53,18 @@ impl Window {
         // `SO_RCVBUF` also shrinks a large buffer, to `net.core.rmem_max`.
         let loses_nothing = self.size() <= 2 * INITIAL_SIZE;
         if sys::lock_receive_buffer(tcp, true).is_ok() {
-            self.state = State::Frozen;
+            self.state = Sizing::Frozen;
         } else if loses_nothing || self.claim.is_overdrawn() {
             // The kernel doubles it.
             SockRef::from(tcp).set_recv_buffer_size(self.size() / 2)?;
-            self.state = State::FrozenForGood;
+            self.state = Sizing::FrozenForGood;
         }
         Ok(())
     }
 
     /// Brings the claim up to date, after anything that may have enlarged the buffer.
     pub fn measure(&mut self, tcp: &TcpStream) -> io::Result<()> {
-        if self.state == State::Growing {
+        if self.state == Sizing::Growing {
             let size = SockRef::from(tcp).recv_buffer_size()?;
             self.claim.resize(size.saturating_sub(INITIAL_SIZE));
         }
@@ -72,12 +72,12 @@ impl Window {
     }
 
     pub fn has_room_for_batches(&self) -> bool {
-        self.state == State::Growing || self.size() >= BATCHING_SIZE
+        self.state == Sizing::Growing || self.size() >= BATCHING_SIZE
     }
 
     /// Whether the connection is worth keeping for another request.
     pub fn suits_pool(&self) -> bool {
-        self.claim.is_spare() && self.state != State::FrozenForGood
+        self.claim.is_spare() && self.state != Sizing::FrozenForGood
     }
 
     fn size(&self) -> usize {

@@ -54,7 +54,7 @@ pub async fn serve(
         frontend: frontend.clone(),
         client: client.clone(),
         context: Context {
-            route: frontend.forwarder.clone(),
+            route: frontend.route_state.clone(),
             pool: slot.pool(),
             scheme,
             is_ipv6,
@@ -131,7 +131,7 @@ async fn speak_http(io: impl AsyncRead + AsyncWrite + Unpin, responder: Responde
 
 /// Turns a connection away at once, since its descriptor is what is scarce.
 pub fn refuse(mut tcp: &std::net::TcpStream, frontend: &Frontend, problem: Problem) {
-    frontend.forwarder.fail(Stage::Reach, &problem);
+    frontend.route_state.fail(Stage::Reach, &problem);
     let _ = tcp.read(&mut [0; 8192]);
     let _ = tcp.write(&raw_answer(
         StatusCode::SERVICE_UNAVAILABLE,
@@ -143,7 +143,7 @@ pub fn refuse(mut tcp: &std::net::TcpStream, frontend: &Frontend, problem: Probl
 
 /// An error response for a connection that hyper does not serve.
 fn raw_answer(status: StatusCode, problem: Problem, frontend: &Frontend) -> Vec<u8> {
-    let body = Failure::new(status, problem).to_json(frontend.forwarder.port);
+    let body = Failure::new(status, problem).to_json(frontend.route_state.port);
     let length = body.len();
     let headers = "content-type: application/json\r\nconnection: close";
     format!("HTTP/1.1 {status}\r\n{headers}\r\ncontent-length: {length}\r\n\r\n{body}").into_bytes()

@@ -13,15 +13,15 @@ use rustls::ServerConfig;
 use tokio::sync::watch;
 
 use crate::{
-    forward::{Forwarder, Stage},
+    forward::{RouteState, Stage},
     problem::Problem,
 };
 
 /// How long a client whose TLS hello was turned down has to come back with plain HTTP.
-const FALLBACK_PATIENCE: Duration = Duration::from_secs(2);
+const FALLBACK_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Frontend {
-    pub forwarder: Arc<Forwarder>,
+    pub route_state: Arc<RouteState>,
     /// Tells it from those of other routes and instances.
     pub(super) id: u64,
     /// For clients that start with TLS.
@@ -31,9 +31,9 @@ pub struct Frontend {
 }
 
 impl Frontend {
-    pub fn new(forwarder: Arc<Forwarder>, tls: Option<Arc<ServerConfig>>) -> Arc<Self> {
+    pub fn new(route_state: Arc<RouteState>, tls: Option<Arc<ServerConfig>>) -> Arc<Self> {
         Arc::new(Self {
-            forwarder,
+            route_state,
             id: fastrand::u64(..),
             tls: Mutex::new(tls),
             is_closing: watch::Sender::new(false),
@@ -65,7 +65,7 @@ impl Frontend {
         let frontend = self.clone();
         let requests_before = self.requests.load(Relaxed);
         tokio::spawn(async move {
-            tokio::time::sleep(FALLBACK_PATIENCE).await;
+            tokio::time::sleep(FALLBACK_TIMEOUT).await;
             let may_have_gone_elsewhere = *frontend.is_closing.borrow();
             if frontend.requests.load(Relaxed) == requests_before && !may_have_gone_elsewhere {
                 frontend.fail_handshake(&Problem::new(
@@ -80,6 +80,6 @@ impl Frontend {
 
     /// Only a manifest that gets through shows that pulls work again. A ping may be `doctor`'s.
     pub(super) fn fail_handshake(&self, problem: &Problem) {
-        self.forwarder.fail(Stage::Manifest, problem);
+        self.route_state.fail(Stage::Manifest, problem);
     }
 }

@@ -15,7 +15,7 @@ use tracing::Instrument;
 use super::{
     frontend::Frontend,
     self_test,
-    socket::{client::Client, request_body::Intake, response_writer::Pump},
+    socket::{client::Client, request_body::RequestBody, response_writer::ResponseWriter},
 };
 use crate::{
     forward::request::{self, Content, Context},
@@ -41,7 +41,7 @@ impl Responder {
             );
         }
         self.frontend.count_request();
-        let in_hand = self.client.begin_request();
+        let in_flight = self.client.begin_request();
         let (parts, body) = request.into_parts();
         let span = tracing::debug_span!(
             "request",
@@ -51,7 +51,7 @@ impl Responder {
         );
         let is_read = matches!(parts.method, Method::GET | Method::HEAD) && body.is_end_stream();
         let is_plain = self.context.scheme == Scheme::Http;
-        let upload = (!is_read).then(|| Intake::start(body, self.client.clone(), is_plain));
+        let upload = (!is_read).then(|| RequestBody::start(body, self.client.clone(), is_plain));
 
         // Pinned first, since wrapping it would copy several kB.
         let answer = pin!(request::answer(&self.context, parts, upload));
@@ -65,7 +65,7 @@ impl Responder {
         let mut response = response.map(|content| match content {
             Content::Whole(bytes) => Either::Left(bytes.into()),
             Content::Streaming(download) => {
-                let frames = Pump::new(download, in_hand, is_bare, span).frames();
+                let frames = ResponseWriter::new(download, in_flight, is_bare, span).frames();
                 Either::Right(StreamBody::new(frames).boxed_unsync())
             }
         });

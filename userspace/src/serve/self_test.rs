@@ -18,8 +18,8 @@ const ANSWER: &str = "this is towline, on port ";
 const FRONTEND_ID: HeaderName = HeaderName::from_static("towline-frontend");
 
 /// On loopback the kernel completes a connection at once, however busy the listener is.
-const CONNECT_PATIENCE: Duration = Duration::from_millis(500);
-const ANSWER_PATIENCE: Duration = Duration::from_secs(2);
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(500);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Who got a connection.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -48,7 +48,7 @@ pub(super) fn answer(frontend: &Frontend, port: u16) -> http::Response<String> {
 }
 
 pub async fn self_test(address: SocketAddr, frontend: &Frontend) -> Arrival {
-    let tcp = match timeout(CONNECT_PATIENCE, connect(address)).await {
+    let tcp = match timeout(CONNECT_TIMEOUT, connect(address)).await {
         Ok(Ok(tcp)) => tcp,
         Ok(Err(error)) if sys::is_shortage(&error) => return Arrival::Unknown,
         _ => return Arrival::Nobody,
@@ -68,7 +68,7 @@ pub async fn self_test(address: SocketAddr, frontend: &Frontend) -> Arrival {
             Arrival::Stranger
         })
     };
-    match timeout(ANSWER_PATIENCE, ask).await {
+    match timeout(ANSWER_TIMEOUT, ask).await {
         Ok(arrival) => arrival.unwrap_or(Arrival::Nobody),
         Err(_) => Arrival::Silence,
     }

@@ -13,9 +13,9 @@ use tokio::{
 };
 
 use crate::{
-    cluster::{api::Cluster, nodes, pods, snapshot::Facts},
+    cluster::{api::Cluster, nodes, pods, snapshot::ClusterSnapshot},
     problem::Problem,
-    progress::say,
+    progress::progress,
     text,
 };
 
@@ -49,12 +49,12 @@ pub struct Answer<T> {
 /// In the order of the nodes' names.
 pub async fn all<T: DeserializeOwned>(
     cluster: &Cluster,
-    facts: &Facts,
+    snapshot: &ClusterSnapshot,
     question: Question,
 ) -> Vec<Answer<T>> {
-    let serving = serving_pods(facts);
-    let total = facts.nodes.len();
-    say(format_args!(
+    let serving = serving_pods(snapshot);
+    let total = snapshot.nodes.len();
+    progress(format_args!(
         "Asking {total} {}.",
         if total == 1 { "node" } else { "nodes" }
     ));
@@ -66,7 +66,7 @@ pub async fn all<T: DeserializeOwned>(
             question,
         )
     };
-    let mut visits = stream::iter(&facts.nodes)
+    let mut visits = stream::iter(&snapshot.nodes)
         .map(visit)
         .buffer_unordered(AT_ONCE);
 
@@ -75,7 +75,7 @@ pub async fn all<T: DeserializeOwned>(
     while let Some(answer) = visits.next().await {
         answers.push(answer);
         if last_told.elapsed() >= PROGRESS_INTERVAL && answers.len() < total {
-            say(format_args!("  asked {} of {total}", answers.len()));
+            progress(format_args!("  asked {} of {total}", answers.len()));
             last_told = Instant::now();
         }
     }
@@ -84,11 +84,11 @@ pub async fn all<T: DeserializeOwned>(
 }
 
 /// For each node, the pod that serves it or comes closest to that.
-pub fn serving_pods(facts: &Facts) -> HashMap<&str, &Pod> {
-    let mut own: Vec<&Pod> = facts
+pub fn serving_pods(snapshot: &ClusterSnapshot) -> HashMap<&str, &Pod> {
+    let mut own: Vec<&Pod> = snapshot
         .daemon_sets
         .iter()
-        .flat_map(|set| facts.pods_of(set))
+        .flat_map(|set| snapshot.pods_of(set))
         .collect();
     // During an upgrade, the older pod is the one that serves.
     own.sort_by_key(|pod| {

@@ -13,7 +13,7 @@ use crate::{
         api::{ApiError, Cluster, explain_rbac},
         nodes, pods,
         routing::installed_config,
-        snapshot::Facts,
+        snapshot::ClusterSnapshot,
     },
     config::Config,
     problem::Problem,
@@ -29,21 +29,21 @@ pub struct Findings {
     pub warnings: Vec<Problem>,
 }
 
-pub async fn gather(cluster: &Cluster, facts: &Facts) -> Result<Findings> {
+pub async fn gather(cluster: &Cluster, snapshot: &ClusterSnapshot) -> Result<Findings> {
     let mut findings = Findings::default();
-    let config = installed_config(cluster, &facts.daemon_sets).await;
+    let config = installed_config(cluster, &snapshot.daemon_sets).await;
     let config = config.map_err(explain_rbac)?.unwrap_or_default();
-    for registry in registries::self_hosted(facts, facts.routing(&config)) {
-        findings.problems.extend(registry.deadlock(facts));
-        findings.warnings.extend(registry.scarcity(facts));
+    for registry in registries::self_hosted(snapshot, snapshot.routing(&config)) {
+        findings.problems.extend(registry.deadlock(snapshot));
+        findings.warnings.extend(registry.scarcity(snapshot));
     }
-    findings.problems.extend(zarf_proxy_mode(facts, &config));
-    findings.check_node_trust(facts);
+    findings.problems.extend(zarf_proxy_mode(snapshot, &config));
+    findings.check_node_trust(snapshot);
 
     // These take more than the right to read, so they may have to be left out.
-    for set in &facts.daemon_sets {
+    for set in &snapshot.daemon_sets {
         let checks = async {
-            findings.check_pull_policy(cluster, facts, set).await?;
+            findings.check_pull_policy(cluster, snapshot, set).await?;
             findings.check_permissions(cluster, set).await
         };
         if let Err(error) = checks.await {
@@ -62,8 +62,8 @@ pub async fn gather(cluster: &Cluster, facts: &Facts) -> Result<Findings> {
 }
 
 /// In that mode Zarf's registry has no NodePort, and a proxy of its own that CRI-O cannot use.
-fn zarf_proxy_mode(facts: &Facts, config: &Config) -> Option<Problem> {
-    let mut in_zarf = facts
+fn zarf_proxy_mode(snapshot: &ClusterSnapshot, config: &Config) -> Option<Problem> {
+    let mut in_zarf = snapshot
         .pods
         .iter()
         .filter(|pod| pod.namespace().as_deref() == Some("zarf"));
@@ -86,9 +86,9 @@ fn zarf_proxy_mode(facts: &Facts, config: &Config) -> Option<Problem> {
 }
 
 impl Findings {
-    fn check_node_trust(&mut self, facts: &Facts) {
+    fn check_node_trust(&mut self, snapshot: &ClusterSnapshot) {
         const REMEDY: &str = "run `towline install` again, or set the chart's nodeTrust.dir to /etc/containers/certs.d";
-        let serving = serving_pods(facts);
+        let serving = serving_pods(snapshot);
         let lacks_trust = |name: &str| {
             let container = serving.get(name).and_then(|pod| pods::main_container(pod));
             container.is_some_and(|container| {
@@ -100,7 +100,7 @@ impl Findings {
             })
         };
         let affected = |is_strict: bool| {
-            nodes::those(&facts.nodes, |node| {
+            nodes::those(&snapshot.nodes, |node| {
                 let version = nodes::runtime_version(node, "cri-o");
                 version.is_some_and(|version| (*version >= STRICT_CRI_O[..]) == is_strict)
                     && lacks_trust(&node.name_any())
@@ -124,11 +124,11 @@ impl Findings {
     async fn check_pull_policy(
         &mut self,
         cluster: &Cluster,
-        facts: &Facts,
+        snapshot: &ClusterSnapshot,
         set: &DaemonSet,
     ) -> Result<(), ApiError> {
         let next = pods::pod_of(set);
-        let has_unproven_pods = facts
+        let has_unproven_pods = snapshot
             .pods_of(set)
             .any(|pod| !pods::always_pulls(pod) || pods::pull_failure(pod).is_some());
         if pods::always_pulls(&next) || !has_unproven_pods {

@@ -15,54 +15,55 @@ use crate::{
     cluster::{
         api::{Cluster, Connection},
         nodes,
-        snapshot::Facts,
+        snapshot::ClusterSnapshot,
     },
-    progress::say,
+    progress::progress,
     status::Status,
 };
 
 pub struct Survey {
     cluster: Cluster,
-    facts: Facts,
+    snapshot: ClusterSnapshot,
 }
 
 impl Survey {
     /// Looks at towline in the connection's namespace, or else in any.
     pub async fn begin(connection: &Connection) -> Result<Self> {
         let cluster = Cluster::connect(connection).await?;
-        let mut facts = Facts::gather(&cluster).await?;
+        let mut snapshot = ClusterSnapshot::gather(&cluster).await?;
         if connection.namespace.is_some() {
-            facts
+            snapshot
                 .daemon_sets
                 .retain(|set| set.metadata.namespace == connection.namespace);
         }
-        Ok(Self { cluster, facts })
+        Ok(Self { cluster, snapshot })
     }
 
     /// What only the cluster shows. It needs no answer from any node.
     pub async fn findings(&self) -> Result<Findings> {
-        findings::gather(&self.cluster, &self.facts).await
+        findings::gather(&self.cluster, &self.snapshot).await
     }
 
     /// Runs a command in towline's pod on each node, and reads its JSON.
     pub async fn ask_nodes<T: DeserializeOwned>(&self, question: Question) -> Vec<Answer<T>> {
-        ask::all(&self.cluster, &self.facts, question).await
+        ask::all(&self.cluster, &self.snapshot, question).await
     }
 }
 
 /// Says what the pods of an install warn of, such as a fallback to bind.
 pub async fn report_warnings(cluster: &Cluster) {
-    let mut facts = match Facts::gather(cluster).await {
-        Ok(facts) => facts,
+    let mut snapshot = match ClusterSnapshot::gather(cluster).await {
+        Ok(snapshot) => snapshot,
         Err(error) => {
-            return say(format_args!(
+            return progress(format_args!(
                 "note: not asking the pods for warnings: {error:#}"
             ));
         }
     };
-    facts.daemon_sets.retain(|set| cluster.owns(set));
+    snapshot.daemon_sets.retain(|set| cluster.owns(set));
     let mut nodes_by_note: BTreeMap<String, Vec<String>> = BTreeMap::new();
-    for Answer { node, pod, outcome } in ask::all::<Status>(cluster, &facts, Question::Status).await
+    for Answer { node, pod, outcome } in
+        ask::all::<Status>(cluster, &snapshot, Question::Status).await
     {
         let notes = match outcome {
             Ok(status) => status.warnings,
@@ -74,7 +75,7 @@ pub async fn report_warnings(cluster: &Cluster) {
         }
     }
     for (note, names) in nodes_by_note {
-        say(format_args!(
+        progress(format_args!(
             "warning on {}: {note}",
             nodes::enumerate(names)
         ));

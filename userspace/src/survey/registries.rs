@@ -7,7 +7,7 @@ use crate::{
     cluster::{
         nodes, pods,
         routing::{Routing, node_ports},
-        snapshot::Facts,
+        snapshot::ClusterSnapshot,
     },
     problem::Problem,
 };
@@ -19,14 +19,14 @@ pub struct SelfHosted<'a> {
     ports: Vec<u16>,
 }
 
-pub fn self_hosted<'a>(facts: &'a Facts, routing: Routing) -> Vec<SelfHosted<'a>> {
+pub fn self_hosted<'a>(snapshot: &'a ClusterSnapshot, routing: Routing) -> Vec<SelfHosted<'a>> {
     let registry = |service: &'a Service| {
         let mut ports = routing.ports_of(service);
         ports.extend(node_ports(service));
         if ports.is_empty() {
             return None;
         }
-        let pods = pods::behind(service, &facts.pods).collect();
+        let pods = pods::behind(service, &snapshot.pods).collect();
         let registry = SelfHosted {
             service,
             pods,
@@ -38,7 +38,7 @@ pub fn self_hosted<'a>(facts: &'a Facts, routing: Routing) -> Vec<SelfHosted<'a>
             .any(|pod| registry.own_image(pod).is_some());
         serves_itself.then_some(registry)
     };
-    facts.services.iter().filter_map(registry).collect()
+    snapshot.services.iter().filter_map(registry).collect()
 }
 
 impl<'a> SelfHosted<'a> {
@@ -51,21 +51,21 @@ impl<'a> SelfHosted<'a> {
     }
 
     /// It does not wait for the pull to fail, which takes a whole hold.
-    pub fn deadlock(&self, facts: &Facts) -> Option<Problem> {
+    pub fn deadlock(&self, snapshot: &ClusterSnapshot) -> Option<Problem> {
         if self.pods.iter().any(|pod| pods::is_ready(pod)) {
             return None;
         }
         let (pod, image) = self.pods.iter().find_map(|&pod| {
             let image = self.own_image(pod)?;
-            let node = facts
+            let node = snapshot
                 .nodes
                 .iter()
                 .find(|node| node.name_any() == pods::node_of(pod))?;
-            let is_stuck = pods::pull_failure(pod).is_some() || !has_image(facts, node, image);
+            let is_stuck = pods::pull_failure(pod).is_some() || !has_image(snapshot, node, image);
             is_stuck.then_some((pod, image))
         })?;
-        let holders = nodes::those(&facts.nodes, |node| {
-            nodes::is_ready(node) && has_image(facts, node, image)
+        let holders = nodes::those(&snapshot.nodes, |node| {
+            nodes::is_ready(node) && has_image(snapshot, node, image)
         });
         let node = pods::node_of(pod);
         let remedy = match holders {
@@ -86,10 +86,10 @@ impl<'a> SelfHosted<'a> {
     }
 
     /// Whether a drain or a lost node could lead to a deadlock.
-    pub fn scarcity(&self, facts: &Facts) -> Option<Problem> {
+    pub fn scarcity(&self, snapshot: &ClusterSnapshot) -> Option<Problem> {
         let image = self.pods.iter().find_map(|pod| self.own_image(pod))?;
-        let lacking = nodes::those(&facts.nodes, |node| {
-            nodes::is_ready(node) && !has_image(facts, node, image)
+        let lacking = nodes::those(&snapshot.nodes, |node| {
+            nodes::is_ready(node) && !has_image(snapshot, node, image)
         })?;
         Some(Problem::new(
             format!(
@@ -102,9 +102,12 @@ impl<'a> SelfHosted<'a> {
 }
 
 /// A node lists only its largest images, and is slow to, but a container that has started is proof.
-fn has_image(facts: &Facts, node: &Node, image: &str) -> bool {
+fn has_image(snapshot: &ClusterSnapshot, node: &Node, image: &str) -> bool {
     let name = node.name_any();
-    let mut here = facts.pods.iter().filter(|pod| pods::node_of(pod) == name);
+    let mut here = snapshot
+        .pods
+        .iter()
+        .filter(|pod| pods::node_of(pod) == name);
     let has_started = |pod: &Pod| {
         pods::statuses(pod).all(|status| !status.image_id.is_empty())
             && pods::statuses(pod).next().is_some()

@@ -63,7 +63,7 @@ impl Body {
 
     /// Waits up to `patience` for the next piece, of about `most` bytes or fewer.
     /// It can be cancelled without loss.
-    pub async fn next(&mut self, most: usize, patience: Duration) -> io::Result<Piece> {
+    pub async fn next(&mut self, most: usize, timeout: Duration) -> io::Result<Piece> {
         loop {
             let data = self.decode()?;
             if !data.is_empty() {
@@ -75,7 +75,7 @@ impl Body {
             };
             // A long body has to outlast a brief outage, in which keep-alive probes get lost.
             conn.set_ack_timeout(None)?;
-            match conn.read(expected, most, patience).await? {
+            match conn.read(expected, most, timeout).await? {
                 Piece::Data(bytes) => self.unread = bytes,
                 Piece::Silence => return Ok(Piece::Silence),
                 Piece::End if self.framing == Framing::Close => self.conn = None,

@@ -17,7 +17,7 @@ use super::http1::{head::Head, reader::HeadReader};
 use crate::io::{Conn, Piped};
 
 /// How long to wait for `100 Continue` from a server that may never send one.
-const CONTINUE_PATIENCE: Duration = Duration::from_secs(1);
+const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// How long an upload may stand still. A registry can take minutes to commit a large blob.
 const UPLOAD_IDLE: Duration = Duration::from_secs(600);
@@ -74,7 +74,7 @@ impl Upload {
         self.may_splice.store(conn.is_plain(), Relaxed);
         if expects_continue {
             conn.flush().await?;
-            if let Ok(head) = timeout(CONTINUE_PATIENCE, heads.read(conn)).await {
+            if let Ok(head) = timeout(CONTINUE_TIMEOUT, heads.read(conn)).await {
                 let head = head?;
                 if !head.status.is_informational() {
                     return Ok(head.ending_connection());

@@ -52,7 +52,7 @@ fn listed(
 }
 
 /// The one route that there is with the Service `reg`.
-fn only_route(yaml: &str, endpoints: &[&str]) -> Wanted {
+fn only_route(yaml: &str, endpoints: &[&str]) -> DesiredRoute {
     let slices = endpoints
         .iter()
         .map(|&text| (text.into(), slice("reg", text)));
@@ -75,7 +75,7 @@ fn with_services(count: u16) -> Catalog {
 fn changed_ports(catalog: &mut Catalog) -> Vec<(u16, bool)> {
     let changes = catalog.take_changes().into_iter();
     changes
-        .map(|(port, wanted)| (port, wanted.is_some()))
+        .map(|(port, desired)| (port, desired.is_some()))
         .collect()
 }
 
@@ -87,13 +87,13 @@ fn endpoints_are_guarded_and_the_primary_family_leads() {
         "[::ffff:127.0.0.1]:22",
         "[fd00::1]:5000",
     ];
-    let wanted = only_route(DISCOVER, &given);
+    let desired = only_route(DISCOVER, &given);
     let expected = [given[3], given[0]].map(|text| text.parse().unwrap());
     assert_eq!(
-        wanted.route.registry.addresses,
+        desired.route.registry.addresses,
         Addresses::Endpoints(expected.into())
     );
-    assert_eq!(wanted.warnings.len(), 2);
+    assert_eq!(desired.warnings.len(), 2);
 }
 
 #[test]
@@ -113,15 +113,15 @@ fn a_port_called_https_is_never_spoken_to_in_the_clear() {
 
 #[test]
 fn an_ambiguous_port_lists_the_choices() {
-    let wanted = only_route(
+    let desired = only_route(
         "routes: [{port: 1, service: {namespace: ns, name: reg}}]",
         &[],
     );
     assert!(
-        wanted.warnings[0]
+        desired.warnings[0]
             .cause
             .ends_with("which has [http 80, https 443]"),
-        "{wanted:?}"
+        "{desired:?}"
     );
 }
 
@@ -201,7 +201,7 @@ fn any_order_of_changes_ends_where_a_fresh_list_would() {
             }
         }
         routes.extend(catalog.take_changes());
-        routes.retain(|_, wanted| wanted.is_some());
+        routes.retain(|_, desired| desired.is_some());
         let state = &catalog.namespaces["ns"].state;
         let mut fresh = listed(
             yaml,

@@ -53,8 +53,8 @@ impl<B: ResponseBody> Reader<B> {
     }
 
     /// Passes over what has been delivered. It can be cancelled without loss.
-    pub async fn next(&mut self, progress: &Progress, patience: Duration) -> Read {
-        let read = self.read(progress, patience).await;
+    pub async fn next(&mut self, progress: &Progress, timeout: Duration) -> Read {
+        let read = self.read(progress, timeout).await;
         if matches!(read, Read::Silence | Read::Broke(_)) {
             self.sender.report_failure();
         }
@@ -72,9 +72,9 @@ impl<B: ResponseBody> Reader<B> {
         Some(piped)
     }
 
-    async fn read(&mut self, progress: &Progress, patience: Duration) -> Read {
+    async fn read(&mut self, progress: &Progress, timeout: Duration) -> Read {
         loop {
-            let next = self.body.next(progress.read_size, patience).await;
+            let next = self.body.next(progress.read_size, timeout).await;
             let mut piece = match (next, self.withheld.take()) {
                 (Ok(Piece::Data(piece)), _) => piece,
                 (_, Some(last)) => return Read::Data(last),

@@ -35,14 +35,14 @@ use crate::{
 const PART: u64 = 4 << 20;
 
 /// How long the first byte waits for the server to show that it honours ranges.
-const RANGE_PROBE_PATIENCE: Duration = Duration::from_secs(2);
+const RANGE_PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub enum Body<T: Transport> {
     /// A second request might give other bytes, so it lives and dies with its connection.
     Unrepeatable {
         body: T::Body,
         sender: Sender,
-        patience: Duration,
+        timeout: Duration,
     },
     Resumable(Segments<T>),
 }
@@ -59,7 +59,7 @@ impl<T: Transport> Body<T> {
         start: Target,
         answer: Answer<T::Body>,
     ) -> (HeaderMap, Self) {
-        let plan = fetch.route.plan();
+        let snapshot = fetch.route.snapshot();
         // A client that asks for ranges is splitting the blob itself, and hangs up on what it does
         // not need. Fetching ahead would multiply that waste.
         let may_split = !fetch.headers.contains_key(header::RANGE);
@@ -73,7 +73,7 @@ impl<T: Transport> Body<T> {
             let body = Self::Unrepeatable {
                 body: response.body,
                 sender,
-                patience: plan.policy.answer_timeout(),
+                timeout: snapshot.policy.answer_timeout(),
             };
             return (response.headers, body);
         };
@@ -85,7 +85,7 @@ impl<T: Transport> Body<T> {
             stream.verify_end_by_digest();
         }
         let progress = Progress::new(span);
-        let width = plan.policy.parallel_ranges.into();
+        let width = snapshot.policy.parallel_ranges.into();
         let is_large = progress
             .remaining()
             .is_some_and(|size| size > 2 * part_size);
@@ -140,8 +140,8 @@ impl<T: Transport> Body<T> {
             Self::Unrepeatable {
                 body,
                 sender,
-                patience,
-            } => (body.next(read_size, *patience).await, sender),
+                timeout,
+            } => (body.next(read_size, *timeout).await, sender),
         };
         let what = match read {
             Ok(Piece::Data(piece)) => return Ok(Some(piece)),
@@ -246,7 +246,7 @@ impl<T: Transport> Segments<T> {
         let end = start + splitting.part_size;
         let second = self.progress.part(start, end);
         let opening = self.source.open(&second, Some(end), Purpose::Part);
-        let opened = tokio::time::timeout(RANGE_PROBE_PATIENCE, opening).await;
+        let opened = tokio::time::timeout(RANGE_PROBE_TIMEOUT, opening).await;
         let (Ok(Ok(Opened::Reader(reader))), Some(Segment::Streamed { stream, connection })) =
             (opened, self.queue.front_mut())
         else {

@@ -11,13 +11,13 @@ use super::{
 use crate::{
     forward::{
         fetch::{
-            attempts::Terms,
+            attempts::RetryPolicy,
             run::Fetch,
             transport::{Answer, ResponseBody, Transport},
         },
         protocol::{
             headers::{self, DIGEST},
-            path::{ApiPath, Kind},
+            path::{ApiPath, RequestKind},
             target::Target,
         },
         state::outage::Hold,
@@ -38,7 +38,7 @@ struct Fingerprint {
 
 impl Fingerprint {
     fn of(path: ApiPath, headers: &HeaderMap) -> Self {
-        let is_tag = path.kind == Kind::Manifest && !path.reference.contains(':');
+        let is_tag = path.kind == RequestKind::Manifest && !path.reference.contains(':');
         Self {
             encoding: headers.get(header::CONTENT_ENCODING).cloned(),
             digest: if is_tag {
@@ -85,8 +85,8 @@ impl<T: Transport> Source<T> {
         let path = ApiPath::of(&start.path);
         let fingerprint = Fingerprint::of(path, &answer.response.headers);
         let is_immutable = match path.kind {
-            Kind::Blob => true,
-            Kind::Manifest => path.reference.contains(':') || fingerprint.digest.is_some(),
+            RequestKind::Blob => true,
+            RequestKind::Manifest => path.reference.contains(':') || fingerprint.digest.is_some(),
             _ => false,
         };
         // An encoding without a length is made on the fly, and differently each time.
@@ -104,7 +104,7 @@ impl<T: Transport> Source<T> {
         })
     }
 
-    pub fn kind(&self) -> Kind {
+    pub fn kind(&self) -> RequestKind {
         ApiPath::of(&self.start.path).kind
     }
 
@@ -179,11 +179,11 @@ impl<T: Transport> Source<T> {
         fetch
             .headers
             .extend(range.map(|range| (header::RANGE, range)));
-        let terms = Terms {
+        let retry_policy = RetryPolicy {
             is_mid_body: true,
-            ..Terms::new(&fetch.route.plan().policy, Hold::Full)
+            ..RetryPolicy::new(&fetch.route.snapshot().policy, Hold::Full)
         };
-        let answer = Box::pin(fetch.run(target, terms, None)).await;
+        let answer = Box::pin(fetch.run(target, retry_policy, None)).await;
         answer.map_err(|failure| OpenError {
             problem: failure.problem,
             may_pass: false,

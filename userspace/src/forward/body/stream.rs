@@ -65,7 +65,7 @@ pub struct Stream<T: Transport> {
 
 impl<T: Transport> Stream<T> {
     pub fn new(source: Arc<Source<T>>, purpose: Purpose, reader: Option<Reader<T::Body>>) -> Self {
-        let plan = source.fetch.route.plan();
+        let snapshot = source.fetch.route.snapshot();
         Self {
             source,
             purpose,
@@ -77,8 +77,8 @@ impl<T: Transport> Stream<T> {
             allowance: Allowance::default(),
             closed_at: None,
             hash: None,
-            stall_timeout: plan.policy.stall_timeout,
-            answer_timeout: plan.policy.answer_timeout(),
+            stall_timeout: snapshot.policy.stall_timeout,
+            answer_timeout: snapshot.policy.answer_timeout(),
         }
     }
 
@@ -261,17 +261,17 @@ impl<T: Transport> Stream<T> {
             "stalled at byte {}, so asking for the rest beside it",
             progress.next
         );
-        let patience = self.answer_timeout.saturating_sub(self.stall_timeout);
+        let timeout = self.answer_timeout.saturating_sub(self.stall_timeout);
         let rival = async {
             for round in 0..MAX_FRUITLESS {
                 if !self.allowance.try_spend() {
                     break;
                 }
-                let patience = self.stall_timeout * (1 << round);
-                let next_round = tokio::time::sleep(patience);
+                let timeout = self.stall_timeout * (1 << round);
+                let next_round = tokio::time::sleep(timeout);
                 let opened = self.source.open(progress, end, self.purpose).await;
                 if let Ok(Opened::Reader(mut rival)) = opened
-                    && let Read::Data(piece) = rival.next(progress, patience).await
+                    && let Read::Data(piece) = rival.next(progress, timeout).await
                 {
                     return Some((rival, piece));
                 }
@@ -281,7 +281,7 @@ impl<T: Transport> Stream<T> {
         };
         tokio::select! {
             biased;
-            read = reader.next(progress, patience) => read,
+            read = reader.next(progress, timeout) => read,
             Some((winner, piece)) = rival => {
 
                 self.reader = Some(winner);

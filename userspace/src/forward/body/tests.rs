@@ -10,7 +10,7 @@ use super::{
 use crate::{
     forward::{
         fetch::{
-            attempts::Terms,
+            attempts::RetryPolicy,
             simulation::{NEVER, Reply, Seen, Simulation, route},
         },
         protocol::target::{Server, Target},
@@ -72,10 +72,10 @@ async fn deliver(
         .range
         .map(|(start, end)| format!("range: bytes={start}-{}", end - 1));
     let fetch = world.fetch(&route, &range.unwrap_or_default());
-    let forwarder = fetch.route.clone();
+    let route_state = fetch.route.clone();
     let start = Target::new(Server::Registry, path);
     let answer = fetch
-        .run(&start, Terms::new(&route.policy, Hold::Full), None)
+        .run(&start, RetryPolicy::new(&route.policy, Hold::Full), None)
         .await;
     let (_, mut body) = Body::with_parts_of(PART as u64, fetch, start, answer.ok().unwrap());
     let mut bytes = Vec::new();
@@ -90,7 +90,7 @@ async fn deliver(
         bytes,
         problem,
         requests: world.seen(),
-        resumes: forwarder.metrics.resumes.get(),
+        resumes: route_state.metrics.resumes.get(),
         took: world.now(),
     }
 }

@@ -6,17 +6,17 @@ use crate::{
     forward::{
         protocol::{
             failure::Failure,
-            path::{ApiPath, Kind},
+            path::{ApiPath, RequestKind},
             target::{Server, Target},
         },
-        state::{snapshot::Plan, token_services::Realms},
+        state::{snapshot::RouteSnapshot, token_services::TokenServices},
     },
     problem::Problem,
 };
 
 pub fn admit(
-    plan: &Plan,
-    realms: &Realms,
+    snapshot: &RouteSnapshot,
+    token_services: &TokenServices,
     method: &Method,
     target: &Target,
 ) -> Result<(), Failure> {
@@ -29,8 +29,8 @@ pub fn admit(
         );
     }
     let own_peer = match &target.server {
-        Server::Registry => Some(&plan.registry),
-        Server::Realm => plan.realm.as_ref(),
+        Server::Registry => Some(&snapshot.registry),
+        Server::Realm => snapshot.realm.as_ref(),
         Server::TokenService(_)
             if !matches!(*method, Method::GET | Method::HEAD | Method::POST) =>
         {
@@ -43,13 +43,13 @@ pub fn admit(
         _ => None,
     };
     let lends_certificate = own_peer.is_some_and(|peer| peer.backend.tls.files.identity.is_some());
-    if method.is_safe() || !lends_certificate || plan.policy.allow_push {
+    if method.is_safe() || !lends_certificate || snapshot.policy.allow_push {
         return Ok(());
     }
 
     let may_be_for_a_token =
-        method == Method::POST && ApiPath::of(&target.path).kind == Kind::Other;
-    if may_be_for_a_token && realms.contains(target) {
+        method == Method::POST && ApiPath::of(&target.path).kind == RequestKind::Other;
+    if may_be_for_a_token && token_services.contains(target) {
         return Ok(());
     }
     // This instance may not have seen the challenge. After a 405, containerd asks again by GET.
@@ -73,29 +73,29 @@ mod tests {
         route::{Host, Url},
     };
 
-    fn status(plan: &Plan, server: Server, request: &str) -> u16 {
-        let realms = Realms::default();
+    fn status(snapshot: &RouteSnapshot, server: Server, request: &str) -> u16 {
+        let token_services = TokenServices::default();
         for advertised in ["/r/v2/token", "/v2/a/blobs/uploads/"] {
-            realms.remember(&Target::new(server.clone(), advertised));
+            token_services.remember(&Target::new(server.clone(), advertised));
         }
         let (method, path) = request.split_once(' ').unwrap();
         let admitted = admit(
-            plan,
-            &realms,
+            snapshot,
+            &token_services,
             &method.parse().unwrap(),
             &Target::new(server, path),
         );
         admitted.map_or_else(|failure| failure.status.as_u16(), |()| 200)
     }
 
-    fn plan(has_certificate: bool, allow_push: bool) -> Plan {
+    fn snapshot(has_certificate: bool, allow_push: bool) -> RouteSnapshot {
         let mut route = simulation::route(&[1]);
         route.policy.allow_push = allow_push;
         if has_certificate {
             route.registry.tls.files.identity = Some(("crt".into(), "key".into()));
         }
         route.realm = Some(route.registry.clone());
-        simulation::plan(&route)
+        simulation::snapshot(&route)
     }
 
     #[test]
@@ -110,12 +110,12 @@ mod tests {
         ] {
             for server in [Server::Registry, Server::Realm] {
                 assert_eq!(
-                    status(&plan(true, false), server.clone(), request),
+                    status(&snapshot(true, false), server.clone(), request),
                     expected,
                     "{request}"
                 );
-                assert_eq!(status(&plan(true, true), server.clone(), request), 200);
-                assert_eq!(status(&plan(false, false), server, request), 200);
+                assert_eq!(status(&snapshot(true, true), server.clone(), request), 200);
+                assert_eq!(status(&snapshot(false, false), server, request), 200);
             }
         }
     }
@@ -130,7 +130,7 @@ mod tests {
             (service, "DELETE /token", 405),
         ] {
             assert_eq!(
-                status(&plan(true, false), server, request),
+                status(&snapshot(true, false), server, request),
                 expected,
                 "{request}"
             );

@@ -33,7 +33,7 @@ const LAST_TRY: Duration = Duration::from_millis(100);
 
 /// How patient a fetch is.
 #[derive(Clone, Copy, Debug)]
-pub struct Terms {
+pub struct RetryPolicy {
     /// For reaching a server that will serve.
     pub hold: Duration,
     /// Whether an address that has failed is tried again within the hold.
@@ -47,7 +47,7 @@ pub struct Terms {
     pub is_mid_body: bool,
 }
 
-impl Terms {
+impl RetryPolicy {
     pub fn new(policy: &Policy, hold: Hold) -> Self {
         Self {
             hold: match hold {
@@ -94,7 +94,7 @@ pub fn is_busy(status: StatusCode) -> bool {
 
 /// Where things stand with one address. Without a `retry_at`, it is not tried again.
 #[derive(Clone, Debug, PartialEq)]
-pub enum State {
+pub enum AttemptState {
     Connecting {
         since: Instant,
         until: Instant,
@@ -122,7 +122,7 @@ pub struct Asked {
     pub has_left: bool,
 }
 
-impl State {
+impl AttemptState {
     /// When it times out, if it is under way.
     pub fn running_until(&self) -> Option<Instant> {
         match self {
@@ -150,11 +150,11 @@ impl State {
 struct Try {
     server: Server,
     address: Address,
-    state: State,
+    state: AttemptState,
 }
 
-pub struct History {
-    pub terms: Terms,
+pub struct Attempts {
+    pub retry_policy: RetryPolicy,
     /// Until when an address that has failed may be tried again.
     pub hold_until: Instant,
     /// Until when one may be tried for the first time. It is never before `hold_until`.
@@ -172,12 +172,17 @@ pub struct History {
     jitter: fastrand::Rng,
 }
 
-impl History {
-    pub fn new(server: Server, terms: Terms, now: Instant, jitter: fastrand::Rng) -> Self {
+impl Attempts {
+    pub fn new(
+        server: Server,
+        retry_policy: RetryPolicy,
+        now: Instant,
+        jitter: fastrand::Rng,
+    ) -> Self {
         Self {
-            terms,
-            hold_until: now + terms.hold,
-            first_tries_until: now + terms.hold,
+            retry_policy,
+            hold_until: now + retry_policy.hold,
+            first_tries_until: now + retry_policy.hold,
             redirects: 0,
             addresses: Vec::new(),
             lookup_error: None,
@@ -190,13 +195,13 @@ impl History {
     }
 
     /// The addresses of the present server that have been tried.
-    pub fn tries(&self) -> impl Iterator<Item = (Address, &State)> {
+    pub fn tries(&self) -> impl Iterator<Item = (Address, &AttemptState)> {
         let present = self.tries.iter().filter(|one| one.server == self.server);
         present.map(|one| (one.address, &one.state))
     }
 
     /// What is known of this address. What its endpoint did by any way comes first.
-    pub fn state_of(&self, address: Address) -> Option<&State> {
+    pub fn state_of(&self, address: Address) -> Option<&AttemptState> {
         let of_endpoint = self.tries().find(|(other, state)| {
             other.endpoint == address.endpoint && state.has_reached_endpoint()
         });
@@ -206,7 +211,7 @@ impl History {
 
     pub fn asked(&self) -> impl Iterator<Item = (Address, Asked)> {
         self.tries().filter_map(|(address, state)| match state {
-            State::Asked(asked) => Some((address, *asked)),
+            AttemptState::Asked(asked) => Some((address, *asked)),
             _ => None,
         })
     }
@@ -219,7 +224,7 @@ impl History {
     /// Whether a pinned endpoint is still waited for. The other half of the hold is for the others,
     /// as one that is dead may stay listed.
     pub fn insists_on_pin(&self, now: Instant) -> bool {
-        self.terms.repeats && now + self.terms.hold / 2 < self.hold_until
+        self.retry_policy.repeats && now + self.retry_policy.hold / 2 < self.hold_until
     }
 
     pub fn has_setbacks(&self) -> bool {
@@ -243,33 +248,33 @@ impl History {
             if one.server != self.server || self.addresses.contains(&one.address) {
                 return true;
             }
-            let State::Asked(asked) = &mut one.state else {
-                return matches!(one.state, State::Silent { .. });
+            let AttemptState::Asked(asked) = &mut one.state else {
+                return matches!(one.state, AttemptState::Silent { .. });
             };
             asked.has_left = true;
-            asked.until = asked.until.min(now + self.terms.hold);
+            asked.until = asked.until.min(now + self.retry_policy.hold);
             true
         });
     }
 
     pub fn connecting(&mut self, address: Address, now: Instant) {
         let until = self.connect_deadline(now);
-        self.set(address, State::Connecting { since: now, until });
+        self.set(address, AttemptState::Connecting { since: now, until });
     }
 
     pub fn connect_deadline(&self, now: Instant) -> Instant {
-        self.first_tries_until.max(now + self.terms.grace())
+        self.first_tries_until.max(now + self.retry_policy.grace())
     }
 
     /// Ends the race to connect. Returns the addresses that lost it despite a head start.
     pub fn asking(&mut self, address: Address, is_reused: bool, now: Instant) -> Vec<Address> {
         let started = match self.state_of(address) {
-            Some(State::Connecting { since, .. }) => *since,
+            Some(AttemptState::Connecting { since, .. }) => *since,
             _ => now,
         };
         let mut overtaken = Vec::new();
         self.tries.retain(|one| {
-            let State::Connecting { since, .. } = one.state else {
+            let AttemptState::Connecting { since, .. } = one.state else {
                 return true;
             };
             if since < started {
@@ -279,11 +284,11 @@ impl History {
         });
         let asked = Asked {
             since: now,
-            until: now + self.terms.answer,
+            until: now + self.retry_policy.answer,
             is_reused,
             has_left: false,
         };
-        self.set(address, State::Asked(asked));
+        self.set(address, AttemptState::Asked(asked));
         overtaken
     }
 
@@ -292,7 +297,7 @@ impl History {
             ErrorKind::Permanent => None,
             _ => Some(self.after_pause(AFTER_ERROR, now)),
         };
-        self.set(address, State::Failed { error, retry_at });
+        self.set(address, AttemptState::Failed { error, retry_at });
     }
 
     pub fn busy(&mut self, address: Address, retry_after: Option<Duration>, now: Instant) {
@@ -306,11 +311,11 @@ impl History {
         } else {
             None
         };
-        self.set(address, State::Busy { retry_at });
+        self.set(address, AttemptState::Busy { retry_at });
     }
 
     pub fn silent(&mut self, address: Address, error: Error) {
-        self.set(address, State::Silent { error });
+        self.set(address, AttemptState::Silent { error });
     }
 
     /// A pooled connection was dead, which says nothing of its address.
@@ -324,7 +329,7 @@ impl History {
         self.redirects += 1;
         // Time spent on an answer is not taken from the hold; but only once, or it would never end.
         if self.redirects > self.most_redirects
-            && let Some(State::Asked(Asked { since, .. })) = self.state_of(address)
+            && let Some(AttemptState::Asked(Asked { since, .. })) = self.state_of(address)
         {
             self.hold_until += now - *since;
             self.most_redirects = self.redirects;
@@ -350,7 +355,7 @@ impl History {
     /// must not hide what is wrong with the others.
     pub fn error(&self) -> Error {
         let errors = self.tries().filter_map(|(_, state)| match state {
-            State::Failed { error, .. } | State::Silent { error } => Some(error),
+            AttemptState::Failed { error, .. } | AttemptState::Silent { error } => Some(error),
             _ => None,
         });
         let errors: Vec<&Error> = self.lookup_error.iter().chain(errors).collect();
@@ -390,10 +395,10 @@ impl History {
         }
     }
 
-    fn set(&mut self, address: Address, state: State) {
+    fn set(&mut self, address: Address, state: AttemptState) {
         // A new try replaces what is known of the endpoint, by whichever way that was learnt.
         self.tries.retain(|one| {
-            let is_rested = matches!(one.state, State::Busy { .. });
+            let is_rested = matches!(one.state, AttemptState::Busy { .. });
             !(one.server == self.server && one.address.endpoint == address.endpoint && is_rested)
         });
         self.remove(address);

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use http::{HeaderMap, StatusCode, header};
 use tokio::time::Instant;
 
-use super::attempts::{History, State};
+use super::attempts::{AttemptState, Attempts};
 use crate::{
     forward::protocol::target::Target,
     problem::Problem,
@@ -47,46 +47,46 @@ pub enum Decision {
     Fail(Error),
 }
 
-pub fn next(outcome: Outcome, history: &History, now: Instant) -> Decision {
+pub fn next(outcome: Outcome, attempts: &Attempts, now: Instant) -> Decision {
     match outcome {
-        Outcome::Answered(status) if !history.terms.waits_out(status) => Decision::Deliver,
-        Outcome::Redirected(..) if history.redirects == MAX_REDIRECTS => {
+        Outcome::Answered(status) if !attempts.retry_policy.waits_out(status) => Decision::Deliver,
+        Outcome::Redirected(..) if attempts.redirects == MAX_REDIRECTS => {
             let cause = format!("the request was redirected more than {MAX_REDIRECTS} times");
             let problem = Problem::new(cause, "look for a loop in the registry's configuration");
             Decision::Fail(Error::new(ErrorKind::Permanent, problem))
         }
         Outcome::Redirected(address, target) => Decision::Follow(address, target),
-        Outcome::Answered(_) | Outcome::NoAnswer => try_or_wait(history, now),
+        Outcome::Answered(_) | Outcome::NoAnswer => try_or_wait(attempts, now),
     }
 }
 
-fn try_or_wait(history: &History, now: Instant) -> Decision {
-    let timeouts = history
+fn try_or_wait(attempts: &Attempts, now: Instant) -> Decision {
+    let timeouts = attempts
         .tries()
         .filter_map(|(_, state)| state.running_until());
     let next_timeout = timeouts.min();
     let is_idle = next_timeout.is_none();
-    let candidate = best_candidate(history, now);
+    let candidate = best_candidate(attempts, now);
 
-    let may_wait = history.terms.repeats && now < history.hold_until;
-    if is_idle && (is_hopeless(history) || (candidate.is_none() && !may_wait)) {
-        return give_up(history);
+    let may_wait = attempts.retry_policy.repeats && now < attempts.hold_until;
+    if is_idle && (is_hopeless(attempts) || (candidate.is_none() && !may_wait)) {
+        return give_up(attempts);
     }
 
-    let look_again = match history.asked().next() {
+    let look_again = match attempts.asked().next() {
         Some(_) => LOOK_AGAIN_WHILE_ASKED,
         None => LOOK_AGAIN_WHILE_HELD,
     };
     let wake = next_timeout
-        .unwrap_or(history.hold_until)
+        .unwrap_or(attempts.hold_until)
         .min(now + look_again);
     let Some(candidate) = candidate else {
         return Decision::WaitUntil(wake);
     };
-    let start = candidate.ready_at.max(next_turn(history, now));
+    let start = candidate.ready_at.max(next_turn(attempts, now));
     if start > now {
         Decision::WaitUntil(wake.min(start))
-    } else if candidate.is_repeat && history.redirects > 0 && is_idle {
+    } else if candidate.is_repeat && attempts.redirects > 0 && is_idle {
         Decision::StartOver
     } else {
         Decision::NextAddress(candidate.address)
@@ -100,16 +100,16 @@ struct Candidate {
 }
 
 /// The address that is ready first. Among equals, one that has not been tried goes first.
-fn best_candidate(history: &History, now: Instant) -> Option<Candidate> {
-    let asked = history.asked().count();
+fn best_candidate(attempts: &Attempts, now: Instant) -> Option<Candidate> {
+    let asked = attempts.asked().count();
     if asked == MAX_ASKED_AT_ONCE {
         return None;
     }
     // While the request waits for a silent endpoint anyway, trying another costs no time.
-    let allows_first_try = now < history.first_tries_until || asked > 0;
-    let allows_repeat = history.terms.repeats && now < history.hold_until;
+    let allows_first_try = now < attempts.first_tries_until || asked > 0;
+    let allows_repeat = attempts.retry_policy.repeats && now < attempts.hold_until;
     let candidate = |&address: &Address| {
-        let state = history.state_of(address);
+        let state = attempts.state_of(address);
         let ready_at = match state {
             None if allows_first_try => now,
             Some(state) if allows_repeat => state.retry_at()?.max(now),
@@ -122,16 +122,18 @@ fn best_candidate(history: &History, now: Instant) -> Option<Candidate> {
             is_repeat,
         })
     };
-    let candidates = history.addresses.iter().filter_map(candidate);
+    let candidates = attempts.addresses.iter().filter_map(candidate);
     candidates.min_by_key(|candidate| (candidate.ready_at, candidate.is_repeat))
 }
 
 /// When the attempts that are under way have had their head start.
-fn next_turn(history: &History, now: Instant) -> Instant {
-    let terms = &history.terms;
-    let head_starts = history.tries().filter_map(|(_, state)| match state {
-        State::Connecting { since, .. } => Some(*since + terms.stagger),
-        State::Asked(asked) if !asked.has_left => Some(asked.since + terms.overtake_after),
+fn next_turn(attempts: &Attempts, now: Instant) -> Instant {
+    let retry_policy = &attempts.retry_policy;
+    let head_starts = attempts.tries().filter_map(|(_, state)| match state {
+        AttemptState::Connecting { since, .. } => Some(*since + retry_policy.stagger),
+        AttemptState::Asked(asked) if !asked.has_left => {
+            Some(asked.since + retry_policy.overtake_after)
+        }
         _ => None,
     });
     head_starts.max().unwrap_or(now)
@@ -139,11 +141,11 @@ fn next_turn(history: &History, now: Instant) -> Instant {
 
 /// Whether each address has said its last word. One that the node has no route to does not keep
 /// the request waiting if the others have.
-fn is_hopeless(history: &History) -> bool {
+fn is_hopeless(attempts: &Attempts) -> bool {
     let mut has_last_word = false;
-    for &address in &history.addresses {
-        match history.state_of(address) {
-            Some(State::Failed { error, .. }) if error.kind == ErrorKind::Unroutable => {}
+    for &address in &attempts.addresses {
+        match attempts.state_of(address) {
+            Some(AttemptState::Failed { error, .. }) if error.kind == ErrorKind::Unroutable => {}
             Some(state) if state.retry_at().is_none() => has_last_word = true,
             _ => return false,
         }
@@ -152,12 +154,12 @@ fn is_hopeless(history: &History) -> bool {
 }
 
 /// A server's own last answer tells the client more than towline's would.
-fn give_up(history: &History) -> Decision {
-    let mut tries = history.tries();
-    if tries.any(|(_, state)| matches!(state, State::Busy { .. })) {
+fn give_up(attempts: &Attempts) -> Decision {
+    let mut tries = attempts.tries();
+    if tries.any(|(_, state)| matches!(state, AttemptState::Busy { .. })) {
         Decision::Deliver
     } else {
-        Decision::Fail(history.error())
+        Decision::Fail(attempts.error())
     }
 }
 

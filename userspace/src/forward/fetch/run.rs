@@ -1,6 +1,6 @@
 //! The one loop that gets a response: for a client's request, a resume, a parallel part or a read ahead.
 //!
-//! It does what [`retry::next`] decides, and writes what comes of that into the [`History`].
+//! It does what [`retry::next`] decides, and writes what comes of that into the [`Attempts`].
 
 use std::{
     future::ready,
@@ -19,7 +19,7 @@ use tracing::debug;
 
 use super::{
     admit::admit,
-    attempts::{History, State, Terms},
+    attempts::{AttemptState, Attempts, RetryPolicy},
     retry::{self, Decision, Outcome},
     transport::{Answer, Attempt, Sender, Transport},
 };
@@ -31,7 +31,7 @@ use crate::{
             path::without_query,
             target::{Target, is_redirect},
         },
-        state::{affinity::Tie, route::Forwarder, snapshot::Plan},
+        state::{affinity::Affinity, route::RouteState, snapshot::RouteSnapshot},
     },
     problem::Problem,
     upstream::{self, Address, Error, ErrorKind, Freshness, Peer, Response, Upload},
@@ -44,7 +44,7 @@ const JUST_USED: Duration = Duration::from_millis(500);
 /// A request, less its target and any body that streams.
 #[derive(Clone)]
 pub struct Fetch<T> {
-    pub route: Arc<Forwarder>,
+    pub route: Arc<RouteState>,
     pub transport: T,
     pub method: Method,
     pub headers: HeaderMap,
@@ -83,24 +83,24 @@ impl<T: Transport> Fetch<T> {
     pub async fn run(
         &self,
         start: &Target,
-        terms: Terms,
+        retry_policy: RetryPolicy,
         upload: Option<Upload>,
     ) -> Result<Answer<T::Body>, Failure> {
-        let mut plans = self.route.plans.subscribe();
-        let plan = plans.borrow_and_update().clone();
-        let terms = match Tie::of(&self.method, start, &plan.registry) {
-            Tie::Write(_) => terms.pinned(),
-            _ => terms,
+        let mut snapshots = self.route.snapshots.subscribe();
+        let snapshot = snapshots.borrow_and_update().clone();
+        let retry_policy = match Affinity::of(&self.method, start, &snapshot.registry) {
+            Affinity::Write(_) => retry_policy.pinned(),
+            _ => retry_policy,
         };
         let server = start.server.clone();
         let mut run = Run {
             fetch: self,
             start,
             target: start.clone(),
-            peer: plan.registry.clone(),
-            plan,
-            plans,
-            history: History::new(server, terms, Instant::now(), fastrand::Rng::new()),
+            peer: snapshot.registry.clone(),
+            snapshot,
+            snapshots,
+            attempts: Attempts::new(server, retry_policy, Instant::now(), fastrand::Rng::new()),
             running: Running::new(),
             may_reuse: true,
             upload,
@@ -120,11 +120,11 @@ struct Run<'a, T: Transport> {
     fetch: &'a Fetch<T>,
     start: &'a Target,
     target: Target,
-    plans: watch::Receiver<Arc<Plan>>,
+    snapshots: watch::Receiver<Arc<RouteSnapshot>>,
     /// The snapshot of the route under which attempts are made, and the target's peer in it.
-    plan: Arc<Plan>,
+    snapshot: Arc<RouteSnapshot>,
     peer: Arc<Peer>,
-    history: History,
+    attempts: Attempts,
     running: Running<T>,
     upload: Option<Upload>,
 
@@ -142,26 +142,27 @@ impl<T: Transport> Run<'_, T> {
         let mut outcome = Outcome::NoAnswer;
         loop {
             let now = Instant::now();
-            let decision = retry::next(outcome, &self.history, now);
+            let decision = retry::next(outcome, &self.attempts, now);
             outcome = Outcome::NoAnswer;
             match decision {
                 Decision::Deliver => {
                     return self
                         .answer
                         .take()
-                        .ok_or_else(|| self.failure(self.history.error()));
+                        .ok_or_else(|| self.failure(self.attempts.error()));
                 }
                 Decision::Fail(error) => return Err(self.failure(error)),
                 Decision::Follow(address, target) => {
                     debug!("following a redirect to {}", target.server);
-                    self.history.redirected(address, target.server.clone(), now);
+                    self.attempts
+                        .redirected(address, target.server.clone(), now);
                     self.target = target;
                     self.next_try_is_retry = false;
                     self.look_up().await?;
                 }
                 Decision::StartOver => {
                     debug!("asking {} for a new redirect", self.start.server);
-                    self.history.start_over(self.start.server.clone(), now);
+                    self.attempts.start_over(self.start.server.clone(), now);
                     self.return_to_start();
                     self.look_up().await?;
                 }
@@ -191,49 +192,56 @@ impl<T: Transport> Run<'_, T> {
         let found = loop {
             self.take_snapshot()?;
             let is_in_trouble =
-                self.history.has_setbacks() || self.history.tries().next().is_some();
-            let freshness = if is_in_trouble && self.history.asked().next().is_none() {
+                self.attempts.has_setbacks() || self.attempts.tries().next().is_some();
+            let freshness = if is_in_trouble && self.attempts.asked().next().is_none() {
                 Freshness::Urgent
             } else {
                 Freshness::Routine
             };
-            let deadline = self.history.connect_deadline(Instant::now());
+            let deadline = self.attempts.connect_deadline(Instant::now());
             tokio::select! {
                 biased;
                 found = self.fetch.transport.addresses(&self.peer, freshness) => break found,
-                _ = self.plans.changed() => {}
+                _ = self.snapshots.changed() => {}
                 () = sleep_until(deadline) => break Err(self.peer.lookup_timed_out()),
             }
         };
         match found {
             Ok(addresses) => self.take_addresses(addresses),
             Err(error) if error.kind == ErrorKind::Permanent => return Err(self.failure(error)),
-            Err(error) => self.history.found_none(error),
+            Err(error) => self.attempts.found_none(error),
         }
         // DNS often names only some of a host's addresses, so one that it leaves out has not left.
         if self.peer.backend.service.is_some() {
-            self.history.drop_departed(Instant::now());
+            self.attempts.drop_departed(Instant::now());
         }
         self.cancel_unwanted();
         Ok(())
     }
 
     fn take_snapshot(&mut self) -> Result<(), Failure> {
-        let plan = self.plans.borrow_and_update().clone();
-        if !Arc::ptr_eq(&plan, &self.plan) && plan.has_moved(&self.start.server, &self.plan) {
+        let snapshot = self.snapshots.borrow_and_update().clone();
+        if !Arc::ptr_eq(&snapshot, &self.snapshot)
+            && snapshot.has_moved(&self.start.server, &self.snapshot)
+        {
             debug!("the route has changed, so the request moves with it");
-            self.history
+            self.attempts
                 .moved(self.start.server.clone(), Instant::now());
             self.answer = None;
             self.return_to_start();
         }
         let method = self.fetch.method_at(&self.target);
-        admit(&plan, &self.fetch.route.realms, method, &self.target)?;
-        self.peer = plan.peer(&self.target.server).ok_or_else(|| {
+        admit(
+            &snapshot,
+            &self.fetch.route.token_services,
+            method,
+            &self.target,
+        )?;
+        self.peer = snapshot.peer(&self.target.server).ok_or_else(|| {
             let problem = Problem::new("the route has no `realm`", "start the pull again");
             Failure::bad_gateway(problem)
         })?;
-        self.plan = plan;
+        self.snapshot = snapshot;
         Ok(())
     }
 
@@ -244,19 +252,24 @@ impl<T: Transport> Run<'_, T> {
 
     fn take_addresses(&mut self, mut addresses: Vec<Address>) {
         let pins = &self.fetch.route.pins;
-        if self.history.insists_on_pin(Instant::now()) {
-            pins.insist(&mut addresses, self.tie());
+        if self.attempts.insists_on_pin(Instant::now()) {
+            pins.insist(&mut addresses, self.affinity());
         }
-        let known = &self.history.addresses;
+        let known = &self.attempts.addresses;
         if addresses.len() == known.len() && addresses.iter().all(|one| known.contains(one)) {
             return;
         }
-        pins.sort(&mut addresses, &self.target.server, self.tie(), &self.peer);
-        self.history.found(addresses);
+        pins.sort(
+            &mut addresses,
+            &self.target.server,
+            self.affinity(),
+            &self.peer,
+        );
+        self.attempts.found(addresses);
     }
 
-    fn tie(&self) -> Tie<'_> {
-        Tie::of(&self.fetch.method, &self.target, &self.peer)
+    fn affinity(&self) -> Affinity<'_> {
+        Affinity::of(&self.fetch.method, &self.target, &self.peer)
     }
 
     fn try_address(&mut self, address: Address, now: Instant) {
@@ -264,7 +277,7 @@ impl<T: Transport> Run<'_, T> {
             self.fetch.route.metrics.retries.inc();
         }
         self.next_try_is_retry = true;
-        for (silent, _) in self.history.asked() {
+        for (silent, _) in self.attempts.asked() {
             debug!("{silent} is silent, so {address} is asked too");
             self.peer.health.failed(silent);
         }
@@ -282,7 +295,7 @@ impl<T: Transport> Run<'_, T> {
                 transport.connect(&self.peer, address)
             }
         };
-        self.history.connecting(address, now);
+        self.attempts.connecting(address, now);
         self.running.add(address, Step::Connect(attempt));
     }
 
@@ -291,7 +304,7 @@ impl<T: Transport> Run<'_, T> {
         self.win_race(address, is_reused);
         let headers = headers::for_server(&self.fetch.headers, &self.target.server);
         let request = self.fetch.request(&self.target, &headers);
-        let ack_timeout = self.history.terms.ack_timeout();
+        let ack_timeout = self.attempts.retry_policy.ack_timeout();
         let attempt = self
             .fetch
             .transport
@@ -300,7 +313,7 @@ impl<T: Transport> Run<'_, T> {
     }
 
     fn win_race(&mut self, address: Address, is_reused: bool) {
-        for slower in self.history.asking(address, is_reused, Instant::now()) {
+        for slower in self.attempts.asking(address, is_reused, Instant::now()) {
             debug!("{slower} is slower to connect than {address}");
             self.peer.health.failed(slower);
         }
@@ -316,7 +329,7 @@ impl<T: Transport> Run<'_, T> {
     ) -> Result<Answer<T::Body>, Failure> {
         debug!("uploading to {} at {address}", self.target.server);
         self.win_race(address, false);
-        let _in_use = self.fetch.route.pins.pin(self.tie(), address);
+        let _in_use = self.fetch.route.pins.pin(self.affinity(), address);
         let headers = headers::for_server(&self.fetch.headers, &self.target.server);
         let request = self.fetch.request(&self.target, &headers);
         let sending = self
@@ -340,7 +353,7 @@ impl<T: Transport> Run<'_, T> {
     /// `None` if no attempt has finished: the time has come, or the route has changed.
     async fn wait(&mut self, wake: Instant) -> Option<(Address, Result<Finished<T>, Error>)> {
         let is_idle = !self
-            .history
+            .attempts
             .tries()
             .any(|(_, state)| state.running_until().is_some());
         if is_idle && !self.was_held {
@@ -351,7 +364,7 @@ impl<T: Transport> Run<'_, T> {
         tokio::select! {
             biased;
             finished = self.running.next() => Some(finished),
-            _ = self.plans.changed() => None,
+            _ = self.snapshots.changed() => None,
             () = sleep_until(wake) => None,
         }
     }
@@ -368,12 +381,12 @@ impl<T: Transport> Run<'_, T> {
         );
         self.report_status(address, status);
 
-        let policy = &self.plan.policy;
+        let policy = &self.snapshot.policy;
         if is_redirect(status)
             && policy.follow_redirects
             && let Some(location) = response.headers.get(header::LOCATION)
         {
-            let names = self.plan.names();
+            let names = self.snapshot.names();
             let allow_http = policy.allow_http_redirects;
             let next = self
                 .target
@@ -384,9 +397,9 @@ impl<T: Transport> Run<'_, T> {
                 next.map_err(Failure::bad_gateway)?,
             ));
         }
-        if self.history.terms.waits_out(status) {
+        if self.attempts.retry_policy.waits_out(status) {
             let retry_after = retry::retry_after(&response.headers, SystemTime::now());
-            self.history.busy(address, retry_after, Instant::now());
+            self.attempts.busy(address, retry_after, Instant::now());
         }
         self.answer = Some(self.answer_from(address, response));
         Ok(Outcome::Answered(status))
@@ -410,33 +423,34 @@ impl<T: Transport> Run<'_, T> {
             self.peer.health.failed(address);
         } else {
             self.peer.health.served(address);
-            self.fetch.route.pins.pin(self.tie(), address);
+            self.fetch.route.pins.pin(self.affinity(), address);
         }
     }
 
     fn failed(&mut self, address: Address, error: Error) {
         let now = Instant::now();
-        let state = self.history.state_of(address);
-        if matches!(state, Some(State::Asked(asked)) if asked.is_reused) {
+        let state = self.attempts.state_of(address);
+        if matches!(state, Some(AttemptState::Asked(asked)) if asked.is_reused) {
             debug!("a pooled connection was dead: {}", error.problem);
             self.may_reuse = false;
-            return self.history.was_stale(address, now);
+            return self.attempts.was_stale(address, now);
         }
         debug!("{}", error.problem);
         self.peer.health.failed(address);
-        self.history.failed(address, error, now);
+        self.attempts.failed(address, error, now);
     }
 
     fn time_out_attempts(&mut self) {
         let now = Instant::now();
-        let is_late = |state: &State| state.running_until().is_some_and(|until| until <= now);
-        let tries = self.history.tries();
+        let is_late =
+            |state: &AttemptState| state.running_until().is_some_and(|until| until <= now);
+        let tries = self.attempts.tries();
         let late = tries.filter(|(_, state)| is_late(state));
         let late: Vec<_> = late
             .map(|(address, state)| (address, state.clone()))
             .collect();
         for (address, state) in late {
-            let State::Asked(asked) = state else {
+            let AttemptState::Asked(asked) = state else {
                 self.failed(address, self.peer.connect_timed_out(address));
                 continue;
             };
@@ -445,13 +459,13 @@ impl<T: Transport> Run<'_, T> {
                 .answer_timed_out(address, asked.until - asked.since);
             debug!("{}", error.problem);
             self.peer.health.failed(address);
-            self.history.silent(address, error);
+            self.attempts.silent(address, error);
         }
     }
 
     fn cancel_unwanted(&mut self) {
         self.running
-            .retain(|address| self.history.is_running(address));
+            .retain(|address| self.attempts.is_running(address));
     }
 
     fn failure(&self, error: Error) -> Failure {

@@ -20,7 +20,7 @@ use super::{
     transport::{Attempt, ResponseBody, Transport},
 };
 use crate::{
-    forward::state::{route::Forwarder, snapshot::Plan},
+    forward::state::{route::RouteState, snapshot::RouteSnapshot},
     io::Piece,
     metrics::Metrics,
     problem::Problem,
@@ -73,7 +73,7 @@ pub fn route(hosts: &[u8]) -> Route {
 }
 
 /// It reads no trust file.
-pub fn plan(route: &Route) -> Plan {
+pub fn snapshot(route: &Route) -> RouteSnapshot {
     let peer = |backend: &Backend| {
         let proxy = &route.policy.proxy;
         Arc::new(Peer::new(
@@ -84,7 +84,7 @@ pub fn plan(route: &Route) -> Plan {
             Arc::default(),
         ))
     };
-    Plan {
+    RouteSnapshot {
         port: route.port,
         registry: peer(&route.registry),
         realm: route.realm.as_ref().map(peer),
@@ -188,7 +188,7 @@ impl Simulation {
     /// A GET on a new forwarder for `route`.
     pub fn fetch(&self, route: &Route, headers: &str) -> Fetch<Self> {
         Fetch {
-            route: Forwarder::new(plan(route), Metrics::new("test").route(route.port)),
+            route: RouteState::new(snapshot(route), Metrics::new("test").route(route.port)),
             transport: self.clone(),
             method: Method::GET,
             headers: header_map(headers),
@@ -299,10 +299,10 @@ impl ResponseBody for Body {
         None
     }
 
-    async fn next(&mut self, _: usize, patience: Duration) -> io::Result<Piece> {
+    async fn next(&mut self, _: usize, timeout: Duration) -> io::Result<Piece> {
         loop {
             if let Some(until) = self.paused_until {
-                sleep_until(until.min(Instant::now() + patience)).await;
+                sleep_until(until.min(Instant::now() + timeout)).await;
                 if Instant::now() < until {
                     return Ok(Piece::Silence);
                 }

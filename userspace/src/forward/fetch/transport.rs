@@ -59,7 +59,7 @@ pub trait ResponseBody: Send + 'static {
     fn next(
         &mut self,
         most: usize,
-        patience: Duration,
+        timeout: Duration,
     ) -> impl Future<Output = io::Result<Piece>> + Send;
 
     fn splice(&mut self, most: usize) -> impl Future<Output = Option<Piped>> + Send;
@@ -141,9 +141,9 @@ impl ResponseBody for upstream::Body {
     fn next(
         &mut self,
         most: usize,
-        patience: Duration,
+        timeout: Duration,
     ) -> impl Future<Output = io::Result<Piece>> + Send {
-        self.next(most, patience)
+        self.next(most, timeout)
     }
 
     fn splice(&mut self, most: usize) -> impl Future<Output = Option<Piped>> + Send {

@@ -1,7 +1,7 @@
 //! What a request's path means to a registry.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum RequestKind {
     /// `/v2/`.
     Ping,
     Manifest,
@@ -11,7 +11,7 @@ pub enum Kind {
     Other,
 }
 
-impl Kind {
+impl RequestKind {
     pub fn label(self) -> &'static str {
         match self {
             Self::Ping => "ping",
@@ -27,8 +27,8 @@ impl Kind {
 /// A path of the form `<prefix>/v2/<repository>/<blobs or manifests>/<reference>`, or its like.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ApiPath<'a> {
-    /// Never [`Kind::Token`]: only a challenge tells where those are.
-    pub kind: Kind,
+    /// Never [`RequestKind::Token`]: only a challenge tells where those are.
+    pub kind: RequestKind,
     /// Empty, unless the registry lies under a path, as Artifactory's do.
     pub prefix: &'a str,
     pub repository: &'a str,
@@ -46,14 +46,14 @@ impl<'a> ApiPath<'a> {
             parent.strip_suffix("/blobs/uploads"),
             parent.rsplit_once('/'),
         ) {
-            (Some(repository), _) => (Kind::Upload, repository),
+            (Some(repository), _) => (RequestKind::Upload, repository),
             (_, Some((repository, "blobs"))) if reference == "uploads" => {
-                (Kind::Upload, repository)
+                (RequestKind::Upload, repository)
             }
-            (_, Some((repository, "blobs"))) => (Kind::Blob, repository),
-            (_, Some((repository, "manifests"))) => (Kind::Manifest, repository),
-            _ if path.trim_end_matches('/').ends_with("/v2") => (Kind::Ping, ""),
-            _ => (Kind::Other, ""),
+            (_, Some((repository, "blobs"))) => (RequestKind::Blob, repository),
+            (_, Some((repository, "manifests"))) => (RequestKind::Manifest, repository),
+            _ if path.trim_end_matches('/').ends_with("/v2") => (RequestKind::Ping, ""),
+            _ => (RequestKind::Other, ""),
         };
         Self {
             kind,
@@ -90,23 +90,31 @@ mod tests {
     #[test]
     fn paths_are_read_from_the_end_under_any_prefix() {
         for (path, kind, repository) in [
-            ("/v2/", Kind::Ping, ""),
-            ("/v2", Kind::Ping, ""),
-            ("/v2/a/b/manifests/1?x=/blobs/y", Kind::Manifest, "a/b"),
-            ("/v2/a/v2/manifests/v2", Kind::Manifest, "a/v2"),
-            ("/v2/manifests/blobs/sha256:ab", Kind::Blob, "manifests"),
+            ("/v2/", RequestKind::Ping, ""),
+            ("/v2", RequestKind::Ping, ""),
+            (
+                "/v2/a/b/manifests/1?x=/blobs/y",
+                RequestKind::Manifest,
+                "a/b",
+            ),
+            ("/v2/a/v2/manifests/v2", RequestKind::Manifest, "a/v2"),
+            (
+                "/v2/manifests/blobs/sha256:ab",
+                RequestKind::Blob,
+                "manifests",
+            ),
             (
                 "/v2/a/blobs/uploads/manifests/1",
-                Kind::Manifest,
+                RequestKind::Manifest,
                 "a/blobs/uploads",
             ),
-            ("/v2/a/b/blobs/uploads/", Kind::Upload, "a/b"),
-            ("/v2/a/b/blobs/uploads", Kind::Upload, "a/b"),
-            ("/v2/a/b/blobs/uploads/42", Kind::Upload, "a/b"),
-            ("/v2/a/tags/list", Kind::Other, ""),
-            ("/v2/_catalog", Kind::Other, ""),
-            ("/service/token", Kind::Other, ""),
-            ("/a/blobs/b", Kind::Other, ""),
+            ("/v2/a/b/blobs/uploads/", RequestKind::Upload, "a/b"),
+            ("/v2/a/b/blobs/uploads", RequestKind::Upload, "a/b"),
+            ("/v2/a/b/blobs/uploads/42", RequestKind::Upload, "a/b"),
+            ("/v2/a/tags/list", RequestKind::Other, ""),
+            ("/v2/_catalog", RequestKind::Other, ""),
+            ("/service/token", RequestKind::Other, ""),
+            ("/a/blobs/b", RequestKind::Other, ""),
         ] {
             for prefix in ["", "/artifactory/api/docker/r"] {
                 let target = format!("{prefix}{path}");

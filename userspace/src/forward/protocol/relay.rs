@@ -18,13 +18,13 @@ pub const RELAY_PREFIX: &str = "/.towline/relay/";
 
 /// What follows [`RELAY_PREFIX`] in a path.
 #[derive(Debug, PartialEq, Eq)]
-pub struct RelayId {
+pub struct TokenServiceId {
     hash: String,
     /// A path at the registry whose challenge names this token service.
     pub source: String,
 }
 
-impl RelayId {
+impl TokenServiceId {
     /// `None` unless `realm` is a [`Server::TokenService`].
     pub fn new(realm: &Target, challenged: &str) -> Option<Self> {
         let path = without_query(challenged);
@@ -75,8 +75,8 @@ mod tests {
         Target::at(Server::TokenService(Host::of(&url)), url.rest)
     }
 
-    fn id(url: &str) -> RelayId {
-        RelayId::new(&realm(url), "/v2/").unwrap()
+    fn id(url: &str) -> TokenServiceId {
+        TokenServiceId::new(&realm(url), "/v2/").unwrap()
     }
 
     #[test]
@@ -87,18 +87,18 @@ mod tests {
             "/.towline/relay/06d694fa512fb688231e0d35426a320b.L3YyLw"
         );
         assert_eq!(
-            RelayId::parse(&path[RELAY_PREFIX.len()..]),
+            TokenServiceId::parse(&path[RELAY_PREFIX.len()..]),
             Some(id("https://auth/token"))
         );
     }
 
     #[test]
     fn the_source_keeps_no_secret_and_smuggles_no_request() {
-        let id = RelayId::new(&realm("https://auth"), "/v2/a?_state=secret&ns=b").unwrap();
+        let id = TokenServiceId::new(&realm("https://auth"), "/v2/a?_state=secret&ns=b").unwrap();
         assert_eq!(id.source, "/v2/a?ns=b");
         for source in ["http://other/", "/ HTTP/1.1\r\n\r\nDELETE /"] {
             let text = format!("0.{}", BASE64_URL_SAFE_NO_PAD.encode(source));
-            assert_eq!(RelayId::parse(&text), None);
+            assert_eq!(TokenServiceId::parse(&text), None);
         }
     }
 }

@@ -4,7 +4,7 @@ use http::{HeaderMap, HeaderValue, header};
 
 use super::{
     challenge::{self, has_http_scheme, quoted_len},
-    relay::{REALM_PREFIX, RelayId},
+    relay::{REALM_PREFIX, TokenServiceId},
     target::{Names, Server, Target},
 };
 use crate::{
@@ -132,7 +132,7 @@ impl Rewriter<'_> {
             return Ok(None);
         };
         let realm = Target::at(server, url.rest);
-        let local = match RelayId::new(&realm, self.challenged) {
+        let local = match TokenServiceId::new(&realm, self.challenged) {
             Some(id) => {
                 let query = realm.path.find('?').map_or("", |at| &realm.path[at..]);
                 self.local(&(id.to_path() + query))
@@ -194,7 +194,7 @@ mod tests {
         let mut text = String::from_utf8_lossy(headers[name].as_bytes()).into_owned();
         for id in realms
             .iter()
-            .filter_map(|realm| RelayId::new(realm, "/v2/"))
+            .filter_map(|realm| TokenServiceId::new(realm, "/v2/"))
         {
             text = text.replace(&id.to_path(), "/ID");
         }

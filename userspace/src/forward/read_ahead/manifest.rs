@@ -3,7 +3,7 @@
 use http::{HeaderMap, HeaderValue, header};
 use serde::Deserialize;
 
-use crate::forward::protocol::{headers::DIGEST, path::Kind};
+use crate::forward::protocol::{headers::DIGEST, path::RequestKind};
 
 /// A larger blob takes long enough for its round trip not to matter.
 const MAX_BLOB: u64 = 4 << 20;
@@ -67,7 +67,7 @@ pub fn after_head(headers: &HeaderMap) -> Option<Descriptor> {
 }
 
 /// An index's manifest for this architecture, or a manifest's small blobs.
-pub fn after_document(json: &[u8], architecture: &str) -> Vec<(Kind, Descriptor)> {
+pub fn after_document(json: &[u8], architecture: &str) -> Vec<(RequestKind, Descriptor)> {
     let Ok(document) = serde_json::from_slice::<Document>(json) else {
         return Vec::new();
     };
@@ -76,7 +76,9 @@ pub fn after_document(json: &[u8], architecture: &str) -> Vec<(Kind, Descriptor)
         let own = own
             .into_iter()
             .filter(|one| one.is_worth_reading(MAX_MANIFEST));
-        return own.map(|manifest| (Kind::Manifest, manifest)).collect();
+        return own
+            .map(|manifest| (RequestKind::Manifest, manifest))
+            .collect();
     }
     let mut total = 0;
     let blobs = document
@@ -90,7 +92,7 @@ pub fn after_document(json: &[u8], architecture: &str) -> Vec<(Kind, Descriptor)
             total += blob.size;
             total <= MAX_TOTAL
         })
-        .map(|blob| (Kind::Blob, blob))
+        .map(|blob| (RequestKind::Blob, blob))
         .collect()
 }
 
@@ -118,7 +120,7 @@ impl Descriptor {
     ///
     /// containerd lists media types and then `*/*`, and next accepts the type that it expects. The
     /// library of CRI-O and skopeo has one list for all manifests, and none for blobs.
-    pub fn predict_accept(&self, kind: Kind, headers: &mut HeaderMap) {
+    pub fn predict_accept(&self, kind: RequestKind, headers: &mut HeaderMap) {
         let last_line = headers.get_all(header::ACCEPT).iter().next_back();
         match last_line.map_or(&[][..], HeaderValue::as_bytes) {
             b"*/*" => {}
@@ -127,7 +129,7 @@ impl Descriptor {
                     headers.insert(header::ACCEPT, accept);
                 }
             }
-            _ if kind == Kind::Blob => _ = headers.remove(header::ACCEPT),
+            _ if kind == RequestKind::Blob => _ = headers.remove(header::ACCEPT),
             _ => {}
         }
     }

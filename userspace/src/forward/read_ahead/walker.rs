@@ -11,17 +11,17 @@ use super::manifest::{self, Descriptor, MAX_MANIFEST};
 use crate::{
     forward::{
         body::{Body, budget::Reservation},
-        fetch::{attempts::Terms, run::Fetch},
+        fetch::{attempts::RetryPolicy, run::Fetch},
         protocol::{
             headers,
-            path::{ApiPath, Kind, without_query},
+            path::{ApiPath, RequestKind, without_query},
             rewrite::Rewriter,
             target::{Server, Target},
         },
         state::{
-            health::{self, Verdict},
+            health::{self, HealthVerdict},
             outage::Hold,
-            read_ahead_store::{Early, Key, LIFETIME},
+            read_ahead_store::{Key, LIFETIME, StoredResponse},
         },
     },
     io::LARGE_READ,
@@ -39,7 +39,7 @@ const HOLD: Hold = Hold::OneTry(Duration::from_secs(3));
 
 /// Follows one client's pull from a manifest onwards.
 #[derive(Clone)]
-pub struct Scout {
+pub struct ManifestWalker {
     /// A GET with the client's headers.
     fetch: Fetch<Pool>,
     /// The repository's path, and the query of the client's request.
@@ -48,7 +48,7 @@ pub struct Scout {
     depth: u8,
 }
 
-impl Scout {
+impl ManifestWalker {
     /// For a request for a manifest that has been answered with 200.
     pub fn new(fetch: &Fetch<Pool>, path: &str) -> Self {
         let ApiPath {
@@ -74,7 +74,7 @@ impl Scout {
 
     pub fn after_head(&self, headers: &HeaderMap) {
         if let Some(manifest) = manifest::after_head(headers) {
-            self.start(Kind::Manifest, &manifest);
+            self.start(RequestKind::Manifest, &manifest);
         }
     }
 
@@ -86,11 +86,11 @@ impl Scout {
         }
     }
 
-    fn start(&self, kind: Kind, descriptor: &Descriptor) {
+    fn start(&self, kind: RequestKind, descriptor: &Descriptor) {
         let Some(memory) = Reservation::try_new(descriptor.size + OVERHEAD) else {
             return debug!("there is no room to read {} ahead", descriptor.digest);
         };
-        let folder = if kind == Kind::Blob {
+        let folder = if kind == RequestKind::Blob {
             "blobs"
         } else {
             "manifests"
@@ -106,17 +106,17 @@ impl Scout {
         descriptor.predict_accept(kind, &mut next.fetch.headers);
         let (route, size) = (&self.fetch.route, descriptor.size);
         debug!("reading {} ahead", descriptor.digest);
-        route.shelf.start(
+        route.read_ahead_store.start(
             Key::new(&path, &next.fetch.headers),
             route.metrics.read_ahead(),
             |received| {
                 async move {
                     let (headers, content) = next.read(&path, size, &received).await?;
-                    if kind == Kind::Manifest {
+                    if kind == RequestKind::Manifest {
                         // Before the client has it, so that its next requests find these under way.
                         next.after_document(&content);
                     }
-                    Some(Early {
+                    Some(StoredResponse {
                         headers,
                         body: memory.cover(content.into()),
                     })
@@ -134,8 +134,8 @@ impl Scout {
         received: &Counter,
     ) -> Option<(HeaderMap, Vec<u8>)> {
         let (fetch, start) = (&self.fetch, Target::new(Server::Registry, path));
-        let terms = Terms::new(&fetch.route.plan().policy, HOLD);
-        let mut answer = Box::pin(fetch.run(&start, terms, None)).await.ok()?;
+        let retry_policy = RetryPolicy::new(&fetch.route.snapshot().policy, HOLD);
+        let mut answer = Box::pin(fetch.run(&start, retry_policy, None)).await.ok()?;
         let (status, headers) = (answer.response.status, &mut answer.response.headers);
         headers::strip_hop_by_hop(headers);
         let verdict = health::judge(
@@ -146,7 +146,7 @@ impl Scout {
             headers,
         );
         if status != StatusCode::OK
-            || !matches!(verdict, Verdict::Passed(_))
+            || !matches!(verdict, HealthVerdict::Passed(_))
             || Rewriter::concerns(headers)
         {
             return None;
@@ -167,7 +167,7 @@ impl Scout {
         // The client hears nothing meanwhile. On a link so slow, it is better off with a stream.
         let Ok(content) = timeout(LIFETIME, gather).await else {
             debug!("the link is too slow to read ahead");
-            fetch.route.shelf.pause();
+            fetch.route.read_ahead_store.pause();
             return None;
         };
         Some((headers, content?))
@@ -175,16 +175,16 @@ impl Scout {
 }
 
 /// Copies a manifest on its way to the client, to follow it once it is whole.
-pub struct Tap {
-    scout: Scout,
+pub struct ManifestCopy {
+    walker: ManifestWalker,
     json: Vec<u8>,
     _memory: Reservation,
 }
 
-impl Tap {
-    pub fn new(scout: Scout) -> Option<Self> {
+impl ManifestCopy {
+    pub fn new(walker: ManifestWalker) -> Option<Self> {
         Some(Self {
-            scout,
+            walker,
             json: Vec::new(),
             _memory: Reservation::try_new(MAX_MANIFEST)?,
         })
@@ -197,6 +197,6 @@ impl Tap {
     }
 
     pub fn finish(self) {
-        self.scout.after_document(&self.json);
+        self.walker.after_document(&self.json);
     }
 }

@@ -6,7 +6,7 @@ use http::Method;
 
 use crate::{
     forward::protocol::{
-        path::{ApiPath, Kind},
+        path::{ApiPath, RequestKind},
         target::{Server, Target},
     },
     hash, sys,
@@ -21,7 +21,7 @@ static NODE: LazyLock<String> = LazyLock::new(sys::node_name);
 
 /// How a request is tied to an endpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Tie<'a> {
+pub enum Affinity<'a> {
     /// Part of a push to this repository.
     Write(&'a str),
     /// A client asks for a blob before it pushes it, and so before there is a pin.
@@ -29,18 +29,18 @@ pub enum Tie<'a> {
     /// This also starts each pull, so it is tied only while a push is under way.
     ManifestCheck(&'a str),
     /// Any request to a Service with session affinity.
-    Affinity {
+    Session {
         is_realm: bool,
         lasts: Duration,
     },
     None,
 }
 
-impl<'a> Tie<'a> {
+impl<'a> Affinity<'a> {
     pub fn of(method: &Method, target: &'a Target, peer: &Peer) -> Self {
         if let Some(lasts) = peer.backend.affinity {
             let is_realm = target.server == Server::Realm;
-            return Self::Affinity { is_realm, lasts };
+            return Self::Session { is_realm, lasts };
         }
         if !target.server.is_registry() {
             return Self::None;
@@ -49,10 +49,12 @@ impl<'a> Tie<'a> {
             kind, repository, ..
         } = ApiPath::of(&target.path);
         match (kind, method) {
-            (Kind::Blob, &Method::HEAD) => Self::BlobCheck(repository),
-            (Kind::Manifest, &Method::HEAD) => Self::ManifestCheck(repository),
-            (Kind::Blob | Kind::Manifest, &Method::GET) => Self::None,
-            (Kind::Upload | Kind::Blob | Kind::Manifest, _) => Self::Write(repository),
+            (RequestKind::Blob, &Method::HEAD) => Self::BlobCheck(repository),
+            (RequestKind::Manifest, &Method::HEAD) => Self::ManifestCheck(repository),
+            (RequestKind::Blob | RequestKind::Manifest, &Method::GET) => Self::None,
+            (RequestKind::Upload | RequestKind::Blob | RequestKind::Manifest, _) => {
+                Self::Write(repository)
+            }
             _ => Self::None,
         }
     }
@@ -62,7 +64,7 @@ impl<'a> Tie<'a> {
         match self {
             Self::Write(_) => Some(AFTER_WRITE),
             Self::BlobCheck(_) => Some(AFTER_CHECK),
-            Self::Affinity { lasts, .. } => Some(lasts),
+            Self::Session { lasts, .. } => Some(lasts),
             Self::ManifestCheck(_) | Self::None => None,
         }
     }
@@ -73,7 +75,7 @@ impl<'a> Tie<'a> {
             Self::Write(repository)
             | Self::BlobCheck(repository)
             | Self::ManifestCheck(repository) => Some(repository),
-            Self::Affinity { .. } => Some(NODE.as_str()),
+            Self::Session { .. } => Some(NODE.as_str()),
             Self::None => None,
         }
     }
@@ -81,7 +83,7 @@ impl<'a> Tie<'a> {
     /// What its pin is kept under. A repository's name may be as long as a request's head.
     pub(super) fn id(self) -> Option<String> {
         match self {
-            Self::Affinity { is_realm, .. } => Some(format!("affinity {is_realm}")),
+            Self::Session { is_realm, .. } => Some(format!("affinity {is_realm}")),
             _ => self.key().map(|key| hash::sha256(key.as_bytes())),
         }
     }

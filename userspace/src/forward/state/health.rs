@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{
-    forward::protocol::{path::Kind, target::Server},
+    forward::protocol::{path::RequestKind, target::Server},
     problem::Problem,
     status::{Health, LastError},
 };
@@ -30,10 +30,10 @@ pub enum Stage {
 }
 
 #[derive(Default)]
-pub struct RouteHealth(Mutex<State>);
+pub struct RouteHealth(Mutex<HealthRecord>);
 
 #[derive(Default)]
-struct State {
+struct HealthRecord {
     has_succeeded: bool,
     /// The latest failure of each stage that no request has got past since.
     standing: BTreeMap<Stage, (Instant, LastError)>,
@@ -85,7 +85,7 @@ impl RouteHealth {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum HealthVerdict {
     /// The client got past this stage of a pull.
     Passed(Stage),
     /// The client gets the answer, and its pull fails.
@@ -96,22 +96,22 @@ pub enum Verdict {
 }
 
 /// The stage of a pull that a request belongs to.
-pub fn stage(kind: Kind, method: &Method) -> Stage {
+pub fn stage(kind: RequestKind, method: &Method) -> Stage {
     match kind {
-        Kind::Blob if method == Method::GET => Stage::Blob,
-        Kind::Blob | Kind::Manifest if method.is_safe() => Stage::Manifest,
-        Kind::Token => Stage::Token,
+        RequestKind::Blob if method == Method::GET => Stage::Blob,
+        RequestKind::Blob | RequestKind::Manifest if method.is_safe() => Stage::Manifest,
+        RequestKind::Token => Stage::Token,
         _ => Stage::Reach,
     }
 }
 
 pub fn judge(
-    kind: Kind,
+    kind: RequestKind,
     method: &Method,
     server: &Server,
     status: StatusCode,
     headers: &HeaderMap,
-) -> Verdict {
+) -> HealthVerdict {
     let answered = |remedy: &str| {
         let cause = format!(
             "{server} answered {status} to a request for {}",
@@ -120,35 +120,39 @@ pub fn judge(
         Problem::new(cause, remedy)
     };
     let is_elsewhere = matches!(server, Server::Other(_));
-    let is_pull = method.is_safe() && matches!(kind, Kind::Ping | Kind::Manifest | Kind::Blob);
+    let is_pull = method.is_safe()
+        && matches!(
+            kind,
+            RequestKind::Ping | RequestKind::Manifest | RequestKind::Blob
+        );
     match status.as_u16() {
-        ..=399 | 412 | 416 => Verdict::Passed(stage(kind, method)),
+        ..=399 | 412 | 416 => HealthVerdict::Passed(stage(kind, method)),
         // The registry works, though that shows nothing of its storage.
-        404 => Verdict::Passed(stage(kind, method).min(Stage::Manifest)),
-        401 | 403 if is_elsewhere => Verdict::RefusedElsewhere(answered(
+        404 => HealthVerdict::Passed(stage(kind, method).min(Stage::Manifest)),
+        401 | 403 if is_elsewhere => HealthVerdict::RefusedElsewhere(answered(
             "check the registry's access to it and the clocks. It gets no login from towline, so \
              if it needs one, set `followRedirects: false`",
         )),
-        _ if is_elsewhere => Verdict::RefusedElsewhere(answered("see that host's log")),
-        429 => Verdict::Failed(answered("raise its rate limit, or pull less often")),
-        500.. => Verdict::Failed(answered("see its log, and that of any ingress before it")),
+        _ if is_elsewhere => HealthVerdict::RefusedElsewhere(answered("see that host's log")),
+        429 => HealthVerdict::Failed(answered("raise its rate limit, or pull less often")),
+        500.. => HealthVerdict::Failed(answered("see its log, and that of any ingress before it")),
         // A challenge or a denial is about one client.
-        401 | 403 => Verdict::Passed(Stage::Reach),
-        _ if is_pull && !is_json(headers) => Verdict::Failed(answered(
+        401 | 403 => HealthVerdict::Passed(Stage::Reach),
+        _ if is_pull && !is_json(headers) => HealthVerdict::Failed(answered(
             "that is no registry's answer: check the route's port, and whether it needs https://",
         )),
-        _ => Verdict::Passed(Stage::Reach),
+        _ => HealthVerdict::Passed(Stage::Reach),
     }
 }
 
-fn subject(kind: Kind) -> &'static str {
+fn subject(kind: RequestKind) -> &'static str {
     match kind {
-        Kind::Ping => "/v2/",
-        Kind::Manifest => "a manifest",
-        Kind::Blob => "a blob",
-        Kind::Upload => "an upload",
-        Kind::Token => "a token",
-        Kind::Other => "something else than an image",
+        RequestKind::Ping => "/v2/",
+        RequestKind::Manifest => "a manifest",
+        RequestKind::Blob => "a blob",
+        RequestKind::Upload => "an upload",
+        RequestKind::Token => "a token",
+        RequestKind::Other => "something else than an image",
     }
 }
 
@@ -215,12 +219,18 @@ mod tests {
         assert_eq!(health.summary().1.unwrap().message, "pull-only");
     }
 
-    fn verdict(kind: Kind, method: &Method, server: &Server, status: u16, headers: &str) -> String {
+    fn verdict(
+        kind: RequestKind,
+        method: &Method,
+        server: &Server,
+        status: u16,
+        headers: &str,
+    ) -> String {
         let status = StatusCode::from_u16(status).unwrap();
         match judge(kind, method, server, status, &header_map(headers)) {
-            Verdict::Passed(stage) => format!("passed {stage:?}"),
-            Verdict::Failed(problem) => format!("failed: {problem}"),
-            Verdict::RefusedElsewhere(problem) => format!("named: {problem}"),
+            HealthVerdict::Passed(stage) => format!("passed {stage:?}"),
+            HealthVerdict::Failed(problem) => format!("failed: {problem}"),
+            HealthVerdict::RefusedElsewhere(problem) => format!("named: {problem}"),
         }
     }
 
@@ -228,33 +238,39 @@ mod tests {
     fn only_what_fails_pulls_is_a_failure() {
         const JSON: &str = "content-type: application/json";
         for (kind, method, status, headers, expected) in [
-            (Kind::Blob, Method::GET, 200, "", "passed Blob"),
-            (Kind::Blob, Method::GET, 416, "", "passed Blob"),
-            (Kind::Blob, Method::HEAD, 200, "", "passed Manifest"),
-            (Kind::Blob, Method::GET, 404, "", "passed Manifest"),
-            (Kind::Manifest, Method::PUT, 201, "", "passed Reach"),
-            (Kind::Manifest, Method::HEAD, 401, "", "passed Reach"),
-            (Kind::Manifest, Method::HEAD, 403, "", "passed Reach"),
-            (Kind::Manifest, Method::GET, 400, JSON, "passed Reach"),
-            (Kind::Manifest, Method::PUT, 400, "", "passed Reach"),
-            (Kind::Token, Method::GET, 200, "", "passed Token"),
-            (Kind::Token, Method::GET, 400, "", "passed Reach"),
+            (RequestKind::Blob, Method::GET, 200, "", "passed Blob"),
+            (RequestKind::Blob, Method::GET, 416, "", "passed Blob"),
+            (RequestKind::Blob, Method::HEAD, 200, "", "passed Manifest"),
+            (RequestKind::Blob, Method::GET, 404, "", "passed Manifest"),
+            (RequestKind::Manifest, Method::PUT, 201, "", "passed Reach"),
+            (RequestKind::Manifest, Method::HEAD, 401, "", "passed Reach"),
+            (RequestKind::Manifest, Method::HEAD, 403, "", "passed Reach"),
             (
-                Kind::Ping,
+                RequestKind::Manifest,
+                Method::GET,
+                400,
+                JSON,
+                "passed Reach",
+            ),
+            (RequestKind::Manifest, Method::PUT, 400, "", "passed Reach"),
+            (RequestKind::Token, Method::GET, 200, "", "passed Token"),
+            (RequestKind::Token, Method::GET, 400, "", "passed Reach"),
+            (
+                RequestKind::Ping,
                 Method::GET,
                 400,
                 "content-type: text/html",
                 "needs https://",
             ),
-            (Kind::Manifest, Method::GET, 429, JSON, "rate limit"),
+            (RequestKind::Manifest, Method::GET, 429, JSON, "rate limit"),
             (
-                Kind::Manifest,
+                RequestKind::Manifest,
                 Method::GET,
                 500,
                 JSON,
                 "failed: the registry answered 500",
             ),
-            (Kind::Token, Method::POST, 503, JSON, "for a token"),
+            (RequestKind::Token, Method::POST, 503, JSON, "for a token"),
         ] {
             let verdict = verdict(kind, &method, &Server::Registry, status, headers);
             assert!(verdict.contains(expected), "{kind:?} {status}: {verdict}");
@@ -271,7 +287,7 @@ mod tests {
             (403, "followRedirects: false"),
             (503, "named"),
         ] {
-            let verdict = verdict(Kind::Blob, &Method::GET, &storage, status, "");
+            let verdict = verdict(RequestKind::Blob, &Method::GET, &storage, status, "");
             assert!(verdict.contains(expected), "{status}: {verdict}");
         }
     }

@@ -38,13 +38,13 @@ pub enum Hold {
 }
 
 #[derive(Default)]
-pub struct Holds {
+pub struct OutageTracker {
     hasher: RandomState,
-    state: Mutex<State>,
+    state: Mutex<OutageRecord>,
 }
 
 #[derive(Default)]
-struct State {
+struct OutageRecord {
     /// Hashes of the requests that were given up, oldest first.
     given_up: VecDeque<(u64, Instant)>,
     /// Set from a hold that ran out until the next request that is served.
@@ -56,7 +56,7 @@ struct Outage {
     probed: Instant,
 }
 
-impl Holds {
+impl OutageTracker {
     pub fn for_request(&self, method: &Method, target: &str) -> Hold {
         let state = &mut *self.state.lock();
         let is_recent = |when: &Instant| when.elapsed() < REPEAT_WINDOW;
@@ -103,7 +103,7 @@ impl Holds {
     }
 
     pub fn clear(&self) {
-        *self.state.lock() = State::default();
+        *self.state.lock() = OutageRecord::default();
     }
 }
 
@@ -115,8 +115,8 @@ mod tests {
 
     const MIRRORED: &str = "/v2/a/blobs/b?x=1&ns=docker.io";
 
-    fn after_giving_up() -> Holds {
-        let holds = Holds::default();
+    fn after_giving_up() -> OutageTracker {
+        let holds = OutageTracker::default();
         assert_eq!(holds.for_request(&Method::GET, MIRRORED), Hold::Full);
         holds.gave_up(&Method::HEAD, "/v2/a/manifests/1", Hold::Full);
         holds
@@ -135,7 +135,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn only_the_latest_requests_are_remembered() {
-        let holds = Holds::default();
+        let holds = OutageTracker::default();
         for number in 0..=MAX_REMEMBERED {
             holds.gave_up(&Method::GET, &number.to_string(), Hold::Full);
         }
@@ -145,7 +145,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_mirror_is_not_held_again_until_something_is_served() {
-        for end in [Holds::served, Holds::clear] {
+        for end in [OutageTracker::served, OutageTracker::clear] {
             let holds = after_giving_up();
             advance(10 * REPEAT_WINDOW).await;
             let hold = || holds.for_request(&Method::GET, MIRRORED);

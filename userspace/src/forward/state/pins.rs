@@ -10,7 +10,7 @@ use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::affinity::Tie;
+use super::affinity::Affinity;
 use crate::{
     forward::protocol::target::Server,
     upstream::{Address, Order, Peer},
@@ -48,9 +48,9 @@ fn holds(pin: &Arc<Mutex<Pin>>) -> bool {
 impl Pins {
     /// Leaves only the ways to the pinned endpoint, if the request has one and that has not left.
     /// Another would not know the upload, or would vouch for a blob that the pinned one lacks.
-    pub fn insist(&self, addresses: &mut Vec<Address>, tie: Tie) {
-        if tie.lasts().is_some()
-            && let Some(pinned) = self.endpoint(tie)
+    pub fn insist(&self, addresses: &mut Vec<Address>, affinity: Affinity) {
+        if affinity.lasts().is_some()
+            && let Some(pinned) = self.endpoint(affinity)
             && addresses.iter().any(|one| one.endpoint == Some(pinned))
         {
             addresses.retain(|one| one.endpoint == Some(pinned));
@@ -58,42 +58,48 @@ impl Pins {
     }
 
     /// Puts the best of the server's addresses first.
-    pub fn sort(&self, addresses: &mut Vec<Address>, server: &Server, tie: Tie, peer: &Peer) {
+    pub fn sort(
+        &self,
+        addresses: &mut Vec<Address>,
+        server: &Server,
+        affinity: Affinity,
+        peer: &Peer,
+    ) {
         if addresses.len() < 2 {
             return;
         }
         let near = &peer.backend.near;
-        let order = match (tie.key(), server) {
-            (Some(key), _) if tie.lasts().is_some() => Order::PinnedBy(key),
+        let order = match (affinity.key(), server) {
+            (Some(key), _) if affinity.lasts().is_some() => Order::PinnedBy(key),
             (_, Server::Registry | Server::Realm) => Order::InTurn { near },
             _ => Order::AsListed,
         };
         peer.health.sort(addresses, order);
-        if matches!(tie, Tie::Affinity { .. }) {
+        if matches!(affinity, Affinity::Session { .. }) {
             addresses.sort_by_key(|address| !address.is_among(near));
         }
-        if let Some(pinned) = self.endpoint(tie) {
+        if let Some(pinned) = self.endpoint(affinity) {
             addresses.sort_by_key(|address| address.endpoint != Some(pinned));
         }
         // A write may continue an upload that a predecessor began, so it keeps to the hash.
-        if tie.key().is_some() && !matches!(tie, Tie::Write(_)) {
+        if affinity.key().is_some() && !matches!(affinity, Affinity::Write(_)) {
             let is_failing = |endpoint| peer.health.is_failing(endpoint);
             addresses.sort_by_cached_key(|address| address.endpoint.is_some_and(is_failing));
         }
     }
 
-    fn endpoint(&self, tie: Tie) -> Option<SocketAddr> {
+    fn endpoint(&self, affinity: Affinity) -> Option<SocketAddr> {
         let pins = self.0.lock();
         if pins.is_empty() {
             return None;
         }
-        let pin = pins.get(&tie.id()?).filter(|pin| holds(pin))?;
+        let pin = pins.get(&affinity.id()?).filter(|pin| holds(pin))?;
         Some(pin.lock().endpoint)
     }
 
     /// Notes that `address` has served a request, or has been sent an upload.
-    pub fn pin(&self, tie: Tie, address: Address) -> Option<InUse> {
-        let (lasts, id, endpoint) = (tie.lasts()?, tie.id()?, address.endpoint?);
+    pub fn pin(&self, affinity: Affinity, address: Address) -> Option<InUse> {
+        let (lasts, id, endpoint) = (affinity.lasts()?, affinity.id()?, address.endpoint?);
         let mut pins = self.0.lock();
         if !pins.contains_key(&id) {
             pins.retain(|_, pin| holds(pin));
@@ -142,7 +148,7 @@ mod tests {
             route.registry.near = near.iter().map(|&host| at(host).dial).collect();
             Self {
                 pins: Pins::default(),
-                peer: simulation::plan(&route).registry,
+                peer: simulation::snapshot(&route).registry,
             }
         }
 
@@ -150,12 +156,12 @@ mod tests {
         fn begin(&self, request: &str, hosts: &[u8], rank: usize) -> (u8, Option<InUse>) {
             let (method, path) = request.split_once(' ').unwrap();
             let target = Target::new(Server::Registry, path);
-            let tie = Tie::of(&method.parse().unwrap(), &target, &self.peer);
+            let affinity = Affinity::of(&method.parse().unwrap(), &target, &self.peer);
             let mut addresses = hosts.iter().map(|&host| at(host)).collect();
             self.pins
-                .sort(&mut addresses, &target.server, tie, &self.peer);
+                .sort(&mut addresses, &target.server, affinity, &self.peer);
             let host = hosts.iter().find(|&&host| at(host) == addresses[rank]);
-            (*host.unwrap(), self.pins.pin(tie, addresses[rank]))
+            (*host.unwrap(), self.pins.pin(affinity, addresses[rank]))
         }
 
         fn send(&self, request: &str, hosts: &[u8]) -> u8 {
@@ -232,7 +238,9 @@ mod tests {
         route.send(UPLOAD, &[3]);
         for (hosts, expected) in [(&[1, 3][..], &[3][..]), (&[3], &[3]), (&[1, 2], &[1, 2])] {
             let mut addresses = hosts.iter().map(|&host| at(host)).collect();
-            route.pins.insist(&mut addresses, Tie::Write("team/app"));
+            route
+                .pins
+                .insist(&mut addresses, Affinity::Write("team/app"));
             assert!(
                 addresses
                     .into_iter()
@@ -248,8 +256,8 @@ mod tests {
         let targets = [Server::Registry, Server::Realm].map(|server| Target::new(server, "/"));
         let [registry, realm] = targets
             .each_ref()
-            .map(|target| Tie::of(&Method::GET, target, &route.peer));
-        assert!(matches!(realm, Tie::Affinity { is_realm: true, .. }));
+            .map(|target| Affinity::of(&Method::GET, target, &route.peer));
+        assert!(matches!(realm, Affinity::Session { is_realm: true, .. }));
         route.pins.pin(registry, at(1));
         route.pins.pin(realm, at(2));
         assert_eq!(route.pins.endpoint(registry), at(1).endpoint);

@@ -48,14 +48,14 @@ impl Key {
 }
 
 /// A whole answer with the status 200.
-pub struct Early {
+pub struct StoredResponse {
     pub headers: HeaderMap,
     pub body: Bytes,
 }
 
 /// A read that is under way or done. Dropping it cancels it.
 pub struct Reading {
-    task: AbortOnDropHandle<Option<Early>>,
+    task: AbortOnDropHandle<Option<StoredResponse>>,
     began: Instant,
     received: Counter,
     metrics: Arc<ReadAheadMetrics>,
@@ -64,10 +64,10 @@ pub struct Reading {
 
 impl Reading {
     /// `None` if it failed, and the client has to ask for itself.
-    pub async fn finish(mut self) -> Option<Early> {
-        let early = (&mut self.task).await.ok()?;
-        self.was_used = early.is_some();
-        early
+    pub async fn finish(mut self) -> Option<StoredResponse> {
+        let stored = (&mut self.task).await.ok()?;
+        self.was_used = stored.is_some();
+        stored
     }
 }
 
@@ -78,12 +78,12 @@ impl Drop for Reading {
 }
 
 #[derive(Default)]
-pub struct Shelf {
+pub struct ReadAheadStore {
     readings: Arc<Mutex<HashMap<Key, Reading>>>,
     paused_until: Mutex<Option<Instant>>,
 }
 
-impl Shelf {
+impl ReadAheadStore {
     /// Starts a read, unless the same one waits already. It counts its bytes as they come.
     pub fn start<F>(
         &self,
@@ -91,7 +91,7 @@ impl Shelf {
         metrics: Arc<ReadAheadMetrics>,
         read: impl FnOnce(Counter) -> F,
     ) where
-        F: Future<Output = Option<Early>> + Send + 'static,
+        F: Future<Output = Option<StoredResponse>> + Send + 'static,
     {
         let mut all = self.readings.lock();
         let is_paused = self

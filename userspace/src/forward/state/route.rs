@@ -5,73 +5,74 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 use super::{
-    affinity::Tie,
+    affinity::Affinity,
     health::{RouteHealth, Stage},
     log::RouteLog,
-    outage::Holds,
+    outage::OutageTracker,
     pins::Pins,
-    read_ahead_store::Shelf,
-    snapshot::Plan,
-    token_services::Realms,
+    read_ahead_store::ReadAheadStore,
+    snapshot::RouteSnapshot,
+    token_services::TokenServices,
 };
 use crate::{
     forward::protocol::target::Server, metrics::RouteMetrics, problem::Problem, upstream::Address,
 };
 
-pub struct Forwarder {
+pub struct RouteState {
     pub port: u16,
     pub metrics: RouteMetrics,
     pub health: RouteHealth,
     pub log: RouteLog,
-    pub plans: watch::Sender<Arc<Plan>>,
-    pub holds: Holds,
+    pub snapshots: watch::Sender<Arc<RouteSnapshot>>,
+    pub outages: OutageTracker,
     pub pins: Pins,
-    pub realms: Realms,
-    pub shelf: Shelf,
+    pub token_services: TokenServices,
+    pub read_ahead_store: ReadAheadStore,
 }
 
-impl Forwarder {
-    pub fn new(plan: Plan, metrics: RouteMetrics) -> Arc<Self> {
+impl RouteState {
+    pub fn new(snapshot: RouteSnapshot, metrics: RouteMetrics) -> Arc<Self> {
         Arc::new(Self {
-            port: plan.port,
+            port: snapshot.port,
             metrics,
             health: RouteHealth::default(),
-            log: RouteLog::new(plan.port),
-            plans: watch::Sender::new(Arc::new(plan)),
-            holds: Holds::default(),
+            log: RouteLog::new(snapshot.port),
+            snapshots: watch::Sender::new(Arc::new(snapshot)),
+            outages: OutageTracker::default(),
             pins: Pins::default(),
-            realms: Realms::default(),
-            shelf: Shelf::default(),
+            token_services: TokenServices::default(),
+            read_ahead_store: ReadAheadStore::default(),
         })
     }
 
-    pub fn plan(&self) -> Arc<Plan> {
-        self.plans.borrow().clone()
+    pub fn snapshot(&self) -> Arc<RouteSnapshot> {
+        self.snapshots.borrow().clone()
     }
 
     /// Requests that are waiting take up the new plan at once.
-    pub fn set_plan(&self, plan: Plan) {
-        if !self.plan().registry.has_same_terms(&plan.registry) {
+    pub fn set_snapshot(&self, snapshot: RouteSnapshot) {
+        if !self.snapshot().registry.has_same_terms(&snapshot.registry) {
             // Only the registry that advertised a token service vouches for it.
-            self.realms.clear();
-            self.holds.clear();
-            self.shelf.clear();
+            self.token_services.clear();
+            self.outages.clear();
+            self.read_ahead_store.clear();
         }
-        self.plans.send_replace(Arc::new(plan));
+        self.snapshots.send_replace(Arc::new(snapshot));
     }
 
     /// Those of the registry's addresses among which the kernel may choose, in direct mode.
     pub fn narrow(&self, addresses: &mut Vec<Address>) {
-        let registry = &self.plan().registry;
+        let registry = &self.snapshot().registry;
         let near = &registry.backend.near;
         if let Some(lasts) = registry.backend.affinity {
-            let tie = Tie::Affinity {
+            let affinity = Affinity::Session {
                 is_realm: false,
                 lasts,
             };
-            self.pins.sort(addresses, &Server::Registry, tie, registry);
+            self.pins
+                .sort(addresses, &Server::Registry, affinity, registry);
             if let Some(&first) = addresses.first() {
-                self.pins.pin(tie, first);
+                self.pins.pin(affinity, first);
             }
             addresses.truncate(1);
         } else if !near.is_empty() {
@@ -81,7 +82,9 @@ impl Forwarder {
 
     /// Who serves tokens, as the registry last said.
     pub fn token_service(&self) -> Option<String> {
-        self.realms.latest().map(|server| server.to_string())
+        self.token_services
+            .latest()
+            .map(|server| server.to_string())
     }
 
     /// Reports a failure that a client got to see: in the metrics, the status and the log.

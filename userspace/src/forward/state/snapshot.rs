@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// One snapshot of a route. A change replaces the plan, and leaves listeners and connections alone.
-pub struct Plan {
+pub struct RouteSnapshot {
     pub port: u16,
     pub registry: Arc<Peer>,
     /// The token service that the route's `realm` key names.
@@ -18,7 +18,7 @@ pub struct Plan {
     pub policy: Policy,
 }
 
-impl Plan {
+impl RouteSnapshot {
     /// Keeps what the `previous` plan has learnt of the endpoints' health.
     pub fn new(
         route: &Route,
@@ -38,10 +38,10 @@ impl Plan {
                 network.clone(),
             ))
         };
-        let previous_realm = previous.and_then(|plan| plan.realm.as_ref());
+        let previous_realm = previous.and_then(|snapshot| snapshot.realm.as_ref());
         Self {
             port: route.port,
-            registry: peer(&route.registry, previous.map(|plan| &plan.registry)),
+            registry: peer(&route.registry, previous.map(|snapshot| &snapshot.registry)),
             realm: route
                 .realm
                 .as_ref()

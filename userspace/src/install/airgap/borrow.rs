@@ -16,7 +16,7 @@ use kube::ResourceExt;
 
 use super::candidates::{Candidates, sandbox_version};
 use crate::{
-    cluster::{nodes, pods, routing::Routing, snapshot::Facts},
+    cluster::{nodes, pods, routing::Routing, snapshot::ClusterSnapshot},
     config::ConfigError,
     hash,
     problem::Problem,
@@ -36,7 +36,7 @@ pub struct Group {
 }
 
 pub struct Borrower<'a> {
-    facts: &'a Facts,
+    snapshot: &'a ClusterSnapshot,
     /// What earlier installs left.
     installed: &'a [&'a DaemonSet],
     candidates: Candidates<'a>,
@@ -48,7 +48,7 @@ pub struct Borrower<'a> {
 
 impl<'a> Borrower<'a> {
     pub fn new(
-        facts: &'a Facts,
+        snapshot: &'a ClusterSnapshot,
         installed: &'a [&'a DaemonSet],
         routing: Routing<'a>,
         named: Option<&'a str>,
@@ -59,9 +59,9 @@ impl<'a> Borrower<'a> {
             );
             bail!(ConfigError::new("--host-image", problem));
         }
-        let candidates = Candidates::new(facts, routing);
+        let candidates = Candidates::new(snapshot, routing);
         Ok(Self {
-            facts,
+            snapshot,
             installed,
             candidates,
             named,
@@ -76,7 +76,7 @@ impl<'a> Borrower<'a> {
             let is_of_it = |node: &&Node| {
                 nodes::architecture(node).unwrap_or(architectures[0]) == architecture
             };
-            let by_image = self.assign(self.facts.nodes.iter().filter(is_of_it))?;
+            let by_image = self.assign(self.snapshot.nodes.iter().filter(is_of_it))?;
             let coming = self.coming_image(architecture, &by_image)?;
             groups.extend(by_image.iter().map(|(&image, nodes)| {
                 Group {
@@ -130,7 +130,7 @@ impl<'a> Borrower<'a> {
         let own = self
             .installed
             .iter()
-            .flat_map(|set| self.facts.pods_of(set));
+            .flat_map(|set| self.snapshot.pods_of(set));
         let here: Vec<&Pod> = own.filter(|pod| pods::node_of(pod) == name).collect();
         let images_of = |test: fn(&Pod) -> bool| -> Vec<&'a str> {
             let pods = here.iter().filter(|pod| test(pod));
@@ -203,8 +203,11 @@ impl<'a> Borrower<'a> {
         if let Some(architecture) = selector.and_then(|labels| labels.get(ARCHITECTURE_LABEL)) {
             return Some(architecture);
         }
-        let working = self.facts.pods_of(set).find(|pod| pods::is_serving(pod))?;
-        let mut nodes = self.facts.nodes.iter();
+        let working = self
+            .snapshot
+            .pods_of(set)
+            .find(|pod| pods::is_serving(pod))?;
+        let mut nodes = self.snapshot.nodes.iter();
         nodes::architecture(nodes.find(|node| node.name_any() == pods::node_of(working))?)
     }
 

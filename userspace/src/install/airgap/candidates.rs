@@ -7,7 +7,7 @@ use std::{
 
 use k8s_openapi::api::core::v1::Node;
 
-use crate::cluster::{nodes, pods, routing::Routing, snapshot::Facts};
+use crate::cluster::{nodes, pods, routing::Routing, snapshot::ClusterSnapshot};
 
 /// OpenShift gives every pod a secret with this in its name, for its own internal registry alone.
 const AUTOMATIC_SECRET: &str = "-dockercfg-";
@@ -23,14 +23,14 @@ pub struct Candidates<'a> {
 }
 
 impl<'a> Candidates<'a> {
-    pub fn new(facts: &'a Facts, routing: Routing<'a>) -> Self {
+    pub fn new(snapshot: &'a ClusterSnapshot, routing: Routing<'a>) -> Self {
         let mut candidates = Self {
             routing,
             used_openly: HashSet::new(),
             used_with_secret: HashSet::new(),
             holders: HashMap::new(),
         };
-        for pod in &facts.pods {
+        for pod in &snapshot.pods {
             let has_secret = pods::pull_secrets(pod).any(|name| !name.contains(AUTOMATIC_SECRET));
             // The runtime's spelling is the one that the node lists.
             let as_pulled = pods::statuses(pod).filter(|status| !status.image_id.is_empty());
@@ -43,7 +43,7 @@ impl<'a> Candidates<'a> {
                 candidates.used_openly.extend(as_pulled);
             }
         }
-        for image in facts.nodes.iter().flat_map(nodes::images) {
+        for image in snapshot.nodes.iter().flat_map(nodes::images) {
             for name in image.names.iter().flatten() {
                 *candidates.holders.entry(name).or_default() += 1;
             }

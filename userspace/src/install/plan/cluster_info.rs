@@ -3,12 +3,12 @@
 use anyhow::{Context, Result, bail};
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
 
-use super::{manifests::Design, options::Options, platform::Platform};
+use super::{manifests::InstallPlan, options::Options, platform::Platform};
 use crate::{
     cluster::{
         api::{ApiError, Cluster, OWNER_LABEL, explain_rbac},
         nodes,
-        snapshot::Facts,
+        snapshot::ClusterSnapshot,
     },
     config::ConfigError,
     install::airgap::{
@@ -16,13 +16,13 @@ use crate::{
         borrow::{Borrower, Group},
         payload::Payload,
     },
-    progress::say,
+    progress::progress,
 };
 
 /// What install knows of a cluster. By default that is nothing, as for a dry run without one.
 #[derive(Default)]
-pub struct Site {
-    pub facts: Facts,
+pub struct ClusterInfo {
+    pub snapshot: ClusterSnapshot,
     platform: Platform,
     /// Whether the namespace exists and is not install's own.
     has_foreign_namespace: bool,
@@ -30,14 +30,14 @@ pub struct Site {
     config_maps: Vec<ConfigMap>,
 }
 
-impl Site {
+impl ClusterInfo {
     pub async fn inspect(cluster: &Cluster) -> Result<Self> {
-        let facts = Facts::gather(cluster).await?;
+        let snapshot = ClusterSnapshot::gather(cluster).await?;
         let namespace = cluster.namespace.as_str();
         let rest = async {
             let home: Option<Namespace> = cluster.get(None, namespace).await?;
             Ok::<_, ApiError>(Self {
-                facts,
+                snapshot,
                 platform: Platform::detect(cluster).await?,
                 has_foreign_namespace: home.is_some_and(|home| !cluster.owns(&home)),
                 config_maps: cluster
@@ -51,14 +51,14 @@ impl Site {
     }
 
     /// Decides what to apply, and says what the administrator should know about that.
-    pub fn design(&self, namespace: &str, options: &Options) -> Result<Design> {
+    pub fn plan(&self, namespace: &str, options: &Options) -> Result<InstallPlan> {
         let mut values = options.values.clone();
         // The Pod Security level of someone else's namespace is its owner's decision.
         values.set("namespace.create", !self.has_foreign_namespace);
         self.platform
-            .adapt(&self.facts.nodes, &mut values)?
+            .adapt(&self.snapshot.nodes, &mut values)?
             .iter()
-            .for_each(say);
+            .for_each(progress);
 
         if let Some(folder) = values
             .get("nodeTrust.dir")
@@ -73,16 +73,16 @@ impl Site {
                 .get("nodeTrust.stateDir")
                 .as_str()
                 .unwrap_or_default();
-            say(format_args!(
+            progress(format_args!(
                 "Mounting each node's {folder} and {state} writable, for towline's certificate."
             ));
         }
         self.platform
             .advise(&options.config, options.is_for_zarf, &values)
             .iter()
-            .for_each(say);
+            .for_each(progress);
 
-        let mut design = Design {
+        let mut plan = InstallPlan {
             namespace: namespace.into(),
             values,
             image: options.image.clone(),
@@ -90,42 +90,41 @@ impl Site {
             groups: Vec::new(),
         };
         if let Some(airgap) = &options.airgap {
-            for binary in Binary::for_nodes(&airgap.binaries, &self.facts.nodes)? {
-                design
-                    .payloads
+            for binary in Binary::for_nodes(&airgap.binaries, &self.snapshot.nodes)? {
+                plan.payloads
                     .push(Payload::pack(&binary, &self.config_maps)?);
             }
         }
-        self.borrow(&mut design, options)?;
-        Ok(design)
+        self.borrow(&mut plan, options)?;
+        Ok(plan)
     }
 
     /// Chooses the images to borrow, if any are, and says so unless they are as before.
-    pub fn borrow(&self, design: &mut Design, options: &Options) -> Result<()> {
+    pub fn borrow(&self, plan: &mut InstallPlan, options: &Options) -> Result<()> {
         let Some(airgap) = &options.airgap else {
             return Ok(());
         };
-        let installed = self.facts.installed_in(&design.namespace);
-        let routing = self.facts.routing(&options.config);
+        let installed = self.snapshot.installed_in(&plan.namespace);
+        let routing = self.snapshot.routing(&options.config);
         let mut borrower = Borrower::new(
-            &self.facts,
+            &self.snapshot,
             &installed,
             routing,
             airgap.host_image.as_deref(),
         )?;
-        borrower.is_pulled = design.values.get("image.pullPolicy") == "Always";
-        let architectures: Vec<_> = design
+        borrower.is_pulled = plan.values.get("image.pullPolicy") == "Always";
+        let architectures: Vec<_> = plan
             .payloads
             .iter()
             .map(|payload| payload.architecture)
             .collect();
         let groups = borrower.groups(&architectures)?;
-        if groups != design.groups {
+        if groups != plan.groups {
             for group in &groups {
-                say(describe(group, &groups));
+                progress(describe(group, &groups));
             }
         }
-        design.groups = groups;
+        plan.groups = groups;
         Ok(())
     }
 }

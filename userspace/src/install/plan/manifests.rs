@@ -16,7 +16,7 @@ use serde_json::json;
 
 use crate::{
     cluster::{
-        api::{Id, OWNER_LABEL, erase},
+        api::{Id, OWNER_LABEL, to_dynamic},
         pods::{REVISION, SET_LABEL},
     },
     hash,
@@ -30,7 +30,7 @@ use crate::{
 };
 
 /// All that decides what is applied.
-pub struct Design {
+pub struct InstallPlan {
     pub namespace: String,
     pub values: Values,
     pub image: Option<String>,
@@ -55,10 +55,10 @@ pub struct Planned {
 }
 
 impl Manifests {
-    pub fn build(design: &Design) -> Result<Self> {
+    pub fn build(plan: &InstallPlan) -> Result<Self> {
         let mut manifests = Self::default();
         let mut plain_set = None;
-        for object in render(design, &design.values)? {
+        for object in render(plan, &plan.values)? {
             let id = Id::of(&object);
             let admits_pods = id.is::<ServiceAccount>()
                 || id.is::<ResourceQuota>()
@@ -76,11 +76,11 @@ impl Manifests {
         let mut plain_set = plain_set.context("the chart has no DaemonSet")?;
         let settings = manifests.settings();
 
-        for payload in &design.payloads {
-            manifests.add_payload(design, payload, &plain_set.metadata)?;
+        for payload in &plan.payloads {
+            manifests.add_payload(plan, payload, &plain_set.metadata)?;
         }
-        if design.payloads.is_empty() {
-            if let Some(image) = &design.image {
+        if plan.payloads.is_empty() {
+            if let Some(image) = &plan.image {
                 set_image(pod_spec(&mut plain_set), image);
             }
             manifests.daemon_sets.push(Planned {
@@ -103,7 +103,10 @@ impl Manifests {
     }
 
     pub fn all(&self) -> Vec<DynamicObject> {
-        let sets = self.daemon_sets.iter().map(|planned| erase(&planned.set));
+        let sets = self
+            .daemon_sets
+            .iter()
+            .map(|planned| to_dynamic(&planned.set));
         self.foundation
             .iter()
             .chain(&self.support)
@@ -126,9 +129,14 @@ impl Manifests {
     }
 
     /// Adds one architecture's ConfigMaps and DaemonSets.
-    fn add_payload(&mut self, design: &Design, payload: &Payload, like: &ObjectMeta) -> Result<()> {
+    fn add_payload(
+        &mut self,
+        plan: &InstallPlan,
+        payload: &Payload,
+        like: &ObjectMeta,
+    ) -> Result<()> {
         for (name, files) in &payload.parts {
-            self.support.push(erase(&ConfigMap {
+            self.support.push(to_dynamic(&ConfigMap {
                 metadata: ObjectMeta {
                     name: Some(name.clone()),
                     ..like.clone()
@@ -138,25 +146,25 @@ impl Manifests {
                 data: None,
             }));
         }
-        let mut values = design.values.clone();
+        let mut values = plan.values.clone();
         let names: Vec<_> = payload.parts.iter().map(|(name, _)| name).collect();
         values.set(
             "payload",
             json!({ "configMaps": names, "sha256": payload.sha256 }),
         );
-        if design.payloads.len() > 1 {
+        if plan.payloads.len() > 1 {
             values.merge(json!({ "nodeSelector": { ARCHITECTURE_LABEL: payload.architecture } }));
         }
-        let rendered = render(design, &values)?
+        let rendered = render(plan, &values)?
             .into_iter()
             .find(|object| Id::of(object).is::<DaemonSet>());
         let set: DaemonSet = rendered
             .context("the chart has no DaemonSet")?
             .try_parse()?;
 
-        let groups = design.groups.iter();
+        let groups = plan.groups.iter();
         for group in groups.filter(|group| group.architecture == payload.architecture) {
-            let others = design.groups.iter().filter(|other| *other != group);
+            let others = plan.groups.iter().filter(|other| *other != group);
             self.daemon_sets.push(Planned {
                 set: for_group(set.clone(), group),
                 stands_by_on: others.flat_map(|other| other.nodes.clone()).collect(),
@@ -166,12 +174,12 @@ impl Manifests {
     }
 }
 
-fn render(design: &Design, values: &Values) -> Result<Vec<DynamicObject>> {
-    let mut objects = chart::render(&design.namespace, values)?;
+fn render(plan: &InstallPlan, values: &Values) -> Result<Vec<DynamicObject>> {
+    let mut objects = chart::render(&plan.namespace, values)?;
     for object in &mut objects {
         object
             .labels_mut()
-            .insert(OWNER_LABEL.into(), design.namespace.clone());
+            .insert(OWNER_LABEL.into(), plan.namespace.clone());
     }
     Ok(objects)
 }

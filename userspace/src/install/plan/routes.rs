@@ -10,7 +10,7 @@ use crate::{
     config::{self, Config, ConfigError, Location, Sources},
     install::chart::Values,
     problem::Problem,
-    progress::say,
+    progress::progress,
     route::TlsSettings,
     text_file,
     trust::pem::{self, PemError},
@@ -32,7 +32,7 @@ pub fn add_routes(sources: &Sources, values: &mut Values) -> Result<Config, Conf
     let config = sources.combine(&content)?;
     // The entries are written anew, so the daemon will not see what these are about.
     for warning in &config.warnings {
-        say(format_args!("warning: {warning}"));
+        progress(format_args!("warning: {warning}"));
     }
 
     let mut routes = Vec::new();

@@ -25,12 +25,12 @@ use crate::{
     },
     install::plan::manifests::Planned,
     problem::Problem,
-    progress::say,
+    progress::progress,
 };
 
 const NAME: &str = "towline-pull-proof";
 const AT_ONCE: usize = 16;
-const PATIENCE: Duration = Duration::from_secs(180);
+const PULL_TIMEOUT: Duration = Duration::from_secs(180);
 
 const NO_WAY_AROUND: &str = "where nothing can be pulled no pod starts, Zarf's injector included. \
     Give the nodes a registry to pull from and name an image there (--host-image with --airgap, or \
@@ -59,7 +59,7 @@ pub async fn prove(
             "towline cannot pull {image} through itself"
         )));
     }
-    say(format_args!(
+    progress(format_args!(
         "Trying that pull on each node, {} in all.",
         probes.len()
     ));
@@ -136,7 +136,7 @@ async fn run(cluster: &Cluster, probes: &[Pod]) -> Result<Failures> {
         .try_for_each(async |_| Ok(()));
     created.await.map_err(explain_rbac)?;
 
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + PULL_TIMEOUT;
     loop {
         let running: Vec<Pod> = cluster
             .list(Some(&cluster.namespace), &selector(cluster))

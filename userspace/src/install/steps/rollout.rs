@@ -18,11 +18,11 @@ use crate::{
     },
     install::plan::manifests::Planned,
     problem::Problem,
-    progress::say,
+    progress::progress,
 };
 
 /// How long a fault must last before it ends the wait.
-const FAULT_PATIENCE: Duration = Duration::from_secs(10);
+const FAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// On more nodes than this, only faults get a line of their own.
 const FEW_NODES: usize = 20;
@@ -145,15 +145,14 @@ impl<'a> Rollout<'a> {
                 last_hopeful = Instant::now();
             }
             let is_out_of_time = Instant::now() >= self.deadline;
-            if snapshot.is_finished()
-                && (is_out_of_time || last_hopeful.elapsed() >= FAULT_PATIENCE)
+            if snapshot.is_finished() && (is_out_of_time || last_hopeful.elapsed() >= FAULT_TIMEOUT)
             {
                 bail!(
                     snapshot
                         .why_none_is_ready()
                         .prefixed("it is ready on no node, because")
                 );
-            } else if last_hopeful.elapsed() >= FAULT_PATIENCE {
+            } else if last_hopeful.elapsed() >= FAULT_TIMEOUT {
                 bail!("the pods cannot start: {}", faults.join(". "));
             } else if is_out_of_time {
                 let reasons = faults.iter().chain(&snapshot.warnings).take(5);
@@ -266,13 +265,13 @@ impl<'a> Rollout<'a> {
                 NodeState::AwaitsItsTurn => "waiting for its turn".into(),
             };
             if self.told.get(node) != Some(&news) {
-                say(format_args!("  {node}: {news}"));
+                progress(format_args!("  {node}: {news}"));
                 self.told.insert(node.clone(), news);
             }
         }
         let ready = snapshot.count(|state| *state == NodeState::Ready);
         if is_large && self.told_count != ready {
-            say(format_args!("  ready on {ready} of {total} nodes"));
+            progress(format_args!("  ready on {ready} of {total} nodes"));
             self.told_count = ready;
         }
     }

@@ -6,7 +6,7 @@ use tokio::time::{Duration, Instant, sleep};
 
 use crate::{
     cluster::api::{Cluster, Id},
-    progress::say,
+    progress::progress,
 };
 
 /// Takes back the objects that were `applied`: those that existed `before` are as they were, and
@@ -18,7 +18,7 @@ pub async fn undo(cluster: &Cluster, applied: &[DynamicObject], before: &[Dynami
             None => delete_and_wait(cluster, &id).await,
         };
         if let Err(error) = outcome {
-            say(format_args!("warning: cannot take back {id}: {error:#}"));
+            progress(format_args!("warning: cannot take back {id}: {error:#}"));
         }
     }
 }

@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 
 /// How long a client may take over a handshake and a request's head while its route closes. Go gives
 /// a TLS handshake as long.
-const REQUEST_PATIENCE: Duration = Duration::from_secs(10);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Activity {
     requests: AtomicU32,
@@ -65,7 +65,7 @@ impl Activity {
     /// Waits until it has been idle for this long, and has had time to send a request that it owes.
     pub async fn settled(&self, time: Duration) {
         self.idle_for(time).await;
-        let deadline = Instant::now() + REQUEST_PATIENCE;
+        let deadline = Instant::now() + REQUEST_TIMEOUT;
         while self.owes_request.load(Relaxed) && Instant::now() < deadline {
             tokio::time::sleep(time).await;
             self.idle_for(time).await;

@@ -52,9 +52,9 @@ impl Client {
         let _ = self.tcp.async_io(Interest::WRITABLE, check).await;
     }
 
-    pub fn begin_request(self: &Arc<Self>) -> InHand {
+    pub fn begin_request(self: &Arc<Self>) -> InFlightGuard {
         self.activity.begin_request();
-        InHand(self.clone())
+        InFlightGuard(self.clone())
     }
 
     /// Ends with a FIN. Closing a socket with unread input sends a reset instead, which can destroy
@@ -80,15 +80,15 @@ impl Client {
 }
 
 /// Keeps a client from counting as idle, until it is dropped.
-pub struct InHand(Arc<Client>);
+pub struct InFlightGuard(Arc<Client>);
 
-impl InHand {
+impl InFlightGuard {
     pub fn client(&self) -> &Arc<Client> {
         &self.0
     }
 }
 
-impl Drop for InHand {
+impl Drop for InFlightGuard {
     fn drop(&mut self) {
         self.0.activity.end_request();
     }

@@ -21,7 +21,7 @@ const FIRST_LETTER: &[u8] = b"H";
 
 /// Within a body nothing can be sent ahead. A FIN that comes so late, and after which the body
 /// stands still for this long, is taken for a hang-up.
-const LATE_FIN_PATIENCE: Duration = Duration::from_secs(2);
+const LATE_FIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What is known of one connection's end.
 #[derive(Default)]
@@ -58,7 +58,7 @@ impl HangUp {
             if self.was_probed.load(Relaxed) {
                 reset(tcp).await;
             } else {
-                let _ = tokio::time::timeout(LATE_FIN_PATIENCE, reset(tcp)).await;
+                let _ = tokio::time::timeout(LATE_FIN_TIMEOUT, reset(tcp)).await;
             }
         };
         unless(gone, work).await

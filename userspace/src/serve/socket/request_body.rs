@@ -28,7 +28,7 @@ use crate::{
 /// For this much, another connection for the next request is a small price.
 const WORTH_THE_SOCKET: u64 = 16 << 20;
 
-pub struct Intake {
+pub struct RequestBody {
     body: Incoming,
     client: Arc<Client>,
     is_plain: bool,
@@ -39,14 +39,14 @@ pub struct Intake {
     may_splice: Arc<AtomicBool>,
 }
 
-impl Intake {
+impl RequestBody {
     pub fn start(body: Incoming, client: Arc<Client>, is_plain: bool) -> Upload {
         client
             .input
             .hyper_awaits_body
             .store(!body.is_end_stream(), Relaxed);
         let (length, may_splice) = (body.size_hint().exact(), Arc::<AtomicBool>::default());
-        let intake = Self {
+        let request_body = Self {
             body,
             buffer: ReceiveBuffer::new(client.clone()),
             client,
@@ -55,9 +55,9 @@ impl Intake {
             own: None,
             may_splice: may_splice.clone(),
         };
-        let pieces = stream::try_unfold(intake, |mut intake| async move {
-            let piece = intake.next().await?;
-            io::Result::Ok(piece.map(|piece| (piece, intake)))
+        let pieces = stream::try_unfold(request_body, |mut request_body| async move {
+            let piece = request_body.next().await?;
+            io::Result::Ok(piece.map(|piece| (piece, request_body)))
         });
         Upload {
             length,

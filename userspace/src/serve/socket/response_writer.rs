@@ -12,47 +12,52 @@ use tracing::{Instrument, Span};
 
 use super::{
     buffers::{NARROW_READ, SendBuffer},
-    client::InHand,
+    client::InFlightGuard,
 };
 use crate::{forward::Download, io::LARGE_READ};
 
 /// Never read, and so never in memory.
 static STAND_INS: LazyLock<Vec<u8>> = LazyLock::new(|| vec![0; LARGE_READ]);
 
-pub struct Pump {
+pub struct ResponseWriter {
     download: Box<Download>,
     buffer: SendBuffer,
-    in_hand: InHand,
+    in_flight: InFlightGuard,
     /// Whether the body goes out with neither TLS nor chunks.
     is_bare: bool,
     span: Span,
 }
 
-impl Pump {
-    pub fn new(download: Box<Download>, in_hand: InHand, is_bare: bool, span: Span) -> Self {
+impl ResponseWriter {
+    pub fn new(
+        download: Box<Download>,
+        in_flight: InFlightGuard,
+        is_bare: bool,
+        span: Span,
+    ) -> Self {
         // For the head.
-        in_hand.client().output.expect_flush();
+        in_flight.client().output.expect_flush();
         Self {
             download,
-            buffer: SendBuffer::new(in_hand.client().clone()),
-            in_hand,
+            buffer: SendBuffer::new(in_flight.client().clone()),
+            in_flight,
             is_bare,
             span,
         }
     }
 
     pub fn frames(self) -> impl Stream<Item = io::Result<Frame<Bytes>>> {
-        stream::try_unfold(self, |mut pump| async move {
-            let Some(piece) = pump.next().await? else {
+        stream::try_unfold(self, |mut writer| async move {
+            let Some(piece) = writer.next().await? else {
                 return Ok(None);
             };
-            pump.buffer.count_sent(piece.len());
-            Ok(Some((Frame::data(piece), pump)))
+            writer.buffer.count_sent(piece.len());
+            Ok(Some((Frame::data(piece), writer)))
         })
     }
 
     async fn next(&mut self) -> io::Result<Option<Bytes>> {
-        let client = self.in_hand.client();
+        let client = self.in_flight.client();
         let is_short = self
             .download
             .remaining()

@@ -9,7 +9,7 @@ use crate::io::take;
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Dechunker {
-    state: State,
+    state: Expecting,
     /// The start of a line whose end has not arrived.
     line: Vec<u8>,
     /// Bytes since the last data, which bounds extensions and trailers.
@@ -17,7 +17,7 @@ pub struct Dechunker {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum State {
+enum Expecting {
     #[default]
     Size,
     Data(u64),
@@ -28,7 +28,7 @@ enum State {
 
 impl Dechunker {
     pub fn is_done(&self) -> bool {
-        self.state == State::Done
+        self.state == Expecting::Done
     }
 
     /// Takes all data off `input`, as one piece. Handed on one by one, tiny chunks would cost a
@@ -49,13 +49,13 @@ impl Dechunker {
     /// Takes the next piece of data off `input`. It is empty if the input or the body has ended.
     pub fn decode(&mut self, input: &mut Bytes) -> io::Result<Bytes> {
         while !input.is_empty() && !self.is_done() {
-            if let State::Data(left) = self.state {
+            if let Expecting::Data(left) = self.state {
                 let data = take(input, left);
                 let left = left - data.len() as u64;
                 self.state = if left == 0 {
-                    State::AfterData
+                    Expecting::AfterData
                 } else {
-                    State::Data(left)
+                    Expecting::Data(left)
                 };
                 self.overhead = 0;
                 return Ok(data);
@@ -64,13 +64,13 @@ impl Dechunker {
                 break;
             };
             self.state = match self.state {
-                State::AfterData if line == b"\r\n" => State::Size,
-                State::Trailers if line == b"\r\n" => State::Done,
-                State::Trailers => State::Trailers,
-                State::Size if line[0].is_ascii_hexdigit() => {
+                Expecting::AfterData if line == b"\r\n" => Expecting::Size,
+                Expecting::Trailers if line == b"\r\n" => Expecting::Done,
+                Expecting::Trailers => Expecting::Trailers,
+                Expecting::Size if line[0].is_ascii_hexdigit() => {
                     match httparse::parse_chunk_size(&line) {
-                        Ok(httparse::Status::Complete((_, 0))) => State::Trailers,
-                        Ok(httparse::Status::Complete((_, size))) => State::Data(size),
+                        Ok(httparse::Status::Complete((_, 0))) => Expecting::Trailers,
+                        Ok(httparse::Status::Complete((_, size))) => Expecting::Data(size),
                         _ => return Err(invalid("it has a malformed chunk size")),
                     }
                 }

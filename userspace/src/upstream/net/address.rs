@@ -58,10 +58,10 @@ pub enum Order<'a> {
 
 /// Which addresses have failed lately. It outlives changes to the route.
 #[derive(Default)]
-pub struct EndpointHealth(Mutex<State>);
+pub struct EndpointHealth(Mutex<Rotation>);
 
 #[derive(Default)]
-struct State {
+struct Rotation {
     turn: usize,
     failed: HashMap<Address, Instant>,
 }
@@ -113,7 +113,7 @@ impl EndpointHealth {
     }
 }
 
-impl State {
+impl Rotation {
     fn failed_at(&self, address: &Address) -> Option<Instant> {
         let when = self.failed.get(address).copied();
         when.filter(|when| when.elapsed() < PENALTY)

@@ -13,9 +13,9 @@ use tokio::{
 };
 
 /// An answer older than this may name an address that is someone else's by now. It is used only if
-/// the look-up that replaces it fails, or takes longer than [`PATIENCE`].
+/// the look-up that replaces it fails, or takes longer than [`LOOKUP_TIMEOUT`].
 const TOO_OLD: Duration = Duration::from_secs(30);
-const PATIENCE: Duration = Duration::from_secs(3);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Servers choose the names of their storage, so those that are remembered must be bounded.
 const MAX_NAMES: usize = 8192;
@@ -92,7 +92,7 @@ impl Resolver {
             if is_unknown {
                 let _ = finished.await;
             } else if is_too_old {
-                let _ = timeout_at(since + PATIENCE, finished).await;
+                let _ = timeout_at(since + LOOKUP_TIMEOUT, finished).await;
             }
         }
         let entry = updates.borrow();
@@ -224,7 +224,7 @@ mod tests {
         for (delay, good, expected) in [
             (SECOND, 9, ("10.0.0.2".to_owned(), SECOND)),
             (SECOND, 1, ("10.0.0.1".to_owned(), SECOND)),
-            (20 * SECOND, 9, ("10.0.0.1".to_owned(), PATIENCE)),
+            (20 * SECOND, 9, ("10.0.0.1".to_owned(), LOOKUP_TIMEOUT)),
         ] {
             let (resolver, _) = counting(delay, good);
             ask(&resolver, Freshness::Routine).await;

@@ -5,7 +5,7 @@ use super::*;
 use crate::{
     forward::{
         fetch::{
-            attempts::Terms,
+            attempts::RetryPolicy,
             simulation::{address, error, header_map, ms},
         },
         protocol::target::Server,
@@ -32,17 +32,22 @@ enum Fact {
 use ErrorKind::{Permanent, Unreachable, Unroutable};
 use Fact::{Asked, Busy, Connecting, Failed, Redirected, Replaced, Silent};
 
-fn history(start: Instant, hold: Hold, hosts: &[u8], facts: &[Fact]) -> History {
-    let terms = Terms::new(&Policy::default(), hold);
-    let mut history = History::new(Server::Registry, terms, start, fastrand::Rng::with_seed(1));
+fn attempts(start: Instant, hold: Hold, hosts: &[u8], facts: &[Fact]) -> Attempts {
+    let retry_policy = RetryPolicy::new(&Policy::default(), hold);
+    let mut attempts = Attempts::new(
+        Server::Registry,
+        retry_policy,
+        start,
+        fastrand::Rng::with_seed(1),
+    );
     let addresses: Vec<_> = hosts.iter().copied().map(address).collect();
-    history.found(addresses.clone());
+    attempts.found(addresses.clone());
     for &fact in facts {
         match fact {
-            Connecting(at, host) => history.connecting(address(host), start + ms(at)),
-            Asked(at, host) => drop(history.asking(address(host), false, start + ms(at))),
+            Connecting(at, host) => attempts.connecting(address(host), start + ms(at)),
+            Asked(at, host) => drop(attempts.asking(address(host), false, start + ms(at))),
             Failed(at, host, kind) => {
-                history.failed(
+                attempts.failed(
                     address(host),
                     error(kind, &format!("{kind:?}")),
                     start + ms(at),
@@ -50,27 +55,27 @@ fn history(start: Instant, hold: Hold, hosts: &[u8], facts: &[Fact]) -> History 
             }
             Busy(at, host, seconds) => {
                 let retry_after = (seconds > 0).then(|| Duration::from_secs(seconds));
-                history.busy(address(host), retry_after, start + ms(at));
+                attempts.busy(address(host), retry_after, start + ms(at));
             }
-            Silent(host) => history.silent(address(host), error(ErrorKind::Interrupted, "silent")),
+            Silent(host) => attempts.silent(address(host), error(ErrorKind::Interrupted, "silent")),
             Replaced(at) => {
-                history.found(vec![address(9)]);
-                history.drop_departed(start + ms(at));
+                attempts.found(vec![address(9)]);
+                attempts.drop_departed(start + ms(at));
             }
             Redirected(at, host) => {
-                history.redirected(address(host), Server::Realm, start + ms(at));
-                history.found(addresses.clone());
+                attempts.redirected(address(host), Server::Realm, start + ms(at));
+                attempts.found(addresses.clone());
             }
         }
     }
-    history
+    attempts
 }
 
 fn decide(hold: Hold, hosts: &[u8], facts: &[Fact], now: u64) -> String {
     let start = Instant::now();
     match next(
         Outcome::NoAnswer,
-        &history(start, hold, hosts, facts),
+        &attempts(start, hold, hosts, facts),
         start + ms(now),
     ) {
         Decision::NextAddress(address) => format!("try {}", &address.to_string()[7..8]),
@@ -315,11 +320,11 @@ fn an_answer_is_delivered_unless_it_says_not_now() {
         (false, &[429, 502, 503, 504][..]),
         (true, &[429, 500, 502, 503, 504]),
     ] {
-        let mut history = history(now, Hold::Full, &[1], &[Busy(0, 1, 0)]);
-        history.terms.is_mid_body = is_mid_body;
+        let mut attempts = attempts(now, Hold::Full, &[1], &[Busy(0, 1, 0)]);
+        attempts.retry_policy.is_mid_body = is_mid_body;
         for code in 200..=505 {
             let outcome = Outcome::Answered(StatusCode::from_u16(code).unwrap());
-            let is_delivered = next(outcome, &history, now) == Decision::Deliver;
+            let is_delivered = next(outcome, &attempts, now) == Decision::Deliver;
             assert_eq!(is_delivered, !waited_out.contains(&code), "{code}");
         }
     }
@@ -330,10 +335,10 @@ fn ten_redirects_are_followed() {
     let now = Instant::now();
     let target = Target::new(Server::Registry, "/");
     let after = |count| {
-        let history = history(now, Hold::Full, &[1], &vec![Redirected(0, 1); count]);
+        let attempts = attempts(now, Hold::Full, &[1], &vec![Redirected(0, 1); count]);
         next(
             Outcome::Redirected(address(1), target.clone()),
-            &history,
+            &attempts,
             now,
         )
     };
@@ -345,18 +350,18 @@ fn ten_redirects_are_followed() {
 fn the_first_to_connect_ends_the_race_and_blames_only_those_with_a_head_start() {
     let start = Instant::now();
     let facts = [Connecting(0, 1), Connecting(250, 2), Connecting(500, 3)];
-    let mut history = history(start, Hold::Full, &[1, 2, 3], &facts);
+    let mut attempts = attempts(start, Hold::Full, &[1, 2, 3], &facts);
     assert_eq!(
-        history.asking(address(2), false, start + ms(600)),
+        attempts.asking(address(2), false, start + ms(600)),
         [address(1)]
     );
     assert_eq!(
-        [1, 2, 3].map(|host| history.is_running(address(host))),
+        [1, 2, 3].map(|host| attempts.is_running(address(host))),
         [false, true, false]
     );
-    assert!(!history.has_setbacks());
-    history.failed(address(2), error(Unreachable, "reset"), start + ms(700));
-    assert!(history.has_setbacks() && !history.is_running(address(2)));
+    assert!(!attempts.has_setbacks());
+    attempts.failed(address(2), error(Unreachable, "reset"), start + ms(700));
+    assert!(attempts.has_setbacks() && !attempts.is_running(address(2)));
 }
 
 #[test]

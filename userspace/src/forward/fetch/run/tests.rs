@@ -8,7 +8,7 @@ use http::Method;
 use super::*;
 use crate::{
     forward::{
-        fetch::simulation::{Dial, NEVER, Reply, Simulation, ms, plan, route},
+        fetch::simulation::{Dial, NEVER, Reply, Simulation, ms, route, snapshot},
         protocol::target::Server,
         state::outage::Hold,
     },
@@ -20,14 +20,14 @@ const TO_STORAGE: &str = "location: http://10.0.0.9/signed\ndocker-content-diges
 
 /// The status that the client gets, and what towline has to say.
 async fn run(fetch: &Fetch<Simulation>, upload: Option<Upload>) -> (u16, String) {
-    let terms = Terms::new(&fetch.route.plan().policy, Hold::Full);
+    let retry_policy = RetryPolicy::new(&fetch.route.snapshot().policy, Hold::Full);
     let path = if upload.is_some() {
         "/v2/a/blobs/uploads/1"
     } else {
         BLOB
     };
     match fetch
-        .run(&Target::new(Server::Registry, path), terms, upload)
+        .run(&Target::new(Server::Registry, path), retry_policy, upload)
         .await
     {
         Ok(answer) => (answer.response.status.as_u16(), String::new()),
@@ -48,7 +48,7 @@ async fn run_with_change(
 ) -> u16 {
     let change = async {
         sleep(ms(at)).await;
-        fetch.route.set_plan(plan(new));
+        fetch.route.set_snapshot(snapshot(new));
     };
     tokio::join!(run(fetch, upload), change).0.0
 }
@@ -300,9 +300,9 @@ async fn storage_is_retried_with_a_new_url_and_without_the_login() {
         _ => Reply::new(200, "www-authenticate: Basic"),
     });
     let fetch = world.fetch(&route(&[1]), "authorization: secret");
-    let terms = Terms::new(&fetch.route.plan().policy, Hold::Full);
+    let retry_policy = RetryPolicy::new(&fetch.route.snapshot().policy, Hold::Full);
     let answer = fetch
-        .run(&Target::new(Server::Registry, BLOB), terms, None)
+        .run(&Target::new(Server::Registry, BLOB), retry_policy, None)
         .await
         .ok()
         .unwrap();
@@ -361,7 +361,7 @@ async fn a_push_waits_for_its_replica_for_half_the_hold_and_then_moves() {
         let mut fetch = world.fetch(&route(&[1]), "");
         fetch.method = Method::PATCH;
         run(&fetch, Some(upload())).await;
-        fetch.route.set_plan(plan(&route(&[1, 2])));
+        fetch.route.set_snapshot(snapshot(&route(&[1, 2])));
         fetch.method = Method::HEAD;
         if back_at == NEVER {
             assert_eq!(run(&fetch, None).await.0, 200);

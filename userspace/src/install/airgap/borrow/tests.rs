@@ -24,15 +24,21 @@ fn launcher_in(image: &str) -> Value {
 }
 
 /// An installed DaemonSet, with pods that work on some nodes and lack their image on others.
-fn install(facts: &mut Facts, name: &str, image: &str, working: &[&str], lacking: &[&str]) {
+fn install(
+    snapshot: &mut ClusterSnapshot,
+    name: &str,
+    image: &str,
+    working: &[&str],
+    lacking: &[&str],
+) {
     let template = json!({ "spec": { "containers": launcher_in(image) } });
-    facts.daemon_sets.push(typed(
+    snapshot.daemon_sets.push(typed(
         json!({ "metadata": { "name": name, "uid": name }, "spec": { "template": template } }),
     ));
     let ready = json!({ "conditions": [{ "type": "Ready", "status": "True" }] });
     let stuck = json!({ "containerStatuses": [{ "state": { "waiting": { "reason": "ErrImageNeverPull" } } }] });
     for (nodes, status) in [(working, ready), (lacking, stuck)] {
-        facts.pods.extend(nodes.iter().map(|node| {
+        snapshot.pods.extend(nodes.iter().map(|node| {
             let spec = json!({ "nodeName": node, "containers": launcher_in(image) });
             typed::<Pod>(json!({ "metadata": { "ownerReferences": [{ "uid": name }] }, "spec": spec, "status": status }))
         }));
@@ -50,29 +56,29 @@ fn workload(image: &str, secret: &str) -> Pod {
     )
 }
 
-fn cluster(nodes: &[Node]) -> Facts {
-    Facts {
+fn cluster(nodes: &[Node]) -> ClusterSnapshot {
+    ClusterSnapshot {
         nodes: nodes.into(),
-        ..Facts::default()
+        ..ClusterSnapshot::default()
     }
 }
 
 /// Each group as `name image nodes`, with `*` if it is everywhere and `new` for a hashed name.
-fn plan(facts: &Facts, named: Option<&str>) -> Result<Vec<String>> {
+fn plan(snapshot: &ClusterSnapshot, named: Option<&str>) -> Result<Vec<String>> {
     let config = Sources::default().combine(
         b"{routes: [{port: 5000, upstream: 'http://a'}], discover: [{namespace: zarf}]}",
     )?;
-    let installed: Vec<_> = facts.daemon_sets.iter().collect();
+    let installed: Vec<_> = snapshot.daemon_sets.iter().collect();
     let mut architectures = vec!["amd64"];
     architectures.extend(
-        facts
+        snapshot
             .nodes
             .iter()
             .any(|node| node.name_any().starts_with("arm"))
             .then_some("arm64"),
     );
-    let groups =
-        Borrower::new(facts, &installed, facts.routing(&config), named)?.groups(&architectures)?;
+    let groups = Borrower::new(snapshot, &installed, snapshot.routing(&config), named)?
+        .groups(&architectures)?;
     let describe = |Group {
                         name,
                         image,
@@ -96,16 +102,16 @@ fn plan(facts: &Facts, named: Option<&str>) -> Result<Vec<String>> {
 
 #[test]
 fn the_newest_sandbox_image_is_preferred_and_then_the_commonest() {
-    let facts = cluster(&[node(
+    let snapshot = cluster(&[node(
         "a",
         &["r/app:1", "r/pause:3.9", "r/pause@sha256:1 r/pause:3.10"],
     )]);
-    assert_eq!(plan(&facts, None).unwrap(), ["towline r/pause:3.10 a*"]);
-    let facts = cluster(&[
+    assert_eq!(plan(&snapshot, None).unwrap(), ["towline r/pause:3.10 a*"]);
+    let snapshot = cluster(&[
         node("a", &["r/x:1", "r/proxy:1"]),
         node("b", &["r/y:1", "r/proxy:1"]),
     ]);
-    assert_eq!(plan(&facts, None).unwrap(), ["towline r/proxy:1 a,b*"]);
+    assert_eq!(plan(&snapshot, None).unwrap(), ["towline r/proxy:1 a,b*"]);
 }
 
 #[test]
@@ -120,19 +126,22 @@ fn no_image_is_borrowed_from_a_routed_port() {
         "localhost:5001/pause:1",
         "r/large-but-independent:1",
     ] {
-        let facts = cluster(&[node("a", &[&routed[..], &[real]].concat())]);
-        assert_eq!(plan(&facts, None).unwrap(), [format!("towline {real} a*")]);
+        let snapshot = cluster(&[node("a", &[&routed[..], &[real]].concat())]);
+        assert_eq!(
+            plan(&snapshot, None).unwrap(),
+            [format!("towline {real} a*")]
+        );
     }
-    let mut facts = cluster(&[node("a", &routed)]);
-    install(&mut facts, "towline", routed[0], &["a"], &[]);
+    let mut snapshot = cluster(&[node("a", &routed)]);
+    install(&mut snapshot, "towline", routed[0], &["a"], &[]);
     assert!(
-        plan(&facts, None)
+        plan(&snapshot, None)
             .unwrap_err()
             .to_string()
             .contains("no image to borrow")
     );
     assert!(
-        plan(&facts, Some(routed[0]))
+        plan(&snapshot, Some(routed[0]))
             .unwrap_err()
             .is::<ConfigError>()
     );
@@ -146,12 +155,12 @@ fn no_image_is_borrowed_that_needs_a_pull_secret() {
         (&["login", ""], "p/pause:9"),
         (&["default-dockercfg-x1"], "p/pause:9"),
     ] {
-        let mut facts = cluster(&[node("a", &[private, "r/app:1"])]);
-        facts
+        let mut snapshot = cluster(&[node("a", &[private, "r/app:1"])]);
+        snapshot
             .pods
             .extend(secrets.iter().map(|secret| workload("p/pause:9", secret)));
         assert_eq!(
-            plan(&facts, None).unwrap(),
+            plan(&snapshot, None).unwrap(),
             [format!("towline {expected} a*")]
         );
     }
@@ -159,55 +168,55 @@ fn no_image_is_borrowed_that_needs_a_pull_secret() {
 
 #[test]
 fn after_the_first_replaced_node_its_image_stands_by_on_all_others() {
-    let mut facts = cluster(&[
+    let mut snapshot = cluster(&[
         node("a", &["r/pause:1"]),
         node("b", &["r/pause:1", "r/pause:2"]),
     ]);
-    install(&mut facts, "towline", "r/pause:1", &["a"], &["b"]);
+    install(&mut snapshot, "towline", "r/pause:1", &["a"], &["b"]);
     assert_eq!(
-        plan(&facts, None).unwrap(),
+        plan(&snapshot, None).unwrap(),
         ["towline r/pause:1 a", "new r/pause:2 b*"]
     );
 
     // Once every node is replaced, the old DaemonSet goes.
-    let mut facts = cluster(&[node("a", &["r/pause:2"])]);
-    install(&mut facts, "towline", "r/pause:1", &[], &["a"]);
-    install(&mut facts, "next", "r/pause:2", &["a"], &[]);
-    assert_eq!(plan(&facts, None).unwrap(), ["next r/pause:2 a*"]);
+    let mut snapshot = cluster(&[node("a", &["r/pause:2"])]);
+    install(&mut snapshot, "towline", "r/pause:1", &[], &["a"]);
+    install(&mut snapshot, "next", "r/pause:2", &["a"], &[]);
+    assert_eq!(plan(&snapshot, None).unwrap(), ["next r/pause:2 a*"]);
 }
 
 #[test]
 fn a_named_image_is_used_where_it_is_and_stands_by_where_it_is_not() {
     let crowded: Vec<_> = (0..50).map(|number| format!("r/big:{number}")).collect();
     let crowded: Vec<_> = crowded.iter().map(String::as_str).collect();
-    let facts = cluster(&[
+    let snapshot = cluster(&[
         node("a", &["r/pause:1"]),
         node("b", &["r/pause:1", "r/next:2"]),
         node("c", &crowded),
     ]);
     assert_eq!(
-        plan(&facts, Some("r/next:2")).unwrap(),
+        plan(&snapshot, Some("r/next:2")).unwrap(),
         ["towline r/next:2 b,c*", "new r/pause:1 a"]
     );
 
-    let mut facts = cluster(&[node("c", &crowded)]);
-    install(&mut facts, "towline", "r/pause:1", &["c"], &[]);
+    let mut snapshot = cluster(&[node("c", &crowded)]);
+    install(&mut snapshot, "towline", "r/pause:1", &["c"], &[]);
     assert_eq!(
-        plan(&facts, Some("r/next:2")).unwrap(),
+        plan(&snapshot, Some("r/next:2")).unwrap(),
         ["new r/next:2 *", "towline r/pause:1 c"]
     );
 }
 
 #[test]
 fn each_architecture_has_daemon_sets_of_its_own() {
-    let mut facts = cluster(&[node("arm", &["r/pause:1"]), node("b", &["r/pause:1"])]);
+    let mut snapshot = cluster(&[node("arm", &["r/pause:1"]), node("b", &["r/pause:1"])]);
     assert_eq!(
-        plan(&facts, None).unwrap(),
+        plan(&snapshot, None).unwrap(),
         ["towline r/pause:1 b*", "new r/pause:1 arm*"]
     );
-    install(&mut facts, "towline", "r/pause:1", &["arm"], &[]);
+    install(&mut snapshot, "towline", "r/pause:1", &["arm"], &[]);
     assert_eq!(
-        plan(&facts, None).unwrap(),
+        plan(&snapshot, None).unwrap(),
         ["new r/pause:1 b*", "towline r/pause:1 arm*"]
     );
 }
