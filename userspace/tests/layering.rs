@@ -11,13 +11,23 @@ use std::{
 /// A module's path from the crate's root.
 type Module = Vec<String>;
 
-/// The modules of each row in the manual's table, from the top.
-fn layers() -> Vec<Vec<String>> {
+/// For each folder that has a table, the entries of each row, from the top.
+type Layers = BTreeMap<Module, Vec<Vec<String>>>;
+
+/// Reads the tables that are headed "In `folder`".
+fn layers() -> Layers {
     let manual = fs::read_to_string(xtask::root().join("docs/architecture.md")).unwrap();
-    let (_, table) = manual.split_once("| Module | Job |\n|---|---|\n").unwrap();
-    let rows = table.lines().map_while(|line| line.split('|').nth(1));
     let names = |cell: &str| cell.split('`').skip(1).step_by(2).map(Into::into).collect();
-    rows.map(names).collect()
+    let table = |text: &str| {
+        let (folder, rows) = text.split_once("` | Job |\n|---|---|\n").unwrap();
+        let folder = match folder {
+            "src" => Vec::new(),
+            name => vec![name.to_owned()],
+        };
+        let rows = rows.lines().map_while(|line| line.split('|').nth(1));
+        (folder, rows.map(names).collect())
+    };
+    manual.split("\n| In `").skip(1).map(table).collect()
 }
 
 /// Each module's code, without comments and tests.
@@ -90,23 +100,30 @@ fn imports(module: &Module, all: &BTreeMap<Module, String>) -> Vec<Module> {
 }
 
 /// What is wrong with the imports among these modules.
-fn violations(all: &BTreeMap<Module, String>, layers: &[Vec<String>]) -> Vec<String> {
-    let row = |module: &Module| layers.iter().position(|row| row.contains(&module[0]));
+fn violations(all: &BTreeMap<Module, String>, layers: &Layers) -> Vec<String> {
+    // The row of a module's entry in the table of the folder at this depth.
+    let row = |module: &Module, depth: usize| {
+        let rows = layers.get(&module[..depth])?;
+        rows.iter().position(|row| row.contains(&module[depth]))
+    };
     let mut found = Vec::new();
     let mut siblings = BTreeSet::new();
     for from in all.keys() {
-        if row(from).is_none() {
-            found.push(format!("{} is in no row", from[0]));
+        let depth = from.len() - 1;
+        if layers.contains_key(&from[..depth]) && row(from, depth).is_none() {
+            found.push(format!("{} is in no row", from.join("::")));
         }
         for to in imports(from, all) {
             let shared = from.iter().zip(&to).take_while(|(a, b)| a == b).count();
             let import = format!("{} imports {}", from.join("::"), to.join("::"));
-            if shared == 0 && row(&to) <= row(from) {
-                found.push(format!("{import}, which is not below it"));
-            } else if shared == to.len() {
+            if shared == to.len() {
                 found.push(format!("{import}, its own parent"));
-            } else if shared > 0 && shared < from.len() {
+            } else if shared == from.len() {
+                // A folder's `mod.rs` may use all that is in it.
+            } else if !layers.contains_key(&from[..shared]) {
                 siblings.insert((from[..=shared].join("::"), to[..=shared].join("::")));
+            } else if row(&to, shared) <= row(from, shared) {
+                found.push(format!("{import}, which is not below it"));
             }
         }
     }
@@ -134,7 +151,17 @@ fn modules_import_only_from_below_and_files_form_no_cycle() {
     read_modules(&xtask::root().join("userspace/src"), &Vec::new(), &mut all);
     all.retain(|module, _| module[0] != "lib" && module[0] != "main");
     assert!(all.len() > 80);
-    assert_eq!(violations(&all, &layers()), [""; 0]);
+    let layers = layers();
+    let folders: Vec<String> = layers.keys().map(|folder| folder.concat()).collect();
+    assert_eq!(folders, ["", "forward", "install", "serve", "upstream"]);
+    assert_eq!(violations(&all, &layers), [""; 0]);
+
+    for (folder, rows) in &layers {
+        for entry in rows.iter().flatten() {
+            let module = [folder.as_slice(), std::slice::from_ref(entry)].concat();
+            assert!(all.contains_key(&module), "{module:?} does not exist");
+        }
+    }
 }
 
 #[test]
@@ -144,14 +171,24 @@ fn each_kind_of_violation_is_seen() {
         ("high", "use crate::low;"),
         ("high::a", "use super::{Thing, b::{self as c, D}};"),
         ("high::b", "use crate::{high::a::E, low};"),
+        ("low::bottom", "use super::top;"),
+        ("low::stray", ""),
+        ("low::top", "use super::bottom;"),
         ("stray", ""),
     ];
     let all = all.map(|(name, code)| (name.split("::").map(Into::into).collect(), code.into()));
+    let rows = |names: [&str; 2]| names.map(|name| vec![name.to_owned()]).into();
+    let layers = [
+        (vec![], rows(["high", "low"])),
+        (vec!["low".into()], rows(["top", "bottom"])),
+    ];
     assert_eq!(
-        violations(&all.into(), &[vec!["high".into()], vec!["low".into()]]),
+        violations(&all.into(), &layers.into()),
         [
             "high::a imports high, its own parent",
             "low imports high, which is not below it",
+            "low::bottom imports low::top, which is not below it",
+            "low::stray is in no row",
             "stray is in no row",
             "high::a imports high::b, in a cycle",
             "high::b imports high::a, in a cycle",
