@@ -1,13 +1,19 @@
-//! A body on its way to the client, and the account that is kept of it.
+//! A body on its way to the client, counted in the metrics and the route's health as it goes.
 
 use bytes::Bytes;
 
-use super::{body::Body, read_ahead::walker::ManifestCopy, recorder::RequestRecorder};
+use super::{
+    body::{Body, Delivery},
+    read_ahead::walker::ManifestCopy,
+    recorder::RequestRecorder,
+};
 use crate::{io::Piped, problem::Problem, upstream::Pool};
 
+/// A streaming response body, as `serve` gets it.
 pub struct Download {
     body: Body<Pool>,
     recorder: RequestRecorder,
+    /// Collects a manifest, so that `readAhead` can fetch what it lists.
     manifest_copy: Option<Box<ManifestCopy>>,
 }
 
@@ -29,29 +35,33 @@ impl Download {
         self.body.remaining()
     }
 
-    /// The next piece, of about `read_size` bytes or fewer, or why the body has to end short.
-    pub async fn next(&mut self, read_size: usize) -> Result<Option<Bytes>, Problem> {
-        let piece = self.body.next(read_size).await;
+    /// Reads the next piece, of about `read_size` bytes or fewer, and records it. An error means that
+    /// the client's body has to be truncated.
+    pub async fn read_recorded(&mut self, read_size: usize) -> Result<Option<Bytes>, Problem> {
+        let piece = self.body.read_in_order(read_size).await;
         let piece = piece.inspect_err(|problem| self.recorder.failed(problem))?;
         if let (Some(manifest_copy), Some(piece)) = (&mut self.manifest_copy, &piece) {
             manifest_copy.copy(piece);
         }
-        self.count(piece.as_ref().map(Bytes::len));
+        self.record(piece.as_ref().map(Bytes::len));
         Ok(piece)
     }
 
-    /// The next piece in a pipe. `None` means that it takes [`Download::next`].
-    pub async fn splice(&mut self, read_size: usize) -> Option<Piped> {
-        if self.manifest_copy.is_some() {
-            return None;
-        }
-        let piped = self.body.splice(read_size).await?;
-        self.count(Some(piped.len()));
+    /// See [`Body::may_splice`].
+    pub fn may_splice(&mut self, delivery: Delivery, room: usize) -> bool {
+        self.body
+            .may_splice(delivery, room, self.manifest_copy.is_some())
+    }
+
+    /// Moves the next piece into a pipe, and records it. See [`Body::splice`].
+    pub async fn splice_recorded(&mut self, most: usize) -> Option<Piped> {
+        let piped = self.body.splice(most).await?;
+        self.record(Some(piped.len()));
         Some(piped)
     }
 
-    /// `None` is the end.
-    fn count(&mut self, length: Option<usize>) {
+    /// Records a piece of this length, or with `None` the end of the body.
+    fn record(&mut self, length: Option<usize>) {
         self.recorder.sent(length.unwrap_or(0));
         if length.is_none() || self.remaining() == Some(0) {
             self.recorder.whole();

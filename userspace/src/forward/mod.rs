@@ -10,6 +10,7 @@ mod recorder;
 pub mod request;
 mod state;
 
+pub use body::Delivery;
 pub use download::Download;
 pub use fetch::retry::retry_after;
 pub use protocol::{challenge::bearer_realm, failure::Failure};

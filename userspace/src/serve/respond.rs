@@ -18,7 +18,10 @@ use super::{
     socket::{client::Client, request_body::RequestBody, response_writer::ResponseWriter},
 };
 use crate::{
-    forward::request::{self, Content, Context},
+    forward::{
+        Delivery,
+        request::{self, Content, Context},
+    },
     route::Scheme,
 };
 
@@ -60,12 +63,14 @@ impl Responder {
             .before_head(tcp, answer.instrument(span.clone()))
             .await
             .ok_or(io::ErrorKind::ConnectionAborted)?;
-        // Only then does a body go over the socket as it is.
-        let is_bare = is_plain && response.headers().contains_key(header::CONTENT_LENGTH);
+        let delivery = Delivery {
+            has_tls: !is_plain,
+            is_chunked: !response.headers().contains_key(header::CONTENT_LENGTH),
+        };
         let mut response = response.map(|content| match content {
             Content::Whole(bytes) => Either::Left(bytes.into()),
             Content::Streaming(download) => {
-                let frames = ResponseWriter::new(download, in_flight, is_bare, span).frames();
+                let frames = ResponseWriter::new(download, in_flight, delivery, span).frames();
                 Either::Right(StreamBody::new(frames).boxed_unsync())
             }
         });

@@ -14,7 +14,7 @@ pub enum Length {
     Known(u64),
     /// A last chunk marks the end.
     Chunked,
-    /// It ends with the connection, so a cut looks like the end.
+    /// The body ends with the connection, so a truncated body looks complete.
     UntilClose,
 }
 
@@ -27,13 +27,34 @@ impl Length {
     }
 }
 
+/// What `forward` needs of a response's body. [`Body`] is the real one, and tests simulate others.
+pub trait ResponseBody: Send + 'static {
+    fn length(&self) -> Length;
+
+    /// Waits up to `timeout` for the next piece, of about `most` bytes or fewer, and removes its
+    /// framing. Cancelling the wait loses nothing.
+    fn read_decoded(
+        &mut self,
+        most: usize,
+        timeout: Duration,
+    ) -> impl Future<Output = io::Result<Piece>> + Send;
+
+    /// Whether the rest of the body is exactly what is still to come on the socket: there is no TLS
+    /// and no chunk to decode, and nothing has been read ahead into memory.
+    fn is_verbatim(&self) -> bool;
+
+    /// Moves the next piece of a verbatim body into a pipe. See [`Conn::splice`] for `None`.
+    fn splice(&mut self, most: usize) -> impl Future<Output = Option<Piped>> + Send;
+}
+
+/// The body of one response. It owns the connection, and returns that to the pool at its end.
 pub struct Body {
     /// `None` once the body has been received in full.
     conn: Option<Conn>,
     /// Received, and not yet handed out.
     unread: Bytes,
     framing: Framing,
-    /// Where the connection goes afterwards, if it can be reused.
+    /// Where the connection goes afterwards, if the server allows its reuse.
     slot: Option<Slot>,
 }
 
@@ -47,58 +68,10 @@ impl Body {
         }
     }
 
-    pub fn length(&self) -> Length {
-        match self.framing {
-            Framing::Length(left) => Length::Known(left),
-            Framing::Chunked(_) => Length::Chunked,
-            Framing::Close => Length::UntilClose,
-        }
-    }
-
     /// All of the body, if it came together with the head.
     pub fn take_whole(&mut self) -> Option<Bytes> {
         let has_arrived = self.length().known()? <= self.unread.len() as u64;
         has_arrived.then(|| self.decode().ok())?
-    }
-
-    /// Waits up to `patience` for the next piece, of about `most` bytes or fewer.
-    /// It can be cancelled without loss.
-    pub async fn next(&mut self, most: usize, timeout: Duration) -> io::Result<Piece> {
-        loop {
-            let data = self.decode()?;
-            if !data.is_empty() {
-                return Ok(Piece::Data(data));
-            }
-            let expected = self.length().known().unwrap_or(0);
-            let Some(conn) = &mut self.conn else {
-                return Ok(Piece::End);
-            };
-            // A long body has to outlast a brief outage, in which keep-alive probes get lost.
-            conn.set_ack_timeout(None)?;
-            match conn.read(expected, most, timeout).await? {
-                Piece::Data(bytes) => self.unread = bytes,
-                Piece::Silence => return Ok(Piece::Silence),
-                Piece::End if self.framing == Framing::Close => self.conn = None,
-                Piece::End => return Err(io::ErrorKind::UnexpectedEof.into()),
-            }
-        }
-    }
-
-    /// The next piece in a pipe, if the framing and the connection allow that. See [`Conn::splice`].
-    pub async fn splice(&mut self, most: usize) -> Option<Piped> {
-        let (Framing::Length(left), Some(conn)) = (&mut self.framing, &mut self.conn) else {
-            return None;
-        };
-        if !self.unread.is_empty() {
-            return None;
-        }
-        conn.set_ack_timeout(None).ok()?;
-        let piped = conn.splice(*left, most).await?;
-        *left -= piped.len() as u64;
-        if *left == 0 {
-            self.release();
-        }
-        Some(piped)
     }
 
     /// Takes data out of what has been received, and releases the connection after the last.
@@ -132,6 +105,57 @@ impl Body {
         {
             slot.put(conn);
         }
+    }
+}
+
+impl ResponseBody for Body {
+    fn length(&self) -> Length {
+        match self.framing {
+            Framing::Length(left) => Length::Known(left),
+            Framing::Chunked(_) => Length::Chunked,
+            Framing::Close => Length::UntilClose,
+        }
+    }
+
+    async fn read_decoded(&mut self, most: usize, timeout: Duration) -> io::Result<Piece> {
+        loop {
+            let data = self.decode()?;
+            if !data.is_empty() {
+                return Ok(Piece::Data(data));
+            }
+            let expected = self.length().known().unwrap_or(0);
+            let Some(conn) = &mut self.conn else {
+                return Ok(Piece::End);
+            };
+            // A long body has to outlast a brief outage, in which keep-alive probes get lost.
+            conn.set_ack_timeout(None)?;
+            match conn.read(expected, most, timeout).await? {
+                Piece::Data(bytes) => self.unread = bytes,
+                Piece::Silence => return Ok(Piece::Silence),
+                Piece::End if self.framing == Framing::Close => self.conn = None,
+                Piece::End => return Err(io::ErrorKind::UnexpectedEof.into()),
+            }
+        }
+    }
+
+    fn is_verbatim(&self) -> bool {
+        matches!(self.framing, Framing::Length(_))
+            && self.unread.is_empty()
+            && self.conn.as_ref().is_some_and(Conn::is_plain)
+    }
+
+    async fn splice(&mut self, most: usize) -> Option<Piped> {
+        debug_assert!(self.is_verbatim());
+        let (Framing::Length(left), Some(conn)) = (&mut self.framing, &mut self.conn) else {
+            return None;
+        };
+        conn.set_ack_timeout(None).ok()?;
+        let piped = conn.splice(*left, most).await?;
+        *left -= piped.len() as u64;
+        if *left == 0 {
+            self.release();
+        }
+        Some(piped)
     }
 }
 

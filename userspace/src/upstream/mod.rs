@@ -11,7 +11,7 @@ mod peer;
 mod pool;
 mod upload;
 
-pub use body::{Body, Length};
+pub use body::{Body, Length, ResponseBody};
 pub use connect::{Connection, connect, dial, reuse};
 pub use exchange::{Response, exchange, exchange_upload};
 pub use http1::{head::Request, limits::MAX_HEAD};

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-/// In bytes, for the whole process.
+/// The bytes that `parallelRanges` and `readAhead` may hold, in the whole process. That is two blobs
+/// at four connections each, and leaves most of the chart's memory limit to socket buffers.
 static BUDGET: Semaphore = Semaphore::const_new(64 << 20);
 
-/// The right to hold so many bytes in memory.
+/// A share of the budget, which is returned when its last clone is dropped.
 #[derive(Clone)]
 pub struct Reservation {
     _permit: Arc<SemaphorePermit<'static>>,
@@ -22,7 +23,7 @@ impl Reservation {
         })
     }
 
-    /// Content that keeps this reservation for as long as it waits for a slow client.
+    /// Ties this reservation to `content`, which may wait a long time for a slow client.
     pub fn cover(&self, content: Box<[u8]>) -> Bytes {
         Bytes::from_owner(Covered {
             content,

@@ -1,7 +1,16 @@
 //! A response body that outlives its upstream connections.
 //!
-//! It is a list of segments, delivered in order. One segment that streams is the plain case; with
-//! `parallelRanges`, later ones are fetched ahead. All resume by the count of bytes delivered.
+//! A body is a list of segments, delivered in order. The plain case is one segment that streams; with
+//! `parallelRanges`, later segments are fetched ahead. A piece is read in these steps:
+//!
+//! | Step | Adds |
+//! |---|---|
+//! | `Body::read_in_order` | picks the segment whose turn it is |
+//! | `Stream::read_resuming` | requests the rest when a response breaks or stalls |
+//! | `Reader::read_checked` | checks that a response's bytes continue the body |
+//! | `ResponseBody::read_decoded` | removes HTTP's framing |
+//!
+//! A spliced piece skips these steps. `splice` decides when.
 
 pub mod budget;
 mod prefetch;
@@ -12,8 +21,10 @@ mod segments;
 #[cfg(test)]
 mod server_model;
 mod source;
+mod splice;
 mod stream;
 #[cfg(test)]
 mod tests;
 
 pub(super) use segments::Body;
+pub use splice::Delivery;

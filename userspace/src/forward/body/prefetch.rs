@@ -10,10 +10,11 @@ use tracing::{Instrument, debug};
 use super::{budget::Reservation, progress::Progress, stream::Stream};
 use crate::forward::fetch::transport::Transport;
 
-/// Smaller pieces are gathered, since each costs memory beyond its bytes.
+/// Smaller pieces are joined, since each costs an allocation that the budget does not count. At this
+/// size, that cost is a fraction of a percent.
 const MIN_PIECE: usize = 32 << 10;
 
-/// Its pieces can be delivered while it is still arriving.
+/// One part and the task that fetches it. The first pieces can be delivered while the rest arrives.
 pub struct Prefetch {
     pieces: mpsc::UnboundedReceiver<Box<[u8]>>,
     _task: AbortOnDropHandle<()>,
@@ -34,7 +35,11 @@ impl Prefetch {
             let _connection = connections.acquire().await;
             let mut gathered = Vec::new();
             let report = |problem: &_| debug!("a part failed: {problem}");
-            while let Ok(Some(piece)) = stream.next(&mut progress).await.inspect_err(report) {
+            while let Ok(Some(piece)) = stream
+                .read_resuming(&mut progress)
+                .await
+                .inspect_err(report)
+            {
                 // Copied, to give the read buffer back.
                 gathered.extend_from_slice(&piece);
                 if gathered.len() >= MIN_PIECE {
@@ -52,8 +57,8 @@ impl Prefetch {
         }
     }
 
-    /// `None` before the part's end means that it has failed.
-    pub async fn next(&mut self) -> Option<Bytes> {
+    /// Takes the next piece from memory. `None` before the part's end means that the part has failed.
+    pub async fn read_buffered(&mut self) -> Option<Bytes> {
         Some(self.memory.cover(self.pieces.recv().await?))
     }
 }

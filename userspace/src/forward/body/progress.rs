@@ -1,9 +1,10 @@
-//! How far a body has got, and whether another response continues it. It does no I/O.
+//! How far a body has got, and whether another response continues it. Nothing here does I/O.
 
 use super::range::Span;
 use crate::io::LARGE_READ;
 
-/// How many of the last bytes delivered are kept, to recognise them in a later response.
+/// How many of the last bytes delivered are kept, to recognise them in a later response. Other
+/// compressed content will not match so many by chance, and copying them costs nothing.
 const TAIL: usize = 64;
 
 /// Why a response does not continue a body.
@@ -19,6 +20,7 @@ pub enum Mismatch {
     Content,
 }
 
+/// What the client has been given of an object, which every further response is checked against.
 #[derive(Clone, Debug)]
 pub struct Progress {
     /// The offset, in the object, of the next byte to deliver.
@@ -27,10 +29,11 @@ pub struct Progress {
     pub end: Option<u64>,
     /// How much to read at once, which is what the client has room for.
     pub read_size: usize,
+    /// The size of the whole object, once a response has told it.
     total: Option<u64>,
-    /// The last bytes that passed through memory, and the offset at which they end. Any after them
-    /// were spliced.
+    /// The last bytes that passed through memory.
     tail: Vec<u8>,
+    /// The offset at which `tail` ends. Any bytes between there and `next` were spliced.
     tail_end: u64,
 }
 
@@ -59,12 +62,12 @@ impl Progress {
         self.end.map(|end| end - self.next)
     }
 
-    /// Whether bytes may pass unseen, since enough have been seen to recognise the object by.
+    /// Whether enough bytes have passed through memory to recognise the object in another response.
     pub fn has_tail(&self) -> bool {
         self.tail.len() == TAIL
     }
 
-    pub fn advance_unseen(&mut self, length: usize) {
+    pub fn advance_spliced(&mut self, length: usize) {
         self.next += length as u64;
     }
 
@@ -98,7 +101,7 @@ impl Progress {
             return Err(Mismatch::Range);
         }
         // A 200 without a length could be anything, such as a login page or just the rest. Unless
-        // nothing was known in the first place, the bytes that it repeats have to vouch for it.
+        // nothing was known in the first place, the bytes that it repeats must match the tail.
         let knows_something = self.next > 0 || self.total.is_some();
         if offered.end.is_none() && self.tail.is_empty() && knows_something {
             return Err(Mismatch::Range);
@@ -106,8 +109,7 @@ impl Progress {
         Ok(())
     }
 
-    /// Whether `piece`, which starts at `offset`, has the same bytes as were last seen,
-    /// where it overlaps those.
+    /// Whether `piece`, which starts at `offset`, equals the tail wherever the two overlap.
     pub fn agrees_with(&self, offset: u64, piece: &[u8]) -> bool {
         let tail_start = self.tail_end - self.tail.len() as u64;
         let skip =
@@ -141,7 +143,7 @@ mod tests {
     fn bytes_from_before_a_splice_still_tell_another_object() {
         let object = xtask::noise(1, 1000);
         let mut progress = after(&object[..100], Some(1000));
-        progress.advance_unseen(500);
+        progress.advance_spliced(500);
         assert!(progress.agrees_with(0, &object) && !progress.agrees_with(0, &object[1..]));
         progress.advance(&object[600..610]);
         assert!(progress.agrees_with(0, &object) && !progress.agrees_with(0, &object[1..]));

@@ -4,7 +4,7 @@ use http::{HeaderMap, StatusCode, header};
 
 use crate::upstream::http1::head::parse_number;
 
-/// Bytes `start..end` of an object of `total` bytes. The server may have left either bound unsaid.
+/// Bytes `start..end` of an object of `total` bytes. A server need not tell `end` or `total`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
     pub start: u64,
@@ -13,8 +13,8 @@ pub struct Span {
 }
 
 impl Span {
-    /// What a response with a body of `length` carries. `None` unless it is beyond doubt one
-    /// stretch of an object.
+    /// What a response with a body of `length` carries. `None` unless its status, range and
+    /// length agree on one range of an object.
     pub fn of(status: StatusCode, headers: &HeaderMap, length: Option<u64>) -> Option<Self> {
         let Some(range) = headers.get(header::CONTENT_RANGE) else {
             let whole = Self {
@@ -59,8 +59,8 @@ impl Span {
     }
 }
 
-/// The `Range` that asks for `start..end`. It is closed if possible, since some registries refuse
-/// an open one.
+/// The `Range` that asks for `start..end`. The range is closed if possible, since some registries
+/// refuse an open one.
 pub fn range_header(start: u64, end: Option<u64>) -> String {
     match end {
         Some(end) => format!("bytes={start}-{}", end.saturating_sub(1)),

@@ -1,4 +1,4 @@
-//! One response's share of a body.
+//! Reads one response, and checks that its bytes continue the client's body.
 
 use std::{io, time::Duration};
 
@@ -9,35 +9,39 @@ use super::{
     range::Span,
 };
 use crate::{
-    forward::fetch::transport::{ResponseBody, Sender},
-    io::{Piece, Piped},
-    upstream::Length,
+    forward::fetch::transport::Sender,
+    io::Piece,
+    upstream::{Length, ResponseBody},
 };
 
+/// One response, while a [`Stream`](super::stream::Stream) reads from it.
 pub struct Reader<B> {
-    body: B,
+    pub body: B,
     sender: Sender,
-    /// What the response said that it carries.
+    /// Which bytes of the object the response's headers announced.
     pub span: Span,
-    /// The offset of the body's next byte.
-    offset: u64,
-    /// The last piece of a range without a length, until the body has been seen to end there too.
+    /// The offset, in the object, of the response's next byte.
+    pub offset: u64,
+    /// The last piece of a range that has no `Content-Length`. The piece is held back until the
+    /// response is seen to end where the range does.
     withheld: Option<Bytes>,
 }
 
-/// What a reader has for the body.
+/// The result of [`Reader::read_checked`].
 pub enum Read {
-    /// Bytes from the body's next one on.
+    /// The bytes that the client needs next.
     Data(Bytes),
-    /// The response has no more. Whether the object has is for [`Reader::span`] to tell.
+    /// The response is complete. [`Reader::span`] tells whether the object has more.
     End,
-    /// The same, but it ended with its connection, which may have been cut.
+    /// The response ended with its connection, and so may be truncated.
     Closed,
+    /// Nothing came within the timeout. The response may still go on.
     Silence,
+    /// The connection failed, or the response was shorter than announced.
     Broke(io::Error),
-    /// The response turned out not to be what it said, before anything of it was delivered.
+    /// The response proved not to continue the body, before any of it was delivered.
     Mismatch(Mismatch),
-    /// The response is longer than its range, so what was delivered of it may be other bytes.
+    /// The response is longer than its range, so what was delivered of it may be the wrong bytes.
     Overran,
 }
 
@@ -52,35 +56,17 @@ impl<B: ResponseBody> Reader<B> {
         }
     }
 
-    /// Passes over what has been delivered. It can be cancelled without loss.
-    pub async fn next(&mut self, progress: &Progress, timeout: Duration) -> Read {
-        let read = self.read(progress, timeout).await;
-        if matches!(read, Read::Silence | Read::Broke(_)) {
-            self.sender.report_failure();
-        }
-        read
-    }
-
-    /// Only where the response's length vouches for its span, and it has no bytes to pass over.
-    pub async fn splice(&mut self, progress: &Progress) -> Option<Piped> {
-        let end = self.offset.checked_add(self.body.length().known()?);
-        if self.offset != progress.next || end != self.span.end || end > progress.end {
-            return None;
-        }
-        let piped = self.body.splice(progress.read_size).await?;
-        self.offset += piped.len() as u64;
-        Some(piped)
-    }
-
-    async fn read(&mut self, progress: &Progress, timeout: Duration) -> Read {
-        loop {
-            let next = self.body.next(progress.read_size, timeout).await;
+    /// Reads the next piece that the client lacks. Bytes that the client already has are compared
+    /// with what it got, and skipped. Cancelling the wait loses nothing.
+    pub async fn read_checked(&mut self, progress: &Progress, timeout: Duration) -> Read {
+        let stop = loop {
+            let next = self.body.read_decoded(progress.read_size, timeout).await;
             let mut piece = match (next, self.withheld.take()) {
                 (Ok(Piece::Data(piece)), _) => piece,
                 (_, Some(last)) => return Read::Data(last),
-                (Ok(Piece::End), None) => return self.end(progress),
-                (Ok(Piece::Silence), None) => return Read::Silence,
-                (Err(error), None) => return Read::Broke(error),
+                (Ok(Piece::End), None) => break self.end(progress),
+                (Ok(Piece::Silence), None) => break Read::Silence,
+                (Err(error), None) => break Read::Broke(error),
             };
             let start = self.offset;
             self.offset += piece.len() as u64;
@@ -99,7 +85,11 @@ impl<B: ResponseBody> Reader<B> {
                 continue;
             }
             return Read::Data(piece);
+        };
+        if matches!(stop, Read::Silence | Read::Broke(_)) {
+            self.sender.report_failure();
         }
+        stop
     }
 
     fn end(&self, progress: &Progress) -> Read {

@@ -23,27 +23,26 @@ use crate::{
     forward::{
         fetch::{
             run::Fetch,
-            transport::{Answer, ResponseBody, Sender, Transport},
+            transport::{Answer, Sender, Transport},
         },
         protocol::target::Target,
     },
-    io::{Piece, Piped},
+    io::Piece,
     problem::Problem,
-    upstream::Length,
+    upstream::{Length, ResponseBody},
 };
 
+/// The size of a part under `parallelRanges`. A request's round trip is small beside a part, and the
+/// budget still holds sixteen of them.
 const PART: u64 = 4 << 20;
 
-/// How long the first byte waits for the server to show that it honours ranges.
+/// How long the first byte waits for the server to show that it honours ranges. That allows for
+/// a new connection on a distant link, and bounds what a server that hangs can cost a pull.
 const RANGE_PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// The body of a response to a client, or of a read ahead.
 pub enum Body<T: Transport> {
-    /// A second request might give other bytes, so it lives and dies with its connection.
-    Unrepeatable {
-        body: T::Body,
-        sender: Sender,
-        timeout: Duration,
-    },
+    Unrepeatable(Unrepeatable<T::Body>),
     Resumable(Segments<T>),
 }
 
@@ -70,11 +69,11 @@ impl<T: Transport> Body<T> {
         let length = response.body.length();
         let span = Span::of(response.status, &response.headers, length.known());
         let (Some(source), Some(span)) = (source, span) else {
-            let body = Self::Unrepeatable {
+            let body = Self::Unrepeatable(Unrepeatable {
                 body: response.body,
                 sender,
                 timeout: snapshot.policy.answer_timeout(),
-            };
+            });
             return (response.headers, body);
         };
 
@@ -107,13 +106,53 @@ impl<T: Transport> Body<T> {
     /// How many bytes are left, if that is known.
     pub fn remaining(&self) -> Option<u64> {
         match self {
-            Self::Unrepeatable { body, .. } => body.length().known(),
+            Self::Unrepeatable(Unrepeatable { body, .. }) => body.length().known(),
             Self::Resumable(segments) => segments.progress.remaining(),
         }
     }
 
-    /// The next piece in a pipe, if it can be had that way.
-    pub async fn splice(&mut self, read_size: usize) -> Option<Piped> {
+    /// Reads the next piece, of about `read_size` bytes or fewer, from the segment whose turn it is.
+    /// An error means that the client's body has to be truncated.
+    pub async fn read_in_order(&mut self, read_size: usize) -> Result<Option<Bytes>, Problem> {
+        let segments = match self {
+            Self::Resumable(segments) => segments,
+            Self::Unrepeatable(body) => return body.read_once(read_size).await,
+        };
+        segments.progress.read_size = read_size;
+        if segments.is_yet_to_split() {
+            segments.splitting = Box::pin(segments.split()).await;
+        }
+        while segments.progress.remaining() != Some(0) {
+            segments.plan_parts();
+            let progress = &mut segments.progress;
+            let piece = match segments.queue.front_mut() {
+                Some(Segment::Streamed { stream, .. }) => {
+                    match stream.read_resuming(progress).await {
+                        Err(_) if stream.is_part() => None,
+                        Ok(None) => return Ok(None),
+                        piece => piece?,
+                    }
+                }
+                Some(Segment::Prefetched { part, .. }) => {
+                    let piece = part.read_buffered().await;
+                    piece.inspect(|piece| progress.advance(piece))
+                }
+                None => None,
+            };
+            if piece.is_some() {
+                let offset = Some(progress.next);
+                segments
+                    .queue
+                    .pop_front_if(|segment| segment.end() == offset);
+                return Ok(piece);
+            }
+            segments.fall_back_to_one_stream();
+        }
+        Ok(None)
+    }
+
+    /// The body's stream and its progress, if the body is resumable and is not being split.
+    pub(super) fn sole_stream(&mut self) -> Option<(&mut Stream<T>, &mut Progress)> {
         let Self::Resumable(Segments {
             progress,
             queue,
@@ -123,33 +162,31 @@ impl<T: Transport> Body<T> {
         else {
             return None;
         };
-        let Segment::Streamed { stream, .. } = queue.front_mut()? else {
-            return None;
-        };
-        progress.read_size = read_size;
-        stream.splice(progress).await
+        match queue.front_mut()? {
+            Segment::Streamed { stream, .. } => Some((stream, progress)),
+            Segment::Prefetched { .. } => None,
+        }
     }
+}
 
-    /// The next piece, of about `read_size` bytes or fewer, or why the body has to end short.
-    pub async fn next(&mut self, read_size: usize) -> Result<Option<Bytes>, Problem> {
-        let (read, sender) = match self {
-            Self::Resumable(segments) => {
-                segments.progress.read_size = read_size;
-                return segments.next().await;
-            }
-            Self::Unrepeatable {
-                body,
-                sender,
-                timeout,
-            } => (body.next(read_size, *timeout).await, sender),
-        };
-        let what = match read {
+/// A body of which a second request might give other bytes, such as a token or a list of tags. It
+/// fails if its connection does.
+pub struct Unrepeatable<B> {
+    body: B,
+    sender: Sender,
+    /// How long the server may be silent.
+    timeout: Duration,
+}
+
+impl<B: ResponseBody> Unrepeatable<B> {
+    async fn read_once(&mut self, read_size: usize) -> Result<Option<Bytes>, Problem> {
+        let what = match self.body.read_decoded(read_size, self.timeout).await {
             Ok(Piece::Data(piece)) => return Ok(Some(piece)),
             Ok(Piece::End) => return Ok(None),
             Ok(Piece::Silence) => "stalled".into(),
             Err(error) => format!("broke ({error})"),
         };
-        sender.report_failure();
+        self.sender.report_failure();
         Err(Problem::new(
             format!("a response {what}, and only blobs and manifests can be resumed"),
             "see the registry's log",
@@ -157,18 +194,21 @@ impl<T: Transport> Body<T> {
     }
 }
 
+/// A blob or a manifest, whose bytes can be requested again from any offset.
 pub struct Segments<T: Transport> {
     source: Arc<Source<T>>,
     progress: Progress,
-    /// Consecutive, from `progress` on.
+    /// Consecutive segments, of which the first starts at `progress`.
     queue: VecDeque<Segment<T>>,
+    /// `None` while the body is one stream.
     splitting: Option<Splitting>,
 }
 
+/// A run of a body's bytes that is either read as the client takes it, or fetched into memory early.
 enum Segment<T: Transport> {
     Streamed {
         stream: Box<Stream<T>>,
-        /// Its place among the blob's connections, if those are counted.
+        /// The stream's share of [`Splitting::connections`], if the body is split.
         connection: Option<OwnedSemaphorePermit>,
     },
     Prefetched {
@@ -183,7 +223,7 @@ impl<T: Transport> Segment<T> {
         Self::Streamed { stream, connection }
     }
 
-    /// `None` if it runs to the end of the body.
+    /// The offset at which the segment ends. `None` if that is the end of the body.
     fn end(&self) -> Option<u64> {
         match self {
             Self::Streamed { stream, .. } => stream.limit,
@@ -192,8 +232,11 @@ impl<T: Transport> Segment<T> {
     }
 }
 
+/// The state of `parallelRanges` for one blob.
 struct Splitting {
+    /// One permit for each connection that the blob may use.
     connections: Arc<Semaphore>,
+    /// The number of those permits.
     width: usize,
     part_size: u64,
     /// The offset up to which there are segments. `None` until ranges have proved to work.
@@ -201,44 +244,19 @@ struct Splitting {
 }
 
 impl<T: Transport> Segments<T> {
-    async fn next(&mut self) -> Result<Option<Bytes>, Problem> {
-        if self
-            .splitting
-            .as_ref()
-            .is_some_and(|splitting| splitting.planned.is_none())
-        {
-            self.splitting = Box::pin(self.split()).await;
-        }
-        while self.progress.remaining() != Some(0) {
-            self.plan_parts();
-            let piece = match self.queue.front_mut() {
-                Some(Segment::Streamed { stream, .. }) => {
-                    match stream.next(&mut self.progress).await {
-                        Err(_) if stream.is_part() => None,
-                        Ok(None) => return Ok(None),
-                        piece => piece?,
-                    }
-                }
-                Some(Segment::Prefetched { part, .. }) => {
-                    let piece = part.next().await;
-                    piece.inspect(|piece| self.progress.advance(piece))
-                }
-                None => None,
-            };
-            if piece.is_some() {
-                let offset = Some(self.progress.next);
-                self.queue.pop_front_if(|segment| segment.end() == offset);
-                return Ok(piece);
-            }
-            debug!("a part failed, so the rest comes over one connection");
-            let rest = Stream::new(self.source.clone(), Purpose::Resume, None);
-            self.queue = [Segment::streamed(rest, None)].into();
-            self.splitting = None;
-        }
-        Ok(None)
+    fn is_yet_to_split(&self) -> bool {
+        matches!(self.splitting, Some(Splitting { planned: None, .. }))
     }
 
-    /// Asks for the second part. Only if that comes as a range is the first response cut short.
+    fn fall_back_to_one_stream(&mut self) {
+        debug!("a part failed, so the rest comes over one connection");
+        let rest = Stream::new(self.source.clone(), Purpose::Resume, None);
+        self.queue = [Segment::streamed(rest, None)].into();
+        self.splitting = None;
+    }
+
+    /// Requests the second part. Only if the server answers with that range is the first response
+    /// limited to the first part.
     async fn split(&mut self) -> Option<Splitting> {
         let mut splitting = self.splitting.take()?;
         let memory = Reservation::try_new(PART)?;
@@ -264,7 +282,7 @@ impl<T: Transport> Segments<T> {
         Some(splitting)
     }
 
-    /// Looks twice as far ahead as there are connections, so that these never wait for the client.
+    /// Queues twice as many parts as there are connections, so that no connection waits for the client.
     fn plan_parts(&mut self) {
         let (Some(splitting), Some(body_end)) = (&mut self.splitting, self.progress.end) else {
             return;

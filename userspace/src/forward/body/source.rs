@@ -1,4 +1,4 @@
-//! Where more of a body can be had, and how to ask for it.
+//! Requests further ranges of a body, and accepts only responses that continue it.
 
 use http::{HeaderMap, HeaderValue, StatusCode, header};
 use tracing::debug;
@@ -13,7 +13,7 @@ use crate::{
         fetch::{
             attempts::RetryPolicy,
             run::Fetch,
-            transport::{Answer, ResponseBody, Transport},
+            transport::{Answer, Transport},
         },
         protocol::{
             headers::{self, DIGEST},
@@ -23,16 +23,18 @@ use crate::{
         state::outage::Hold,
     },
     problem::Problem,
+    upstream::ResponseBody,
 };
 
-/// How far before its range a part's answer may start. Some caches round ranges to their blocks.
+/// How far before the requested range a part's response may start. Some caches round ranges to their
+/// blocks. Skipping more than a quarter of a part would undo what splitting gains.
 const MAX_EARLY_START: u64 = 1 << 20;
 
 /// What must be the same for two responses to be parts of one body.
 #[derive(PartialEq)]
 struct Fingerprint {
     encoding: Option<HeaderValue>,
-    /// Of a manifest that was asked for by its tag, which may move.
+    /// The digest of a manifest that was requested by its tag, since a tag may move.
     digest: Option<HeaderValue>,
 }
 
@@ -55,27 +57,31 @@ impl Fingerprint {
 pub enum Purpose {
     /// The rest of the body, by any means.
     Resume,
-    /// One of many parts. That pays only while the server honours ranges.
+    /// One of many parts, which is worth having only as a range.
     Part,
 }
 
+/// The result of a request for more of a body.
 pub enum Opened<B> {
     Reader(Reader<B>),
     /// The server says that the object ends where the body has got to.
     AlreadyWhole,
 }
 
+/// Why a request for more of a body failed.
 pub struct OpenError {
     pub problem: Problem,
     /// Whether asking again might go better, as with another replica.
-    pub may_pass: bool,
+    pub is_transient: bool,
 }
 
+/// The request that a body came from, kept so that it can be repeated for other ranges.
 pub struct Source<T> {
     pub fetch: Fetch<T>,
+    /// Where the client's request went first.
     start: Target,
     /// Where redirects led, if anywhere.
-    landed: Option<Target>,
+    redirected_to: Option<Target>,
     fingerprint: Fingerprint,
 }
 
@@ -97,7 +103,7 @@ impl<T: Transport> Source<T> {
         }
         headers::remove_where(&mut fetch.headers, headers::is_conditional);
         Some(Self {
-            landed: (answer.target != start).then(|| answer.target.clone()),
+            redirected_to: (answer.target != start).then(|| answer.target.clone()),
             fetch,
             start,
             fingerprint,
@@ -127,9 +133,9 @@ impl<T: Transport> Source<T> {
         end: Option<u64>,
         purpose: Purpose,
     ) -> Result<Opened<T::Body>, OpenError> {
-        let (first, second) = match (&self.landed, purpose) {
-            (Some(landed), Purpose::Part) => (landed, Some(&self.start)),
-            (landed, _) => (&self.start, landed.as_ref()),
+        let (first, second) = match (&self.redirected_to, purpose) {
+            (Some(redirected_to), Purpose::Part) => (redirected_to, Some(&self.start)),
+            (redirected_to, _) => (&self.start, redirected_to.as_ref()),
         };
         let opened = self.open_at(first, progress, end, purpose).await;
         match (opened, second) {
@@ -137,7 +143,7 @@ impl<T: Transport> Source<T> {
                 debug!("trying {} instead: {}", second.server, error.problem);
                 let opened = self.open_at(second, progress, end, purpose).await;
                 opened.map_err(|other| OpenError {
-                    may_pass: error.may_pass || other.may_pass,
+                    is_transient: error.is_transient || other.is_transient,
                     ..error
                 })
             }
@@ -186,7 +192,7 @@ impl<T: Transport> Source<T> {
         let answer = Box::pin(fetch.run(target, retry_policy, None)).await;
         answer.map_err(|failure| OpenError {
             problem: failure.problem,
-            may_pass: false,
+            is_transient: false,
         })
     }
 
@@ -205,8 +211,8 @@ impl<T: Transport> Source<T> {
         if !status.is_success() {
             return Err(OpenError {
                 problem: Problem::caused_by(format!("{} answered {status}", target.server)),
-                // A replica may lack the blob. The rest has been waited out, or is a denial.
-                may_pass: status == StatusCode::NOT_FOUND,
+                // A replica may lack the blob. Any other status has been retried, or is a denial.
+                is_transient: status == StatusCode::NOT_FOUND,
             });
         }
         let check = || {
@@ -226,7 +232,7 @@ impl<T: Transport> Source<T> {
         };
         let span = check().map_err(|mismatch| OpenError {
             problem: Problem::caused_by(mismatch.to_string()),
-            may_pass: true,
+            is_transient: true,
         })?;
         Ok(Reader::new(response.body, sender, span))
     }

@@ -1,5 +1,5 @@
-//! A stretch of a body that is read as the client takes it. When its connection breaks or stalls,
-//! the rest comes from another, and the client never knows.
+//! Resumes a body: when its connection breaks or stalls, the rest comes from another request, and
+//! the client sees one unbroken response.
 
 use std::{sync::Arc, time::Duration};
 
@@ -12,26 +12,25 @@ use super::{
     reader::{Read, Reader},
     source::{Opened, Purpose, Source},
 };
-use crate::{
-    forward::fetch::transport::Transport,
-    io::{Piped, take},
-    problem::Problem,
-};
+use crate::{forward::fetch::transport::Transport, io::take, problem::Problem};
 
-/// How many requests in a row may yield no new byte.
-const MAX_FRUITLESS: u32 = 5;
+/// How many requests in a row may yield no new byte. Each has already waited out an unavailable
+/// server, so these are for trying a few replicas, of which one may lack the blob.
+const MAX_EMPTY_RESUMES: u32 = 5;
 
 /// How many more requests a stream may make. A server that gives a few bytes for each would
 /// otherwise be asked without end.
 #[derive(Default)]
-struct Allowance {
+struct RequestAllowance {
     spent: u64,
     delivered: u64,
 }
 
-impl Allowance {
-    /// A stream starts with this many, and earns one more for each `BYTES_PER_REQUEST` delivered.
+impl RequestAllowance {
+    /// The requests that a stream starts with: more than a poor link needs for a small blob.
     const FREE: u64 = 64;
+    /// A stream earns one more request for this many bytes. A server that delivers less than one
+    /// TLS record for each request is not worth asking again.
     const BYTES_PER_REQUEST: u64 = 16 << 10;
 
     fn try_spend(&mut self) -> bool {
@@ -41,24 +40,27 @@ impl Allowance {
     }
 }
 
-const SHORT_REMEDY: &str = "see the registry's log. The client may resume it, or pull again";
+const TRUNCATED_REMEDY: &str = "see the registry's log. The client may resume it, or pull again";
 
+/// A run of consecutive bytes of a body, read at the client's pace from one response after another.
 pub struct Stream<T: Transport> {
     source: Arc<Source<T>>,
     purpose: Purpose,
-    /// The offset at which it ends, if that is before the body does.
+    /// The offset at which the stream ends, if it is only a part of the body.
     pub limit: Option<u64>,
-    reader: Option<Reader<T::Body>>,
-    /// What cost it its last connection, until another has delivered.
-    interruption: Option<String>,
-    /// Why the last request for more came to nothing.
-    last_setback: Option<Problem>,
-    fruitless: u32,
-    allowance: Allowance,
-    /// Where a response last ended with its connection.
+    /// The response that is being read. `None` until the next one has been requested.
+    pub reader: Option<Reader<T::Body>>,
+    /// How the last response was lost. It is logged and cleared once another response delivers.
+    pub interruption: Option<String>,
+    /// Why the last request for more bytes failed.
+    last_error: Option<Problem>,
+    /// How many requests in a row have yielded no new byte.
+    empty_resumes: u32,
+    allowance: RequestAllowance,
+    /// The offset at which a response last ended with its connection.
     closed_at: Option<u64>,
-    /// Of what has been delivered, where the framing cannot tell a cut from the end.
-    hash: Option<Box<digest::Context>>,
+    /// The hash of the bytes delivered, where only the digest can tell whether the body is complete.
+    pub hash: Option<Box<digest::Context>>,
     stall_timeout: Duration,
     answer_timeout: Duration,
 }
@@ -72,9 +74,9 @@ impl<T: Transport> Stream<T> {
             limit: None,
             reader,
             interruption: None,
-            last_setback: None,
-            fruitless: 0,
-            allowance: Allowance::default(),
+            last_error: None,
+            empty_resumes: 0,
+            allowance: RequestAllowance::default(),
             closed_at: None,
             hash: None,
             stall_timeout: snapshot.policy.stall_timeout,
@@ -86,7 +88,7 @@ impl<T: Transport> Stream<T> {
         self.purpose == Purpose::Part
     }
 
-    /// Lets the digest tell when the body is whole. It must start at the object's first byte.
+    /// Lets the digest tell when the body is complete. The stream must start at the first byte.
     pub fn verify_end_by_digest(&mut self) {
         let algorithm = self.digest_algorithm();
         self.hash = algorithm.map(|algorithm| Box::new(digest::Context::new(algorithm)));
@@ -101,15 +103,19 @@ impl<T: Transport> Stream<T> {
         }
     }
 
-    /// The next piece, or why the body has to end short.
-    pub async fn next(&mut self, progress: &mut Progress) -> Result<Option<Bytes>, Problem> {
+    /// Reads the next piece, from a new response if need be. An error means that the client's body
+    /// has to be truncated.
+    pub async fn read_resuming(
+        &mut self,
+        progress: &mut Progress,
+    ) -> Result<Option<Bytes>, Problem> {
         while self.end(progress) != Some(progress.next) {
             let Some(reader) = &mut self.reader else {
                 Box::pin(self.reopen(progress)).await?;
                 continue;
             };
-            let read = match reader.next(progress, self.stall_timeout).await {
-                Read::Silence => Box::pin(self.outlast_stall(progress)).await,
+            let read = match reader.read_checked(progress, self.stall_timeout).await {
+                Read::Silence => Box::pin(self.race_stalled_reader(progress)).await,
                 read => read,
             };
             if let Read::Data(piece) = read {
@@ -120,17 +126,9 @@ impl<T: Transport> Stream<T> {
         Ok(None)
     }
 
-    /// The next piece in a pipe, while all goes well. Whatever does not is left to [`Stream::next`].
-    pub async fn splice(&mut self, progress: &mut Progress) -> Option<Piped> {
-        let is_undisturbed =
-            self.interruption.is_none() && self.hash.is_none() && self.limit.is_none();
-        if !is_undisturbed || !progress.has_tail() {
-            return None;
-        }
-        let piped = self.reader.as_mut()?.splice(progress).await?;
-        progress.advance_unseen(piped.len());
-        self.allowance.delivered += piped.len() as u64;
-        Some(piped)
+    /// Accounts for bytes that went to the client through a pipe.
+    pub fn count_spliced(&mut self, length: usize) {
+        self.allowance.delivered += length as u64;
     }
 
     fn end(&self, progress: &Progress) -> Option<u64> {
@@ -148,8 +146,8 @@ impl<T: Transport> Stream<T> {
             hash.update(&piece);
         }
         self.allowance.delivered += piece.len() as u64;
-        self.fruitless = 0;
-        self.last_setback = None;
+        self.empty_resumes = 0;
+        self.last_error = None;
         if let Some(interruption) = self.interruption.take() {
             let route = &self.source.fetch.route;
             route.metrics.resumes.inc();
@@ -160,7 +158,7 @@ impl<T: Transport> Stream<T> {
         piece
     }
 
-    /// Works out whether the body is whole, now that the reader has no more of it.
+    /// Drops a reader that has no more bytes, and works out whether the body is complete.
     fn lose_reader(&mut self, read: Read, progress: &mut Progress) -> Result<(), Problem> {
         let span = self.reader.take().map(|reader| reader.span);
         let here = Some(progress.next);
@@ -179,10 +177,10 @@ impl<T: Transport> Stream<T> {
             }
             Read::Overran => {
                 let cause = "a server sent more than the range that it announced";
-                return Err(Problem::new(cause, SHORT_REMEDY));
+                return Err(Problem::new(cause, TRUNCATED_REMEDY));
             }
             Read::Mismatch(mismatch) => {
-                self.last_setback = Some(Problem::caused_by(mismatch.to_string()));
+                self.last_error = Some(Problem::caused_by(mismatch.to_string()));
                 "broke".into()
             }
             Read::Silence => "stalled".into(),
@@ -193,7 +191,8 @@ impl<T: Transport> Stream<T> {
         Ok(())
     }
 
-    /// Without a digest to tell, it takes two responses that end at the same byte.
+    /// Whether a response that ended with its connection was complete. The digest tells that; without
+    /// a digest, two responses must have ended at the same byte.
     fn is_whole_at_close(&mut self, offset: u64) -> bool {
         if self.digest_algorithm().is_none() {
             return self.closed_at.replace(offset) == Some(offset);
@@ -214,15 +213,15 @@ impl<T: Transport> Stream<T> {
         self.interruption.get_or_insert(event);
     }
 
-    /// Gets a new reader, unless the body proves to be whole or has to end short.
+    /// Gets a new reader, unless the body proves to be complete or has to be truncated.
     async fn reopen(&mut self, progress: &mut Progress) -> Result<(), Problem> {
         loop {
-            if self.fruitless == MAX_FRUITLESS || !self.allowance.try_spend() {
+            if self.empty_resumes == MAX_EMPTY_RESUMES || !self.allowance.try_spend() {
                 let otherwise = || Problem::caused_by("several requests got little or no further");
-                let setback = self.last_setback.take().unwrap_or_else(otherwise);
-                return Err(self.ends_short(setback));
+                let error = self.last_error.take().unwrap_or_else(otherwise);
+                return Err(self.truncated(error));
             }
-            self.fruitless += 1;
+            self.empty_resumes += 1;
 
             match self
                 .source
@@ -231,28 +230,28 @@ impl<T: Transport> Stream<T> {
             {
                 Ok(Opened::Reader(reader)) => self.reader = Some(reader),
                 Ok(Opened::AlreadyWhole) => progress.learn(Some(progress.next)),
-                Err(error) if error.may_pass && !self.is_part() => {
-                    self.last_setback = Some(error.problem);
+                Err(error) if error.is_transient && !self.is_part() => {
+                    self.last_error = Some(error.problem);
                     continue;
                 }
-                Err(error) => return Err(self.ends_short(error.problem)),
+                Err(error) => return Err(self.truncated(error.problem)),
             }
             return Ok(());
         }
     }
 
-    fn ends_short(&self, why: Problem) -> Problem {
+    fn truncated(&self, why: Problem) -> Problem {
         let event = self
             .interruption
             .as_deref()
             .unwrap_or("a blob lost its parallel ranges");
         why.prefixed(format_args!("{event} and cannot be resumed:"))
-            .or_remedy(SHORT_REMEDY)
+            .or_remedy(TRUNCATED_REMEDY)
     }
 
     /// A silent server may only be pausing, and another request may fail or pause at the same byte.
     /// So the connection is kept until another delivers first, or for `answerTimeout`.
-    async fn outlast_stall(&mut self, progress: &Progress) -> Read {
+    async fn race_stalled_reader(&mut self, progress: &Progress) -> Read {
         let end = self.end(progress);
         let Some(reader) = &mut self.reader else {
             return Read::Silence;
@@ -262,18 +261,18 @@ impl<T: Transport> Stream<T> {
             progress.next
         );
         let timeout = self.answer_timeout.saturating_sub(self.stall_timeout);
-        let rival = async {
-            for round in 0..MAX_FRUITLESS {
+        let second = async {
+            for round in 0..MAX_EMPTY_RESUMES {
                 if !self.allowance.try_spend() {
                     break;
                 }
                 let timeout = self.stall_timeout * (1 << round);
                 let next_round = tokio::time::sleep(timeout);
                 let opened = self.source.open(progress, end, self.purpose).await;
-                if let Ok(Opened::Reader(mut rival)) = opened
-                    && let Read::Data(piece) = rival.next(progress, timeout).await
+                if let Ok(Opened::Reader(mut second)) = opened
+                    && let Read::Data(piece) = second.read_checked(progress, timeout).await
                 {
-                    return Some((rival, piece));
+                    return Some((second, piece));
                 }
                 next_round.await;
             }
@@ -281,9 +280,8 @@ impl<T: Transport> Stream<T> {
         };
         tokio::select! {
             biased;
-            read = reader.next(progress, timeout) => read,
-            Some((winner, piece)) = rival => {
-
+            read = reader.read_checked(progress, timeout) => read,
+            Some((winner, piece)) = second => {
                 self.reader = Some(winner);
                 self.interrupted("stalled", progress);
                 Read::Data(piece)

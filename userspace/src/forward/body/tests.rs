@@ -80,7 +80,7 @@ async fn deliver(
     let (_, mut body) = Body::with_parts_of(PART as u64, fetch, start, answer.ok().unwrap());
     let mut bytes = Vec::new();
     let problem = loop {
-        match body.next(crate::io::LARGE_READ).await {
+        match body.read_in_order(crate::io::LARGE_READ).await {
             Ok(Some(piece)) => bytes.extend(piece),
             Ok(None) => break None,
             Err(problem) => break Some(problem.to_string()),

@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{
     run::Fetch,
-    transport::{Attempt, ResponseBody, Transport},
+    transport::{Attempt, Transport},
 };
 use crate::{
     forward::state::{route::RouteState, snapshot::RouteSnapshot},
@@ -26,7 +26,9 @@ use crate::{
     problem::Problem,
     route::{Addresses, Backend, Policy, Route, TlsSettings},
     trust::Trust,
-    upstream::{Address, Error, ErrorKind, Freshness, Length, Peer, Request, Response, Upload},
+    upstream::{
+        Address, Error, ErrorKind, Freshness, Length, Peer, Request, Response, ResponseBody, Upload,
+    },
 };
 
 pub const NEVER: u64 = 1 << 33;
@@ -295,11 +297,15 @@ impl ResponseBody for Body {
         self.length
     }
 
+    fn is_verbatim(&self) -> bool {
+        false
+    }
+
     async fn splice(&mut self, _: usize) -> Option<crate::io::Piped> {
         None
     }
 
-    async fn next(&mut self, _: usize, timeout: Duration) -> io::Result<Piece> {
+    async fn read_decoded(&mut self, _: usize, timeout: Duration) -> io::Result<Piece> {
         loop {
             if let Some(until) = self.paused_until {
                 sleep_until(until.min(Instant::now() + timeout)).await;

@@ -1,16 +1,15 @@
 //! What the fetch loop asks of the network. [`Pool`] is the real one; tests put a simulation in its
 //! place, so that minutes of waiting pass on a paused clock.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
 
 use crate::{
     forward::protocol::target::Target,
-    io::{Piece, Piped},
     upstream::{
-        self, Address, EndpointHealth, Error, Freshness, Length, Peer, Pool, Request, Response,
-        Upload,
+        self, Address, EndpointHealth, Error, Freshness, Peer, Pool, Request, Response,
+        ResponseBody, Upload,
     },
 };
 
@@ -52,28 +51,15 @@ pub trait Transport: Clone + Send + Sync + 'static {
     ) -> BoxFuture<'a, Result<Response<Self::Body>, Error>>;
 }
 
-/// See [`upstream::Body`].
-pub trait ResponseBody: Send + 'static {
-    fn length(&self) -> Length;
-
-    fn next(
-        &mut self,
-        most: usize,
-        timeout: Duration,
-    ) -> impl Future<Output = io::Result<Piece>> + Send;
-
-    fn splice(&mut self, most: usize) -> impl Future<Output = Option<Piped>> + Send;
-}
-
-/// A response, and where it came from.
+/// What a fetch returns: a response, and where it came from.
 pub struct Answer<B> {
     pub response: Response<B>,
-    /// Where it came from, after any redirects.
+    /// The server and path that gave the response, after any redirects.
     pub target: Target,
     pub sender: Sender,
 }
 
-/// The address that an answer came from, for reporting on its body.
+/// The address that a response came from, kept so that a failure in its body counts against it.
 pub struct Sender {
     health: Arc<EndpointHealth>,
     address: Address,
@@ -130,23 +116,5 @@ impl Transport for Pool {
         upload: Upload,
     ) -> BoxFuture<'a, Result<Response, Error>> {
         Box::pin(upstream::exchange_upload(connection, request, upload))
-    }
-}
-
-impl ResponseBody for upstream::Body {
-    fn length(&self) -> Length {
-        self.length()
-    }
-
-    fn next(
-        &mut self,
-        most: usize,
-        timeout: Duration,
-    ) -> impl Future<Output = io::Result<Piece>> + Send {
-        self.next(most, timeout)
-    }
-
-    fn splice(&mut self, most: usize) -> impl Future<Output = Option<Piped>> + Send {
-        self.splice(most)
     }
 }

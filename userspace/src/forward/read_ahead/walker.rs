@@ -155,7 +155,7 @@ impl ManifestWalker {
         let size = usize::try_from(size).ok()?;
         let gather = async {
             let mut content = Vec::with_capacity(size);
-            while let Some(piece) = body.next(LARGE_READ).await.ok()? {
+            while let Some(piece) = body.read_in_order(LARGE_READ).await.ok()? {
                 received.inc_by(piece.len() as u64);
                 if content.len() + piece.len() > size {
                     return None;

@@ -14,7 +14,10 @@ use super::{
     buffers::{NARROW_READ, SendBuffer},
     client::InFlightGuard,
 };
-use crate::{forward::Download, io::LARGE_READ};
+use crate::{
+    forward::{Delivery, Download},
+    io::LARGE_READ,
+};
 
 /// Never read, and so never in memory.
 static STAND_INS: LazyLock<Vec<u8>> = LazyLock::new(|| vec![0; LARGE_READ]);
@@ -23,8 +26,7 @@ pub struct ResponseWriter {
     download: Box<Download>,
     buffer: SendBuffer,
     in_flight: InFlightGuard,
-    /// Whether the body goes out with neither TLS nor chunks.
-    is_bare: bool,
+    delivery: Delivery,
     span: Span,
 }
 
@@ -32,7 +34,7 @@ impl ResponseWriter {
     pub fn new(
         download: Box<Download>,
         in_flight: InFlightGuard,
-        is_bare: bool,
+        delivery: Delivery,
         span: Span,
     ) -> Self {
         // For the head.
@@ -41,14 +43,14 @@ impl ResponseWriter {
             download,
             buffer: SendBuffer::new(in_flight.client().clone()),
             in_flight,
-            is_bare,
+            delivery,
             span,
         }
     }
 
     pub fn frames(self) -> impl Stream<Item = io::Result<Frame<Bytes>>> {
         stream::try_unfold(self, |mut writer| async move {
-            let Some(piece) = writer.next().await? else {
+            let Some(piece) = writer.next_frame().await? else {
                 return Ok(None);
             };
             writer.buffer.count_sent(piece.len());
@@ -56,7 +58,7 @@ impl ResponseWriter {
         })
     }
 
-    async fn next(&mut self) -> io::Result<Option<Bytes>> {
+    async fn next_frame(&mut self) -> io::Result<Option<Bytes>> {
         let client = self.in_flight.client();
         let is_short = self
             .download
@@ -67,9 +69,9 @@ impl ResponseWriter {
             read_size = self.buffer.widen();
             client.wait_writable().await;
         }
-        if self.is_bare && read_size == LARGE_READ {
+        if self.download.may_splice(self.delivery, read_size) {
             client.output.wait_flushed().await;
-            if let Some(piped) = self.download.splice(read_size).await {
+            if let Some(piped) = self.download.splice_recorded(read_size).await {
                 let length = piped.len();
                 client.output.send_past_hyper(&client.tcp, piped).await?;
                 return Ok(Some(Bytes::from_static(&STAND_INS[..length])));
@@ -77,7 +79,11 @@ impl ResponseWriter {
         }
 
         let next = {
-            let next = pin!(self.download.next(read_size).instrument(self.span.clone()));
+            let next = pin!(
+                self.download
+                    .read_recorded(read_size)
+                    .instrument(self.span.clone())
+            );
             client.hang_up.within_body(&client.tcp, next).await
         };
         match next.ok_or(io::ErrorKind::ConnectionAborted)? {
