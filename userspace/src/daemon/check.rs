@@ -16,7 +16,7 @@ use crate::{
     problem::Problem,
     redirect::Method,
     route::{Mode, Scheme},
-    serve::{Arrival, Frontend, Listener, Workers, self_test},
+    serve::{Frontend, Listener, SelfTestResult, Workers, self_test},
     upstream::{Freshness, Network},
 };
 
@@ -101,22 +101,26 @@ impl Check {
         if self.listening.is_empty() {
             *opened = Some(self.listen()?);
         }
-        if self.experience.is_routine && self.test(self.routed()).await == Arrival::Ours {
+        if self.experience.is_routine && self.test(self.routed()).await == SelfTestResult::Ours {
             return Ok(CheckOutcome::Works);
         }
         let bound = past_programs(self.routed());
         let test_many = || join_all((0..TESTS_OF_A_SHARED_PORT).map(|_| self.test(bound)));
-        let is_towline =
-            |arrival: &Arrival| matches!(arrival, Arrival::Ours | Arrival::AnotherTowline);
-        let mut arrivals = test_many().await;
-        if !arrivals.iter().all(is_towline) {
-            arrivals = test_many().await;
+        let is_towline = |result: &SelfTestResult| {
+            matches!(
+                result,
+                SelfTestResult::Ours | SelfTestResult::AnotherTowline
+            )
+        };
+        let mut results = test_many().await;
+        if !results.iter().all(is_towline) {
+            results = test_many().await;
         }
-        self.experience.is_routine = arrivals.iter().all(|arrival| *arrival == Arrival::Ours);
-        match arrivals.iter().find(|arrival| !is_towline(arrival)) {
+        self.experience.is_routine = results.iter().all(|result| *result == SelfTestResult::Ours);
+        match results.iter().find(|result| !is_towline(result)) {
             None => self.judge_routed_port().await,
-            Some(Arrival::Unknown) => Ok(CheckOutcome::Unknown),
-            Some(Arrival::Silence) => Err(self.frozen()),
+            Some(SelfTestResult::Unknown) => Ok(CheckOutcome::Unknown),
+            Some(SelfTestResult::NoResponse) => Err(self.frozen()),
             Some(_) => Err(Problem::new(
                 format!(
                     "{} is bound but receives nothing, because a NAT rule diverts it, as \
@@ -166,42 +170,47 @@ impl Check {
     /// Our listener receives, but another program may take the port's connections first.
     async fn judge_routed_port(&self) -> Result<CheckOutcome, Problem> {
         // An earlier release, in direct mode, sends the test on to the registry.
-        let is_served = |arrival| !matches!(arrival, Arrival::Silence | Arrival::Nobody);
+        let is_served = |result| {
+            !matches!(
+                result,
+                SelfTestResult::NoResponse | SelfTestResult::NoConnection
+            )
+        };
         match self.test_twice(self.routed(), is_served).await {
-            Arrival::Silence => Err(self.frozen()),
-            Arrival::Nobody => Err(Problem::new(
+            SelfTestResult::NoResponse => Err(self.frozen()),
+            SelfTestResult::NoConnection => Err(Problem::new(
                 format!(
                     "connections to {} fail, though its listener receives",
                     self.routed()
                 ),
                 "see the log of any other towline on this node, and other programs on the connect hook",
             )),
-            Arrival::Unknown => Ok(CheckOutcome::Unknown),
+            SelfTestResult::Unknown => Ok(CheckOutcome::Unknown),
             _ => Ok(CheckOutcome::Works),
         }
     }
 
     /// How far private listeners receive.
     async fn reach(&mut self, listeners: &[SocketAddr]) -> Reach {
-        let is_ours = |arrival| arrival == Arrival::Ours;
+        let is_ours = |result| result == SelfTestResult::Ours;
         let Some(&ipv4) = listeners.first() else {
             return Reach::None;
         };
         match self.test_twice(past_programs(ipv4), is_ours).await {
-            Arrival::Ours => {}
-            Arrival::Unknown => return Reach::Unknown,
+            SelfTestResult::Ours => {}
+            SelfTestResult::Unknown => return Reach::Unknown,
             _ => return Reach::None,
         }
         let is_first_opening = self.listening.is_empty();
         if !self.experience.has_had_ipv6 && !is_first_opening {
             return Reach::Full;
         }
-        let arrival = match listeners.get(1) {
+        let result = match listeners.get(1) {
             Some(&ipv6) => self.test_twice(past_programs(ipv6), is_ours).await,
-            None => Arrival::Nobody,
+            None => SelfTestResult::NoConnection,
         };
-        self.experience.has_had_ipv6 |= is_ours(arrival);
-        if is_ours(arrival) || is_first_opening {
+        self.experience.has_had_ipv6 |= is_ours(result);
+        if is_ours(result) || is_first_opening {
             Reach::Full
         } else {
             Reach::Ipv4Alone
@@ -252,12 +261,16 @@ impl Check {
         (Ipv4Addr::LOCALHOST, self.frontend.route_state.port).into()
     }
 
-    async fn test(&self, address: SocketAddr) -> Arrival {
+    async fn test(&self, address: SocketAddr) -> SelfTestResult {
         self_test(address, &self.frontend).await
     }
 
     /// One failure may be that of a busy moment, or of an instance that is just closing.
-    async fn test_twice(&self, address: SocketAddr, is_good: impl Fn(Arrival) -> bool) -> Arrival {
+    async fn test_twice(
+        &self,
+        address: SocketAddr,
+        is_good: impl Fn(SelfTestResult) -> bool,
+    ) -> SelfTestResult {
         let first = self.test(address).await;
         if is_good(first) {
             first

@@ -6,31 +6,32 @@ use std::{
 };
 
 use http::StatusCode;
-use hyper::{server::conn::http1, service::service_fn};
-use hyper_util::rt::TokioIo;
+use hyper::service::service_fn;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio_rustls::TlsAcceptor;
+use tracing::debug;
 
 use super::{
     frontend::Frontend,
     respond::Responder,
     socket::{
-        client::{Client, Io},
-        half_close::Probing,
+        self,
+        client::{Client, ClientStream},
     },
-    workers::{BRIEF_IDLE, WorkerSlot},
+    workers::{SHORT_IDLE_TIMEOUT, WorkerSlot},
 };
 use crate::{
     forward::{Failure, Stage, request::Context},
     io::{LARGE_READ, SMALL_READ},
     problem::Problem,
     route::Scheme,
-    upstream::{MAX_HEAD, net::tls_failure},
+    upstream::net::tls_failure,
 };
 
 /// The first byte of a TLS handshake, with which no HTTP method starts.
 const TLS_HANDSHAKE: u8 = 0x16;
 
+/// Serves a connection until the client closes it, or it has been idle for too long.
 pub async fn serve(
     tcp: std::net::TcpStream,
     frontend: Arc<Frontend>,
@@ -40,7 +41,7 @@ pub async fn serve(
     let Ok(tcp) = tokio::net::TcpStream::from_std(tcp) else {
         return;
     };
-    let client = Client::new(tcp);
+    let (client, route) = (Client::new(tcp), frontend.route_state.port);
     let mut sweeps = slot.sweeps();
     let idle_too_long = async {
         while sweeps.changed().await.is_ok() && !client.activity.is_idle_for(*sweeps.borrow()) {}
@@ -48,7 +49,7 @@ pub async fn serve(
     let mut is_closing = frontend.is_closing.subscribe();
     let idle_while_closing = async {
         let _ = is_closing.wait_for(|&is_closing| is_closing).await;
-        client.activity.settled(BRIEF_IDLE).await;
+        client.activity.settled(SHORT_IDLE_TIMEOUT).await;
     };
     let responder = |scheme| Responder {
         frontend: frontend.clone(),
@@ -60,37 +61,43 @@ pub async fn serve(
             is_ipv6,
         },
     };
-    let talk = async {
+    let serve_requests = async {
         let mut first = [0];
         if !matches!(client.tcp.peek(&mut first).await, Ok(1)) {
             return;
         }
-        let io = Io(client.clone());
+        let io = ClientStream(client.clone());
         if first[0] == TLS_HANDSHAKE {
-            Box::pin(speak_tls(io, responder(Scheme::Https))).await;
+            debug!(route, "a client starts with TLS");
+            Box::pin(serve_tls(io, responder(Scheme::Https))).await;
         } else {
-            speak_http(io, responder(Scheme::Http)).await;
+            debug!(route, "a client starts with plain HTTP");
+            serve_http(io, responder(Scheme::Http)).await;
         }
         client.close().await;
     };
     tokio::select! {
         biased;
-        () = talk => {}
-        () = idle_too_long => {}
-        () = idle_while_closing => {}
+        () = serve_requests => {}
+        () = idle_too_long => debug!(route, "closing an idle connection"),
+        () = idle_while_closing => debug!(route, "closing a connection, since its route closes"),
     }
 }
 
-async fn speak_tls(mut io: Io, responder: Responder) {
+async fn serve_tls(mut io: ClientStream, responder: Responder) {
     let frontend = &responder.frontend;
     let Some(config) = frontend.tls() else {
+        debug!(
+            route = frontend.route_state.port,
+            "refusing TLS, since node trust is off"
+        );
         frontend.expect_fallback();
-        // containerd tries TLS first, and falls back only on an answer that starts with "HTTP/".
+        // containerd tries TLS first, and falls back only on a response that starts with "HTTP/".
         let problem = Problem::new(
             "this port speaks plain HTTP",
             "for TLS, run towline with --node-trust-dir",
         );
-        let answer = raw_answer(StatusCode::BAD_REQUEST, problem, frontend);
+        let answer = raw_response(StatusCode::BAD_REQUEST, problem, frontend);
         let _ = io.write_all(&answer).await;
         return;
     };
@@ -100,7 +107,7 @@ async fn speak_tls(mut io: Io, responder: Responder) {
             tls.get_mut()
                 .1
                 .set_buffer_limit(Some(LARGE_READ + SMALL_READ));
-            speak_http(tls, responder).await;
+            serve_http(tls, responder).await;
         }
         Err(error) if let Some(what) = tls_failure::find(&error) => {
             let problem = what.prefixed("a client gave up its TLS handshake: it");
@@ -111,29 +118,24 @@ async fn speak_tls(mut io: Io, responder: Responder) {
     }
 }
 
-async fn speak_http(io: impl AsyncRead + AsyncWrite + Unpin, responder: Responder) {
+async fn serve_http(io: impl AsyncRead + AsyncWrite + Unpin, responder: Responder) {
     let responder = &responder;
-    // Boxed, so that a long download does not keep the room that its request needed.
+    // Boxed, so that a long download does not keep the memory that its request's future needed.
     let service = service_fn(|request| Box::pin(responder.respond(request)));
-    let io = Probing::new(io, &responder.client.hang_up);
-    // hyper's buffer limit also makes it write each large piece before it asks for the next.
-    // Errors here are a client's hang-up or bad syntax, or a short body that is already logged.
-    let _ = http1::Builder::new()
-        .max_buf_size(MAX_HEAD)
-        .max_header_size(MAX_HEAD)
-        .half_close(true)
-        .writev(true)
-        .auto_date_header(false)
-        .header_read_timeout(None)
-        .serve_connection(TokioIo::new(io), service)
-        .await;
+    // An error is a client's hang-up or bad syntax, or a truncated body that is already logged.
+    if let Err(error) = socket::http::serve(io, &responder.client, service).await {
+        debug!(
+            route = responder.context.route.port,
+            "a connection ended: {error}"
+        );
+    }
 }
 
-/// Turns a connection away at once, since its descriptor is what is scarce.
+/// Refuses a connection without waiting for anything, since descriptors are what is scarce.
 pub fn refuse(mut tcp: &std::net::TcpStream, frontend: &Frontend, problem: Problem) {
     frontend.route_state.fail(Stage::Reach, &problem);
     let _ = tcp.read(&mut [0; 8192]);
-    let _ = tcp.write(&raw_answer(
+    let _ = tcp.write(&raw_response(
         StatusCode::SERVICE_UNAVAILABLE,
         problem,
         frontend,
@@ -142,7 +144,7 @@ pub fn refuse(mut tcp: &std::net::TcpStream, frontend: &Frontend, problem: Probl
 }
 
 /// An error response for a connection that hyper does not serve.
-fn raw_answer(status: StatusCode, problem: Problem, frontend: &Frontend) -> Vec<u8> {
+fn raw_response(status: StatusCode, problem: Problem, frontend: &Frontend) -> Vec<u8> {
     let body = Failure::new(status, problem).to_json(frontend.route_state.port);
     let length = body.len();
     let headers = "content-type: application/json\r\nconnection: close";

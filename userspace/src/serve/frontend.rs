@@ -17,16 +17,20 @@ use crate::{
     problem::Problem,
 };
 
-/// How long a client whose TLS hello was turned down has to come back with plain HTTP.
+/// How long a client whose TLS hello was turned down has to come back with plain HTTP. containerd
+/// does that at once, so this only allows for a busy node.
 const FALLBACK_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// A route as its clients meet it. Its listeners and connections share this, and the control loop
+/// changes it.
 pub struct Frontend {
     pub route_state: Arc<RouteState>,
-    /// Tells it from those of other routes and instances.
+    /// A random number, by which a self-test tells this route from other routes and instances.
     pub(super) id: u64,
-    /// For clients that start with TLS.
+    /// The node's certificate, for clients that start with TLS. `None` without node trust.
     tls: Mutex<Option<Arc<ServerConfig>>>,
     pub(super) is_closing: watch::Sender<bool>,
+    /// Counts requests, to tell whether any followed a refused TLS hello.
     requests: AtomicU64,
 }
 
@@ -49,7 +53,7 @@ impl Frontend {
         self.tls.lock().clone()
     }
 
-    /// Ends each connection after its request in hand. The client's next request then opens a new
+    /// Ends each connection after its request in flight. The client's next request then opens a new
     /// one, which reaches whoever serves the port by then.
     pub fn close(&self) {
         self.is_closing.send_replace(true);
@@ -78,7 +82,8 @@ impl Frontend {
         });
     }
 
-    /// Only a manifest that gets through shows that pulls work again. A ping may be `doctor`'s.
+    /// Marks the route as failing until a manifest gets through. A ping would prove nothing, since it
+    /// may be `doctor`'s.
     pub(super) fn fail_handshake(&self, problem: &Problem) {
         self.route_state.fail(Stage::Manifest, problem);
     }

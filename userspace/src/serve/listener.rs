@@ -9,10 +9,11 @@ use tokio::{io::Interest, sync::oneshot, task::JoinHandle};
 use super::{connection, frontend::Frontend, socket::buffers, workers::Workers};
 use crate::{forward::Stage, problem::Problem, sys};
 
-/// A client that takes no byte for this long is gone.
-const CLIENT_STALL: Duration = Duration::from_secs(600);
+/// A client that takes no byte for this long is disconnected, which frees its buffers. A runtime with
+/// a slow disk may stop reading for minutes.
+const CLIENT_STALL_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// Serves a listening socket until it is closed or dropped.
+/// A listening socket of a route. It accepts connections until it is closed or dropped.
 pub struct Listener {
     pub address: SocketAddr,
     stop: oneshot::Sender<()>,
@@ -26,15 +27,15 @@ impl Listener {
         workers: Arc<Workers>,
     ) -> io::Result<Self> {
         workers.admit_listener(&socket)?;
-        // Accepted sockets inherit these.
+        // Accepted sockets inherit these options.
         let options = SockRef::from(&socket);
         options.set_tcp_nodelay(true)?;
         // Loopback is never congested, and a default such as BBR would pace it with a timer for
         // every few packets. Every kernel has Reno, though an administrator may forbid it.
         let _ = options.set_tcp_congestion(b"reno");
-        options.set_tcp_user_timeout(Some(CLIENT_STALL))?;
+        options.set_tcp_user_timeout(Some(CLIENT_STALL_TIMEOUT))?;
         options.set_nonblocking(true)?;
-        buffers::start_narrow(&socket)?;
+        buffers::start_small(&socket)?;
 
         let address = socket.local_addr()?;
         let runtime = workers.acceptor().clone();
@@ -46,7 +47,7 @@ impl Listener {
                 Ok(slot) => {
                     let runtime = slot.runtime().clone();
                     let serve = connection::serve(tcp, frontend.clone(), address.is_ipv6(), slot);
-                    // Boxed, since spawning would copy its several kB over and over.
+                    // Boxed, since spawning would copy the future's several kB over and over.
                     runtime.spawn(Box::pin(serve));
                 }
                 Err(problem) => connection::refuse(&tcp, &frontend, problem),
@@ -86,7 +87,7 @@ impl Listener {
 }
 
 fn accept(socket: &OwnedFd) -> io::Result<std::net::TcpStream> {
-    // An `accept` that finds the queue empty has first made a whole socket in vain.
+    // An `accept` that finds the queue empty has already allocated a socket, which `poll` spares.
     sys::check_ready(socket, PollFlags::IN)?;
     Ok(rustix::net::accept_with(socket, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC)?.into())
 }

@@ -1,4 +1,4 @@
-//! Between hyper and the forwarder: hands over a request, and sends the body that comes back.
+//! Hands each request from hyper to `forward`, and gives hyper the response that comes back.
 
 use std::{
     io,
@@ -35,7 +35,7 @@ pub struct Responder {
 }
 
 impl Responder {
-    /// Fails if the client hangs up.
+    /// Answers one request. An error means that the client has gone.
     pub async fn respond(&self, request: http::Request<Incoming>) -> io::Result<Response> {
         if self_test::is_self_test(&request) {
             let port = self.client.tcp.local_addr().map_or(0, |local| local.port());
@@ -56,7 +56,7 @@ impl Responder {
         let is_plain = self.context.scheme == Scheme::Http;
         let upload = (!is_read).then(|| RequestBody::start(body, self.client.clone(), is_plain));
 
-        // Pinned first, since wrapping it would copy several kB.
+        // Pinned first, since wrapping the future would copy several kB.
         let answer = pin!(request::answer(&self.context, parts, upload));
         let Client { tcp, hang_up, .. } = &*self.client;
         let response = hang_up
@@ -74,8 +74,10 @@ impl Responder {
                 Either::Right(StreamBody::new(frames).boxed_unsync())
             }
         });
-        // What is left of a body stands in the way of the next request.
-        if self.client.input.hyper_awaits_body.load(Relaxed) || *self.frontend.is_closing.borrow() {
+        // The unread rest of a request's body would be taken for the next request.
+        let has_unread_body = self.client.input.hyper_awaits_body.load(Relaxed);
+        if has_unread_body || *self.frontend.is_closing.borrow() {
+            tracing::debug!(has_unread_body, "the connection closes after this response");
             let close = HeaderValue::from_static("close");
             response.headers_mut().insert(header::CONNECTION, close);
         }

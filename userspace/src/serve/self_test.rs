@@ -23,14 +23,14 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Who got a connection.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Arrival {
+pub enum SelfTestResult {
     Ours,
     AnotherTowline,
     /// A server that is no towline.
-    Stranger,
+    OtherServer,
     /// It was taken and never answered.
-    Silence,
-    Nobody,
+    NoResponse,
+    NoConnection,
     /// There was no descriptor to find out with, here or there.
     Unknown,
 }
@@ -47,30 +47,30 @@ pub(super) fn answer(frontend: &Frontend, port: u16) -> http::Response<String> {
     response
 }
 
-pub async fn self_test(address: SocketAddr, frontend: &Frontend) -> Arrival {
+pub async fn self_test(address: SocketAddr, frontend: &Frontend) -> SelfTestResult {
     let tcp = match timeout(CONNECT_TIMEOUT, connect(address)).await {
         Ok(Ok(tcp)) => tcp,
-        Ok(Err(error)) if sys::is_shortage(&error) => return Arrival::Unknown,
-        _ => return Arrival::Nobody,
+        Ok(Err(error)) if sys::is_shortage(&error) => return SelfTestResult::Unknown,
+        _ => return SelfTestResult::NoConnection,
     };
     let ask = async {
         let answer = local::ask(tcp, Method::OPTIONS, &address.to_string(), PATH).await?;
         if answer.headers().get(FRONTEND_ID) == Some(&HeaderValue::from(frontend.id)) {
-            return Ok(Arrival::Ours);
+            return Ok(SelfTestResult::Ours);
         }
         let status = answer.status();
         let text = local::text(answer).await?;
         io::Result::Ok(if text.starts_with(ANSWER) {
-            Arrival::AnotherTowline
+            SelfTestResult::AnotherTowline
         } else if status == StatusCode::SERVICE_UNAVAILABLE && text.contains("towline") {
-            Arrival::Unknown
+            SelfTestResult::Unknown
         } else {
-            Arrival::Stranger
+            SelfTestResult::OtherServer
         })
     };
     match timeout(ANSWER_TIMEOUT, ask).await {
-        Ok(arrival) => arrival.unwrap_or(Arrival::Nobody),
-        Err(_) => Arrival::Silence,
+        Ok(result) => result.unwrap_or(SelfTestResult::NoConnection),
+        Err(_) => SelfTestResult::NoResponse,
     }
 }
 

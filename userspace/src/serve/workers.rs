@@ -24,44 +24,50 @@ use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
 
 use crate::{forward::RateLimit, problem::Problem, sys, upstream::Pool};
 
-/// One thread moves more than a 10 Gbit/s link carries.
+/// The most worker threads. One thread moves more than a 10 Gbit/s link carries, and each further
+/// thread costs a connection pool and buffers.
 const MAX_THREADS: usize = 4;
 
-/// Below the idle timeouts of common load balancers.
-const POOL_IDLE: Duration = Duration::from_secs(50);
+/// How long an upstream connection stays in a pool. This is below the 60 s after which common load
+/// balancers drop an idle connection.
+const POOL_IDLE_TIMEOUT: Duration = Duration::from_secs(50);
 
 /// How long a client may keep a connection without a request. Go's clients give up first.
-const CLIENT_IDLE: Duration = Duration::from_secs(120);
+const CLIENT_IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// The same while closing or short of descriptors. A client that is about to send has time to.
-pub const BRIEF_IDLE: Duration = Duration::from_millis(500);
+/// How long a client may be idle while its route closes or descriptors are short. A client that is
+/// between two requests of a pull sends the next one sooner.
+pub const SHORT_IDLE_TIMEOUT: Duration = Duration::from_millis(500);
 
+/// One thread.
 struct Worker {
     runtime: Handle,
     pool: Pool,
     connections: AtomicUsize,
 }
 
+/// All worker threads. Listeners ask here for a slot for each connection.
 pub struct Workers {
     threads: Vec<Arc<Worker>>,
     connections: TaskTracker,
-    /// Since the heap was last trimmed.
+    /// The most connections at once since the heap was last trimmed.
     peak_connections: AtomicUsize,
     /// Tells connections to close if they have been idle for this long.
     sweep: watch::Sender<Duration>,
-    /// As last read. It can be changed from outside.
+    /// The limit on open files, as last read. An administrator can change it at any time.
     file_limit: AtomicU64,
     shedding: Mutex<Shedding>,
     refused: Counter,
 }
 
+/// Limits how often a shortage of descriptors closes idle connections, and is logged.
 #[derive(Default)]
 struct Shedding {
     last: Option<Instant>,
     log: RateLimit,
 }
 
-/// A connection's claim on a worker.
+/// A connection's place on a worker, which counts toward that worker's load until it is dropped.
 pub struct WorkerSlot {
     worker: Arc<Worker>,
     sweeps: watch::Receiver<Duration>,
@@ -114,26 +120,27 @@ impl Workers {
             threads: (0..count).map(start).collect::<io::Result<_>>()?,
             connections: TaskTracker::new(),
             peak_connections: AtomicUsize::new(0),
-            sweep: watch::Sender::new(CLIENT_IDLE),
+            sweep: watch::Sender::new(CLIENT_IDLE_TIMEOUT),
             file_limit: sys::file_limit().into(),
             shedding: Mutex::default(),
             refused,
         });
-        tokio::spawn(workers.clone().keep_house());
+        tokio::spawn(workers.clone().close_idle_periodically());
         tokio::spawn(workers.clone().trim_after_bursts());
         Ok(workers)
     }
 
-    /// One timer for all connections, rather than one for each request.
-    async fn keep_house(self: Arc<Self>) {
+    /// Closes idle connections. One timer serves all, which saves setting one for each request.
+    async fn close_idle_periodically(self: Arc<Self>) {
         loop {
             tokio::time::sleep(Duration::from_secs(10)).await;
-            self.close_idle(CLIENT_IDLE, POOL_IDLE);
+            self.close_idle(CLIENT_IDLE_TIMEOUT, POOL_IDLE_TIMEOUT);
         }
     }
 
-    /// Gives the memory of a burst of connections back to the kernel, as the burst ebbs.
+    /// Gives the memory of a burst of connections back to the kernel, as they close.
     async fn trim_after_bursts(self: Arc<Self>) {
+        // Fewer connections leave too little memory behind to be worth a walk over the heap.
         const BURST: usize = 32;
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
@@ -167,6 +174,11 @@ impl Workers {
             self.shed();
         }
         if in_use >= limit / 8 * 7 {
+            tracing::debug!(
+                in_use,
+                limit,
+                "refusing a connection, for lack of descriptors"
+            );
             self.refused.inc();
             let cause = format!("too many connections for the limit of {limit} open files");
             return Err(Problem::new(cause, "try again"));
@@ -186,7 +198,7 @@ impl Workers {
         })
     }
 
-    /// Tells if new connections are being refused.
+    /// The problem to report, if new connections are being refused for lack of descriptors.
     pub fn shortage(&self) -> Option<Problem> {
         let limit = sys::file_limit();
         self.file_limit.store(limit, Relaxed);
@@ -214,17 +226,17 @@ impl Workers {
         Ok(())
     }
 
-    /// Makes room by closing what is idle.
+    /// Frees descriptors by closing idle connections, of clients and in the pools.
     pub(super) fn shed(&self) {
         let mut shedding = self.shedding.lock();
         if shedding
             .last
-            .is_some_and(|last| last.elapsed() < BRIEF_IDLE / 2)
+            .is_some_and(|last| last.elapsed() < SHORT_IDLE_TIMEOUT / 2)
         {
             return;
         }
         shedding.last = Some(Instant::now());
-        self.close_idle(BRIEF_IDLE, Duration::ZERO);
+        self.close_idle(SHORT_IDLE_TIMEOUT, Duration::ZERO);
         if shedding.log.admit().is_some() {
             let limit = self.file_limit.load(Relaxed);
             tracing::warn!("close to the limit of {limit} open files; closing idle connections");

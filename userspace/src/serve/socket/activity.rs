@@ -1,4 +1,4 @@
-//! Whether a client is in the middle of something, or can be closed without loss.
+//! Whether a client is in the middle of a request, or can be closed without loss.
 
 use std::{
     sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
@@ -12,14 +12,17 @@ use tokio::sync::Notify;
 /// a TLS handshake as long.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// What one connection is doing, for closing it when it is idle or its route closes.
 pub struct Activity {
+    /// The requests in flight.
     requests: AtomicU32,
+    /// When the last request ended, or else when the client connected.
     last_request: Mutex<Instant>,
-    /// Whether it has yet to send its first request, or has sent some of the next.
-    owes_request: AtomicBool,
+    /// Whether the client has yet to send its first request, or has sent some of the next.
+    expects_request: AtomicBool,
     /// Whether hyper still has bytes that the socket would not take.
     is_blocked: AtomicBool,
-    /// Told when a request ends, or a write gets through.
+    /// Notified when a request ends, or a write gets through.
     progress: Notify,
 }
 
@@ -28,14 +31,14 @@ impl Activity {
         Self {
             requests: AtomicU32::new(0),
             last_request: Mutex::new(Instant::now()),
-            owes_request: AtomicBool::new(true),
+            expects_request: AtomicBool::new(true),
             is_blocked: AtomicBool::new(false),
             progress: Notify::new(),
         }
     }
 
     pub fn note_input(&self) {
-        self.owes_request.store(true, Relaxed);
+        self.expects_request.store(true, Relaxed);
     }
 
     pub fn note_write(&self, is_blocked: bool) {
@@ -52,21 +55,22 @@ impl Activity {
     pub fn end_request(&self) {
         self.requests.fetch_sub(1, Relaxed);
         *self.last_request.lock() = Instant::now();
-        self.owes_request.store(false, Relaxed);
+        self.expects_request.store(false, Relaxed);
         self.progress.notify_one();
     }
 
-    /// Whether it has had no request in hand for this long, so that closing it loses nothing.
+    /// Whether the client has had no request in flight for this long, so that closing loses nothing.
     pub fn is_idle_for(&self, time: Duration) -> bool {
         self.idle_since()
             .is_some_and(|since| since.elapsed() >= time)
     }
 
-    /// Waits until it has been idle for this long, and has had time to send a request that it owes.
+    /// Waits until the client has been idle for this long, and has had time to finish a request that
+    /// it has begun.
     pub async fn settled(&self, time: Duration) {
         self.idle_for(time).await;
         let deadline = Instant::now() + REQUEST_TIMEOUT;
-        while self.owes_request.load(Relaxed) && Instant::now() < deadline {
+        while self.expects_request.load(Relaxed) && Instant::now() < deadline {
             tokio::time::sleep(time).await;
             self.idle_for(time).await;
         }

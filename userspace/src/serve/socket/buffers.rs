@@ -1,4 +1,4 @@
-//! Sizes a client's socket buffers: small, unless a long body gets a claim on the budget.
+//! Sizes a client's socket buffers: small, unless a long body gets a claim on the memory budget.
 
 use std::{io, net::TcpListener, sync::Arc, time::Duration};
 
@@ -10,27 +10,31 @@ use crate::{
     sys,
 };
 
-/// How much of a body is read at once without a claim.
-pub const NARROW_READ: usize = 32 << 10;
+/// How much of a body is read at once without a claim: half of `SMALL_UNSENT`. A socket counts as
+/// writable below half of its limit, so such a piece always fits.
+pub const SMALL_PIECE: usize = 32 << 10;
 
-/// The most unsent data that the kernel queues for a client. The socket counts as writable below
-/// half of that, so a read always fits.
-const NARROW_UNSENT: u32 = 64 << 10;
-const WIDE_UNSENT: usize = 2 << 20;
+/// The most unsent data that the kernel queues for a client without a claim. A stalled stream holds
+/// this much, and a thousand of them must fit the pod's memory limit.
+const SMALL_UNSENT: u32 = 64 << 10;
+/// The same with a claim: twice `LARGE_READ`, so that a large piece always fits.
+const LARGE_UNSENT: usize = 2 << 20;
 
-/// Receive buffers, of which the kernel makes twice as much. Loopback has no delay that would call
-/// for more, and the wide one is the most that `net.core.rmem_max` allows by default.
-const NARROW_RECEIVE: usize = 64 << 10;
-const WIDE_RECEIVE: usize = 208 << 10;
+/// The receive buffer without a claim, which the kernel doubles. Loopback has no delay that would call
+/// for more.
+const SMALL_RECEIVE: usize = 64 << 10;
+/// The receive buffer with a claim: the most that `net.core.rmem_max` allows by default.
+const LARGE_RECEIVE: usize = 208 << 10;
 
-/// What an upload with a wide buffer may hold: in that, in hyper, and on its way out.
-const WIDE_UPLOAD: usize = 3 << 20;
+/// What an upload with a large buffer claims: enough for that buffer, for hyper's, and for the piece
+/// that is on its way to the server.
+const LARGE_UPLOAD_CLAIM: usize = 3 << 20;
 
-/// Accepted sockets inherit these.
-pub fn start_narrow(listener: &TcpListener) -> io::Result<()> {
+/// Gives a listener small buffers, which accepted sockets inherit.
+pub fn start_small(listener: &TcpListener) -> io::Result<()> {
     let socket = SockRef::from(listener);
-    socket.set_tcp_notsent_lowat(NARROW_UNSENT)?;
-    socket.set_recv_buffer_size(NARROW_RECEIVE)
+    socket.set_tcp_notsent_lowat(SMALL_UNSENT)?;
+    socket.set_recv_buffer_size(SMALL_RECEIVE)
 }
 
 /// A client's send buffer, during one response.
@@ -47,16 +51,16 @@ impl SendBuffer {
         }
     }
 
-    /// Widens it if the budget allows, and returns how much of the body to read at once.
-    pub fn widen(&mut self) -> usize {
+    /// Enlarges the buffer if the budget allows, and returns how much of the body to read at once.
+    pub fn grow(&mut self) -> usize {
         let is_fast = self.claim.size() > 0 && self.claim.has_proved_fast();
-        let unsent = if is_fast { DEEP_UNSENT } else { WIDE_UNSENT };
+        let unsent = if is_fast { DEEP_UNSENT } else { LARGE_UNSENT };
         if self.claim.size() < unsent && self.claim.try_resize(unsent) {
             let limit = u32::try_from(unsent).unwrap_or(u32::MAX);
             let _ = SockRef::from(&self.client.tcp).set_tcp_notsent_lowat(limit);
         }
         if self.claim.size() == 0 {
-            NARROW_READ
+            SMALL_PIECE
         } else {
             LARGE_READ
         }
@@ -75,10 +79,10 @@ impl Drop for SendBuffer {
         }
         let (client, claim) = (self.client.clone(), std::mem::take(&mut self.claim));
         tokio::spawn(async move {
-            let _ = SockRef::from(&client.tcp).set_tcp_notsent_lowat(NARROW_UNSENT);
+            let _ = SockRef::from(&client.tcp).set_tcp_notsent_lowat(SMALL_UNSENT);
             // Waiting for room would not do, since a socket that has been shut down always has some.
             let is_connected = || client.tcp.peer_addr().is_ok();
-            while sys::unsent_bytes(&client.tcp).is_ok_and(|unsent| unsent > NARROW_UNSENT)
+            while sys::unsent_bytes(&client.tcp).is_ok_and(|unsent| unsent > SMALL_UNSENT)
                 && is_connected()
             {
                 tokio::time::sleep(Duration::from_millis(200)).await;
@@ -102,16 +106,16 @@ impl ReceiveBuffer {
         }
     }
 
-    pub fn is_wide(&self) -> bool {
+    pub fn is_large(&self) -> bool {
         self.claim.size() > 0
     }
 
-    /// Widens it if the budget allows.
+    /// Counts a piece, and enlarges the buffer of a long upload if the budget allows.
     pub fn count_received(&mut self, bytes: usize) {
         self.claim.count_moved(bytes);
-        let is_long = self.claim.moved() > NARROW_RECEIVE as u64;
-        if is_long && !self.is_wide() && self.claim.try_resize(WIDE_UPLOAD) {
-            let _ = SockRef::from(&self.client.tcp).set_recv_buffer_size(WIDE_RECEIVE);
+        let is_long = self.claim.moved() > SMALL_RECEIVE as u64;
+        if is_long && !self.is_large() && self.claim.try_resize(LARGE_UPLOAD_CLAIM) {
+            let _ = SockRef::from(&self.client.tcp).set_recv_buffer_size(LARGE_RECEIVE);
             self.client.input.allow_large_reads(true);
         }
     }
@@ -119,8 +123,8 @@ impl ReceiveBuffer {
 
 impl Drop for ReceiveBuffer {
     fn drop(&mut self) {
-        if self.is_wide() {
-            let _ = SockRef::from(&self.client.tcp).set_recv_buffer_size(NARROW_RECEIVE);
+        if self.is_large() {
+            let _ = SockRef::from(&self.client.tcp).set_recv_buffer_size(SMALL_RECEIVE);
             self.client.input.allow_large_reads(false);
         }
     }

@@ -1,4 +1,4 @@
-//! A client's socket, shared between hyper and the body that it is being sent.
+//! A client's socket, shared between hyper and the bodies that go past hyper.
 
 use std::{
     io::{self, IoSlice},
@@ -18,11 +18,14 @@ use tokio::{
 use super::{activity::Activity, half_close::HangUp, input::Input, output::Output};
 use crate::sys;
 
-/// How long a closing connection takes input and drops it: in all, and with none coming. A client
-/// may send the whole of a refused upload before it reads the answer.
-const LINGER: Duration = Duration::from_secs(30);
-const LINGER_IDLE: Duration = Duration::from_secs(1);
+/// How long a closing connection reads and discards input, in all. A client may send the whole of a
+/// refused upload before it reads the response, and loopback carries gigabytes in this time.
+const LINGER_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a closing connection waits for more input. A client on this node that is still sending
+/// does not pause as long.
+const LINGER_IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// One accepted connection, with the state that its reader, its writer and its timers share.
 pub struct Client {
     pub tcp: TcpStream,
     pub input: Input,
@@ -67,7 +70,7 @@ impl Client {
         // In a closure, the buffer is on the stack rather than part of every connection's future.
         let read = || self.tcp.try_read(&mut [0; 16 << 10]);
         let discard = async {
-            while let Ok(Ok(())) = timeout(LINGER_IDLE, self.tcp.readable()).await {
+            while let Ok(Ok(())) = timeout(LINGER_IDLE_TIMEOUT, self.tcp.readable()).await {
                 match read() {
                     Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                     Ok(0) | Err(_) => break,
@@ -75,11 +78,11 @@ impl Client {
                 }
             }
         };
-        let _ = timeout(LINGER, discard).await;
+        let _ = timeout(LINGER_TIMEOUT, discard).await;
     }
 }
 
-/// Keeps a client from counting as idle, until it is dropped.
+/// A request in flight. The client does not count as idle until this is dropped.
 pub struct InFlightGuard(Arc<Client>);
 
 impl InFlightGuard {
@@ -94,10 +97,10 @@ impl Drop for InFlightGuard {
     }
 }
 
-/// The socket as hyper and rustls want it.
-pub struct Io(pub Arc<Client>);
+/// A client's socket as the async stream that hyper and rustls need.
+pub struct ClientStream(pub Arc<Client>);
 
-impl AsyncRead for Io {
+impl AsyncRead for ClientStream {
     fn poll_read(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -109,7 +112,7 @@ impl AsyncRead for Io {
     }
 }
 
-impl AsyncWrite for Io {
+impl AsyncWrite for ClientStream {
     fn poll_write(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -132,13 +135,13 @@ impl AsyncWrite for Io {
         true
     }
 
-    /// hyper and rustls call this once they have nothing left to write.
+    /// hyper and rustls flush once they have nothing left to write.
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.0.output.note_flush();
         Poll::Ready(Ok(()))
     }
 
-    /// [`Client::close`] does that.
+    /// Does nothing, since [`Client::close`] shuts the socket down.
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
         Poll::Ready(Ok(()))
     }

@@ -1,8 +1,8 @@
 //! Tells a client that has only stopped sending from one that has gone.
 //!
-//! Both send a FIN. The first still wants its answer, and for the second the request should be
-//! cancelled. Only a write shows which it is, because a closed socket answers that with a reset.
-//! Every response starts with the same letter, so that letter is sent ahead.
+//! Both send a FIN. The first still wants its response, and the second's request should be cancelled.
+//! Only a write tells them apart, because a closed socket answers a write with a reset. Every response
+//! starts with the same letter, so that letter is sent ahead, and left out when hyper writes it.
 
 use std::{
     io::{self, IoSlice},
@@ -16,22 +16,27 @@ use tokio::{
     io::{AsyncRead, AsyncWrite, Interest, ReadBuf},
     net::TcpStream,
 };
+use tracing::debug;
 
+/// The start of `HTTP/1.1`.
 const FIRST_LETTER: &[u8] = b"H";
 
 /// Within a body nothing can be sent ahead. A FIN that comes so late, and after which the body
-/// stands still for this long, is taken for a hang-up.
+/// stands still for this long, is taken for a hang-up. A body that flows never pauses as long, and a
+/// client that has gone should not keep a stalled request alive.
 const LATE_FIN_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// What is known of one connection's end.
+/// Watches one connection for a client that has gone.
 #[derive(Default)]
 pub struct HangUp {
+    /// Whether the client has sent a FIN while it waits for a response's head.
     wants_probe: AtomicBool,
+    /// Whether a letter has been sent after the FIN, so that a client that has gone would reset.
     was_probed: AtomicBool,
 }
 
 impl HangUp {
-    /// Waits for a response, unless the client goes first.
+    /// Runs `work`, which produces a response's head. `None` if the client goes first.
     pub async fn before_head<T>(
         &self,
         tcp: &TcpStream,
@@ -39,6 +44,7 @@ impl HangUp {
     ) -> Option<T> {
         let gone = async {
             fin(tcp).await;
+            debug!("the client has sent a FIN, so probing whether it has gone");
             self.wants_probe.store(true, Relaxed);
             reset(tcp).await;
         };
@@ -47,7 +53,7 @@ impl HangUp {
         outcome
     }
 
-    /// Waits for a piece of a body, unless the client goes first.
+    /// Runs `work`, which produces a piece of a body. `None` if the client goes first.
     pub async fn within_body<T>(
         &self,
         tcp: &TcpStream,
@@ -69,11 +75,15 @@ async fn unless<T>(gone: impl Future<Output = ()>, work: impl Future<Output = T>
     tokio::select! {
         biased;
         done = work => Some(done),
-        () = gone => None,
+        () = gone => {
+            debug!("the client has gone, so its request is cancelled");
+            None
+        }
     }
 }
 
-/// This interest is woken by the end of input, and not by data that waits to be read.
+/// Waits for the client's FIN. tokio wakes `PRIORITY` at the end of input, and not for data that waits
+/// to be read.
 async fn fin(tcp: &TcpStream) {
     let _ = tcp.ready(Interest::PRIORITY).await;
 }
@@ -82,14 +92,15 @@ async fn reset(tcp: &TcpStream) {
     let _ = tcp.ready(Interest::ERROR).await;
 }
 
-/// The stream that hyper writes to. hyper flushes it whenever it has nothing else to write.
-pub struct Probing<'a, S> {
+/// The stream that hyper writes to, which sends the letter ahead when [`HangUp`] wants a probe. hyper
+/// flushes its stream whenever it has nothing else to write, and that is the moment to send it.
+pub struct ProbingStream<'a, S> {
     stream: S,
     hang_up: &'a HangUp,
     is_letter_ahead: bool,
 }
 
-impl<'a, S> Probing<'a, S> {
+impl<'a, S> ProbingStream<'a, S> {
     pub fn new(stream: S, hang_up: &'a HangUp) -> Self {
         Self {
             stream,
@@ -99,7 +110,7 @@ impl<'a, S> Probing<'a, S> {
     }
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Probing<'_, S> {
+impl<S: AsyncRead + Unpin> AsyncRead for ProbingStream<'_, S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -109,7 +120,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Probing<'_, S> {
     }
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for Probing<'_, S> {
+impl<S: AsyncWrite + Unpin> AsyncWrite for ProbingStream<'_, S> {
     fn poll_write(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,

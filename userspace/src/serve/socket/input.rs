@@ -1,4 +1,4 @@
-//! hyper's reads from a client's socket, which a long upload may widen or take over.
+//! hyper's reads from a client's socket, which a long upload may enlarge or take over.
 
 use std::{
     io,
@@ -13,16 +13,19 @@ use tokio::{
     sync::Notify,
 };
 
-/// hyper's buffer grows to the size of its reads, and a stalled upload holds three such pieces. This
-/// is just under the size at which it would grow further.
-const SMALL_READ: usize = 15 << 10;
+/// The most that hyper reads at once from an upload without a claim on the budget. hyper's buffer
+/// grows to the size of its reads, and a stalled upload holds three such buffers. This is just under
+/// the size at which the buffer would double again.
+const SMALL_UPLOAD_READ: usize = 15 << 10;
 
+/// The receiving side of a client's socket, shared by hyper and the `RequestBody`.
 #[derive(Default)]
 pub struct Input {
     /// Whether hyper has yet to read the end of a request's body.
     pub hyper_awaits_body: AtomicBool,
-    /// Whether hyper is to read no more, and told when it tries to.
+    /// Whether hyper's reads stay pending, because the `RequestBody` is taking the socket.
     is_withheld: AtomicBool,
+    /// Notified when hyper tries such a read, which it does only with an empty buffer.
     on_withheld_read: Notify,
     has_large_reads: AtomicBool,
     has_ended: AtomicBool,
@@ -34,8 +37,8 @@ impl Input {
         self.is_withheld.store(true, Relaxed);
     }
 
-    /// Waits until hyper, from which the socket is withheld, has passed on all that it had read.
-    pub async fn hyper_has_run_dry(&self) {
+    /// After [`Input::withhold_from_hyper`], waits until hyper has passed on all that it had read.
+    pub async fn wait_until_hyper_is_drained(&self) {
         self.on_withheld_read.notified().await;
     }
 
@@ -62,7 +65,11 @@ impl Input {
             ready!(tcp.poll_read_ready(cx))?;
             // `try_read_buf` leaves hyper's spare capacity untouched, and so unmapped.
             let is_large = self.has_large_reads.load(Relaxed);
-            let mut room = (&mut *buf).limit(if is_large { usize::MAX } else { SMALL_READ });
+            let mut room = (&mut *buf).limit(if is_large {
+                usize::MAX
+            } else {
+                SMALL_UPLOAD_READ
+            });
             match tcp.try_read_buf(&mut room) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 Err(error) => return Poll::Ready(Err(error)),
@@ -76,7 +83,8 @@ impl Input {
         }
     }
 
-    /// Notes a read that got only `len` bytes, so that no system call has to learn the same again.
+    /// Notes that a read of `len` bytes has emptied the socket, which saves the system call that would
+    /// find that out.
     fn emptied(&self, tcp: &TcpStream, len: usize) {
         if len == 0 {
             self.has_ended.store(true, Relaxed);

@@ -1,24 +1,37 @@
-//! hyper's writes to a client's socket, and the spliced bytes that go past it.
+//! hyper's writes to a client's socket, and the spliced bytes that go past hyper.
+//!
+//! hyper counts a body's bytes against its `Content-Length`, so it has to be given something for each
+//! spliced piece. It gets as many zeros, and [`Output::poll_write`] leaves those out.
 
 use std::{
     future::poll_fn,
     io::{self, IoSlice},
-    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    sync::{
+        LazyLock,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
     task::{Context, Poll, ready},
 };
 
+use bytes::Bytes;
 use futures_util::task::AtomicWaker;
 use tokio::net::TcpStream;
 
-use crate::io::Piped;
+use crate::io::{LARGE_READ, Piped};
 
+/// Zeros that hyper counts in place of spliced bytes. Nothing reads them, so their pages are never
+/// allocated.
+static ZEROS: LazyLock<Vec<u8>> = LazyLock::new(|| vec![0; LARGE_READ]);
+
+/// The sending side of a client's socket, shared by hyper and the `ResponseWriter`.
 #[derive(Default)]
 pub struct Output {
-    /// Whether hyper has bytes that it has not written, and who waits for it to write them.
+    /// Whether hyper has been given bytes that it has not written yet.
     has_unflushed: AtomicBool,
+    /// Wakes [`Output::wait_flushed`].
     on_flush: AtomicWaker,
-    /// How many of the next bytes that hyper writes have been sent already.
-    sent_ahead: AtomicUsize,
+    /// How many of the next bytes that hyper writes are zeros, and must be left out.
+    zeros_to_skip: AtomicUsize,
 }
 
 impl Output {
@@ -44,12 +57,13 @@ impl Output {
         .await;
     }
 
-    /// Sends bytes in place of as many of the next that hyper writes. It must have been flushed.
-    pub async fn send_past_hyper(&self, tcp: &TcpStream, piped: Piped) -> io::Result<()> {
+    /// Sends a piece straight to the socket, and returns the zeros to give hyper in its place. The
+    /// caller must have waited for [`Output::wait_flushed`], or the piece would overtake earlier ones.
+    pub async fn send_spliced(&self, tcp: &TcpStream, piped: Piped) -> io::Result<Bytes> {
         let length = piped.len();
         piped.send(tcp).await?;
-        self.sent_ahead.fetch_add(length, Relaxed);
-        Ok(())
+        self.zeros_to_skip.fetch_add(length, Relaxed);
+        Ok(Bytes::from_static(&ZEROS[..length]))
     }
 
     pub fn poll_write(
@@ -58,9 +72,9 @@ impl Output {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        if let ahead @ 1.. = self.sent_ahead.load(Relaxed) {
-            let left_out = ahead.min(bufs.iter().map(|buf| buf.len()).sum());
-            self.sent_ahead.fetch_sub(left_out, Relaxed);
+        if let zeros @ 1.. = self.zeros_to_skip.load(Relaxed) {
+            let left_out = zeros.min(bufs.iter().map(|buf| buf.len()).sum());
+            self.zeros_to_skip.fetch_sub(left_out, Relaxed);
             return Poll::Ready(Ok(left_out));
         }
         loop {

@@ -1,9 +1,9 @@
 //! Moves a body to the client, one piece at a time.
 //!
-//! A piece in memory goes through hyper. One in a pipe goes straight to the socket, and hyper, which
-//! counts the body's bytes, gets as many stand-ins, which the socket then leaves out.
+//! The next piece is read only once the client's socket has room for it. A piece in memory goes
+//! through hyper, and a spliced piece goes straight to the socket.
 
-use std::{io, pin::pin, sync::LazyLock};
+use std::{io, pin::pin};
 
 use bytes::Bytes;
 use futures_util::{Stream, stream};
@@ -11,22 +11,18 @@ use hyper::body::Frame;
 use tracing::{Instrument, Span};
 
 use super::{
-    buffers::{NARROW_READ, SendBuffer},
+    buffers::{SMALL_PIECE, SendBuffer},
     client::InFlightGuard,
 };
-use crate::{
-    forward::{Delivery, Download},
-    io::LARGE_READ,
-};
+use crate::forward::{Delivery, Download};
 
-/// Never read, and so never in memory.
-static STAND_INS: LazyLock<Vec<u8>> = LazyLock::new(|| vec![0; LARGE_READ]);
-
+/// The body of a streaming response, as hyper polls it.
 pub struct ResponseWriter {
     download: Box<Download>,
     buffer: SendBuffer,
     in_flight: InFlightGuard,
     delivery: Delivery,
+    /// The request's span, for debug lines.
     span: Span,
 }
 
@@ -37,7 +33,7 @@ impl ResponseWriter {
         delivery: Delivery,
         span: Span,
     ) -> Self {
-        // For the head.
+        // hyper is about to write the response's head, which no spliced piece may overtake.
         in_flight.client().output.expect_flush();
         Self {
             download,
@@ -48,6 +44,7 @@ impl ResponseWriter {
         }
     }
 
+    /// The pieces for hyper to write. An error truncates the body.
     pub fn frames(self) -> impl Stream<Item = io::Result<Frame<Bytes>>> {
         stream::try_unfold(self, |mut writer| async move {
             let Some(piece) = writer.next_frame().await? else {
@@ -63,18 +60,17 @@ impl ResponseWriter {
         let is_short = self
             .download
             .remaining()
-            .is_some_and(|left| left <= NARROW_READ as u64);
-        let mut read_size = NARROW_READ;
+            .is_some_and(|left| left <= SMALL_PIECE as u64);
+        let mut read_size = SMALL_PIECE;
         if !is_short {
-            read_size = self.buffer.widen();
+            read_size = self.buffer.grow();
             client.wait_writable().await;
         }
         if self.download.may_splice(self.delivery, read_size) {
             client.output.wait_flushed().await;
             if let Some(piped) = self.download.splice_recorded(read_size).await {
-                let length = piped.len();
-                client.output.send_past_hyper(&client.tcp, piped).await?;
-                return Ok(Some(Bytes::from_static(&STAND_INS[..length])));
+                let zeros = client.output.send_spliced(&client.tcp, piped).await?;
+                return Ok(Some(zeros));
             }
         }
 
@@ -92,7 +88,7 @@ impl ResponseWriter {
                 Ok(piece)
             }
             Err(problem) => {
-                // hyper drops what it has not written when a body fails; let it write first.
+                // hyper drops what it has not written when a body fails, so it gets to write first.
                 client.output.wait_flushed().await;
                 Err(io::Error::other(problem))
             }
