@@ -1,5 +1,6 @@
-//! One request's registry semantics: where it goes, how long it waits, what is rewritten, how its
-//! body is resumed, and what it says of the route's health. `request` is the place to start.
+//! Forwards one request to a registry: where the request goes, how long it waits, what is
+//! rewritten, how its response body is resumed, and what the result says of the route's health.
+//! [`request`] is the place to start.
 
 pub mod body;
 mod download;

@@ -1,4 +1,5 @@
-//! Answers one request: finds its target, fetches, judges and rewrites the answer.
+//! Handles one client request: finds its target, fetches the response, rewrites the response's
+//! headers, and records what it says of the route's health.
 
 use std::{sync::Arc, time::Duration};
 
@@ -19,7 +20,7 @@ use super::{
         failure::Failure,
         headers,
         path::{ApiPath, RequestKind},
-        relay::{REALM_PREFIX, RELAY_PREFIX, TokenServiceId},
+        relay::{CONFIGURED_TOKEN_SERVICE_PREFIX, RELAY_PREFIX, TokenServiceId},
         rewrite::{self, Rewriter},
         target::{Server, Target},
     },
@@ -38,25 +39,35 @@ use crate::{
     upstream::{self, Outgoing, Pool, Upload},
 };
 
-/// The limits for the form of a POST for a token.
-const MAX_FORM: usize = 64 << 10;
+/// The largest form in a POST for a token. The form is held in memory so that it can be sent again.
+/// It holds only credentials and scopes, so the limit is generous, and still bounds the memory.
+const MAX_FORM_SIZE: usize = 64 << 10;
+/// How long a client may take to send that form. A working client sends so little at once, so the
+/// timeout only has to free the request of a client that has stalled.
 const FORM_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// What the requests of one client connection share.
+/// What the requests of one client connection share. `serve` makes a context for each connection,
+/// and `doctor` makes one for its own requests.
 pub struct Context {
     pub route: Arc<RouteState>,
+    /// The idle upstream connections that these requests may use.
     pub pool: Pool,
-    /// How the client came in.
+    /// Whether the client connected with TLS or in plain HTTP. Rewritten URLs use the same scheme.
     pub scheme: Scheme,
+    /// Whether the client connected over IPv6.
     pub is_ipv6: bool,
 }
 
+/// The body of the response that [`answer`] returns, for `serve` to write to the client.
 pub enum Content {
+    /// A body that is already complete in memory.
     Whole(Bytes),
+    /// A body that is still arriving from upstream.
     Streaming(Box<Download>),
 }
 
-/// `upload` is the request's body, unless it is a read without one.
+/// Forwards one request, and returns the response for the client. A failure becomes an error
+/// response. `upload` is the request's body, or `None` for a read without a body.
 pub async fn answer(
     context: &Context,
     request: Parts,
@@ -71,7 +82,7 @@ pub async fn answer(
     } = request;
     let host = headers.remove(header::HOST);
     headers::strip_inbound(&mut headers);
-    // Only the path and query count. Nothing that a client sends chooses the destination.
+    // Only the path and query are used. Nothing that a client sends chooses the destination host.
     let path = uri.path_and_query().map_or("", |path| path.as_str());
     let destination = Destination::of(path);
     let kind = destination.kind(route);
@@ -79,8 +90,8 @@ pub async fn answer(
     let mut recorder = RequestRecorder::begin(route, kind, &method, uri.path());
     if method == Method::GET
         && upload.is_none()
-        && let Some(reading) = route.read_ahead_store.take(path, &headers)
-        && let Some(stored) = reading.finish().await
+        && let Some(read_ahead) = route.read_ahead_store.take(path, &headers)
+        && let Some(stored) = read_ahead.finish().await
     {
         return deliver_stored(stored, kind, recorder);
     }
@@ -89,7 +100,7 @@ pub async fn answer(
         path,
         host,
         kind,
-        hold: route.outages.for_request(&method, path),
+        hold: route.outages.hold_for(&method, path),
         fetch: Fetch {
             route: route.clone(),
             transport: context.pool.clone(),
@@ -99,24 +110,25 @@ pub async fn answer(
         },
     };
     let fetched = request.fetch(destination, upload).await;
-    request.note_hold(&fetched);
+    request.update_outages(&fetched);
     match fetched {
-        Ok((start, answer)) => request.deliver(start, answer, recorder),
+        Ok(Fetched { start, answer }) => request.deliver(start, answer, recorder),
         Err(failure) => {
             recorder.gave_up(&failure);
-            own_answer(&failure, route.port)
+            error_response(&failure, route.port)
         }
     }
 }
 
+/// The client's response for a request that was read ahead.
 fn deliver_stored(
     StoredResponse { headers, body }: StoredResponse,
     kind: RequestKind,
     mut recorder: RequestRecorder,
 ) -> http::Response<Content> {
     debug!("it has been read ahead");
-    recorder.answered(StatusCode::OK);
-    recorder.passes_when_whole(health::stage(kind, &Method::GET));
+    recorder.responded(StatusCode::OK);
+    recorder.pass_when_complete(health::stage(kind, &Method::GET));
     recorder.sent(body.len());
     recorder.whole();
     let mut response = http::Response::new(Content::Whole(body));
@@ -124,17 +136,21 @@ fn deliver_stored(
     response
 }
 
-fn own_answer(failure: &Failure, port: u16) -> http::Response<Content> {
+fn error_response(failure: &Failure, port: u16) -> http::Response<Content> {
     failure
         .to_response(port)
         .map(|json| Content::Whole(json.into()))
 }
 
-/// Where a request's path says that it goes.
+/// Which of the route's servers a request is for, according to its path.
 enum Destination<'a> {
-    Own(Target),
-    Relay {
+    /// The registry or the configured token service.
+    Known(Target),
+    /// An advertised token service, which has yet to be looked up.
+    Relayed {
+        /// `None` if the id in the path is malformed.
         id: Option<TokenServiceId>,
+        /// The query with its `?`, or empty.
         query: &'a str,
     },
 }
@@ -144,17 +160,21 @@ impl<'a> Destination<'a> {
         if let Some(rest) = path.strip_prefix(RELAY_PREFIX) {
             let (id, query) = rest.split_at(rest.find('?').unwrap_or(rest.len()));
             let id = TokenServiceId::parse(id);
-            return Self::Relay { id, query };
+            return Self::Relayed { id, query };
         }
-        Self::Own(match path.strip_prefix(REALM_PREFIX) {
-            Some(rest) if rest.starts_with('/') => Target::new(Server::Realm, rest),
+        Self::Known(match path.strip_prefix(CONFIGURED_TOKEN_SERVICE_PREFIX) {
+            Some(rest) if rest.starts_with('/') => {
+                Target::new(Server::ConfiguredTokenService, rest)
+            }
             _ => Target::new(Server::Registry, path),
         })
     }
 
+    /// The kind of the request. A path at the registry counts as a request for a token if a
+    /// challenge has advertised that path.
     fn kind(&self, route: &RouteState) -> RequestKind {
         match self {
-            Self::Own(target) if target.server == Server::Registry => {
+            Self::Known(target) if target.server == Server::Registry => {
                 match ApiPath::of(&target.path).kind {
                     RequestKind::Other if route.token_services.contains(target) => {
                         RequestKind::Token
@@ -167,47 +187,61 @@ impl<'a> Destination<'a> {
     }
 }
 
+/// One client request while it is being forwarded.
 struct Request<'a> {
     context: &'a Context,
-    /// As the client sent it, with the query.
+    /// The path and query, as the client sent them.
     path: &'a str,
+    /// The client's `Host` header, which is used only for rewriting URLs in the response.
     host: Option<HeaderValue>,
     kind: RequestKind,
     hold: Hold,
     fetch: Fetch<Pool>,
 }
 
-type Fetched = Result<(Target, Answer<upstream::Body>), Failure>;
+/// The result of a successful fetch.
+struct Fetched {
+    /// The target before any redirects, from which a broken body is resumed.
+    start: Target,
+    answer: Answer<upstream::Body>,
+}
 
 impl Request<'_> {
     fn retry_policy(&self) -> RetryPolicy {
         RetryPolicy::new(&self.context.route.snapshot().policy, self.hold)
     }
 
-    async fn fetch(&mut self, destination: Destination<'_>, upload: Option<Upload>) -> Fetched {
+    /// Resolves `destination` and runs the fetch loop. The form of a POST for a token is first read
+    /// into memory, so that the POST can be retried like a read.
+    async fn fetch(
+        &mut self,
+        destination: Destination<'_>,
+        upload: Option<Upload>,
+    ) -> Result<Fetched, Failure> {
         let route = &self.context.route;
         let start = match destination {
-            Destination::Own(target) => target,
-            Destination::Relay { id, query } => {
+            Destination::Known(target) => target,
+            Destination::Relayed { id, query } => {
                 let service = Box::pin(self.token_service(id)).await?;
                 Target::new(service.server, service.path + query)
             }
         };
-        let asks_for_token =
+        let is_token_request =
             self.kind == RequestKind::Token && route.token_services.contains(&start);
         let upload = match upload {
-            Some(upload) if asks_for_token && self.fetch.method == Method::POST => {
-                self.fetch.form = Box::pin(read_form(counted(upload, route))).await?;
+            Some(upload) if is_token_request && self.fetch.method == Method::POST => {
+                self.fetch.form = Box::pin(read_form(count_upload_bytes(upload, route))).await?;
                 self.fetch.headers.remove(header::EXPECT);
                 None
             }
-            upload => upload.map(|upload| counted(upload, route)),
+            upload => upload.map(|upload| count_upload_bytes(upload, route)),
         };
         let answer = self.fetch.run(&start, self.retry_policy(), upload).await?;
-        Ok((start, answer))
+        Ok(Fetched { start, answer })
     }
 
-    /// The token service that a relay's id stands for.
+    /// The advertised token service that `id` identifies. If this instance does not know the
+    /// service, it repeats the challenged request without credentials, to see the challenge itself.
     async fn token_service(&self, id: Option<TokenServiceId>) -> Result<Target, Failure> {
         let route = &self.context.route;
         let unknown = || {
@@ -227,25 +261,33 @@ impl Request<'_> {
             headers: HeaderMap::new(),
             ..self.fetch.clone()
         };
-        let source = Target::new(Server::Registry, &*id.source);
-        let mut answer = anonymous.run(&source, self.retry_policy(), None).await?;
+        let challenged = Target::new(Server::Registry, &*id.challenged_path);
+        let mut answer = anonymous
+            .run(&challenged, self.retry_policy(), None)
+            .await?;
         self.rewrite(&mut answer)?;
         route.token_services.find(&id).ok_or_else(unknown)
     }
 
-    fn note_hold(&self, fetched: &Fetched) {
+    /// Tells the outage tracker whether the request was served or found no server. A failure other
+    /// than a 503 shows neither.
+    fn update_outages(&self, fetched: &Result<Fetched, Failure>) {
         let outages = &self.context.route.outages;
         match fetched {
-            Ok((_, answer)) if !is_busy(answer.response.status) => outages.served(),
+            Ok(Fetched { answer, .. }) if !is_busy(answer.response.status) => {
+                outages.record_served();
+            }
             Err(failure) if failure.status != StatusCode::SERVICE_UNAVAILABLE => {}
-            _ => outages.gave_up(&self.fetch.method, self.path, self.hold),
+            _ => outages.record_gave_up(&self.fetch.method, self.path, self.hold),
         }
     }
 
+    /// Prepares a response's headers for the client, and remembers any token services that the
+    /// registry advertises in them.
     fn rewrite(&self, answer: &mut Answer<upstream::Body>) -> Result<(), Failure> {
         let headers = &mut answer.response.headers;
         headers::strip_hop_by_hop(headers);
-        if !Rewriter::concerns(headers) {
+        if !Rewriter::applies_to(headers) {
             return Ok(());
         }
         let Context {
@@ -257,20 +299,22 @@ impl Request<'_> {
         let snapshot = route.snapshot();
         let rewriter = Rewriter {
             names: snapshot.names(),
-            dialled: &rewrite::dialled(*scheme, self.host.as_ref(), route.port, *is_ipv6),
+            dialled: &rewrite::dialled_origin(*scheme, self.host.as_ref(), route.port, *is_ipv6),
             relays: snapshot.policy.follow_redirects,
             challenged: self.path,
         };
         let token_services = rewriter.apply(headers).map_err(Failure::bad_gateway)?;
         if answer.target.server.is_registry() {
-            for realm in &token_services {
-                debug!("tokens come from {}", realm.server);
-                route.token_services.remember(realm);
+            for service in &token_services {
+                debug!("tokens come from {}", service.server);
+                route.token_services.remember(service);
             }
         }
         Ok(())
     }
 
+    /// Turns the upstream response into the client's response. Also records the health verdict, and
+    /// starts reading ahead after a manifest.
     fn deliver(
         self,
         start: Target,
@@ -280,17 +324,17 @@ impl Request<'_> {
         let route = &self.context.route;
         if let Err(failure) = self.rewrite(&mut answer) {
             recorder.gave_up(&failure);
-            return own_answer(&failure, route.port);
+            return error_response(&failure, route.port);
         }
         let status = answer.response.status;
-        recorder.answered(status);
+        recorder.responded(status);
         let (method, server) = (&self.fetch.method, &answer.target.server);
         match health::judge(self.kind, method, server, status, &answer.response.headers) {
-            HealthVerdict::Passed(stage) => recorder.passes_when_whole(stage),
+            HealthVerdict::Passed(stage) => recorder.pass_when_complete(stage),
             HealthVerdict::Failed(problem) => recorder.failed(&problem),
-            HealthVerdict::RefusedElsewhere(problem) => {
+            HealthVerdict::FailedAtOtherHost(problem) => {
                 recorder.failed(&problem);
-                let mut response = own_answer(&Failure::new(status, problem), route.port);
+                let mut response = error_response(&Failure::new(status, problem), route.port);
                 if let Some(delay) = answer.response.headers.remove(header::RETRY_AFTER) {
                     response.headers_mut().insert(header::RETRY_AFTER, delay);
                 }
@@ -300,18 +344,18 @@ impl Request<'_> {
         if self.kind == RequestKind::Manifest && status.is_success() {
             route
                 .health
-                .saw_path_prefix(ApiPath::of(&start.path).prefix);
+                .set_path_prefix(ApiPath::of(&start.path).prefix);
         }
 
-        let is_followed = self.kind == RequestKind::Manifest
+        let reads_ahead = self.kind == RequestKind::Manifest
             && status == StatusCode::OK
             && route.snapshot().policy.read_ahead;
         let mut walker = None;
         match self.fetch.method {
-            Method::HEAD if is_followed => {
+            Method::HEAD if reads_ahead => {
                 ManifestWalker::new(&self.fetch, self.path).after_head(&answer.response.headers);
             }
-            Method::GET if is_followed => {
+            Method::GET if reads_ahead => {
                 walker = Some(ManifestWalker::new(&self.fetch, self.path));
             }
             _ => {}
@@ -346,7 +390,8 @@ impl Request<'_> {
     }
 }
 
-fn counted(upload: Upload, route: &RouteState) -> Upload {
+/// Wraps `upload`, so that its bytes count in the route's metrics as they pass.
+fn count_upload_bytes(upload: Upload, route: &RouteState) -> Upload {
     let counter = route.metrics.request_bytes.clone();
     let count = move |piece: &Outgoing| _ = counter.inc_by(piece.len() as u64);
     Upload {
@@ -355,6 +400,7 @@ fn counted(upload: Upload, route: &RouteState) -> Upload {
     }
 }
 
+/// Reads the body of a POST for a token into memory, within [`MAX_FORM_SIZE`] and [`FORM_TIMEOUT`].
 async fn read_form(mut upload: Upload) -> Result<Bytes, Failure> {
     let refuse = |status, why: &str| {
         let cause = format!("a request for a token {why}");
@@ -367,7 +413,7 @@ async fn read_form(mut upload: Upload) -> Result<Bytes, Failure> {
                 return Err(refuse(StatusCode::BAD_REQUEST, "ended early"));
             };
             form.extend(piece);
-            if form.len() > MAX_FORM {
+            if form.len() > MAX_FORM_SIZE {
                 return Err(refuse(StatusCode::PAYLOAD_TOO_LARGE, "exceeds 64 KiB"));
             }
         }

@@ -1,4 +1,5 @@
-//! Refuses what must not be forwarded. Each attempt asks anew, since the route may have changed.
+//! Refuses the requests that a route must not forward. The fetch loop checks again whenever it
+//! takes a snapshot, since the route may have changed.
 
 use http::{Method, StatusCode};
 
@@ -14,6 +15,11 @@ use crate::{
     problem::Problem,
 };
 
+/// Checks that a request with `method` may be sent to `target`.
+///
+/// A route is not a general proxy, and an advertised token service gets only requests for tokens. A
+/// route with a client certificate shares it with everything on the node, so such a route forwards
+/// only reads and requests for tokens, unless `allowPush` is set.
 pub fn admit(
     snapshot: &RouteSnapshot,
     token_services: &TokenServices,
@@ -30,8 +36,8 @@ pub fn admit(
     }
     let own_peer = match &target.server {
         Server::Registry => Some(&snapshot.registry),
-        Server::Realm => snapshot.realm.as_ref(),
-        Server::TokenService(_)
+        Server::ConfiguredTokenService => snapshot.realm.as_ref(),
+        Server::AdvertisedTokenService(_)
             if !matches!(*method, Method::GET | Method::HEAD | Method::POST) =>
         {
             return refuse(
@@ -42,8 +48,9 @@ pub fn admit(
         }
         _ => None,
     };
-    let lends_certificate = own_peer.is_some_and(|peer| peer.backend.tls.files.identity.is_some());
-    if method.is_safe() || !lends_certificate || snapshot.policy.allow_push {
+    let has_client_certificate =
+        own_peer.is_some_and(|peer| peer.backend.tls.files.identity.is_some());
+    if method.is_safe() || !has_client_certificate || snapshot.policy.allow_push {
         return Ok(());
     }
 
@@ -52,7 +59,8 @@ pub fn admit(
     if may_be_for_a_token && token_services.contains(target) {
         return Ok(());
     }
-    // This instance may not have seen the challenge. After a 405, containerd asks again by GET.
+    // The path may be a token service whose challenge only another instance has seen. After a 405,
+    // containerd asks for the token again with a GET.
     let status = if may_be_for_a_token {
         StatusCode::METHOD_NOT_ALLOWED
     } else {
@@ -108,7 +116,7 @@ mod tests {
             ("POST /v2/a/blobs/uploads/", 403),
             ("DELETE /r/v2/a/manifests/1", 403),
         ] {
-            for server in [Server::Registry, Server::Realm] {
+            for server in [Server::Registry, Server::ConfiguredTokenService] {
                 assert_eq!(
                     status(&snapshot(true, false), server.clone(), request),
                     expected,
@@ -121,8 +129,9 @@ mod tests {
     }
 
     #[test]
-    fn neither_a_route_nor_a_relay_is_a_general_proxy() {
-        let service = Server::TokenService(Host::of(&Url::parse("https://auth").unwrap()));
+    fn neither_a_route_nor_a_relay_path_is_a_general_proxy() {
+        let service =
+            Server::AdvertisedTokenService(Host::of(&Url::parse("https://auth").unwrap()));
         for (server, request, expected) in [
             (Server::Registry, "CONNECT /", 405),
             (Server::Registry, "OPTIONS *", 405),

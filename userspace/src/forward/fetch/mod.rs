@@ -1,4 +1,6 @@
-//! Gets one response: tries addresses, waits for a server that is away, and follows redirects.
+//! Gets one response: tries addresses, waits for an unavailable server, and follows redirects.
+//!
+//! [`run`] has the loop, [`retry`] makes its decisions, and [`attempts`] records what has happened.
 
 mod admit;
 pub mod attempts;

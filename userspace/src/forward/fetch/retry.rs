@@ -1,5 +1,5 @@
-//! What a fetch does next. Every choice between delivering, following, trying again, waiting and
-//! giving up is made here, by a pure function.
+//! Decides what a fetch does next. Every choice between delivering, following a redirect, retrying,
+//! waiting and giving up is made here, by a pure function.
 
 use std::time::{Duration, SystemTime};
 
@@ -13,158 +13,172 @@ use crate::{
     upstream::{Address, Error, ErrorKind, http1::head::parse_number},
 };
 
-/// As many as Go's clients follow.
+/// The most redirects that one request follows, which is as many as Go's clients follow.
 pub const MAX_REDIRECTS: usize = 10;
 
-/// A name whose addresses keep changing must not have ever more of them asked.
-const MAX_ASKED_AT_ONCE: usize = 16;
+/// The most endpoints that may have the same request unanswered at once. Without a limit, a name
+/// whose addresses keep changing would collect ever more connections. A lower limit would sooner
+/// leave a working endpoint untried behind silent ones.
+const MAX_SENT_AT_ONCE: usize = 16;
 
-/// How often a waiting fetch looks for new addresses; more often while no server has its request.
-const LOOK_AGAIN_WHILE_ASKED: Duration = Duration::from_secs(1);
-const LOOK_AGAIN_WHILE_HELD: Duration = Duration::from_millis(250);
+/// How often a fetch looks for new addresses while a server has its request. That server will
+/// probably respond, and the wait may last minutes, so the fetch wakes less often than when held.
+const LOOKUP_INTERVAL_WHILE_SENT: Duration = Duration::from_secs(1);
+/// How often a fetch looks for new addresses while no server has its request. A new address may end
+/// the wait, so this interval weighs the delay in noticing one against the cost of waking.
+const LOOKUP_INTERVAL_WHILE_HELD: Duration = Duration::from_millis(250);
 
-/// What has just happened. The history has it already.
+/// What has just happened in the fetch loop, as input to [`next`]. Apart from a redirect, the event
+/// is already recorded in the [`Attempts`].
 #[derive(Debug)]
 pub enum Outcome {
-    Answered(StatusCode),
+    /// A response arrived that is not a redirect to follow.
+    Responded(StatusCode),
+    /// The address responded with a redirect to the target.
     Redirected(Address, Target),
-    /// The fetch is new, an attempt has started or failed, the route has changed, or time has passed.
-    NoAnswer,
+    /// The fetch is new, an attempt has started or failed, the route has changed, or time has
+    /// passed.
+    NoResponse,
 }
 
+/// What [`next`] tells the fetch loop to do.
 #[derive(Debug, PartialEq)]
 pub enum Decision {
-    /// Give the client the latest answer.
+    /// Return the latest response.
     Deliver,
-    /// Go where this address redirected to.
+    /// Follow the redirect from this address to this target.
     Follow(Address, Target),
     /// Go back to the first server for a new redirect, because storage URLs expire.
     StartOver,
-    /// Try this address, beside any attempt that is under way.
+    /// Try this address, in addition to any attempt that is under way.
     NextAddress(Address),
-    /// Wait until then, or until an attempt ends or the route changes.
+    /// Wait until this time, or until an attempt ends or the route changes.
     WaitUntil(Instant),
+    /// Give up, with no response to deliver.
     Fail(Error),
 }
 
 pub fn next(outcome: Outcome, attempts: &Attempts, now: Instant) -> Decision {
     match outcome {
-        Outcome::Answered(status) if !attempts.retry_policy.waits_out(status) => Decision::Deliver,
+        Outcome::Responded(status) if !attempts.retry_policy.retries_status(status) => {
+            Decision::Deliver
+        }
         Outcome::Redirected(..) if attempts.redirects == MAX_REDIRECTS => {
             let cause = format!("the request was redirected more than {MAX_REDIRECTS} times");
             let problem = Problem::new(cause, "look for a loop in the registry's configuration");
             Decision::Fail(Error::new(ErrorKind::Permanent, problem))
         }
         Outcome::Redirected(address, target) => Decision::Follow(address, target),
-        Outcome::Answered(_) | Outcome::NoAnswer => try_or_wait(attempts, now),
+        Outcome::Responded(_) | Outcome::NoResponse => try_or_wait(attempts, now),
     }
 }
 
+/// Decides for a fetch that has no response to deliver or follow yet.
 fn try_or_wait(attempts: &Attempts, now: Instant) -> Decision {
-    let timeouts = attempts
-        .tries()
-        .filter_map(|(_, state)| state.running_until());
+    let timeouts = attempts.states().filter_map(|(_, state)| state.deadline());
     let next_timeout = timeouts.min();
     let is_idle = next_timeout.is_none();
     let candidate = best_candidate(attempts, now);
 
-    let may_wait = attempts.retry_policy.repeats && now < attempts.hold_until;
-    if is_idle && (is_hopeless(attempts) || (candidate.is_none() && !may_wait)) {
+    let may_wait = attempts.retry_policy.may_retry && now < attempts.hold_until;
+    if is_idle && (all_failed_for_good(attempts) || (candidate.is_none() && !may_wait)) {
         return give_up(attempts);
     }
 
-    let look_again = match attempts.asked().next() {
-        Some(_) => LOOK_AGAIN_WHILE_ASKED,
-        None => LOOK_AGAIN_WHILE_HELD,
+    let lookup_interval = match attempts.sent_requests().next() {
+        Some(_) => LOOKUP_INTERVAL_WHILE_SENT,
+        None => LOOKUP_INTERVAL_WHILE_HELD,
     };
     let wake = next_timeout
         .unwrap_or(attempts.hold_until)
-        .min(now + look_again);
+        .min(now + lookup_interval);
     let Some(candidate) = candidate else {
         return Decision::WaitUntil(wake);
     };
-    let start = candidate.ready_at.max(next_turn(attempts, now));
+    let start = candidate.ready_at.max(head_start_end(attempts, now));
     if start > now {
         Decision::WaitUntil(wake.min(start))
-    } else if candidate.is_repeat && attempts.redirects > 0 && is_idle {
+    } else if candidate.is_retry && attempts.redirects > 0 && is_idle {
         Decision::StartOver
     } else {
         Decision::NextAddress(candidate.address)
     }
 }
 
+/// An address that may be tried, and the earliest time to try it.
 struct Candidate {
     address: Address,
     ready_at: Instant,
-    is_repeat: bool,
+    is_retry: bool,
 }
 
-/// The address that is ready first. Among equals, one that has not been tried goes first.
+/// The address that is ready first. Among equals, an address that has not been tried goes first.
 fn best_candidate(attempts: &Attempts, now: Instant) -> Option<Candidate> {
-    let asked = attempts.asked().count();
-    if asked == MAX_ASKED_AT_ONCE {
+    let sent_count = attempts.sent_requests().count();
+    if sent_count == MAX_SENT_AT_ONCE {
         return None;
     }
     // While the request waits for a silent endpoint anyway, trying another costs no time.
-    let allows_first_try = now < attempts.first_tries_until || asked > 0;
-    let allows_repeat = attempts.retry_policy.repeats && now < attempts.hold_until;
+    let allows_first_attempt = now < attempts.first_attempts_until || sent_count > 0;
+    let allows_retry = attempts.retry_policy.may_retry && now < attempts.hold_until;
     let candidate = |&address: &Address| {
         let state = attempts.state_of(address);
         let ready_at = match state {
-            None if allows_first_try => now,
-            Some(state) if allows_repeat => state.retry_at()?.max(now),
+            None if allows_first_attempt => now,
+            Some(state) if allows_retry => state.retry_at()?.max(now),
             _ => return None,
         };
-        let is_repeat = state.is_some();
+        let is_retry = state.is_some();
         Some(Candidate {
             address,
             ready_at,
-            is_repeat,
+            is_retry,
         })
     };
     let candidates = attempts.addresses.iter().filter_map(candidate);
-    candidates.min_by_key(|candidate| (candidate.ready_at, candidate.is_repeat))
+    candidates.min_by_key(|candidate| (candidate.ready_at, candidate.is_retry))
 }
 
-/// When the attempts that are under way have had their head start.
-fn next_turn(attempts: &Attempts, now: Instant) -> Instant {
+/// When every attempt that is under way has had its head start, so that another may begin.
+fn head_start_end(attempts: &Attempts, now: Instant) -> Instant {
     let retry_policy = &attempts.retry_policy;
-    let head_starts = attempts.tries().filter_map(|(_, state)| match state {
+    let head_starts = attempts.states().filter_map(|(_, state)| match state {
         AttemptState::Connecting { since, .. } => Some(*since + retry_policy.stagger),
-        AttemptState::Asked(asked) if !asked.has_left => {
-            Some(asked.since + retry_policy.overtake_after)
+        AttemptState::Sent(sent) if !sent.has_left_service => {
+            Some(sent.since + retry_policy.overtake_after)
         }
         _ => None,
     });
     head_starts.max().unwrap_or(now)
 }
 
-/// Whether each address has said its last word. One that the node has no route to does not keep
-/// the request waiting if the others have.
-fn is_hopeless(attempts: &Attempts) -> bool {
-    let mut has_last_word = false;
+/// Whether every address has failed in a way that a retry cannot change. An address that the node
+/// has no route to does not keep the request waiting if all the others have failed so.
+fn all_failed_for_good(attempts: &Attempts) -> bool {
+    let mut has_final_failure = false;
     for &address in &attempts.addresses {
         match attempts.state_of(address) {
             Some(AttemptState::Failed { error, .. }) if error.kind == ErrorKind::Unroutable => {}
-            Some(state) if state.retry_at().is_none() => has_last_word = true,
+            Some(state) if state.retry_at().is_none() => has_final_failure = true,
             _ => return false,
         }
     }
-    has_last_word
+    has_final_failure
 }
 
-/// A server's own last answer tells the client more than towline's would.
+/// Ends the fetch. A server's own busy response tells the client more than an error from towline
+/// would, so that response is delivered if there is one.
 fn give_up(attempts: &Attempts) -> Decision {
-    let mut tries = attempts.tries();
-    if tries.any(|(_, state)| matches!(state, AttemptState::Busy { .. })) {
+    let mut states = attempts.states();
+    if states.any(|(_, state)| matches!(state, AttemptState::Busy { .. })) {
         Decision::Deliver
     } else {
         Decision::Fail(attempts.error())
     }
 }
 
-/// How long a `Retry-After` asks to wait. A date counts from the response's own `Date`, since the
-/// clock of an air-gapped node may be far off.
+/// The delay that a `Retry-After` header asks for. A date is measured from the response's own
+/// `Date`, since the clock of an air-gapped node may be far off.
 pub fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
     let text = |name| Some(headers.get(name)?.to_str().ok()?.trim());
     let date = |name| httpdate::parse_http_date(text(name)?).ok();

@@ -1,6 +1,7 @@
-//! The one loop that gets a response: for a client's request, a resume, a parallel part or a read ahead.
+//! The one loop that gets a response: for a client's request, a resume, a parallel part or a
+//! read-ahead.
 //!
-//! It does what [`retry::next`] decides, and writes what comes of that into the [`Attempts`].
+//! The loop does what [`retry::next`] decides, and records the result in the [`Attempts`].
 
 use std::{
     future::ready,
@@ -37,11 +38,13 @@ use crate::{
     upstream::{self, Address, Error, ErrorKind, Freshness, Peer, Response, Upload},
 };
 
-/// An upload cannot be repeated, so it takes only a connection that has just proved to be alive. No
-/// server's idle timeout is as short.
-const JUST_USED: Duration = Duration::from_millis(500);
+/// The longest that a pooled connection may have been idle for an upload to use it. An upload
+/// cannot be repeated, so its connection must just have proved to be alive. No server's idle
+/// timeout is this short.
+const MAX_IDLE_FOR_UPLOAD: Duration = Duration::from_millis(500);
 
-/// A request, less its target and any body that streams.
+/// A request to send upstream, without its target or a streaming body. `request` builds one from
+/// the client's request, and resuming and read-ahead clone it for their own requests.
 #[derive(Clone)]
 pub struct Fetch<T> {
     pub route: Arc<RouteState>,
@@ -53,7 +56,7 @@ pub struct Fetch<T> {
 }
 
 impl<T> Fetch<T> {
-    /// What is sent to `target`, whose server may see these `headers`.
+    /// The request for `target`. `headers` must already be filtered for the target's server.
     fn request<'a>(&'a self, target: &'a Target, headers: &'a HeaderMap) -> upstream::Request<'a> {
         let method = self.method_at(target);
         upstream::Request {
@@ -69,6 +72,7 @@ impl<T> Fetch<T> {
         }
     }
 
+    /// The method to use at `target`, since a redirect may have turned a POST into a GET.
     fn method_at(&self, target: &Target) -> &Method {
         if target.becomes_get && self.method == Method::POST {
             &Method::GET
@@ -79,7 +83,8 @@ impl<T> Fetch<T> {
 }
 
 impl<T: Transport> Fetch<T> {
-    /// With an `upload`, the request is sent once at most, and whatever answers it is final.
+    /// Sends the request to `start`, and retries and follows redirects until there is a response to
+    /// deliver. With an `upload`, the request is sent at most once, and any response is final.
     pub async fn run(
         &self,
         start: &Target,
@@ -101,53 +106,59 @@ impl<T: Transport> Fetch<T> {
             snapshot,
             snapshots,
             attempts: Attempts::new(server, retry_policy, Instant::now(), fastrand::Rng::new()),
-            running: Running::new(),
+            running: RunningAttempts::new(),
             may_reuse: true,
             upload,
-
-            answer: None,
+            last_response: None,
             digest: None,
-            next_try_is_retry: false,
+            next_attempt_is_retry: false,
             was_held: false,
         };
-        run.look_up().await?;
+        run.refresh().await?;
         run.finish().await
     }
 }
 
-/// One run of a fetch.
+/// The state of one call to [`Fetch::run`].
 struct Run<'a, T: Transport> {
     fetch: &'a Fetch<T>,
+    /// The first target, to which the fetch returns when it starts over.
     start: &'a Target,
+    /// The current target, after any redirects.
     target: Target,
     snapshots: watch::Receiver<Arc<RouteSnapshot>>,
-    /// The snapshot of the route under which attempts are made, and the target's peer in it.
+    /// The snapshot of the route under which attempts are made.
     snapshot: Arc<RouteSnapshot>,
+    /// The current target's server, according to `snapshot`.
     peer: Arc<Peer>,
     attempts: Attempts,
-    running: Running<T>,
+    running: RunningAttempts<T>,
     upload: Option<Upload>,
-
-    /// The latest answer that was no redirect.
-    answer: Option<Answer<T::Body>>,
-    /// What a redirect said of the content. Storage does not know it.
+    /// The latest response, other than a redirect that was followed.
+    last_response: Option<Answer<T::Body>>,
+    /// The content's digest, if a redirect gave it. Storage does not send that header, so it is
+    /// added to the final response.
     digest: Option<HeaderValue>,
+    /// Whether pooled connections may be used. False once one has proved dead.
     may_reuse: bool,
-    next_try_is_retry: bool,
+    /// Whether the next attempt counts in the metric of retries.
+    next_attempt_is_retry: bool,
+    /// Whether the fetch has been counted in the metric of held requests.
     was_held: bool,
 }
 
 impl<T: Transport> Run<'_, T> {
+    /// Runs the loop until there is a response to deliver, or a failure.
     async fn finish(&mut self) -> Result<Answer<T::Body>, Failure> {
-        let mut outcome = Outcome::NoAnswer;
+        let mut outcome = Outcome::NoResponse;
         loop {
             let now = Instant::now();
             let decision = retry::next(outcome, &self.attempts, now);
-            outcome = Outcome::NoAnswer;
+            outcome = Outcome::NoResponse;
             match decision {
                 Decision::Deliver => {
                     return self
-                        .answer
+                        .last_response
                         .take()
                         .ok_or_else(|| self.failure(self.attempts.error()));
                 }
@@ -155,45 +166,45 @@ impl<T: Transport> Run<'_, T> {
                 Decision::Follow(address, target) => {
                     debug!("following a redirect to {}", target.server);
                     self.attempts
-                        .redirected(address, target.server.clone(), now);
+                        .record_redirect(address, target.server.clone(), now);
                     self.target = target;
-                    self.next_try_is_retry = false;
-                    self.look_up().await?;
+                    self.next_attempt_is_retry = false;
+                    self.refresh().await?;
                 }
                 Decision::StartOver => {
                     debug!("asking {} for a new redirect", self.start.server);
                     self.attempts.start_over(self.start.server.clone(), now);
                     self.return_to_start();
-                    self.look_up().await?;
+                    self.refresh().await?;
                 }
                 Decision::NextAddress(address) => self.try_address(address, now),
                 Decision::WaitUntil(wake) => match self.wait(wake).await {
                     Some((address, Ok(Finished::Connected(connection)))) => {
                         if let Some(upload) = self.upload.take() {
-                            return Box::pin(self.send_once(address, connection, upload)).await;
+                            return Box::pin(self.send_upload(address, connection, upload)).await;
                         }
-                        self.ask(address, connection, false);
+                        self.send(address, connection, false);
                     }
-                    Some((address, Ok(Finished::Answered(response)))) => {
-                        outcome = self.answered(address, response)?;
+                    Some((address, Ok(Finished::Responded(response)))) => {
+                        outcome = self.on_response(address, response)?;
                     }
-                    Some((address, Err(error))) => self.failed(address, error),
+                    Some((address, Err(error))) => self.on_error(address, error),
                     None => {
                         self.time_out_attempts();
-                        self.look_up().await?;
+                        self.refresh().await?;
                     }
                 },
             }
         }
     }
 
-    /// Takes a new snapshot of the route, is admitted under it, and finds the target's addresses.
-    async fn look_up(&mut self) -> Result<(), Failure> {
-        let found = loop {
-            self.take_snapshot()?;
-            let is_in_trouble =
-                self.attempts.has_setbacks() || self.attempts.tries().next().is_some();
-            let freshness = if is_in_trouble && self.attempts.asked().next().is_none() {
+    /// Takes a new snapshot of the route, checks that it admits the request, and looks up the
+    /// target's addresses.
+    async fn refresh(&mut self) -> Result<(), Failure> {
+        let lookup = loop {
+            self.refresh_snapshot()?;
+            let has_tried = self.attempts.has_failures() || self.attempts.states().next().is_some();
+            let freshness = if has_tried && self.attempts.sent_requests().next().is_none() {
                 Freshness::Urgent
             } else {
                 Freshness::Routine
@@ -201,33 +212,36 @@ impl<T: Transport> Run<'_, T> {
             let deadline = self.attempts.connect_deadline(Instant::now());
             tokio::select! {
                 biased;
-                found = self.fetch.transport.addresses(&self.peer, freshness) => break found,
+                lookup = self.fetch.transport.addresses(&self.peer, freshness) => break lookup,
                 _ = self.snapshots.changed() => {}
                 () = sleep_until(deadline) => break Err(self.peer.lookup_timed_out()),
             }
         };
-        match found {
-            Ok(addresses) => self.take_addresses(addresses),
+        match lookup {
+            Ok(addresses) => self.update_addresses(addresses),
             Err(error) if error.kind == ErrorKind::Permanent => return Err(self.failure(error)),
-            Err(error) => self.attempts.found_none(error),
+            Err(error) => self.attempts.record_lookup_error(error),
         }
-        // DNS often names only some of a host's addresses, so one that it leaves out has not left.
+        // Only a Service lists all of its endpoints. DNS often returns just some of a host's
+        // addresses, so an address that is missing from an answer may still be in use.
         if self.peer.backend.service.is_some() {
-            self.attempts.drop_departed(Instant::now());
+            self.attempts.drop_removed_endpoints(Instant::now());
         }
-        self.cancel_unwanted();
+        self.cancel_abandoned();
         Ok(())
     }
 
-    fn take_snapshot(&mut self) -> Result<(), Failure> {
+    /// Switches to the route's latest snapshot, and checks that it admits the request. If the first
+    /// server has changed, the fetch begins again.
+    fn refresh_snapshot(&mut self) -> Result<(), Failure> {
         let snapshot = self.snapshots.borrow_and_update().clone();
         if !Arc::ptr_eq(&snapshot, &self.snapshot)
-            && snapshot.has_moved(&self.start.server, &self.snapshot)
+            && snapshot.server_changed(&self.start.server, &self.snapshot)
         {
             debug!("the route has changed, so the request moves with it");
             self.attempts
-                .moved(self.start.server.clone(), Instant::now());
-            self.answer = None;
+                .reset(self.start.server.clone(), Instant::now());
+            self.last_response = None;
             self.return_to_start();
         }
         let method = self.fetch.method_at(&self.target);
@@ -250,13 +264,15 @@ impl<T: Transport> Run<'_, T> {
         self.digest = None;
     }
 
-    fn take_addresses(&mut self, mut addresses: Vec<Address>) {
+    /// Sorts and stores the addresses that a lookup found. An unchanged set keeps its order.
+    fn update_addresses(&mut self, mut addresses: Vec<Address>) {
         let pins = &self.fetch.route.pins;
-        if self.attempts.insists_on_pin(Instant::now()) {
-            pins.insist(&mut addresses, self.affinity());
+        if self.attempts.requires_pinned_endpoint(Instant::now()) {
+            pins.restrict_to_pinned(&mut addresses, self.affinity());
         }
         let known = &self.attempts.addresses;
-        if addresses.len() == known.len() && addresses.iter().all(|one| known.contains(one)) {
+        if addresses.len() == known.len() && addresses.iter().all(|address| known.contains(address))
+        {
             return;
         }
         pins.sort(
@@ -265,43 +281,48 @@ impl<T: Transport> Run<'_, T> {
             self.affinity(),
             &self.peer,
         );
-        self.attempts.found(addresses);
+        self.attempts.set_addresses(addresses);
     }
 
     fn affinity(&self) -> Affinity<'_> {
         Affinity::of(&self.fetch.method, &self.target, &self.peer)
     }
 
+    /// Starts an attempt at `address`, on a pooled connection if a suitable one exists.
     fn try_address(&mut self, address: Address, now: Instant) {
-        if self.next_try_is_retry {
+        if self.next_attempt_is_retry {
             self.fetch.route.metrics.retries.inc();
         }
-        self.next_try_is_retry = true;
-        for (silent, _) in self.attempts.asked() {
+        self.next_attempt_is_retry = true;
+        for (silent, _) in self.attempts.sent_requests() {
             debug!("{silent} is silent, so {address} is asked too");
             self.peer.health.failed(silent);
         }
         let transport = &self.fetch.transport;
         let is_upload = self.upload.is_some();
-        let max_idle = if is_upload { JUST_USED } else { Duration::MAX };
+        let max_idle = if is_upload {
+            MAX_IDLE_FOR_UPLOAD
+        } else {
+            Duration::MAX
+        };
         let pooled = self
             .may_reuse
             .then(|| transport.reuse(&self.peer, address, max_idle));
         let attempt = match pooled.flatten() {
             Some(connection) if is_upload => Box::pin(ready(Ok(connection))),
-            Some(connection) => return self.ask(address, connection, true),
+            Some(connection) => return self.send(address, connection, true),
             None => {
                 debug!("connecting to {} at {address}", self.target.server);
                 transport.connect(&self.peer, address)
             }
         };
-        self.attempts.connecting(address, now);
-        self.running.add(address, Step::Connect(attempt));
+        self.attempts.record_connecting(address, now);
+        self.running.add(address, PendingAttempt::Connect(attempt));
     }
 
-    fn ask(&mut self, address: Address, connection: T::Connection, is_reused: bool) {
+    fn send(&mut self, address: Address, connection: T::Connection, is_reused: bool) {
         debug!(is_reused, "asking {} at {address}", self.target.server);
-        self.win_race(address, is_reused);
+        self.end_connect_race(address, is_reused);
         let headers = headers::for_server(&self.fetch.headers, &self.target.server);
         let request = self.fetch.request(&self.target, &headers);
         let ack_timeout = self.attempts.retry_policy.ack_timeout();
@@ -309,27 +330,32 @@ impl<T: Transport> Run<'_, T> {
             .fetch
             .transport
             .exchange(connection, &request, ack_timeout);
-        self.running.add(address, Step::Ask(attempt));
+        self.running.add(address, PendingAttempt::Exchange(attempt));
     }
 
-    fn win_race(&mut self, address: Address, is_reused: bool) {
-        for slower in self.attempts.asking(address, is_reused, Instant::now()) {
+    /// Records that `address` gets the request, and cancels the attempts that are still connecting.
+    fn end_connect_race(&mut self, address: Address, is_reused: bool) {
+        for slower in self
+            .attempts
+            .record_sent(address, is_reused, Instant::now())
+        {
             debug!("{slower} is slower to connect than {address}");
             self.peer.health.failed(slower);
         }
-        self.cancel_unwanted();
+        self.cancel_abandoned();
     }
 
-    /// Once an upload has begun nothing cancels or repeats it, whatever becomes of the route.
-    async fn send_once(
+    /// Sends a request with a streaming body. Once an upload has begun, it is neither retried nor
+    /// cancelled, even if the route changes.
+    async fn send_upload(
         &mut self,
         address: Address,
         connection: T::Connection,
         upload: Upload,
     ) -> Result<Answer<T::Body>, Failure> {
         debug!("uploading to {} at {address}", self.target.server);
-        self.win_race(address, false);
-        let _in_use = self.fetch.route.pins.pin(self.affinity(), address);
+        self.end_connect_race(address, false);
+        let _pin_guard = self.fetch.route.pins.pin(self.affinity(), address);
         let headers = headers::for_server(&self.fetch.headers, &self.target.server);
         let request = self.fetch.request(&self.target, &headers);
         let sending = self
@@ -339,7 +365,7 @@ impl<T: Transport> Run<'_, T> {
         match sending.await {
             Ok(response) => {
                 self.report_status(address, response.status);
-                Ok(self.answer_from(address, response))
+                Ok(self.wrap_response(address, response))
             }
             Err(error) => {
                 if error.kind != ErrorKind::Client {
@@ -350,12 +376,12 @@ impl<T: Transport> Run<'_, T> {
         }
     }
 
-    /// `None` if no attempt has finished: the time has come, or the route has changed.
+    /// Waits for an attempt to finish. Returns `None` if `wake` comes or the route changes first.
     async fn wait(&mut self, wake: Instant) -> Option<(Address, Result<Finished<T>, Error>)> {
         let is_idle = !self
             .attempts
-            .tries()
-            .any(|(_, state)| state.running_until().is_some());
+            .states()
+            .any(|(_, state)| state.deadline().is_some());
         if is_idle && !self.was_held {
             debug!("holding the request");
             self.was_held = true;
@@ -369,7 +395,9 @@ impl<T: Transport> Run<'_, T> {
         }
     }
 
-    fn answered(
+    /// Records a response, and tells whether it is a redirect to follow. Fails if the redirect is
+    /// not allowed.
+    fn on_response(
         &mut self,
         address: Address,
         mut response: Response<T::Body>,
@@ -397,16 +425,18 @@ impl<T: Transport> Run<'_, T> {
                 next.map_err(Failure::bad_gateway)?,
             ));
         }
-        if self.attempts.retry_policy.waits_out(status) {
+        if self.attempts.retry_policy.retries_status(status) {
             let retry_after = retry::retry_after(&response.headers, SystemTime::now());
-            self.attempts.busy(address, retry_after, Instant::now());
+            self.attempts
+                .record_busy(address, retry_after, Instant::now());
         }
-        self.answer = Some(self.answer_from(address, response));
-        Ok(Outcome::Answered(status))
+        self.last_response = Some(self.wrap_response(address, response));
+        Ok(Outcome::Responded(status))
     }
 
-    fn answer_from(&self, address: Address, mut response: Response<T::Body>) -> Answer<T::Body> {
-        headers::strip_unless_registry(&mut response.headers, &self.target.server);
+    /// Prepares a response's headers for the client, and notes where the response came from.
+    fn wrap_response(&self, address: Address, mut response: Response<T::Body>) -> Answer<T::Body> {
+        headers::strip_registry_only(&mut response.headers, &self.target.server);
         if let Some(digest) = &self.digest {
             response.headers.entry(DIGEST).or_insert(digest.clone());
         }
@@ -418,6 +448,7 @@ impl<T: Transport> Run<'_, T> {
         }
     }
 
+    /// Updates the endpoint's health from a response's status, and pins an endpoint that served.
     fn report_status(&self, address: Address, status: StatusCode) {
         if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS {
             self.peer.health.failed(address);
@@ -427,43 +458,41 @@ impl<T: Transport> Run<'_, T> {
         }
     }
 
-    fn failed(&mut self, address: Address, error: Error) {
+    fn on_error(&mut self, address: Address, error: Error) {
         let now = Instant::now();
         let state = self.attempts.state_of(address);
-        if matches!(state, Some(AttemptState::Asked(asked)) if asked.is_reused) {
+        if matches!(state, Some(AttemptState::Sent(sent)) if sent.is_reused) {
             debug!("a pooled connection was dead: {}", error.problem);
             self.may_reuse = false;
-            return self.attempts.was_stale(address, now);
+            return self.attempts.record_dead_connection(address, now);
         }
         debug!("{}", error.problem);
         self.peer.health.failed(address);
-        self.attempts.failed(address, error, now);
+        self.attempts.record_error(address, error, now);
     }
 
     fn time_out_attempts(&mut self) {
         let now = Instant::now();
-        let is_late =
-            |state: &AttemptState| state.running_until().is_some_and(|until| until <= now);
-        let tries = self.attempts.tries();
-        let late = tries.filter(|(_, state)| is_late(state));
-        let late: Vec<_> = late
+        let is_expired = |state: &AttemptState| state.deadline().is_some_and(|until| until <= now);
+        let states = self.attempts.states();
+        let expired = states.filter(|(_, state)| is_expired(state));
+        let expired: Vec<_> = expired
             .map(|(address, state)| (address, state.clone()))
             .collect();
-        for (address, state) in late {
-            let AttemptState::Asked(asked) = state else {
-                self.failed(address, self.peer.connect_timed_out(address));
+        for (address, state) in expired {
+            let AttemptState::Sent(sent) = state else {
+                self.on_error(address, self.peer.connect_timed_out(address));
                 continue;
             };
-            let error = self
-                .peer
-                .answer_timed_out(address, asked.until - asked.since);
+            let error = self.peer.answer_timed_out(address, sent.until - sent.since);
             debug!("{}", error.problem);
             self.peer.health.failed(address);
-            self.attempts.silent(address, error);
+            self.attempts.record_unanswered(address, error);
         }
     }
 
-    fn cancel_unwanted(&mut self) {
+    /// Cancels each pending attempt that the [`Attempts`] do not list as running.
+    fn cancel_abandoned(&mut self) {
         self.running
             .retain(|address| self.attempts.is_running(address));
     }
@@ -473,39 +502,46 @@ impl<T: Transport> Run<'_, T> {
     }
 }
 
-enum Step<T: Transport> {
+/// The future of an attempt: opening a connection, or sending the request and awaiting the
+/// response.
+enum PendingAttempt<T: Transport> {
     Connect(Attempt<T::Connection>),
-    Ask(Attempt<Response<T::Body>>),
+    Exchange(Attempt<Response<T::Body>>),
 }
 
+/// The result of a [`PendingAttempt`] that succeeded.
 enum Finished<T: Transport> {
     Connected(T::Connection),
-    Answered(Response<T::Body>),
+    Responded(Response<T::Body>),
 }
 
-/// The attempts of one fetch that are under way. Dropping one cancels it.
-struct Running<T: Transport>(Vec<(Address, Step<T>)>);
+/// The attempts of one fetch that are under way. Dropping an attempt cancels it.
+struct RunningAttempts<T: Transport>(Vec<(Address, PendingAttempt<T>)>);
 
-impl<T: Transport> Running<T> {
+impl<T: Transport> RunningAttempts<T> {
     fn new() -> Self {
         Self(Vec::new())
     }
 
-    fn add(&mut self, address: Address, step: Step<T>) {
-        self.0.push((address, step));
+    fn add(&mut self, address: Address, pending: PendingAttempt<T>) {
+        self.0.push((address, pending));
     }
 
     fn retain(&mut self, is_wanted: impl Fn(Address) -> bool) {
         self.0.retain(|(address, _)| is_wanted(*address));
     }
 
-    /// Waits for the first to finish, which is for ever if there is none.
+    /// Waits for the first attempt to finish. Never returns if there is no attempt.
     async fn next(&mut self) -> (Address, Result<Finished<T>, Error>) {
         std::future::poll_fn(|cx| {
-            for (index, (address, step)) in self.0.iter_mut().enumerate() {
-                let polled = match step {
-                    Step::Connect(attempt) => attempt.as_mut().poll(cx).map_ok(Finished::Connected),
-                    Step::Ask(attempt) => attempt.as_mut().poll(cx).map_ok(Finished::Answered),
+            for (index, (address, pending)) in self.0.iter_mut().enumerate() {
+                let polled = match pending {
+                    PendingAttempt::Connect(attempt) => {
+                        attempt.as_mut().poll(cx).map_ok(Finished::Connected)
+                    }
+                    PendingAttempt::Exchange(attempt) => {
+                        attempt.as_mut().poll(cx).map_ok(Finished::Responded)
+                    }
                 };
                 if let Poll::Ready(result) = polled {
                     let address = *address;

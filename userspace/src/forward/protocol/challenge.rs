@@ -1,19 +1,21 @@
-//! Finds the realms in a `WWW-Authenticate` header (RFC 9110, section 11.6.1).
+//! Finds the `realm` parameters in a `WWW-Authenticate` header (RFC 9110, section 11.6.1).
 //!
-//! A realm that a client finds and towline misses would be dialled unverified, so this reads more
-//! leniently than clients do.
+//! If a client found a realm that towline had missed, the client would dial that URL without
+//! verifying its certificate. This parser is therefore more lenient than those of clients.
 
 use std::ops::Range;
 
-/// A `realm` parameter that a client may take for the URL of a token service.
+/// A `realm` parameter that a client may take for the URL of a token service. The rewriter replaces
+/// its value.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Realm {
-    /// Where its value stands in the header, without any quotes.
-    pub place: Range<usize>,
+    /// The position of the value in the header, without any quotes.
+    pub range: Range<usize>,
     /// The value, unescaped.
     pub url: String,
 }
 
+/// The realms of all challenges in `header` except Basic ones, in order.
 pub fn realms(header: &str) -> Vec<Realm> {
     let mut found = Vec::new();
     let mut scheme = "";
@@ -26,24 +28,24 @@ pub fn realms(header: &str) -> Vec<Realm> {
 
         let value = after.trim_start();
         let start = header.len() - value.len();
-        let (place, end) = if value.starts_with('"') {
+        let (range, end) = if value.starts_with('"') {
             let Some(len) = quoted_len(value) else { break };
             (start + 1..start + len - 1, start + len)
         } else {
             let len = value.find([',', ' ', '\t']).unwrap_or(value.len());
             (start..start + len, start + len)
         };
-        // A Basic realm is a mere label, though some registries put their URL there.
+        // A Basic realm is only a label, though some registries put their URL there.
         if name.eq_ignore_ascii_case("realm") && !scheme.eq_ignore_ascii_case("basic") {
-            let url = unescape(&header[place.clone()]);
-            found.push(Realm { place, url });
+            let url = unescape(&header[range.clone()]);
+            found.push(Realm { range, url });
         }
         rest = &header[end..];
     }
     found
 }
 
-/// The first realm that is an HTTP URL.
+/// The first realm in `header` that is an HTTP or HTTPS URL.
 pub fn bearer_realm(header: &str) -> Option<String> {
     let mut urls = realms(header).into_iter().map(|realm| realm.url);
     urls.find(|url| has_http_scheme(url))
@@ -57,7 +59,8 @@ pub fn has_http_scheme(url: &str) -> bool {
     )
 }
 
-/// The length of the quoted string that starts `text`, with both quotes.
+/// The length of the quoted string that starts `text`, with both quotes. `None` if the closing
+/// quote is missing.
 pub fn quoted_len(text: &str) -> Option<usize> {
     let mut is_escaped = false;
     for (index, byte) in text.bytes().enumerate().skip(1) {
@@ -83,6 +86,7 @@ fn unescape(quoted: &str) -> String {
     plain
 }
 
+/// Escapes `plain` for use inside a quoted string.
 pub fn escape(plain: &str) -> String {
     plain.replace('\\', "\\\\").replace('"', "\\\"")
 }
@@ -118,13 +122,13 @@ mod tests {
     }
 
     #[test]
-    fn a_realms_place_leaves_out_its_quotes() {
+    fn a_realms_range_leaves_out_its_quotes() {
         for (header, written) in [
             (r#"Bearer realm="a\\\"b", x=1"#, r#"a\\\"b"#),
             ("Bearer realm=ab,x=1", "ab"),
         ] {
-            let Realm { place, url } = realms(header).remove(0);
-            assert_eq!((&header[place], escape(&url).as_str()), (written, written));
+            let Realm { range, url } = realms(header).remove(0);
+            assert_eq!((&header[range], escape(&url).as_str()), (written, written));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A request that towline itself answers with an error, in the OCI distribution format.
+//! The error responses that towline itself sends, in the OCI distribution format.
 
 use http::{HeaderValue, Response, StatusCode, header};
 
@@ -8,19 +8,24 @@ use crate::{
     upstream::{self, ErrorKind},
 };
 
-/// The longest explanation in a status line.
-const MAX_PHRASE: usize = 900;
+/// The most characters of a problem that go into a status line. The number leaves room for a cause
+/// and its remedy, and keeps the whole line under 1 KiB.
+const MAX_PROBLEM_IN_STATUS_LINE: usize = 900;
 
-/// What to try when a host that the registry named is out of reach, though a client might reach it.
-const WAYS_OUT: &str = "give towline what the runtime has: the node's CAs (`trust.nodeBundle`, or \
-    SSL_CERT_FILE) or its `proxy`. `followRedirects: false` leaves that host to the client";
+/// The remedy when towline cannot reach a host that the registry named, though the client might.
+const FOREIGN_HOST_REMEDY: &str = "give towline what the runtime has: the node's CAs \
+    (`trust.nodeBundle`, or SSL_CERT_FILE) or its `proxy`. `followRedirects: false` leaves that \
+    host to the client";
 
+/// Why a request was refused or could not be forwarded. The fetch loop returns a failure, and
+/// `request` and `serve` turn it into the client's response.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Failure {
     pub status: StatusCode,
     pub problem: Problem,
-    /// Whether it is the registry itself that gave no answer.
-    pub is_registry_away: bool,
+    /// Whether the server that gave no response is the registry itself, rather than storage or a
+    /// token service.
+    pub is_registry_unavailable: bool,
 }
 
 impl Failure {
@@ -28,16 +33,17 @@ impl Failure {
         Self {
             status,
             problem,
-            is_registry_away: false,
+            is_registry_unavailable: false,
         }
     }
 
-    /// Something that waiting will not mend.
+    /// A 502, for a problem that waiting will not fix.
     pub fn bad_gateway(problem: Problem) -> Self {
         Self::new(StatusCode::BAD_GATEWAY, problem)
     }
 
-    /// containerd retries a 503 but never a 502, which suits what waiting can and cannot mend.
+    /// The failure for an error in reaching `server`. containerd retries a 503 but never a 502, so
+    /// an error that may pass becomes a 503, and a permanent one a 502.
     pub fn of_upstream(error: upstream::Error, server: &Server) -> Self {
         let status = match error.kind {
             ErrorKind::Client => return Self::new(StatusCode::BAD_REQUEST, error.problem),
@@ -48,24 +54,26 @@ impl Failure {
         };
         let problem = match server {
             Server::Registry => error.problem,
-            Server::Realm => error.problem.prefixed(format_args!("{server}:")),
-            Server::TokenService(_) => {
-                let ways_out = format!("{WAYS_OUT}, and `realm` names a Service in its place");
-                let problem = error.problem.and_remedy(&ways_out);
+            Server::ConfiguredTokenService => error.problem.prefixed(format_args!("{server}:")),
+            Server::AdvertisedTokenService(_) => {
+                let remedy =
+                    format!("{FOREIGN_HOST_REMEDY}, and `realm` names a Service in its place");
+                let problem = error.problem.and_remedy(&remedy);
                 problem.prefixed(format_args!("cannot relay {server}:"))
             }
             Server::RegistryOverTls(host) | Server::Other(host) => {
-                let problem = error.problem.and_remedy(WAYS_OUT);
+                let problem = error.problem.and_remedy(FOREIGN_HOST_REMEDY);
                 problem.prefixed(format_args!("cannot follow a redirect to {}:", host.origin))
             }
         };
         Self {
             status,
             problem,
-            is_registry_away: *server == Server::Registry,
+            is_registry_unavailable: *server == Server::Registry,
         }
     }
 
+    /// The response body. `port` names the route in the message.
     pub fn to_json(&self, port: u16) -> String {
         let code = match self.status.as_u16() {
             401 | 403 => "DENIED",
@@ -78,7 +86,7 @@ impl Failure {
         serde_json::json!({ "errors": [{ "code": code, "message": message }] }).to_string()
     }
 
-    /// The response carries the [`Problem`] as an extension.
+    /// The whole response, which also carries the [`Problem`] as an extension.
     pub fn to_response(&self, port: u16) -> Response<String> {
         let mut response = Response::new(self.to_json(port));
         *response.status_mut() = self.status;
@@ -88,11 +96,15 @@ impl Failure {
         if self.status == StatusCode::SERVICE_UNAVAILABLE {
             headers.insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
         }
-        // A pull starts with HEAD, whose answer has no body. What containerd then shows in the
-        // pod's events is the status line, so the problem goes there too.
+        // A pull starts with a HEAD, whose response has no body. containerd then shows only the
+        // status line in the pod's events, so the problem goes there too.
         let printable = |c: char| if c.is_ascii_graphic() { c } else { ' ' };
         let problem = self.problem.to_string();
-        let problem: String = problem.chars().map(printable).take(MAX_PHRASE).collect();
+        let problem: String = problem
+            .chars()
+            .map(printable)
+            .take(MAX_PROBLEM_IN_STATUS_LINE)
+            .collect();
         let standard = self.status.canonical_reason().unwrap_or_default();
         let phrase = format!("{standard} (towline: {problem})");
         if let Ok(phrase) = hyper::ext::ReasonPhrase::try_from(phrase) {

@@ -1,4 +1,4 @@
-//! Which headers cross the proxy.
+//! Decides which headers are forwarded, from clients to servers and back.
 
 use std::borrow::Cow;
 
@@ -7,16 +7,17 @@ use http::{HeaderMap, HeaderName, header};
 use super::target::Server;
 use crate::upstream::http1::head::tokens;
 
+/// The header in which a registry gives the digest of a manifest or a blob.
 pub const DIGEST: HeaderName = HeaderName::from_static("docker-content-digest");
 
-/// Removes what concerns one connection only (RFC 9110, section 7.6.1).
+/// Removes the headers that apply to a single connection (RFC 9110, section 7.6.1).
 pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
-    let named: Vec<HeaderName> = tokens(headers, &header::CONNECTION)
+    let listed_in_connection: Vec<HeaderName> = tokens(headers, &header::CONNECTION)
         .filter_map(|name| name.parse().ok())
         .filter(|name| name != header::CONTENT_LENGTH)
         .collect();
     remove_where(headers, |name| {
-        let always = matches!(
+        let is_always_hop_by_hop = matches!(
             name.as_str(),
             "connection"
                 | "keep-alive"
@@ -28,12 +29,12 @@ pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
                 | "transfer-encoding"
                 | "upgrade"
         );
-        always || named.contains(name)
+        is_always_hop_by_hop || listed_in_connection.contains(name)
     });
 }
 
 /// Prepares a client's headers for the registry. Registries build URLs from forwarding headers and
-/// may trust them for access, so a client does not get to set any.
+/// may trust them for access control, so a client may not set any.
 pub fn strip_inbound(headers: &mut HeaderMap) {
     strip_hop_by_hop(headers);
     remove_where(headers, |name| {
@@ -43,14 +44,15 @@ pub fn strip_inbound(headers: &mut HeaderMap) {
     });
 }
 
-/// Those of a request's headers that this server may see.
+/// The request headers that `server` may see.
 pub fn for_server<'a>(headers: &'a HeaderMap, server: &Server) -> Cow<'a, HeaderMap> {
     let is_withheld: fn(&HeaderName) -> bool = match server {
-        Server::Registry | Server::RegistryOverTls(_) | Server::Realm => {
+        Server::Registry | Server::RegistryOverTls(_) | Server::ConfiguredTokenService => {
             return Cow::Borrowed(headers);
         }
-        // The client takes the relay for the registry's host, and would send that one's cookies.
-        Server::TokenService(_) => |name| name == header::COOKIE,
+        // To the client, a relayed token service is on the registry's host, so the client sends the
+        // registry's cookies.
+        Server::AdvertisedTokenService(_) => |name| name == header::COOKIE,
         Server::Other(_) => |name| !is_harmless(name),
     };
     let mut kept = headers.clone();
@@ -58,7 +60,7 @@ pub fn for_server<'a>(headers: &'a HeaderMap, server: &Server) -> Cow<'a, Header
     Cow::Owned(kept)
 }
 
-/// This lists what is harmless rather than what is secret, because credentials have many names.
+/// Whether a header may go to any host. This is an allowlist, because credentials have many names.
 fn is_harmless(name: &HeaderName) -> bool {
     let describes_the_request = matches!(
         name.as_str(),
@@ -67,10 +69,10 @@ fn is_harmless(name: &HeaderName) -> bool {
     describes_the_request || is_conditional(name)
 }
 
-/// Removes from a response what only the registry may say to a client. It would answer a challenge
-/// from storage with the registry's login.
-pub fn strip_unless_registry(headers: &mut HeaderMap, server: &Server) {
-    if matches!(server, Server::TokenService(_) | Server::Other(_)) {
+/// Removes challenges and cookies from the response of a host that is not the route's own. The
+/// client would answer a challenge from storage with its login for the registry.
+pub fn strip_registry_only(headers: &mut HeaderMap, server: &Server) {
+    if matches!(server, Server::AdvertisedTokenService(_) | Server::Other(_)) {
         headers.remove(header::WWW_AUTHENTICATE);
         headers.remove(header::SET_COOKIE);
     }
@@ -117,7 +119,7 @@ mod tests {
                 "authorization cookie if-range range x-api-key",
             ),
             (
-                Server::TokenService(host()),
+                Server::AdvertisedTokenService(host()),
                 "authorization if-range range x-api-key",
             ),
             (Server::Other(host()), "if-range range"),
@@ -130,17 +132,17 @@ mod tests {
     fn only_the_registry_may_challenge_a_client() {
         for (server, expected) in [
             (Server::Registry, "etag set-cookie www-authenticate"),
-            (Server::TokenService(host()), "etag"),
+            (Server::AdvertisedTokenService(host()), "etag"),
             (Server::Other(host()), "etag"),
         ] {
             let mut headers = header_map("etag: a\nset-cookie: b\nwww-authenticate: c");
-            strip_unless_registry(&mut headers, &server);
+            strip_registry_only(&mut headers, &server);
             assert_eq!(names(&headers), expected);
         }
     }
 
     #[test]
-    fn what_concerns_one_hop_stays_behind() {
+    fn hop_by_hop_and_forwarding_headers_are_removed() {
         let mut headers = header_map(
             "connection: x-hop, content-length\nx-hop: 1\nte: a\ncontent-length: 1\n\
              forwarded: a\nx-forwarded-for: b\naccept: c",

@@ -1,17 +1,22 @@
-//! What a request's path means to a registry.
+//! Parses the paths of the registry API: the kind of request, its repository and its reference.
 
+/// What a request is for. Metrics, health, endpoint affinity and read-ahead all depend on the kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RequestKind {
-    /// `/v2/`.
+    /// `/v2/`, with which a client checks the API and gets a challenge.
     Ping,
     Manifest,
     Blob,
+    /// A step of a blob upload.
     Upload,
+    /// A request to a token service.
     Token,
+    /// Anything else, such as a list of tags.
     Other,
 }
 
 impl RequestKind {
+    /// The value of the `kind` label in metrics.
     pub fn label(self) -> &'static str {
         match self {
             Self::Ping => "ping",
@@ -24,12 +29,13 @@ impl RequestKind {
     }
 }
 
-/// A path of the form `<prefix>/v2/<repository>/<blobs or manifests>/<reference>`, or its like.
+/// The parts of a path like `<prefix>/v2/<repository>/<blobs or manifests>/<reference>`, for any
+/// code that treats requests by their kind or repository.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ApiPath<'a> {
-    /// Never [`RequestKind::Token`]: only a challenge tells where those are.
+    /// Never [`RequestKind::Token`], because only a challenge tells which paths serve tokens.
     pub kind: RequestKind,
-    /// Empty, unless the registry lies under a path, as Artifactory's do.
+    /// Empty, unless the registry is served under a path, as in Artifactory.
     pub prefix: &'a str,
     pub repository: &'a str,
     /// A tag, a digest or an upload's id.
@@ -37,7 +43,8 @@ pub struct ApiPath<'a> {
 }
 
 impl<'a> ApiPath<'a> {
-    /// Reads from the end, because a repository may itself be called `blobs` or `manifests`.
+    /// Parses a path, with or without a query. Parsing starts from the end, because a repository
+    /// may itself be called `blobs` or `manifests`.
     pub fn of(target: &'a str) -> Self {
         let path = without_query(target);
         let (prefix, rest) = split_at_v2(path).unwrap_or_default();
@@ -64,7 +71,7 @@ impl<'a> ApiPath<'a> {
     }
 }
 
-/// Like `split_once("/v2/")`, which takes longer to prepare its search than this takes in all.
+/// Does what `split_once("/v2/")` does, in less time than that takes to prepare its search.
 fn split_at_v2(path: &str) -> Option<(&str, &str)> {
     path.match_indices('/').find_map(|(slash, _)| {
         let (prefix, rest) = path.split_at(slash);
@@ -72,12 +79,12 @@ fn split_at_v2(path: &str) -> Option<(&str, &str)> {
     })
 }
 
-/// The part of a request's target that may be shown. A query may hold a secret.
+/// The path without its query. Only this part may be shown, since a query may hold a secret.
 pub fn without_query(target: &str) -> &str {
     target.split_once('?').map_or(target, |(path, _)| path)
 }
 
-/// The `ns=…` that containerd adds when it uses a host as the mirror of another.
+/// The `ns=…` parameter that containerd adds when it uses a host as the mirror of another.
 pub fn mirror_parameter(target: &str) -> Option<&str> {
     let (_, query) = target.split_once('?')?;
     query.split('&').find(|pair| pair.starts_with("ns="))
@@ -118,10 +125,14 @@ mod tests {
         ] {
             for prefix in ["", "/artifactory/api/docker/r"] {
                 let target = format!("{prefix}{path}");
-                let read = ApiPath::of(&target);
-                assert_eq!((read.kind, read.repository), (kind, repository), "{target}");
+                let parsed = ApiPath::of(&target);
+                assert_eq!(
+                    (parsed.kind, parsed.repository),
+                    (kind, repository),
+                    "{target}"
+                );
                 if !repository.is_empty() {
-                    assert_eq!(read.prefix, prefix);
+                    assert_eq!(parsed.prefix, prefix);
                 }
             }
         }

@@ -1,8 +1,10 @@
 //! The paths under which clients reach token services through towline.
 //!
-//! A relayed service is reached at `/.towline/relay/<hash>.<source>`. The hash is of its origin and
-//! path, and is looked up among those advertised, so a client can name no other. The source is the
-//! request that the registry challenged: a successor that has not seen the challenge repeats that.
+//! An advertised token service is reached at `/.towline/relay/<hash>.<challenged path>`. The hash
+//! covers the service's origin and path. towline looks it up among the services that the registry
+//! has advertised, so a client can name no other host. The challenged path, in base64, is the
+//! request that drew the registry's challenge. After an upgrade, the new instance may not have seen
+//! that challenge, and repeats the request to get it.
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 
@@ -12,56 +14,69 @@ use super::{
 };
 use crate::hash;
 
-/// Requests under this path go to the route's `realm`, less the prefix.
-pub const REALM_PREFIX: &str = "/.towline/realm";
+/// Requests under this path go to the configured token service, without the prefix.
+pub const CONFIGURED_TOKEN_SERVICE_PREFIX: &str = "/.towline/realm";
+/// Requests under this path go to the advertised token service whose [`TokenServiceId`] follows.
 pub const RELAY_PREFIX: &str = "/.towline/relay/";
 
-/// What follows [`RELAY_PREFIX`] in a path.
+/// Identifies an advertised token service in a path, after [`RELAY_PREFIX`]. The rewriter puts the
+/// id into a challenge, and `request` reads it from the client's request for a token.
 #[derive(Debug, PartialEq, Eq)]
 pub struct TokenServiceId {
     hash: String,
     /// A path at the registry whose challenge names this token service.
-    pub source: String,
+    pub challenged_path: String,
 }
 
 impl TokenServiceId {
-    /// `None` unless `realm` is a [`Server::TokenService`].
-    pub fn new(realm: &Target, challenged: &str) -> Option<Self> {
+    /// The id of `service`, which the registry advertised in response to the path and query
+    /// `challenged`. `None` unless `service` is a [`Server::AdvertisedTokenService`].
+    pub fn new(service: &Target, challenged: &str) -> Option<Self> {
         let path = without_query(challenged);
-        let source = match mirror_parameter(challenged) {
+        let challenged_path = match mirror_parameter(challenged) {
             Some(parameter) => format!("{path}?{parameter}"),
             None => path.to_owned(),
         };
-        let hash = hash(realm)?;
-        Some(Self { hash, source })
+        let hash = hash(service)?;
+        Some(Self {
+            hash,
+            challenged_path,
+        })
     }
 
+    /// Parses the part of a path between [`RELAY_PREFIX`] and the query.
     pub fn parse(text: &str) -> Option<Self> {
-        let (hash, source) = text.split_once('.')?;
-        let source = String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(source).ok()?).ok()?;
-        // The source comes from a client, and goes into a request line.
-        let is_path = source.starts_with('/') && source.bytes().all(|b| b.is_ascii_graphic());
+        let (hash, encoded) = text.split_once('.')?;
+        let challenged_path =
+            String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(encoded).ok()?).ok()?;
+        // The challenged path comes from a client, and goes into a request line.
+        let is_path = challenged_path.starts_with('/')
+            && challenged_path.bytes().all(|b| b.is_ascii_graphic());
         let hash = hash.to_owned();
-        is_path.then_some(Self { hash, source })
+        is_path.then_some(Self {
+            hash,
+            challenged_path,
+        })
     }
 
-    /// Whether this id stands for `realm`.
-    pub fn names(&self, realm: &Target) -> bool {
-        hash(realm).is_some_and(|hash| hash == self.hash)
+    /// Whether this is the id of `service`.
+    pub fn identifies(&self, service: &Target) -> bool {
+        hash(service).is_some_and(|hash| hash == self.hash)
     }
 
     pub fn to_path(&self) -> String {
-        let source = BASE64_URL_SAFE_NO_PAD.encode(&self.source);
-        format!("{RELAY_PREFIX}{}.{source}", self.hash)
+        let encoded = BASE64_URL_SAFE_NO_PAD.encode(&self.challenged_path);
+        format!("{RELAY_PREFIX}{}.{encoded}", self.hash)
     }
 }
 
-/// Clients hold on to a realm across an upgrade, so this must never change between releases.
-fn hash(realm: &Target) -> Option<String> {
-    let Server::TokenService(host) = &realm.server else {
+/// Hashes the origin and path of an advertised token service. Clients keep a token service's URL
+/// across an upgrade of towline, so the hash must never change between releases.
+fn hash(service: &Target) -> Option<String> {
+    let Server::AdvertisedTokenService(host) = &service.server else {
         return None;
     };
-    let url = format!("{}{}", host.origin, without_query(&realm.path));
+    let url = format!("{}{}", host.origin, without_query(&service.path));
     Some(hash::sha256(url.as_bytes())[..32].to_owned())
 }
 
@@ -70,17 +85,17 @@ mod tests {
     use super::*;
     use crate::route::{Host, Url};
 
-    fn realm(url: &str) -> Target {
+    fn service(url: &str) -> Target {
         let url = Url::parse(url).unwrap();
-        Target::at(Server::TokenService(Host::of(&url)), url.rest)
+        Target::at(Server::AdvertisedTokenService(Host::of(&url)), url.rest)
     }
 
     fn id(url: &str) -> TokenServiceId {
-        TokenServiceId::new(&realm(url), "/v2/").unwrap()
+        TokenServiceId::new(&service(url), "/v2/").unwrap()
     }
 
     #[test]
-    fn the_path_of_a_relay_is_the_same_in_every_release() {
+    fn the_relay_path_is_the_same_in_every_release() {
         let path = id("https://auth/token").to_path();
         assert_eq!(
             path,
@@ -93,11 +108,11 @@ mod tests {
     }
 
     #[test]
-    fn the_source_keeps_no_secret_and_smuggles_no_request() {
-        let id = TokenServiceId::new(&realm("https://auth"), "/v2/a?_state=secret&ns=b").unwrap();
-        assert_eq!(id.source, "/v2/a?ns=b");
-        for source in ["http://other/", "/ HTTP/1.1\r\n\r\nDELETE /"] {
-            let text = format!("0.{}", BASE64_URL_SAFE_NO_PAD.encode(source));
+    fn the_challenged_path_keeps_no_secret_and_smuggles_no_request() {
+        let id = TokenServiceId::new(&service("https://auth"), "/v2/a?_state=secret&ns=b").unwrap();
+        assert_eq!(id.challenged_path, "/v2/a?ns=b");
+        for challenged_path in ["http://other/", "/ HTTP/1.1\r\n\r\nDELETE /"] {
+            let text = format!("0.{}", BASE64_URL_SAFE_NO_PAD.encode(challenged_path));
             assert_eq!(TokenServiceId::parse(&text), None);
         }
     }

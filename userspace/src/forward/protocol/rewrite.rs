@@ -1,10 +1,11 @@
-//! Points the URLs in a response back at the address that the client dialled.
+//! Rewrites the URLs in a response's headers to the address that the client dialled, so that the
+//! client's next request goes through towline too.
 
 use http::{HeaderMap, HeaderValue, header};
 
 use super::{
     challenge::{self, has_http_scheme, quoted_len},
-    relay::{REALM_PREFIX, TokenServiceId},
+    relay::{CONFIGURED_TOKEN_SERVICE_PREFIX, TokenServiceId},
     target::{Names, Server, Target},
 };
 use crate::{
@@ -12,8 +13,13 @@ use crate::{
     route::{Host, Origin, Scheme, Url, guard},
 };
 
-/// The origin that the client dialled. `Host` only tells which name of loopback that was.
-pub fn dialled(scheme: Scheme, host: Option<&HeaderValue>, port: u16, is_ipv6: bool) -> Origin {
+/// The origin that the client dialled. The `Host` header only chooses among the names of loopback.
+pub fn dialled_origin(
+    scheme: Scheme,
+    host: Option<&HeaderValue>,
+    port: u16,
+    is_ipv6: bool,
+) -> Origin {
     let named = host.and_then(|host| Origin::from_authority(scheme, host.to_str().ok()?).ok());
     let host = match named {
         Some(named) if guard::is_redirected_host(&named.host) => named.host,
@@ -23,32 +29,44 @@ pub fn dialled(scheme: Scheme, host: Option<&HeaderValue>, port: u16, is_ipv6: b
     Origin { scheme, host, port }
 }
 
+/// Rewrites the `Location`, `Link` and `WWW-Authenticate` headers of one response. `request` makes
+/// a rewriter for each response that has any of them.
 pub struct Rewriter<'a> {
     pub names: Names<'a>,
+    /// The origin that the client dialled, which rewritten URLs point to.
     pub dialled: &'a Origin,
     /// Whether a token service on another host is relayed, rather than left to the client.
     pub relays: bool,
-    /// The path and query that the response answers.
+    /// The path and query of the client's request, for the id of a relayed token service.
     pub challenged: &'a str,
+}
+
+/// The result of rewriting one `realm` parameter.
+struct RewrittenRealm {
+    /// Where towline sends the requests for tokens.
+    service: Target,
+    /// The URL on the route's port to which clients send those requests.
+    local_url: String,
 }
 
 impl Rewriter<'_> {
     /// Whether a response has any header that [`Rewriter::apply`] looks at.
-    pub fn concerns(headers: &HeaderMap) -> bool {
+    pub fn applies_to(headers: &HeaderMap) -> bool {
         [header::LOCATION, header::LINK, header::WWW_AUTHENTICATE]
             .iter()
             .any(|name| headers.contains_key(name))
     }
 
-    /// Returns the token services that clients will now ask towline for.
+    /// Rewrites `headers` in place. Returns the token services that clients will reach through
+    /// towline as a result.
     pub fn apply(&self, headers: &mut HeaderMap) -> Result<Vec<Target>, Problem> {
-        let mut realms = Vec::new();
+        let mut token_services = Vec::new();
         for (name, value) in headers {
             let text = String::from_utf8_lossy(value.as_bytes());
             let rewritten = match *name {
                 header::LOCATION => self.url(&text),
                 header::LINK => Some(self.link(&text)),
-                header::WWW_AUTHENTICATE => Some(self.challenge(&text, &mut realms)?),
+                header::WWW_AUTHENTICATE => Some(self.challenge(&text, &mut token_services)?),
                 _ => None,
             };
             if let Some(rewritten) = rewritten
@@ -58,29 +76,32 @@ impl Rewriter<'_> {
                 *value = rewritten;
             }
         }
-        Ok(realms)
+        Ok(token_services)
     }
 
-    /// `None` for a relative URL, or one of someone else.
+    /// Rewrites a URL of one of the route's own servers. `None` for a relative URL, or one on any
+    /// other host.
     pub fn url(&self, text: &str) -> Option<String> {
         let url = Url::parse_from(self.names.registry.origin.scheme, text).ok()?;
         Some(match self.names.own_server(&url.origin)? {
-            Server::Realm => self.under_realm_prefix(url.rest),
-            _ => self.local(url.rest),
+            Server::ConfiguredTokenService => self.configured_service_url(url.rest),
+            _ => self.local_url(url.rest),
         })
     }
 
-    fn local(&self, rest: &str) -> String {
+    /// The URL with the path and query `rest` at the origin that the client dialled.
+    fn local_url(&self, rest: &str) -> String {
         let Self { dialled, .. } = self;
         format!("{}://{}{rest}", dialled.scheme, dialled.host_and_port())
     }
 
-    fn under_realm_prefix(&self, rest: &str) -> String {
+    /// The local URL that leads to `rest` at the configured token service.
+    fn configured_service_url(&self, rest: &str) -> String {
         let slash = if rest.starts_with('/') { "" } else { "/" };
-        self.local(&format!("{REALM_PREFIX}{slash}{rest}"))
+        self.local_url(&format!("{CONFIGURED_TOKEN_SERVICE_PREFIX}{slash}{rest}"))
     }
 
-    /// Rewrites each `<url>` outside of quoted strings (RFC 8288).
+    /// Rewrites each `<url>` of a `Link` header that is outside quoted strings (RFC 8288).
     pub fn link(&self, mut rest: &str) -> String {
         let mut out = String::new();
         while let Some(at) = rest.find(['<', '"']) {
@@ -102,24 +123,29 @@ impl Rewriter<'_> {
         out + rest
     }
 
-    /// Rewrites each realm that towline serves, and adds it to `served`.
-    pub fn challenge(&self, header: &str, served: &mut Vec<Target>) -> Result<String, Problem> {
+    /// Rewrites the realms of a `WWW-Authenticate` header, and adds the target of each rewritten
+    /// realm to `token_services`.
+    pub fn challenge(
+        &self,
+        header: &str,
+        token_services: &mut Vec<Target>,
+    ) -> Result<String, Problem> {
         let mut out = header.to_owned();
-        // From the end, so that the places of the others stay as they are.
-        for challenge::Realm { place, url } in challenge::realms(header).into_iter().rev() {
-            if let Some((realm, local)) = self.realm(&url)? {
-                out.replace_range(place, &challenge::escape(&local));
-                served.push(realm);
+        // Replacing from the end keeps the ranges of the earlier realms valid.
+        for challenge::Realm { range, url } in challenge::realms(header).into_iter().rev() {
+            if let Some(rewritten) = self.rewrite_realm(&url)? {
+                out.replace_range(range, &challenge::escape(&rewritten.local_url));
+                token_services.push(rewritten.service);
             }
         }
         Ok(out)
     }
 
-    /// Where requests for this realm go, and the URL at which clients make them.
-    fn realm(&self, text: &str) -> Result<Option<(Target, String)>, Problem> {
+    /// Rewrites the value of one `realm` parameter. `None` leaves the value unchanged.
+    fn rewrite_realm(&self, text: &str) -> Result<Option<RewrittenRealm>, Problem> {
         let url = match Url::parse(text) {
             Ok(url) => url,
-            // Handed on, it might be read after all, and then nobody would verify its host.
+            // A client might parse a URL that towline cannot, and would not verify its host.
             Err(error) if self.relays && has_http_scheme(text) => {
                 return Err(Problem::new(
                     format!("the registry's token realm cannot be relayed ({error})"),
@@ -128,34 +154,37 @@ impl Rewriter<'_> {
             }
             Err(_) => return Ok(None),
         };
-        let Some(server) = self.server_of_realm(&url) else {
+        let Some(server) = self.server_for_realm(&url) else {
             return Ok(None);
         };
-        let realm = Target::at(server, url.rest);
-        let local = match TokenServiceId::new(&realm, self.challenged) {
+        let service = Target::at(server, url.rest);
+        let local_url = match TokenServiceId::new(&service, self.challenged) {
             Some(id) => {
-                let query = realm.path.find('?').map_or("", |at| &realm.path[at..]);
-                self.local(&(id.to_path() + query))
+                let query = service.path.find('?').map_or("", |at| &service.path[at..]);
+                self.local_url(&(id.to_path() + query))
             }
-            None if realm.server == Server::Realm => self.under_realm_prefix(url.rest),
-            None => self.local(url.rest),
+            None if service.server == Server::ConfiguredTokenService => {
+                self.configured_service_url(url.rest)
+            }
+            None => self.local_url(url.rest),
         };
-        Ok(Some((realm, local)))
+        Ok(Some(RewrittenRealm { service, local_url }))
     }
 
-    /// `None` leaves the realm to the client.
-    fn server_of_realm(&self, url: &Url) -> Option<Server> {
+    /// The server that gets the requests for the realm `url`. `None` leaves the client to dial the
+    /// URL itself.
+    fn server_for_realm(&self, url: &Url) -> Option<Server> {
         let origin = &url.origin;
         let is_on_loopback = guard::check_host(&origin.host) == Err(guard::Forbidden::Loopback);
         if self.names.registry.is_known_as(origin) {
             Some(Server::Registry)
         } else if self.names.realm.is_some() {
             // The name that a registry advertises is seldom that of the Service behind it.
-            Some(Server::Realm)
+            Some(Server::ConfiguredTokenService)
         } else if self.names.is_route(origin) {
             Some(Server::Registry)
         } else if self.relays && !is_on_loopback {
-            Some(Server::TokenService(Host::of(url)))
+            Some(Server::AdvertisedTokenService(Host::of(url)))
         } else {
             None
         }
@@ -170,19 +199,20 @@ mod tests {
     #[derive(Clone, Copy, PartialEq)]
     enum Route {
         Default,
-        WithRealm,
+        WithRealmKey,
         NoFollowing,
     }
 
-    /// The new value, with `@` for what was dialled and `ID` for a relay's id.
+    /// The rewritten header, with `@` for the dialled origin and `/ID` for a relay path.
     fn rewrite(name: &'static str, value: &[u8], route: Route) -> Result<String, Problem> {
         let backend = |url: &str| Backend::at(url.parse().unwrap(), TlsSettings::default());
-        let (registry, realm) = (backend("https://reg.example"), backend("https://auth.svc"));
+        let (registry, token_service) =
+            (backend("https://reg.example"), backend("https://auth.svc"));
         let rewriter = Rewriter {
             names: Names {
                 port: 31999,
                 registry: &registry,
-                realm: (route == Route::WithRealm).then_some(&realm),
+                realm: (route == Route::WithRealmKey).then_some(&token_service),
             },
             dialled: &"http://127.0.0.1:31999".parse().unwrap(),
             relays: route != Route::NoFollowing,
@@ -190,22 +220,22 @@ mod tests {
         };
         let mut headers = HeaderMap::new();
         headers.insert(name, HeaderValue::from_bytes(value).unwrap());
-        let realms = rewriter.apply(&mut headers)?;
+        let token_services = rewriter.apply(&mut headers)?;
         let mut text = String::from_utf8_lossy(headers[name].as_bytes()).into_owned();
-        for id in realms
+        for id in token_services
             .iter()
-            .filter_map(|realm| TokenServiceId::new(realm, "/v2/"))
+            .filter_map(|service| TokenServiceId::new(service, "/v2/"))
         {
             text = text.replace(&id.to_path(), "/ID");
         }
-        assert!(Rewriter::concerns(&headers) && !Rewriter::concerns(&HeaderMap::new()));
+        assert!(Rewriter::applies_to(&headers) && !Rewriter::applies_to(&HeaderMap::new()));
         Ok(text.replace("http://127.0.0.1:31999", "@"))
     }
 
     #[test]
     fn only_the_routes_own_servers_are_rewritten_in_a_location() {
         let location =
-            |value: &str| rewrite("location", value.as_bytes(), Route::WithRealm).unwrap();
+            |value: &str| rewrite("location", value.as_bytes(), Route::WithRealmKey).unwrap();
         for (value, expected) in [
             ("https://reg.example/v2/a?_state=%3D+", "@/v2/a?_state=%3D+"),
             ("HTTPS://REG.example:443/x", "@/x"),
@@ -236,7 +266,7 @@ mod tests {
     }
 
     #[test]
-    fn each_realm_is_served_by_whom_the_route_says() {
+    fn each_realm_leads_to_the_token_service_that_the_route_chooses() {
         const SAME: &str = "unchanged";
         for (realm, expected) in [
             ("https://reg.example/t?a=b", ["@/t?a=b"; 3]),
@@ -255,7 +285,7 @@ mod tests {
             ),
             ("Registry", [SAME; 3]),
         ] {
-            let routes = [Route::Default, Route::WithRealm, Route::NoFollowing];
+            let routes = [Route::Default, Route::WithRealmKey, Route::NoFollowing];
             for (route, expected) in routes.into_iter().zip(expected) {
                 let header = |realm| {
                     format!(
@@ -269,7 +299,7 @@ mod tests {
     }
 
     #[test]
-    fn no_odd_challenge_slips_past_the_relay() {
+    fn an_odd_challenge_is_rewritten_or_refused() {
         let challenge = |value, route| rewrite("www-authenticate", value, route);
         assert_eq!(
             challenge(
@@ -293,7 +323,7 @@ mod tests {
             ("\"", true, "http://[::1]:31999"),
         ] {
             let host = HeaderValue::from_static(host);
-            let dialled = dialled(Scheme::Http, Some(&host), 31999, is_ipv6);
+            let dialled = dialled_origin(Scheme::Http, Some(&host), 31999, is_ipv6);
             assert_eq!(dialled.to_string(), expected);
         }
     }

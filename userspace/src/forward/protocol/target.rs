@@ -11,32 +11,37 @@ use crate::{
     route::{Backend, Host, Origin, Scheme, Url, UrlError, guard},
 };
 
-/// What cannot stand in a request line, beside bytes that are not ASCII.
+/// The ASCII bytes that a request line cannot hold. Bytes outside ASCII are always encoded too.
 const NOT_IN_REQUEST_LINE: &AsciiSet = &CONTROLS.add(b' ');
 
-/// A place that a request is sent to.
+/// The server and path that a request is sent to. `request` makes the first target from the
+/// client's path, and each redirect gives the fetch loop another.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Target {
     pub server: Server,
-    /// With the query, both sent as they are.
+    /// The path and query, which are sent unchanged.
     pub path: String,
-    /// How a redirect spelled one of the route's own servers. It may have been signed over that.
+    /// The `Host` header, if a redirect named one of the route's own servers. The redirect's
+    /// spelling is kept, because the URL's signature may cover it.
     pub host: Option<String>,
     /// Whether a redirect on the way here has turned a POST into a GET.
     pub becomes_get: bool,
 }
 
-/// Decides whom towline trusts there, and which headers go there.
+/// The role of a [`Target`]'s server. The role decides how towline verifies the server, and which
+/// of the client's headers the server gets.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Server {
+    /// The route's upstream, under any of its names.
     Registry,
-    /// Where a registry on port 80 sends its clients for TLS. It gets their login like the registry.
+    /// The HTTPS port on the same host, to which a registry on port 80 redirects. Like the
+    /// registry, this server gets the client's login.
     RegistryOverTls(Host),
-    /// The token service that the route's `realm` key names.
-    Realm,
-    /// A token service that the registry advertised.
-    TokenService(Host),
-    /// Storage, or whatever else a redirect leads to. It gets no credential.
+    /// The token service that the operator configured with the route's `realm` key.
+    ConfiguredTokenService,
+    /// A token service on another host, which the registry advertised in a challenge.
+    AdvertisedTokenService(Host),
+    /// Storage, or any other host that a redirect leads to. This server gets no credential.
     Other(Host),
 }
 
@@ -51,55 +56,64 @@ impl fmt::Display for Server {
         match self {
             Self::Registry => f.write_str("the registry"),
             Self::RegistryOverTls(host) => write!(f, "the registry at {}", host.origin),
-            Self::Realm => f.write_str("the route's `realm`"),
-            Self::TokenService(host) => write!(f, "the token service {}", host.origin),
+            Self::ConfiguredTokenService => f.write_str("the route's `realm`"),
+            Self::AdvertisedTokenService(host) => write!(f, "the token service {}", host.origin),
             Self::Other(host) => write!(f, "the redirect's target {}", host.origin),
         }
     }
 }
 
-/// The names of a route's own servers.
+/// The names of a route's own servers: its registry and its configured token service. Redirects and
+/// header rewriting use them to tell those servers from other hosts.
 #[derive(Clone, Copy)]
 pub struct Names<'a> {
     /// The route's port on loopback.
     pub port: u16,
     pub registry: &'a Backend,
+    /// The configured token service, from the route's `realm` key.
     pub realm: Option<&'a Backend>,
 }
 
 impl Names<'_> {
-    /// Whether it is the address that clients dial, which a registry may be told is its own.
+    /// Whether `origin` is the loopback address that clients dial. A registry may be configured to
+    /// advertise that address as its own.
     pub fn is_route(&self, origin: &Origin) -> bool {
         origin.port == self.port && guard::is_redirected_host(&origin.host)
     }
 
-    /// The route's own server that goes by this name, if one does.
+    /// Which of the route's own servers `origin` names, if any.
     pub fn own_server(&self, origin: &Origin) -> Option<Server> {
         if self.is_route(origin) || self.registry.is_known_as(origin) {
             Some(Server::Registry)
-        } else if self.realm.is_some_and(|realm| realm.is_known_as(origin)) {
-            Some(Server::Realm)
+        } else if self
+            .realm
+            .is_some_and(|service| service.is_known_as(origin))
+        {
+            Some(Server::ConfiguredTokenService)
         } else {
             None
         }
     }
 
+    /// Whether `origin` has the registry's host, and both use their scheme's default port. For an
+    /// origin that is not the registry itself, that means HTTPS in place of HTTP.
     fn is_registry_over_tls(&self, origin: &Origin) -> bool {
-        let own = &self.registry.origin;
-        origin.host == own.host && origin.has_default_port() && own.has_default_port()
+        let registry = &self.registry.origin;
+        origin.host == registry.host && origin.has_default_port() && registry.has_default_port()
     }
 
     fn scheme_of(&self, server: &Server) -> Scheme {
         match server {
             Server::Registry => self.registry.origin.scheme,
-            Server::Realm => self.realm.unwrap_or(self.registry).origin.scheme,
-            Server::RegistryOverTls(host) | Server::TokenService(host) | Server::Other(host) => {
-                host.origin.scheme
-            }
+            Server::ConfiguredTokenService => self.realm.unwrap_or(self.registry).origin.scheme,
+            Server::RegistryOverTls(host)
+            | Server::AdvertisedTokenService(host)
+            | Server::Other(host) => host.origin.scheme,
         }
     }
 }
 
+/// Whether `status` is one of the redirects that towline follows.
 pub fn is_redirect(status: StatusCode) -> bool {
     matches!(status.as_u16(), 301..=303 | 307 | 308)
 }
@@ -114,15 +128,19 @@ impl Target {
         }
     }
 
-    /// The target at `server` for what follows the authority in a URL.
+    /// The target at `server` for `rest`, which is the part of a URL after the authority.
     pub fn at(server: Server, rest: &str) -> Self {
         let slash = if rest.starts_with('/') { "" } else { "/" };
-        Self::new(server, format!("{slash}{}", sendable(rest.as_bytes())))
+        Self::new(
+            server,
+            format!("{slash}{}", encode_for_request_line(rest.as_bytes())),
+        )
     }
 
-    /// Where a redirect from here leads. Path and query keep every byte that can be sent.
+    /// The target that a redirect from this target leads to. The path and query keep every byte
+    /// that a request line can hold.
     ///
-    /// A problem leaves out the URL's path and query, which may be signed.
+    /// The [`Problem`] for a refused redirect omits the URL's path and query, which may be signed.
     pub fn redirected(
         &self,
         status: StatusCode,
@@ -130,16 +148,16 @@ impl Target {
         names: Names,
         allow_http: bool,
     ) -> Result<Self, Problem> {
-        let location = sendable(location);
+        let location = encode_for_request_line(location);
         let first_segment = location.split(['/', '?']).next().unwrap_or_default();
         let is_relative = !location.starts_with("//") && !first_segment.contains(':');
         let next = if is_relative {
             Self {
-                path: self.join(&location),
+                path: self.resolve_relative(&location),
                 ..self.clone()
             }
         } else {
-            self.absolute(&location, names, allow_http)?
+            self.resolve_absolute(&location, names, allow_http)?
         };
         let keeps_method = matches!(status.as_u16(), 307 | 308);
         Ok(Self {
@@ -148,7 +166,13 @@ impl Target {
         })
     }
 
-    fn absolute(&self, location: &str, names: Names, allow_http: bool) -> Result<Self, Problem> {
+    /// Resolves a `Location` that names a host, and decides the role of that host.
+    fn resolve_absolute(
+        &self,
+        location: &str,
+        names: Names,
+        allow_http: bool,
+    ) -> Result<Self, Problem> {
         let from = &self.server;
         let scheme = names.scheme_of(from);
         let url = Url::parse_from(scheme, location).map_err(|error| {
@@ -163,7 +187,7 @@ impl Target {
         })?;
         let server = match (from, names.own_server(&url.origin)) {
             (_, Some(own)) => own,
-            (Server::TokenService(host), _) if host.origin == url.origin => from.clone(),
+            (Server::AdvertisedTokenService(host), _) if host.origin == url.origin => from.clone(),
             _ if names.is_registry_over_tls(&url.origin) => Server::RegistryOverTls(Host::of(&url)),
             _ if scheme == Scheme::Https && url.origin.scheme == Scheme::Http && !allow_http => {
                 return Err(Problem::new(
@@ -173,7 +197,7 @@ impl Target {
             }
             _ => Server::Other(Host::of(&url)),
         };
-        let is_own = matches!(server, Server::Registry | Server::Realm);
+        let is_own = matches!(server, Server::Registry | Server::ConfiguredTokenService);
         let is_dialled_as_written =
             url.origin.scheme == names.scheme_of(&server) && !names.is_route(&url.origin);
         Ok(Self {
@@ -182,7 +206,8 @@ impl Target {
         })
     }
 
-    fn join(&self, relative: &str) -> String {
+    /// Resolves a `Location` without a host against this target's path. Returns the path and query.
+    fn resolve_relative(&self, relative: &str) -> String {
         let base = without_query(&self.path);
         let (path, query) = relative.split_at(without_query(relative).len());
         if relative.is_empty() {
@@ -190,16 +215,16 @@ impl Target {
         } else if path.is_empty() {
             format!("{base}{query}")
         } else if path.starts_with('/') {
-            without_dots(path) + query
+            remove_dot_segments(path) + query
         } else {
             let folder = base.rsplit_once('/').map_or("", |(folder, _)| folder);
-            without_dots(&format!("{folder}/{path}")) + query
+            remove_dot_segments(&format!("{folder}/{path}")) + query
         }
     }
 }
 
 /// Resolves `.` and `..` in a path that starts with a slash (RFC 3986, section 5.2.4).
-fn without_dots(path: &str) -> String {
+fn remove_dot_segments(path: &str) -> String {
     let mut kept = Vec::new();
     for segment in path.split('/').skip(1) {
         match segment {
@@ -214,8 +239,9 @@ fn without_dots(path: &str) -> String {
     format!("/{}", kept.join("/"))
 }
 
-/// A URL without its fragment, and with spaces and the like encoded, as Go sends it.
-fn sendable(url: &[u8]) -> String {
+/// Drops a URL's fragment, and percent-encodes spaces and other bytes that a request line cannot
+/// hold, as Go does.
+fn encode_for_request_line(url: &[u8]) -> String {
     let url = url.split(|&byte| byte == b'#').next().unwrap_or_default();
     percent_encode(url, NOT_IN_REQUEST_LINE).to_string()
 }
@@ -292,7 +318,7 @@ mod tests {
         ] {
             assert_eq!(server(other), Ok(Server::Other(host(other))), "{other}");
         }
-        assert_eq!(server("http://core/x"), Ok(Server::Realm));
+        assert_eq!(server("http://core/x"), Ok(Server::ConfiguredTokenService));
     }
 
     #[test]
@@ -332,7 +358,7 @@ mod tests {
 
     #[test]
     fn a_token_service_keeps_the_login_only_within_its_origin() {
-        let service = Server::TokenService(host("https://auth"));
+        let service = Server::AdvertisedTokenService(host("https://auth"));
         let server = |location| follow("http://reg", service.clone(), location).map(|to| to.server);
         assert_eq!(server("/next"), Ok(service.clone()));
         assert_eq!(server("https://auth:443/next"), Ok(service.clone()));

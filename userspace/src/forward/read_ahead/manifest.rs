@@ -1,21 +1,27 @@
-//! What a client will ask for next, judging by a manifest. Pure functions.
+//! Predicts a client's next requests from a manifest or an index. Nothing here does I/O.
 
 use http::{HeaderMap, HeaderValue, header};
 use serde::Deserialize;
 
 use crate::forward::protocol::{headers::DIGEST, path::RequestKind};
 
-/// A larger blob takes long enough for its round trip not to matter.
-const MAX_BLOB: u64 = 4 << 20;
+/// The largest blob that is read ahead. A larger blob takes so long to transfer that saving its
+/// round trip does not matter.
+const MAX_BLOB_SIZE: u64 = 4 << 20;
 
-/// For one image. They bound the waste if the node has its layers already.
-const MAX_BLOBS: usize = 32;
-const MAX_TOTAL: u64 = 16 << 20;
+/// The most blobs that are read ahead for one image. The number weighs covering an image with many
+/// small layers against the requests that are wasted if the node has those layers already.
+const MAX_BLOB_COUNT: usize = 32;
+/// The most bytes of blobs that are read ahead for one image. The limit bounds the waste if the
+/// node has the layers already, and is a quarter of the process's budget for content fetched early.
+const MAX_TOTAL_SIZE: u64 = 16 << 20;
 
-/// Many times the size of an ordinary manifest or index.
-pub const MAX_MANIFEST: u64 = 256 << 10;
+/// The largest manifest or index that is read ahead or copied for parsing. The limit is many times
+/// the size of an ordinary one.
+pub const MAX_MANIFEST_SIZE: u64 = 256 << 10;
 
-/// Content that is named by its digest.
+/// An OCI descriptor: a reference to a manifest or a blob by its digest. The manifest walker
+/// fetches the content that it refers to.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Descriptor {
@@ -24,7 +30,7 @@ pub struct Descriptor {
     #[serde(default)]
     media_type: String,
     platform: Option<Platform>,
-    /// Where a foreign layer lies, which is not in the registry.
+    /// The locations of a foreign layer, which the registry does not hold.
     urls: Option<Vec<String>>,
 }
 
@@ -52,8 +58,8 @@ pub fn architecture() -> &'static str {
     }
 }
 
-/// The manifest that the answer to a HEAD describes.
-pub fn after_head(headers: &HeaderMap) -> Option<Descriptor> {
+/// The manifest that the response to a HEAD describes, if it is worth reading ahead.
+pub fn described_by_head(headers: &HeaderMap) -> Option<Descriptor> {
     let text = |name| headers.get(name)?.to_str().ok();
     let media_type = text(header::CONTENT_TYPE)?.split(';').next()?;
     let manifest = Descriptor {
@@ -63,20 +69,25 @@ pub fn after_head(headers: &HeaderMap) -> Option<Descriptor> {
         platform: None,
         urls: None,
     };
-    manifest.is_worth_reading(MAX_MANIFEST).then_some(manifest)
+    manifest
+        .is_worth_reading(MAX_MANIFEST_SIZE)
+        .then_some(manifest)
 }
 
-/// An index's manifest for this architecture, or a manifest's small blobs.
-pub fn after_document(json: &[u8], architecture: &str) -> Vec<(RequestKind, Descriptor)> {
+/// What to read ahead after the document `json`: an index's manifest for `architecture`, or a
+/// manifest's small blobs.
+pub fn next_requests(json: &[u8], architecture: &str) -> Vec<(RequestKind, Descriptor)> {
     let Ok(document) = serde_json::from_slice::<Document>(json) else {
         return Vec::new();
     };
     if let Some(manifests) = document.manifests {
-        let own = manifests.into_iter().find(|one| one.runs_on(architecture));
-        let own = own
+        let for_this_node = manifests
             .into_iter()
-            .filter(|one| one.is_worth_reading(MAX_MANIFEST));
-        return own
+            .find(|descriptor| descriptor.runs_on(architecture));
+        let for_this_node = for_this_node
+            .into_iter()
+            .filter(|descriptor| descriptor.is_worth_reading(MAX_MANIFEST_SIZE));
+        return for_this_node
             .map(|manifest| (RequestKind::Manifest, manifest))
             .collect();
     }
@@ -86,18 +97,19 @@ pub fn after_document(json: &[u8], architecture: &str) -> Vec<(RequestKind, Desc
         .into_iter()
         .chain(document.layers.into_iter().flatten());
     blobs
-        .filter(|blob| blob.is_worth_reading(MAX_BLOB))
-        .take(MAX_BLOBS)
+        .filter(|blob| blob.is_worth_reading(MAX_BLOB_SIZE))
+        .take(MAX_BLOB_COUNT)
         .take_while(|blob| {
             total += blob.size;
-            total <= MAX_TOTAL
+            total <= MAX_TOTAL_SIZE
         })
         .map(|blob| (RequestKind::Blob, blob))
         .collect()
 }
 
 impl Descriptor {
-    /// Its digest goes into a path, so it must be nothing else.
+    /// Whether the content is small enough, is in the registry, and has a well-formed digest. The
+    /// digest goes into a request's path, so it must hold nothing else.
     fn is_worth_reading(&self, max_size: u64) -> bool {
         let is_digest = match self.digest.split_once(':') {
             Some((algorithm, hex)) => {
@@ -109,6 +121,7 @@ impl Descriptor {
         is_digest && self.size <= max_size && self.urls.as_ref().is_none_or(Vec::is_empty)
     }
 
+    /// Whether the manifest is for Linux on the baseline variant of `architecture`.
     fn runs_on(&self, architecture: &str) -> bool {
         self.platform.as_ref().is_some_and(|platform| {
             let is_baseline = matches!(platform.variant.as_deref(), None | Some("" | "v1" | "v8"));
@@ -116,10 +129,12 @@ impl Descriptor {
         })
     }
 
-    /// Makes `headers`, with which a client asked for a manifest, those with which it will ask for this.
+    /// Changes `Accept` in `headers`, with which the client requested a manifest, to what the
+    /// client will send for this descriptor.
     ///
-    /// containerd lists media types and then `*/*`, and next accepts the type that it expects. The
-    /// library of CRI-O and skopeo has one list for all manifests, and none for blobs.
+    /// containerd first lists media types and then `*/*`. In its next request it lists only the
+    /// type that it expects, and `*/*`. The library of CRI-O and skopeo sends one list for all
+    /// manifests, and none for blobs.
     pub fn predict_accept(&self, kind: RequestKind, headers: &mut HeaderMap) {
         let last_line = headers.get_all(header::ACCEPT).iter().next_back();
         match last_line.map_or(&[][..], HeaderValue::as_bytes) {
@@ -146,10 +161,10 @@ mod tests {
     }
 
     fn numbers(document: &Value) -> Vec<u64> {
-        let found = after_document(document.to_string().as_bytes(), "arm64");
+        let found = next_requests(document.to_string().as_bytes(), "arm64");
         found
             .iter()
-            .map(|(_, one)| one.digest[7..].parse().unwrap())
+            .map(|(_, descriptor)| descriptor.digest[7..].parse().unwrap())
             .collect()
     }
 
@@ -177,9 +192,9 @@ mod tests {
     }
 
     #[test]
-    fn large_foreign_and_misnamed_blobs_are_passed_over() {
-        let mut layers: Vec<_> = (1..5).map(|number| entry(number, MAX_BLOB)).collect();
-        layers[0]["size"] = (MAX_BLOB + 1).into();
+    fn large_foreign_and_misnamed_blobs_are_skipped() {
+        let mut layers: Vec<_> = (1..5).map(|number| entry(number, MAX_BLOB_SIZE)).collect();
+        layers[0]["size"] = (MAX_BLOB_SIZE + 1).into();
         layers[1]["urls"] = json!(["https://elsewhere"]);
         layers[2]["digest"] = format!("sha256:../../{:058}", 0).into();
         assert_eq!(
@@ -190,7 +205,7 @@ mod tests {
 
     #[test]
     fn one_image_gets_only_so_many_blobs_and_bytes() {
-        for (size, count) in [(1, 32), (MAX_BLOB, 4)] {
+        for (size, count) in [(1, 32), (MAX_BLOB_SIZE, 4)] {
             let layers: Vec<_> = (0..100).map(|number| entry(number, size)).collect();
             assert_eq!(numbers(&json!({ "layers": layers })).len(), count);
         }

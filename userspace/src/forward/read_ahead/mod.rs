@@ -1,4 +1,5 @@
-//! `readAhead`: makes the requests early that a client is about to make, as that client.
+//! The `readAhead` setting: makes the requests that a client is about to make, early and with that
+//! client's headers.
 
 mod manifest;
 pub mod walker;

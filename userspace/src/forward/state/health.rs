@@ -1,7 +1,7 @@
-//! A route's health, which is what its clients got.
+//! Tracks a route's health, judged by the responses that its clients got.
 //!
 //! A pull has stages, and a registry may pass the early ones and fail a later one every time. So a
-//! failure stands until a later request gets at least as far.
+//! route stays failing until a later request gets at least as far as the one that failed.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -15,57 +15,76 @@ use crate::{
     status::{Health, LastError},
 };
 
-/// After this long any success ends a failure, since nobody may want that image any more. The
-/// kubelet repeats a failed pull at least every five minutes.
+/// After this long, a success at any stage resolves a failure, since nobody may want the failed
+/// image any more. The kubelet repeats a failed pull at least every five minutes, so a failure that
+/// still matters is renewed within this time.
 const FAILURE_LIFETIME: Duration = Duration::from_secs(600);
 
-/// The stages of a pull, in order.
+/// The stages of a pull, in order. Each success or failure that is reported to [`RouteHealth`]
+/// names its stage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
-    /// Getting any answer from the registry.
+    /// Getting any response from the registry.
     Reach,
     Token,
     Manifest,
     Blob,
 }
 
+/// The successes and failures of one route's requests. Requests write to it, and the daemon reads
+/// it for the route's status.
 #[derive(Default)]
 pub struct RouteHealth(Mutex<HealthRecord>);
 
 #[derive(Default)]
 struct HealthRecord {
     has_succeeded: bool,
-    /// The latest failure of each stage that no request has got past since.
-    standing: BTreeMap<Stage, (Instant, LastError)>,
+    /// The latest failure of each stage that no request has passed since.
+    unresolved: BTreeMap<Stage, StageFailure>,
+    /// The latest failure or refusal, whether resolved or not.
     last_error: Option<LastError>,
-    /// What precedes `/v2/` in the paths that manifests come from.
+    /// What precedes `/v2/` in the path of the latest successful request for a manifest. `doctor`
+    /// pings the registry under this prefix.
     path_prefix: String,
 }
 
+struct StageFailure {
+    when: Instant,
+    error: LastError,
+}
+
 impl RouteHealth {
-    /// Notes that a request that `began` then has passed this stage.
+    /// Records that a request has passed a stage. That resolves failures up to this stage, but only
+    /// those from before the request `began`, so that one layer of a pull does not hide the failure
+    /// of another.
     pub fn succeeded(&self, passed: Stage, began: Instant) {
-        let mut state = self.0.lock();
-        state.has_succeeded = true;
-        state.standing.retain(|&failed_at, (when, _)| {
-            let is_disproved = failed_at <= passed && *when <= began;
-            !is_disproved && when.elapsed() < FAILURE_LIFETIME
-        });
+        let mut record = self.0.lock();
+        record.has_succeeded = true;
+        record
+            .unresolved
+            .retain(|&failed_at, StageFailure { when, .. }| {
+                let is_resolved = failed_at <= passed && *when <= began;
+                !is_resolved && when.elapsed() < FAILURE_LIFETIME
+            });
     }
 
     pub fn failed(&self, failed_at: Stage, problem: &Problem) {
         let error = LastError::now(problem);
-        let mut state = self.0.lock();
-        state.last_error = Some(error.clone());
-        state.standing.insert(failed_at, (Instant::now(), error));
+        let mut record = self.0.lock();
+        record.last_error = Some(error.clone());
+        let when = Instant::now();
+        record
+            .unresolved
+            .insert(failed_at, StageFailure { when, error });
     }
 
-    /// Notes a request that towline turned down, which says nothing of the route's health.
+    /// Records a request that towline refused. The problem shows as the last error, but does not
+    /// make the route failing.
     pub fn refused(&self, problem: &Problem) {
         self.0.lock().last_error = Some(LastError::now(problem));
     }
 
-    pub fn saw_path_prefix(&self, prefix: &str) {
+    pub fn set_path_prefix(&self, prefix: &str) {
         prefix.clone_into(&mut self.0.lock().path_prefix);
     }
 
@@ -73,29 +92,36 @@ impl RouteHealth {
         self.0.lock().path_prefix.clone()
     }
 
-    /// The health, with the error that explains it or else the last one.
+    /// The route's health, with the latest unresolved error if it is failing, and otherwise the
+    /// last error.
     pub fn summary(&self) -> (Health, Option<LastError>) {
-        let state = self.0.lock();
-        match state.standing.values().max_by_key(|(when, _)| *when) {
-            Some((_, error)) => (Health::Failing, Some(error.clone())),
-            None if state.has_succeeded => (Health::Healthy, state.last_error.clone()),
-            None => (Health::Unused, state.last_error.clone()),
+        let record = self.0.lock();
+        match record
+            .unresolved
+            .values()
+            .max_by_key(|failure| failure.when)
+        {
+            Some(failure) => (Health::Failing, Some(failure.error.clone())),
+            None if record.has_succeeded => (Health::Healthy, record.last_error.clone()),
+            None => (Health::Unused, record.last_error.clone()),
         }
     }
 }
 
+/// What a response means for the route's health, as [`judge`] tells `request` and read-ahead.
 #[derive(Debug, PartialEq, Eq)]
 pub enum HealthVerdict {
     /// The client got past this stage of a pull.
     Passed(Stage),
-    /// The client gets the answer, and its pull fails.
+    /// The client gets the response, and its pull fails.
     Failed(Problem),
-    /// Likewise, but the answer is from a host that the client knows nothing of. So towline answers
-    /// in its place, and names it.
-    RefusedElsewhere(Problem),
+    /// The pull fails on a response from a redirect's target, which the client does not know of.
+    /// towline therefore sends its own error in place of the response, and names that host.
+    FailedAtOtherHost(Problem),
 }
 
-/// The stage of a pull that a request belongs to.
+/// The stage of a pull that a request belongs to. Only a GET counts for the blob stage, and a write
+/// counts only as reaching the registry.
 pub fn stage(kind: RequestKind, method: &Method) -> Stage {
     match kind {
         RequestKind::Blob if method == Method::GET => Stage::Blob,
@@ -105,6 +131,7 @@ pub fn stage(kind: RequestKind, method: &Method) -> Stage {
     }
 }
 
+/// Decides what a response from `server` means for the route's health.
 pub fn judge(
     kind: RequestKind,
     method: &Method,
@@ -112,14 +139,14 @@ pub fn judge(
     status: StatusCode,
     headers: &HeaderMap,
 ) -> HealthVerdict {
-    let answered = |remedy: &str| {
+    let problem = |remedy: &str| {
         let cause = format!(
             "{server} answered {status} to a request for {}",
-            subject(kind)
+            describe_kind(kind)
         );
         Problem::new(cause, remedy)
     };
-    let is_elsewhere = matches!(server, Server::Other(_));
+    let is_other_host = matches!(server, Server::Other(_));
     let is_pull = method.is_safe()
         && matches!(
             kind,
@@ -127,25 +154,26 @@ pub fn judge(
         );
     match status.as_u16() {
         ..=399 | 412 | 416 => HealthVerdict::Passed(stage(kind, method)),
-        // The registry works, though that shows nothing of its storage.
+        // A 404 shows that the registry works, but not that its storage does.
         404 => HealthVerdict::Passed(stage(kind, method).min(Stage::Manifest)),
-        401 | 403 if is_elsewhere => HealthVerdict::RefusedElsewhere(answered(
+        401 | 403 if is_other_host => HealthVerdict::FailedAtOtherHost(problem(
             "check the registry's access to it and the clocks. It gets no login from towline, so \
              if it needs one, set `followRedirects: false`",
         )),
-        _ if is_elsewhere => HealthVerdict::RefusedElsewhere(answered("see that host's log")),
-        429 => HealthVerdict::Failed(answered("raise its rate limit, or pull less often")),
-        500.. => HealthVerdict::Failed(answered("see its log, and that of any ingress before it")),
-        // A challenge or a denial is about one client.
+        _ if is_other_host => HealthVerdict::FailedAtOtherHost(problem("see that host's log")),
+        429 => HealthVerdict::Failed(problem("raise its rate limit, or pull less often")),
+        500.. => HealthVerdict::Failed(problem("see its log, and that of any ingress before it")),
+        // A challenge or a denial concerns one client, and not the route.
         401 | 403 => HealthVerdict::Passed(Stage::Reach),
-        _ if is_pull && !is_json(headers) => HealthVerdict::Failed(answered(
+        _ if is_pull && !is_json(headers) => HealthVerdict::Failed(problem(
             "that is no registry's answer: check the route's port, and whether it needs https://",
         )),
         _ => HealthVerdict::Passed(Stage::Reach),
     }
 }
 
-fn subject(kind: RequestKind) -> &'static str {
+/// What a request of this kind asks for, in the words of an error message.
+fn describe_kind(kind: RequestKind) -> &'static str {
     match kind {
         RequestKind::Ping => "/v2/",
         RequestKind::Manifest => "a manifest",
@@ -177,7 +205,7 @@ mod tests {
     }
 
     #[test]
-    fn a_failure_stands_until_a_request_gets_as_far() {
+    fn a_failure_lasts_until_a_request_gets_as_far() {
         for (failed, passed, expected) in [
             (Stage::Reach, Stage::Reach, Health::Healthy),
             (Stage::Token, Stage::Reach, Health::Failing),
@@ -211,7 +239,7 @@ mod tests {
     }
 
     #[test]
-    fn a_failing_route_shows_the_error_that_stands() {
+    fn a_failing_route_shows_the_unresolved_error() {
         let health = failing_at(Stage::Blob);
         health.refused(&Problem::caused_by("pull-only"));
         assert_eq!(health.summary().1.unwrap().message, "it broke");
@@ -230,7 +258,7 @@ mod tests {
         match judge(kind, method, server, status, &header_map(headers)) {
             HealthVerdict::Passed(stage) => format!("passed {stage:?}"),
             HealthVerdict::Failed(problem) => format!("failed: {problem}"),
-            HealthVerdict::RefusedElsewhere(problem) => format!("named: {problem}"),
+            HealthVerdict::FailedAtOtherHost(problem) => format!("named: {problem}"),
         }
     }
 

@@ -1,4 +1,4 @@
-//! A route's warnings, limited so that a flood of failures does not flood the log.
+//! Logs a route's warnings, with a rate limit so that a flood of failures does not flood the log.
 
 use std::{fmt::Display, time::Duration};
 
@@ -7,10 +7,14 @@ use tokio::time::Instant;
 
 use crate::text;
 
-/// At most `BURST` lines pass in each `WINDOW`.
+/// The most lines that are logged in each [`WINDOW`]. A few lines can show different causes, while
+/// more would mostly repeat them.
 const BURST: u32 = 5;
+/// The period to which [`BURST`] applies. The length weighs the size of the log during an outage
+/// against how long a new problem may go unlogged.
 const WINDOW: Duration = Duration::from_secs(30);
 
+/// The rate-limited log to which one route's requests write their warnings.
 pub struct RouteLog {
     port: u16,
     limit: Mutex<RateLimit>,
@@ -34,17 +38,24 @@ impl RouteLog {
     }
 }
 
+/// Lets a few log lines through in each period, and counts the rest. Each route's log has one, and
+/// so does `serve` for its warning about the limit of open files.
 #[derive(Default)]
 pub struct RateLimit {
-    window: Option<Instant>,
+    window_start: Option<Instant>,
+    /// The events in the current window, whether logged or not.
     seen: u32,
 }
 
 impl RateLimit {
-    /// Whether to log an event, and if so how many were dropped before it.
+    /// Counts an event. Returns `None` if the event must not be logged, and otherwise how many
+    /// events were dropped just before it.
     pub fn admit(&mut self) -> Option<u32> {
-        if self.window.is_none_or(|start| start.elapsed() >= WINDOW) {
-            self.window = Some(Instant::now());
+        if self
+            .window_start
+            .is_none_or(|start| start.elapsed() >= WINDOW)
+        {
+            self.window_start = Some(Instant::now());
             return Some(std::mem::replace(&mut self.seen, 1).saturating_sub(BURST));
         }
         self.seen = self.seen.saturating_add(1);

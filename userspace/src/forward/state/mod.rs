@@ -1,4 +1,4 @@
-//! What the requests of one route share. [`route`] holds all the other parts.
+//! The state that the requests of one route share. [`route::RouteState`] holds all the parts.
 
 pub mod affinity;
 pub mod health;

@@ -1,9 +1,9 @@
-//! Which endpoint a request goes to first.
+//! Chooses the endpoint that a request goes to first.
 //!
-//! Reads take turns. But replicas may not share their storage or the state of an upload, so a
-//! repository's push stays on one. So does all of a node's traffic to a Service with session
-//! affinity. A hash chooses that endpoint, so that a successor process chooses the same, and a pin
-//! keeps it while others are added.
+//! Reads rotate among the endpoints. But replicas may not share their storage or the state of an
+//! upload, so a repository's push stays on one endpoint. So does all of a node's traffic to a
+//! Service with session affinity. A hash chooses that endpoint, so that the next towline process
+//! chooses the same one after an upgrade. A pin keeps the choice while endpoints are added.
 
 use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -16,48 +16,58 @@ use crate::{
     upstream::{Address, Order, Peer},
 };
 
-/// Clients choose the repositories. Past this many, a further one goes by its hash alone.
+/// The most pins that a route holds. Clients choose the repositories, so the table needs a bound.
+/// The number weighs memory against how many repositories can be pushed to at once: past it, the
+/// hash alone chooses a further repository's endpoint.
 const MAX_PINS: usize = 1024;
 
+/// A route's pins, by [`Affinity::pin_key`]. The fetch loop and direct mode sort addresses by them.
 #[derive(Default)]
 pub struct Pins(Mutex<HashMap<String, Arc<Mutex<Pin>>>>);
 
+/// The endpoint that one repository or session stays on.
 struct Pin {
     endpoint: SocketAddr,
+    /// When the pin expires, unless a [`PinGuard`] exists.
     until: Instant,
 }
 
-/// Keeps a pin from running out, however long an upload takes.
-pub struct InUse {
+/// Keeps a pin from expiring. The fetch loop holds a guard for as long as an upload takes. The
+/// pin's lifetime counts from when the guard is dropped.
+pub struct PinGuard {
     pin: Arc<Mutex<Pin>>,
-    lasts: Duration,
+    pin_lifetime: Duration,
 }
 
-impl Drop for InUse {
+impl Drop for PinGuard {
     fn drop(&mut self) {
         let mut pin = self.pin.lock();
-        pin.until = pin.until.max(Instant::now() + self.lasts);
+        pin.until = pin.until.max(Instant::now() + self.pin_lifetime);
     }
 }
 
-fn holds(pin: &Arc<Mutex<Pin>>) -> bool {
+/// Whether `pin` has a guard, or has not expired yet.
+fn is_active(pin: &Arc<Mutex<Pin>>) -> bool {
     let is_in_use = Arc::strong_count(pin) > 1;
     is_in_use || Instant::now() < pin.lock().until
 }
 
 impl Pins {
-    /// Leaves only the ways to the pinned endpoint, if the request has one and that has not left.
-    /// Another would not know the upload, or would vouch for a blob that the pinned one lacks.
-    pub fn insist(&self, addresses: &mut Vec<Address>, affinity: Affinity) {
-        if affinity.lasts().is_some()
-            && let Some(pinned) = self.endpoint(affinity)
-            && addresses.iter().any(|one| one.endpoint == Some(pinned))
+    /// Keeps only the addresses of the pinned endpoint, if the request has one and it is still
+    /// listed. Another endpoint would not know the upload, or would report a blob as present that
+    /// the pinned endpoint lacks.
+    pub fn restrict_to_pinned(&self, addresses: &mut Vec<Address>, affinity: Affinity) {
+        if affinity.pin_lifetime().is_some()
+            && let Some(pinned) = self.pinned_endpoint(affinity)
+            && addresses
+                .iter()
+                .any(|address| address.endpoint == Some(pinned))
         {
-            addresses.retain(|one| one.endpoint == Some(pinned));
+            addresses.retain(|address| address.endpoint == Some(pinned));
         }
     }
 
-    /// Puts the best of the server's addresses first.
+    /// Sorts the server's addresses, with the best for this request first.
     pub fn sort(
         &self,
         addresses: &mut Vec<Address>,
@@ -69,49 +79,57 @@ impl Pins {
             return;
         }
         let near = &peer.backend.near;
-        let order = match (affinity.key(), server) {
-            (Some(key), _) if affinity.lasts().is_some() => Order::PinnedBy(key),
-            (_, Server::Registry | Server::Realm) => Order::InTurn { near },
+        let order = match (affinity.hash_key(), server) {
+            (Some(key), _) if affinity.pin_lifetime().is_some() => Order::PinnedBy(key),
+            (_, Server::Registry | Server::ConfiguredTokenService) => Order::InTurn { near },
             _ => Order::AsListed,
         };
         peer.health.sort(addresses, order);
         if matches!(affinity, Affinity::Session { .. }) {
             addresses.sort_by_key(|address| !address.is_among(near));
         }
-        if let Some(pinned) = self.endpoint(affinity) {
+        if let Some(pinned) = self.pinned_endpoint(affinity) {
             addresses.sort_by_key(|address| address.endpoint != Some(pinned));
         }
-        // A write may continue an upload that a predecessor began, so it keeps to the hash.
-        if affinity.key().is_some() && !matches!(affinity, Affinity::Write(_)) {
+        // Failing endpoints go last, except for a write. A write may continue an upload that began
+        // under the previous towline process, so it stays with the endpoint that the hash chose.
+        if affinity.hash_key().is_some() && !matches!(affinity, Affinity::Write(_)) {
             let is_failing = |endpoint| peer.health.is_failing(endpoint);
             addresses.sort_by_cached_key(|address| address.endpoint.is_some_and(is_failing));
         }
     }
 
-    fn endpoint(&self, affinity: Affinity) -> Option<SocketAddr> {
+    fn pinned_endpoint(&self, affinity: Affinity) -> Option<SocketAddr> {
         let pins = self.0.lock();
         if pins.is_empty() {
             return None;
         }
-        let pin = pins.get(&affinity.id()?).filter(|pin| holds(pin))?;
+        let pin = pins
+            .get(&affinity.pin_key()?)
+            .filter(|pin| is_active(pin))?;
         Some(pin.lock().endpoint)
     }
 
-    /// Notes that `address` has served a request, or has been sent an upload.
-    pub fn pin(&self, affinity: Affinity, address: Address) -> Option<InUse> {
-        let (lasts, id, endpoint) = (affinity.lasts()?, affinity.id()?, address.endpoint?);
+    /// Pins the endpoint of `address`, which has served a request or is being sent an upload.
+    /// Returns `None` if the request makes no pin, the endpoint is unknown or the table is full.
+    pub fn pin(&self, affinity: Affinity, address: Address) -> Option<PinGuard> {
+        let (pin_lifetime, key, endpoint) = (
+            affinity.pin_lifetime()?,
+            affinity.pin_key()?,
+            address.endpoint?,
+        );
         let mut pins = self.0.lock();
-        if !pins.contains_key(&id) {
-            pins.retain(|_, pin| holds(pin));
+        if !pins.contains_key(&key) {
+            pins.retain(|_, pin| is_active(pin));
             if pins.len() == MAX_PINS {
                 return None;
             }
         }
         let until = Instant::now();
         let new = || Arc::new(Mutex::new(Pin { endpoint, until }));
-        let pin = pins.entry(id).or_insert_with(new).clone();
+        let pin = pins.entry(key).or_insert_with(new).clone();
         pin.lock().endpoint = endpoint;
-        Some(InUse { pin, lasts })
+        Some(PinGuard { pin, pin_lifetime })
     }
 }
 
@@ -124,7 +142,7 @@ mod tests {
     use crate::forward::{
         fetch::simulation::{self, address},
         protocol::target::Target,
-        state::affinity::{AFTER_CHECK, AFTER_WRITE},
+        state::affinity::{CHECK_PIN_LIFETIME, WRITE_PIN_LIFETIME},
     };
 
     /// The hash ranks the hosts 1, 4, 3, 2 for this repository, on port 5000.
@@ -152,8 +170,9 @@ mod tests {
             }
         }
 
-        /// Sends a request to the choice with this `rank` among `hosts`, and returns that host.
-        fn begin(&self, request: &str, hosts: &[u8], rank: usize) -> (u8, Option<InUse>) {
+        /// Sends a request to the host at position `rank` in the sorted `hosts`. Returns that host
+        /// and the guard of its pin.
+        fn begin(&self, request: &str, hosts: &[u8], rank: usize) -> (u8, Option<PinGuard>) {
             let (method, path) = request.split_once(' ').unwrap();
             let target = Target::new(Server::Registry, path);
             let affinity = Affinity::of(&method.parse().unwrap(), &target, &self.peer);
@@ -177,11 +196,11 @@ mod tests {
             route.send("HEAD /v2/team/app/blobs/sha256:1", &[1, 2, 3]),
             3
         );
-        advance(AFTER_CHECK).await;
+        advance(CHECK_PIN_LIFETIME).await;
         assert_eq!([(); 2].map(|()| route.send(CHECK, &[2, 3])), [2, 3]);
         let (host, upload) = route.begin(UPLOAD, &[2, 3], 0);
         assert_eq!(host, 3);
-        advance(2 * AFTER_WRITE).await;
+        advance(2 * WRITE_PIN_LIFETIME).await;
         assert_eq!(route.send(CHECK, &[1, 2, 3]), 3);
         drop(upload);
         for request in [
@@ -190,14 +209,14 @@ mod tests {
             "PUT /v2/team/app/manifests/1",
             "DELETE /v2/team/app/blobs/b",
         ] {
-            advance(AFTER_WRITE / 10 * 9).await;
+            advance(WRITE_PIN_LIFETIME / 10 * 9).await;
             assert_eq!(route.send(CHECK, &[1, 2, 3]), 3);
             assert_eq!(route.send(request, &[1, 2, 3]), 3, "{request}");
         }
         let read = || route.send("GET /v2/team/app/blobs/sha256:0", &[1, 2, 3]);
         assert_ne!(read(), read());
         assert_eq!(route.send("POST /v2/other/blobs/uploads/", &[2]), 2);
-        advance(AFTER_WRITE).await;
+        advance(WRITE_PIN_LIFETIME).await;
         assert_eq!(route.send(UPLOAD, &[1, 2, 3]), 1);
     }
 
@@ -233,14 +252,14 @@ mod tests {
     }
 
     #[test]
-    fn a_push_insists_on_its_endpoint_unless_that_has_left() {
+    fn a_push_is_restricted_to_its_endpoint_unless_that_has_left() {
         let route = Route::new(None, &[]);
         route.send(UPLOAD, &[3]);
         for (hosts, expected) in [(&[1, 3][..], &[3][..]), (&[3], &[3]), (&[1, 2], &[1, 2])] {
             let mut addresses = hosts.iter().map(|&host| at(host)).collect();
             route
                 .pins
-                .insist(&mut addresses, Affinity::Write("team/app"));
+                .restrict_to_pinned(&mut addresses, Affinity::Write("team/app"));
             assert!(
                 addresses
                     .into_iter()
@@ -251,16 +270,23 @@ mod tests {
     }
 
     #[test]
-    fn a_registry_and_its_realm_each_have_their_own_affinity() {
+    fn a_registry_and_its_token_service_each_have_their_own_affinity() {
         let route = Route::new(Some(Duration::from_secs(60)), &[]);
-        let targets = [Server::Registry, Server::Realm].map(|server| Target::new(server, "/"));
-        let [registry, realm] = targets
+        let targets = [Server::Registry, Server::ConfiguredTokenService]
+            .map(|server| Target::new(server, "/"));
+        let [registry, token_service] = targets
             .each_ref()
             .map(|target| Affinity::of(&Method::GET, target, &route.peer));
-        assert!(matches!(realm, Affinity::Session { is_realm: true, .. }));
+        assert!(matches!(
+            token_service,
+            Affinity::Session {
+                is_token_service: true,
+                ..
+            }
+        ));
         route.pins.pin(registry, at(1));
-        route.pins.pin(realm, at(2));
-        assert_eq!(route.pins.endpoint(registry), at(1).endpoint);
+        route.pins.pin(token_service, at(2));
+        assert_eq!(route.pins.pinned_endpoint(registry), at(1).endpoint);
     }
 
     #[test]

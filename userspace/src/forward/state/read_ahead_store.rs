@@ -1,7 +1,7 @@
-//! Holds the answers that are being read ahead, until the client that they are for asks.
+//! Holds the responses that are being read ahead, until the client requests them.
 //!
-//! It is no cache: an answer goes to one request that is just like the one that fetched it, or to
-//! none.
+//! The store is not a cache. A response goes to at most one request, which must match the request
+//! that fetched it.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -14,29 +14,35 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::metrics::ReadAheadMetrics;
 
-/// How long an answer waits for its client.
-pub const LIFETIME: Duration = Duration::from_secs(10);
+/// How long a read-ahead waits for its client's request, and also how long its body may take to
+/// arrive. A longer time would serve slower pulls, but would tie up memory for content that nobody
+/// wants, and keep a client waiting longer on a slow link.
+pub const READ_AHEAD_LIFETIME: Duration = Duration::from_secs(10);
 
-const PAUSE: Duration = Duration::from_secs(600);
+/// How long a route reads nothing ahead after a body was too slow. On such a link each pull would
+/// waste its reads, so the pause spans many pulls. It ends because the link may recover.
+const SLOW_LINK_PAUSE: Duration = Duration::from_secs(600);
 
-/// A request's path, query and headers. Any header may be a credential, so all count, but for those
-/// that are known to be none and to leave the content as it is.
+/// The path, query and headers by which the store matches a client's request to a read-ahead.
+///
+/// Any header may be a credential, so all headers count, except a few that are known neither to be
+/// credentials nor to change the content.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Key {
+pub struct RequestKey {
     path: String,
     headers: Vec<(HeaderName, HeaderValue)>,
 }
 
-impl Key {
+impl RequestKey {
     pub fn new(path: &str, headers: &HeaderMap) -> Self {
-        let counts = |name: &HeaderName| {
+        let is_significant = |name: &HeaderName| {
             !matches!(
                 name.as_str(),
                 "accept-encoding" | "baggage" | "traceparent" | "tracestate" | "user-agent"
             )
         };
-        let counted = headers.iter().filter(|(name, _)| counts(name));
-        let mut headers: Vec<_> = counted
+        let significant = headers.iter().filter(|(name, _)| is_significant(name));
+        let mut headers: Vec<_> = significant
             .map(|(name, value)| (name.clone(), value.clone()))
             .collect();
         headers.sort_by(|(one, _), (other, _)| one.as_str().cmp(other.as_str()));
@@ -47,23 +53,26 @@ impl Key {
     }
 }
 
-/// A whole answer with the status 200.
+/// A complete 200 response that was read ahead, which `request` sends to the client.
 pub struct StoredResponse {
     pub headers: HeaderMap,
     pub body: Bytes,
 }
 
-/// A read that is under way or done. Dropping it cancels it.
-pub struct Reading {
+/// One read-ahead, under way or finished, which `request` takes from the store. Dropping it cancels
+/// the read, and counts it in the metrics as used or wasted.
+pub struct ReadAhead {
     task: AbortOnDropHandle<Option<StoredResponse>>,
     began: Instant,
+    /// The bytes of the body that have arrived so far.
     received: Counter,
     metrics: Arc<ReadAheadMetrics>,
     was_used: bool,
 }
 
-impl Reading {
-    /// `None` if it failed, and the client has to ask for itself.
+impl ReadAhead {
+    /// Waits for the response. `None` if the read failed, so that the client's request has to be
+    /// forwarded.
     pub async fn finish(mut self) -> Option<StoredResponse> {
         let stored = (&mut self.task).await.ok()?;
         self.was_used = stored.is_some();
@@ -71,41 +80,43 @@ impl Reading {
     }
 }
 
-impl Drop for Reading {
+impl Drop for ReadAhead {
     fn drop(&mut self) {
         self.metrics.count(self.was_used, self.received.get());
     }
 }
 
+/// The read-aheads of one route. The manifest walker starts them, and `request` takes them.
 #[derive(Default)]
 pub struct ReadAheadStore {
-    readings: Arc<Mutex<HashMap<Key, Reading>>>,
+    reads: Arc<Mutex<HashMap<RequestKey, ReadAhead>>>,
     paused_until: Mutex<Option<Instant>>,
 }
 
 impl ReadAheadStore {
-    /// Starts a read, unless the same one waits already. It counts its bytes as they come.
+    /// Spawns `read`, unless the store is paused or already has a read for `key`. `read` must add
+    /// the bytes that it receives to the counter that it is given.
     pub fn start<F>(
         &self,
-        key: Key,
+        key: RequestKey,
         metrics: Arc<ReadAheadMetrics>,
         read: impl FnOnce(Counter) -> F,
     ) where
         F: Future<Output = Option<StoredResponse>> + Send + 'static,
     {
-        let mut all = self.readings.lock();
+        let mut reads = self.reads.lock();
         let is_paused = self
             .paused_until
             .lock()
             .is_some_and(|end| Instant::now() < end);
-        if is_paused || all.contains_key(&key) {
+        if is_paused || reads.contains_key(&key) {
             return;
         }
         let (began, received) = (Instant::now(), Counter::default());
         let task = AbortOnDropHandle::new(tokio::spawn(read(received.clone())));
-        all.insert(
+        reads.insert(
             key.clone(),
-            Reading {
+            ReadAhead {
                 task,
                 began,
                 received,
@@ -114,31 +125,33 @@ impl ReadAheadStore {
             },
         );
 
-        let all = self.readings.clone();
+        let reads = self.reads.clone();
         tokio::spawn(async move {
-            tokio::time::sleep_until(began + LIFETIME).await;
-            let mut all = all.lock();
-            if all.get(&key).is_some_and(|reading| reading.began == began) {
-                all.remove(&key);
+            tokio::time::sleep_until(began + READ_AHEAD_LIFETIME).await;
+            let mut reads = reads.lock();
+            if reads.get(&key).is_some_and(|entry| entry.began == began) {
+                reads.remove(&key);
             }
         });
     }
 
-    pub fn take(&self, path: &str, headers: &HeaderMap) -> Option<Reading> {
-        let mut all = self.readings.lock();
-        if all.is_empty() {
+    /// Removes and returns the read-ahead that matches a client's request, if there is one.
+    pub fn take(&self, path: &str, headers: &HeaderMap) -> Option<ReadAhead> {
+        let mut reads = self.reads.lock();
+        if reads.is_empty() {
             return None;
         }
-        all.remove(&Key::new(path, headers))
+        reads.remove(&RequestKey::new(path, headers))
     }
 
-    /// Leaves the link to the clients' own requests for a while.
+    /// Cancels the stored reads and starts none for [`SLOW_LINK_PAUSE`], which leaves the link to
+    /// the clients' own requests.
     pub fn pause(&self) {
-        *self.paused_until.lock() = Some(Instant::now() + PAUSE);
+        *self.paused_until.lock() = Some(Instant::now() + SLOW_LINK_PAUSE);
         self.clear();
     }
 
     pub fn clear(&self) {
-        self.readings.lock().clear();
+        self.reads.lock().clear();
     }
 }

@@ -1,4 +1,4 @@
-//! What the requests of one route share.
+//! Gathers the state that the requests of one route share.
 
 use std::sync::Arc;
 
@@ -18,11 +18,14 @@ use crate::{
     forward::protocol::target::Server, metrics::RouteMetrics, problem::Problem, upstream::Address,
 };
 
+/// The state of one route, which outlives changes to its settings. The daemon creates and updates
+/// it, and each of the route's requests holds a reference. `doctor` makes its own.
 pub struct RouteState {
     pub port: u16,
     pub metrics: RouteMetrics,
     pub health: RouteHealth,
     pub log: RouteLog,
+    /// The current snapshot. A waiting fetch subscribes to this channel to learn of a change.
     pub snapshots: watch::Sender<Arc<RouteSnapshot>>,
     pub outages: OutageTracker,
     pub pins: Pins,
@@ -49,10 +52,11 @@ impl RouteState {
         self.snapshots.borrow().clone()
     }
 
-    /// Requests that are waiting take up the new plan at once.
+    /// Replaces the snapshot. Requests that are waiting switch to the new one at once.
     pub fn set_snapshot(&self, snapshot: RouteSnapshot) {
         if !self.snapshot().registry.has_same_terms(&snapshot.registry) {
-            // Only the registry that advertised a token service vouches for it.
+            // What was learnt from the old registry does not apply to the new one. In particular, a
+            // token service is trusted only because that registry advertised it.
             self.token_services.clear();
             self.outages.clear();
             self.read_ahead_store.clear();
@@ -60,14 +64,16 @@ impl RouteState {
         self.snapshots.send_replace(Arc::new(snapshot));
     }
 
-    /// Those of the registry's addresses among which the kernel may choose, in direct mode.
+    /// Reduces the registry's `addresses` to those among which the kernel may choose in direct
+    /// mode: one endpoint under session affinity, or else those that topology hints give to this
+    /// node, if there are any.
     pub fn narrow(&self, addresses: &mut Vec<Address>) {
         let registry = &self.snapshot().registry;
         let near = &registry.backend.near;
-        if let Some(lasts) = registry.backend.affinity {
+        if let Some(pin_lifetime) = registry.backend.affinity {
             let affinity = Affinity::Session {
-                is_realm: false,
-                lasts,
+                is_token_service: false,
+                pin_lifetime,
             };
             self.pins
                 .sort(addresses, &Server::Registry, affinity, registry);
@@ -80,14 +86,14 @@ impl RouteState {
         }
     }
 
-    /// Who serves tokens, as the registry last said.
+    /// Describes the token service that the registry last advertised, for `doctor`.
     pub fn token_service(&self) -> Option<String> {
         self.token_services
             .latest()
             .map(|server| server.to_string())
     }
 
-    /// Reports a failure that a client got to see: in the metrics, the status and the log.
+    /// Reports a failure that a client saw: in the metrics, the route's health and the log.
     pub fn fail(&self, stage: Stage, problem: &Problem) {
         self.metrics.failures.inc();
         self.health.failed(stage, problem);

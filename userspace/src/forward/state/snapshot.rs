@@ -1,4 +1,4 @@
-//! How a route forwards at present.
+//! A route's servers and settings at one moment, in the form that requests use.
 
 use std::sync::Arc;
 
@@ -9,17 +9,18 @@ use crate::{
     upstream::{Network, Peer},
 };
 
-/// One snapshot of a route. A change replaces the plan, and leaves listeners and connections alone.
+/// An immutable view of a route, under which the fetch loop makes its attempts. When the route
+/// changes, the daemon replaces the snapshot, and leaves listeners and connections alone.
 pub struct RouteSnapshot {
     pub port: u16,
     pub registry: Arc<Peer>,
-    /// The token service that the route's `realm` key names.
+    /// The configured token service, from the route's `realm` key.
     pub realm: Option<Arc<Peer>>,
     pub policy: Policy,
 }
 
 impl RouteSnapshot {
-    /// Keeps what the `previous` plan has learnt of the endpoints' health.
+    /// Builds the snapshot of `route`. The health of endpoints carries over from `previous`.
     pub fn new(
         route: &Route,
         previous: Option<&Self>,
@@ -38,14 +39,14 @@ impl RouteSnapshot {
                 network.clone(),
             ))
         };
-        let previous_realm = previous.and_then(|snapshot| snapshot.realm.as_ref());
+        let previous_token_service = previous.and_then(|snapshot| snapshot.realm.as_ref());
         Self {
             port: route.port,
             registry: peer(&route.registry, previous.map(|snapshot| &snapshot.registry)),
             realm: route
                 .realm
                 .as_ref()
-                .map(|realm| peer(realm, previous_realm)),
+                .map(|backend| peer(backend, previous_token_service)),
             policy: route.policy.clone(),
         }
     }
@@ -54,12 +55,13 @@ impl RouteSnapshot {
         Names {
             port: self.port,
             registry: &self.registry.backend,
-            realm: self.realm.as_ref().map(|realm| &realm.backend),
+            realm: self.realm.as_ref().map(|peer| &peer.backend),
         }
     }
 
-    /// Whether `server` is another than in the `old` plan, or is reached or trusted in another way.
-    pub fn has_moved(&self, server: &Server, old: &Self) -> bool {
+    /// Whether `server` is a different server than in the `old` snapshot, or is reached or trusted
+    /// in a different way. A change of endpoints alone does not count.
+    pub fn server_changed(&self, server: &Server, old: &Self) -> bool {
         let is_same = match (old.peer(server), self.peer(server)) {
             (Some(old), Some(new)) => old.has_same_terms(&new),
             _ => false,
@@ -67,12 +69,15 @@ impl RouteSnapshot {
         !is_same || self.policy.proxy != old.policy.proxy
     }
 
-    /// `None` for the route's `realm`, if it has none.
+    /// The peer through which `server` is reached. `None` for the configured token service if the
+    /// route has none.
     pub fn peer(&self, server: &Server) -> Option<Arc<Peer>> {
         match server {
             Server::Registry => Some(self.registry.clone()),
-            Server::Realm => self.realm.clone(),
-            Server::RegistryOverTls(host) | Server::TokenService(host) | Server::Other(host) => {
+            Server::ConfiguredTokenService => self.realm.clone(),
+            Server::RegistryOverTls(host)
+            | Server::AdvertisedTokenService(host)
+            | Server::Other(host) => {
                 let proxy = &self.policy.proxy;
                 let peer = self.registry.foreign(host, proxy);
                 Some(Arc::new(peer))

@@ -1,5 +1,5 @@
-//! Tables of decisions under the default terms: a hold of 20 s, 5 s until a silent endpoint is
-//! overtaken, and 250 ms until the next address is dialled.
+//! Tables of decisions under the default retry policy: a hold of 20 s, 5 s until a silent endpoint
+//! is overtaken, and 250 ms until the next address is dialled.
 
 use super::*;
 use crate::{
@@ -14,25 +14,26 @@ use crate::{
     route::Policy,
 };
 
-/// Something that happened at a time in milliseconds, to a host.
+/// An event to record in the [`Attempts`]. The first `u64` is its time in milliseconds, and the
+/// `u8` is the host.
 #[derive(Clone, Copy, Debug)]
-enum Fact {
+enum Event {
     Connecting(u64, u8),
-    Asked(u64, u8),
+    Sent(u64, u8),
     Failed(u64, u8, ErrorKind),
-    /// With a `Retry-After` in seconds, or zero for none.
+    /// The last field is a `Retry-After` in seconds, or zero for none.
     Busy(u64, u8, u64),
-    Silent(u8),
+    Unanswered(u8),
     /// The Service's endpoints change to host 9 alone.
     Replaced(u64),
-    /// This host redirects to another server, with the same addresses.
+    /// The host redirects to another server, which has the same addresses.
     Redirected(u64, u8),
 }
 
 use ErrorKind::{Permanent, Unreachable, Unroutable};
-use Fact::{Asked, Busy, Connecting, Failed, Redirected, Replaced, Silent};
+use Event::{Busy, Connecting, Failed, Redirected, Replaced, Sent, Unanswered};
 
-fn attempts(start: Instant, hold: Hold, hosts: &[u8], facts: &[Fact]) -> Attempts {
+fn attempts(start: Instant, hold: Hold, hosts: &[u8], events: &[Event]) -> Attempts {
     let retry_policy = RetryPolicy::new(&Policy::default(), hold);
     let mut attempts = Attempts::new(
         Server::Registry,
@@ -41,13 +42,13 @@ fn attempts(start: Instant, hold: Hold, hosts: &[u8], facts: &[Fact]) -> Attempt
         fastrand::Rng::with_seed(1),
     );
     let addresses: Vec<_> = hosts.iter().copied().map(address).collect();
-    attempts.found(addresses.clone());
-    for &fact in facts {
-        match fact {
-            Connecting(at, host) => attempts.connecting(address(host), start + ms(at)),
-            Asked(at, host) => drop(attempts.asking(address(host), false, start + ms(at))),
+    attempts.set_addresses(addresses.clone());
+    for &event in events {
+        match event {
+            Connecting(at, host) => attempts.record_connecting(address(host), start + ms(at)),
+            Sent(at, host) => drop(attempts.record_sent(address(host), false, start + ms(at))),
             Failed(at, host, kind) => {
-                attempts.failed(
+                attempts.record_error(
                     address(host),
                     error(kind, &format!("{kind:?}")),
                     start + ms(at),
@@ -55,27 +56,34 @@ fn attempts(start: Instant, hold: Hold, hosts: &[u8], facts: &[Fact]) -> Attempt
             }
             Busy(at, host, seconds) => {
                 let retry_after = (seconds > 0).then(|| Duration::from_secs(seconds));
-                attempts.busy(address(host), retry_after, start + ms(at));
+                attempts.record_busy(address(host), retry_after, start + ms(at));
             }
-            Silent(host) => attempts.silent(address(host), error(ErrorKind::Interrupted, "silent")),
+            Unanswered(host) => {
+                attempts.record_unanswered(address(host), error(ErrorKind::Interrupted, "silent"));
+            }
             Replaced(at) => {
-                attempts.found(vec![address(9)]);
-                attempts.drop_departed(start + ms(at));
+                attempts.set_addresses(vec![address(9)]);
+                attempts.drop_removed_endpoints(start + ms(at));
             }
             Redirected(at, host) => {
-                attempts.redirected(address(host), Server::Realm, start + ms(at));
-                attempts.found(addresses.clone());
+                attempts.record_redirect(
+                    address(host),
+                    Server::ConfiguredTokenService,
+                    start + ms(at),
+                );
+                attempts.set_addresses(addresses.clone());
             }
         }
     }
     attempts
 }
 
-fn decide(hold: Hold, hosts: &[u8], facts: &[Fact], now: u64) -> String {
+/// The decision at the time `now`, after `events`, as text.
+fn decide(hold: Hold, hosts: &[u8], events: &[Event], now: u64) -> String {
     let start = Instant::now();
     match next(
-        Outcome::NoAnswer,
-        &attempts(start, hold, hosts, facts),
+        Outcome::NoResponse,
+        &attempts(start, hold, hosts, events),
         start + ms(now),
     ) {
         Decision::NextAddress(address) => format!("try {}", &address.to_string()[7..8]),
@@ -85,14 +93,15 @@ fn decide(hold: Hold, hosts: &[u8], facts: &[Fact], now: u64) -> String {
     }
 }
 
-type Row<'a> = (&'a [u8], &'a [Fact], u64, &'a str);
+/// The arguments of [`decide`] (hosts, events and time), and the expected decision.
+type Row<'a> = (&'a [u8], &'a [Event], u64, &'a str);
 
 fn check(hold: Hold, rows: &[Row]) {
-    for (hosts, facts, now, expected) in rows {
+    for (hosts, events, now, expected) in rows {
         assert_eq!(
-            decide(hold, hosts, facts, *now),
+            decide(hold, hosts, events, *now),
             *expected,
-            "{facts:?} at {now}"
+            "{events:?} at {now}"
         );
     }
 }
@@ -107,9 +116,9 @@ fn connects_are_staggered() {
             (&[1, 2], &[Connecting(0, 1)], 250, "try 2"),
             (&[1, 2], &[Failed(5, 1, Unreachable)], 5, "try 2"),
             (&[1], &[Connecting(0, 1)], 19_900, "wait until 20000"),
-            // One that starts late still gets time to tell its own cause.
+            // An attempt that starts late still gets time to fail with its own cause.
             (&[1], &[Connecting(19_900, 1)], 22_800, "wait until 22900"),
-            // One that refuses is tried again while another hangs.
+            // An address that refuses is retried while another hangs.
             (
                 &[1, 2],
                 &[Failed(0, 1, Unreachable), Connecting(0, 2)],
@@ -125,35 +134,35 @@ fn each_endpoint_is_asked_once_and_a_silent_one_is_overtaken() {
     check(
         Hold::Full,
         &[
-            (&[1], &[Asked(0, 1)], 25_000, "wait until 26000"),
-            (&[1], &[Asked(0, 1)], 299_500, "wait until 300000"),
-            (&[1, 2], &[Asked(0, 1)], 4_500, "wait until 5000"),
-            (&[1, 2], &[Asked(0, 1)], 5_000, "try 2"),
-            (&[1, 2], &[Asked(0, 1)], 60_000, "try 2"),
+            (&[1], &[Sent(0, 1)], 25_000, "wait until 26000"),
+            (&[1], &[Sent(0, 1)], 299_500, "wait until 300000"),
+            (&[1, 2], &[Sent(0, 1)], 4_500, "wait until 5000"),
+            (&[1, 2], &[Sent(0, 1)], 5_000, "try 2"),
+            (&[1, 2], &[Sent(0, 1)], 60_000, "try 2"),
             (
                 &[1, 2],
-                &[Asked(0, 1), Asked(5_000, 2)],
+                &[Sent(0, 1), Sent(5_000, 2)],
                 10_000,
                 "wait until 11000",
             ),
             (
                 &[1, 2],
-                &[Asked(0, 1), Failed(5_000, 2, Unreachable)],
+                &[Sent(0, 1), Failed(5_000, 2, Unreachable)],
                 6_000,
                 "try 2",
             ),
             (
                 &[1, 2],
-                &[Asked(0, 1), Failed(5_000, 2, Unreachable)],
+                &[Sent(0, 1), Failed(5_000, 2, Unreachable)],
                 20_000,
                 "wait until 21000",
             ),
-            (&[1], &[Silent(1)], 1_000, "fail as Interrupted: silent"),
-            // An endpoint that has left holds up nobody, and has one more hold to answer in.
-            (&[1], &[Asked(0, 1), Replaced(100)], 100, "try 9"),
+            (&[1], &[Unanswered(1)], 1_000, "fail as Interrupted: silent"),
+            // A removed endpoint delays no other attempt, and has one more hold to respond.
+            (&[1], &[Sent(0, 1), Replaced(100)], 100, "try 9"),
             (
                 &[1],
-                &[Asked(0, 1), Replaced(100), Failed(100, 9, Permanent)],
+                &[Sent(0, 1), Replaced(100), Failed(100, 9, Permanent)],
                 20_000,
                 "wait until 20100",
             ),
@@ -163,7 +172,7 @@ fn each_endpoint_is_asked_once_and_a_silent_one_is_overtaken() {
 }
 
 #[test]
-fn a_server_that_is_away_is_waited_for_within_the_hold() {
+fn an_unavailable_server_is_waited_for_within_the_hold() {
     check(
         Hold::Full,
         &[
@@ -212,7 +221,7 @@ fn a_server_that_is_away_is_waited_for_within_the_hold() {
 }
 
 #[test]
-fn a_busy_server_is_waited_out_and_has_the_last_word() {
+fn a_busy_server_is_retried_and_its_last_response_is_delivered() {
     check(
         Hold::Full,
         &[
@@ -238,7 +247,7 @@ fn a_busy_server_is_waited_out_and_has_the_last_word() {
 #[test]
 fn a_request_that_is_not_held_tries_each_address_once() {
     check(
-        Hold::OneTry(ms(300)),
+        Hold::SingleAttempt(ms(300)),
         &[
             (&[1, 2], &[Failed(0, 1, Unreachable)], 0, "try 2"),
             (
@@ -248,7 +257,7 @@ fn a_request_that_is_not_held_tries_each_address_once() {
                 "fail as Unreachable: Unreachable",
             ),
             (&[1], &[Busy(0, 1, 0)], 0, "Deliver"),
-            (&[1], &[Asked(0, 1)], 25_000, "wait until 26000"),
+            (&[1], &[Sent(0, 1)], 25_000, "wait until 26000"),
         ],
     );
 }
@@ -280,18 +289,18 @@ fn after_a_redirect_a_retry_starts_from_the_registry() {
                 250,
                 "try 1",
             ),
-            // What the registry's addresses did says nothing of the next server's.
+            // A failure at the registry does not count against the next server's addresses.
             (
                 &[1, 2],
                 &[Failed(0, 1, Permanent), Redirected(0, 2)],
                 0,
                 "try 1",
             ),
-            // The time for which the registry thought about its redirect is not the hold's.
+            // The time that the registry took to redirect does not count against the hold.
             (
                 &[1],
                 &[
-                    Asked(0, 1),
+                    Sent(0, 1),
                     Redirected(25_000, 1),
                     Failed(25_000, 1, Unreachable),
                 ],
@@ -305,27 +314,27 @@ fn after_a_redirect_a_retry_starts_from_the_registry() {
 #[test]
 fn only_so_many_silent_endpoints_are_asked() {
     let hosts: Vec<u8> = (1..=17).collect();
-    let facts: Vec<_> = (1..=16).map(|host| Asked(0, host)).collect();
+    let events: Vec<_> = (1..=16).map(|host| Sent(0, host)).collect();
     assert_eq!(
-        decide(Hold::Full, &hosts, &facts, 9_000),
+        decide(Hold::Full, &hosts, &events, 9_000),
         "wait until 10000"
     );
-    assert_eq!(decide(Hold::Full, &hosts, &facts[1..], 9_000), "try 1");
+    assert_eq!(decide(Hold::Full, &hosts, &events[1..], 9_000), "try 1");
 }
 
 #[test]
-fn an_answer_is_delivered_unless_it_says_not_now() {
+fn a_response_is_delivered_unless_its_status_is_retried() {
     let now = Instant::now();
-    for (is_mid_body, waited_out) in [
+    for (is_mid_body, retried) in [
         (false, &[429, 502, 503, 504][..]),
         (true, &[429, 500, 502, 503, 504]),
     ] {
         let mut attempts = attempts(now, Hold::Full, &[1], &[Busy(0, 1, 0)]);
         attempts.retry_policy.is_mid_body = is_mid_body;
         for code in 200..=505 {
-            let outcome = Outcome::Answered(StatusCode::from_u16(code).unwrap());
+            let outcome = Outcome::Responded(StatusCode::from_u16(code).unwrap());
             let is_delivered = next(outcome, &attempts, now) == Decision::Deliver;
-            assert_eq!(is_delivered, !waited_out.contains(&code), "{code}");
+            assert_eq!(is_delivered, !retried.contains(&code), "{code}");
         }
     }
 }
@@ -349,19 +358,19 @@ fn ten_redirects_are_followed() {
 #[test]
 fn the_first_to_connect_ends_the_race_and_blames_only_those_with_a_head_start() {
     let start = Instant::now();
-    let facts = [Connecting(0, 1), Connecting(250, 2), Connecting(500, 3)];
-    let mut attempts = attempts(start, Hold::Full, &[1, 2, 3], &facts);
+    let events = [Connecting(0, 1), Connecting(250, 2), Connecting(500, 3)];
+    let mut attempts = attempts(start, Hold::Full, &[1, 2, 3], &events);
     assert_eq!(
-        attempts.asking(address(2), false, start + ms(600)),
+        attempts.record_sent(address(2), false, start + ms(600)),
         [address(1)]
     );
     assert_eq!(
         [1, 2, 3].map(|host| attempts.is_running(address(host))),
         [false, true, false]
     );
-    assert!(!attempts.has_setbacks());
-    attempts.failed(address(2), error(Unreachable, "reset"), start + ms(700));
-    assert!(attempts.has_setbacks() && !attempts.is_running(address(2)));
+    assert!(!attempts.has_failures());
+    attempts.record_error(address(2), error(Unreachable, "reset"), start + ms(700));
+    assert!(attempts.has_failures() && !attempts.is_running(address(2)));
 }
 
 #[test]

@@ -1,4 +1,5 @@
-//! The loop on a paused clock, with the default hold of 20 s.
+//! Tests of the fetch loop against a simulated network, on a paused clock, with the default hold of
+//! 20 s.
 
 use futures_util::{StreamExt, stream};
 use tokio::time::sleep;
@@ -18,7 +19,8 @@ use crate::{
 const BLOB: &str = "/v2/a/blobs/b";
 const TO_STORAGE: &str = "location: http://10.0.0.9/signed\ndocker-content-digest: d";
 
-/// The status that the client gets, and what towline has to say.
+/// Runs a fetch. Returns the status that the client gets, and towline's problem if the fetch
+/// failed.
 async fn run(fetch: &Fetch<Simulation>, upload: Option<Upload>) -> (u16, String) {
     let retry_policy = RetryPolicy::new(&fetch.route.snapshot().policy, Hold::Full);
     let path = if upload.is_some() {
@@ -35,11 +37,11 @@ async fn run(fetch: &Fetch<Simulation>, upload: Option<Upload>) -> (u16, String)
     }
 }
 
-async fn status(world: &Simulation, route: &Route) -> u16 {
-    run(&world.fetch(route, ""), None).await.0
+async fn status(simulation: &Simulation, route: &Route) -> u16 {
+    run(&simulation.fetch(route, ""), None).await.0
 }
 
-/// Runs a request while the route changes at the time `at`.
+/// Runs a fetch, and changes the route to `new` after `at` milliseconds. Returns the status.
 async fn run_with_change(
     fetch: &Fetch<Simulation>,
     upload: Option<Upload>,
@@ -62,8 +64,8 @@ fn upload() -> Upload {
 }
 
 /// Which host got each request, and when.
-fn requests(world: &Simulation) -> Vec<(u8, u64)> {
-    world
+fn requests(simulation: &Simulation) -> Vec<(u8, u64)> {
+    simulation
         .seen()
         .iter()
         .map(|seen| (seen.host, seen.at))
@@ -76,10 +78,10 @@ fn ok() -> Reply {
 
 #[tokio::test(start_paused = true)]
 async fn a_slow_registry_is_asked_once_and_waited_for() {
-    let world = Simulation::replying(|_| ok().after(290_000));
-    let fetch = world.fetch(&route(&[1]), "");
+    let simulation = Simulation::replying(|_| ok().after(290_000));
+    let fetch = simulation.fetch(&route(&[1]), "");
     assert_eq!(run(&fetch, None).await.0, 200);
-    assert_eq!(requests(&world), [(1, 0)]);
+    assert_eq!(requests(&simulation), [(1, 0)]);
     let metrics = &fetch.route.metrics;
     assert_eq!((metrics.retries.get(), metrics.held.get()), (0, 0));
 }
@@ -87,13 +89,13 @@ async fn a_slow_registry_is_asked_once_and_waited_for() {
 #[tokio::test(start_paused = true)]
 async fn silence_ends_at_the_answer_timeout_which_is_never_below_the_hold_by_default() {
     for (hold, answer, expected) in [(20, None, 300), (900, None, 900), (20, Some(7), 7)] {
-        let world = Simulation::replying(|_| ok().after(NEVER));
+        let simulation = Simulation::replying(|_| ok().after(NEVER));
         let mut route = route(&[1]);
         route.policy.hold_timeout = ms(hold * 1000);
         route.policy.answer_timeout = answer.map(|seconds| ms(seconds * 1000));
-        let (status, problem) = run(&world.fetch(&route, ""), None).await;
+        let (status, problem) = run(&simulation.fetch(&route, ""), None).await;
         assert_eq!(
-            (status, world.now(), world.seen().len()),
+            (status, simulation.now(), simulation.seen().len()),
             (503, expected * 1000, 1)
         );
         assert!(problem.contains(&format!("{expected} s; ")) && problem.contains("answerTimeout"));
@@ -102,23 +104,27 @@ async fn silence_ends_at_the_answer_timeout_which_is_never_below_the_hold_by_def
 
 #[tokio::test(start_paused = true)]
 async fn a_silent_endpoint_is_overtaken_and_then_avoided() {
-    let world = Simulation::replying(|seen| ok().after(if seen.host == 1 { NEVER } else { 0 }));
-    let fetch = world.fetch(&route(&[1, 2]), "");
+    let simulation =
+        Simulation::replying(|seen| ok().after(if seen.host == 1 { NEVER } else { 0 }));
+    let fetch = simulation.fetch(&route(&[1, 2]), "");
     for _ in 0..3 {
         assert_eq!(run(&fetch, None).await.0, 200);
     }
-    assert_eq!(requests(&world), [(1, 0), (2, 5000), (2, 5000), (2, 5000)]);
+    assert_eq!(
+        requests(&simulation),
+        [(1, 0), (2, 5000), (2, 5000), (2, 5000)]
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_black_hole_costs_one_stagger_and_is_then_avoided() {
     let dial = |host, _| Dial::OpensAfter(if host == 1 { NEVER } else { 0 });
-    let world = Simulation::new(dial, |_| ok());
-    let fetch = world.fetch(&route(&[1, 2]), "");
+    let simulation = Simulation::new(dial, |_| ok());
+    let fetch = simulation.fetch(&route(&[1, 2]), "");
     for _ in 0..3 {
         run(&fetch, None).await;
     }
-    assert_eq!(requests(&world), [(2, 250); 3]);
+    assert_eq!(requests(&simulation), [(2, 250); 3]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -129,9 +135,9 @@ async fn the_hold_ends_on_time_with_the_real_cause() {
         (None, &[], "no endpoints"),
     ] {
         let dial = move |_, _| dial.map_or(Dial::Fails(ErrorKind::Unreachable), Dial::OpensAfter);
-        let world = Simulation::new(dial, |_| ok());
-        let (status, problem) = run(&world.fetch(&route(hosts), ""), None).await;
-        assert_eq!((status, world.now()), (503, 20_000));
+        let simulation = Simulation::new(dial, |_| ok());
+        let (status, problem) = run(&simulation.fetch(&route(hosts), ""), None).await;
+        assert_eq!((status, simulation.now()), (503, 20_000));
         assert!(problem.contains(cause), "{problem}");
     }
 }
@@ -142,10 +148,10 @@ async fn a_registry_that_comes_up_is_noticed_within_half_a_second() {
         ..9000 => Dial::Fails(ErrorKind::Unreachable),
         _ => Dial::OpensAfter(0),
     };
-    let world = Simulation::new(dial, |_| ok());
-    let fetch = world.fetch(&route(&[1]), "");
+    let simulation = Simulation::new(dial, |_| ok());
+    let fetch = simulation.fetch(&route(&[1]), "");
     assert_eq!(run(&fetch, None).await.0, 200);
-    assert!(world.now() <= 9501);
+    assert!(simulation.now() <= 9501);
     let metrics = &fetch.route.metrics;
     assert_eq!(metrics.held.get(), 1);
     assert!((18..45).contains(&metrics.retries.get()));
@@ -153,49 +159,56 @@ async fn a_registry_that_comes_up_is_noticed_within_half_a_second() {
 
 #[tokio::test(start_paused = true)]
 async fn a_busy_registry_is_asked_ever_less_often_and_last_just_before_the_hold_ends() {
-    let mut second_tries = std::collections::HashSet::new();
+    let mut first_retry_times = std::collections::HashSet::new();
     for code in [429, 502, 503, 504].repeat(3) {
-        let world = Simulation::replying(move |_| Reply::new(code, ""));
+        let simulation = Simulation::replying(move |_| Reply::new(code, ""));
         assert_eq!(
-            run(&world.fetch(&route(&[1]), ""), None).await,
+            run(&simulation.fetch(&route(&[1]), ""), None).await,
             (code, String::new())
         );
-        let seen = world.seen();
+        let seen = simulation.seen();
         assert!((13..28).contains(&seen.len()), "{}", seen.len());
         assert!((50..=101).contains(&seen[1].at) && seen[seen.len() - 1].at >= 19_800);
-        assert_eq!(world.now(), 20_000);
-        second_tries.insert(seen[1].at);
+        assert_eq!(simulation.now(), 20_000);
+        first_retry_times.insert(seen[1].at);
     }
-    assert!(second_tries.len() > 1, "there is no jitter");
+    assert!(first_retry_times.len() > 1, "there is no jitter");
 }
 
 #[tokio::test(start_paused = true)]
 async fn retry_after_is_obeyed_or_delivered_at_once() {
-    let world = Simulation::replying(|seen| match seen.number {
+    let simulation = Simulation::replying(|seen| match seen.number {
         0 => Reply::new(429, "retry-after: 8"),
         _ => ok(),
     });
-    assert_eq!(status(&world, &route(&[1])).await, 200);
-    assert!((8000..=10_001).contains(&world.seen()[1].at));
+    assert_eq!(status(&simulation, &route(&[1])).await, 200);
+    assert!((8000..=10_001).contains(&simulation.seen()[1].at));
 
-    let world = Simulation::replying(|_| Reply::new(429, "retry-after: 60"));
-    assert_eq!(status(&world, &route(&[1])).await, 429);
-    assert_eq!((world.now(), world.seen().len()), (0, 1));
+    let simulation = Simulation::replying(|_| Reply::new(429, "retry-after: 60"));
+    assert_eq!(status(&simulation, &route(&[1])).await, 429);
+    assert_eq!((simulation.now(), simulation.seen().len()), (0, 1));
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_replica_that_answers_errors_is_avoided() {
+async fn a_replica_that_responds_with_errors_is_avoided() {
     for (code, first_status) in [(503, 200), (429, 200), (500, 500)] {
-        let world = Simulation::replying(move |seen| {
+        let simulation = Simulation::replying(move |seen| {
             Reply::new(if seen.host == 1 { code } else { 200 }, "")
         });
-        let fetch = world.fetch(&route(&[1, 2]), "");
+        let fetch = simulation.fetch(&route(&[1, 2]), "");
         assert_eq!(run(&fetch, None).await.0, first_status);
         for _ in 0..10 {
             assert_eq!(run(&fetch, None).await.0, 200);
         }
-        assert_eq!(world.seen().iter().filter(|seen| seen.host == 1).count(), 1);
-        assert_eq!(world.now(), 0);
+        assert_eq!(
+            simulation
+                .seen()
+                .iter()
+                .filter(|seen| seen.host == 1)
+                .count(),
+            1
+        );
+        assert_eq!(simulation.now(), 0);
     }
 }
 
@@ -206,14 +219,14 @@ async fn a_waiting_request_moves_with_its_route() {
     for new in [route(&[2]), elsewhere] {
         for (connects_after, at) in [(NEVER, 700), (0, 700), (0, 60_000)] {
             let dial = move |host, _| Dial::OpensAfter(if host == 1 { connects_after } else { 0 });
-            let world = Simulation::new(dial, |seen| {
+            let simulation = Simulation::new(dial, |seen| {
                 ok().after(if seen.host == 1 { NEVER } else { 0 })
             });
             assert_eq!(
-                run_with_change(&world.fetch(&route(&[1]), ""), None, at, &new).await,
+                run_with_change(&simulation.fetch(&route(&[1]), ""), None, at, &new).await,
                 200
             );
-            assert_eq!(requests(&world).pop(), Some((2, at)));
+            assert_eq!(requests(&simulation).pop(), Some((2, at)));
         }
     }
 }
@@ -224,82 +237,85 @@ async fn a_change_cancels_only_what_the_route_no_longer_trusts() {
     other_name.registry.tls.server_name = Some("other".into());
     let mut other_proxy = route(&[1]);
     other_proxy.policy.proxy = "none".parse().unwrap();
-    for (new, asked) in [
+    for (new, request_count) in [
         (route(&[1, 2]), 1),
         (route(&[]), 1),
         (other_name, 2),
         (other_proxy, 2),
     ] {
-        let world = Simulation::replying(|_| ok().after(3000));
+        let simulation = Simulation::replying(|_| ok().after(3000));
         assert_eq!(
-            run_with_change(&world.fetch(&route(&[1]), ""), None, 1000, &new).await,
+            run_with_change(&simulation.fetch(&route(&[1]), ""), None, 1000, &new).await,
             200
         );
-        assert_eq!(world.seen().len(), asked);
+        assert_eq!(simulation.seen().len(), request_count);
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_dead_pooled_connection_is_replaced_once_without_blame() {
-    let world = Simulation::replying(|_| ok());
-    world.fill_pool_with_dead_connections();
-    assert_eq!(status(&world, &route(&[1, 2])).await, 200);
-    assert_eq!(requests(&world), [(1, 5000)]);
+    let simulation = Simulation::replying(|_| ok());
+    simulation.fill_pool_with_dead_connections();
+    assert_eq!(status(&simulation, &route(&[1, 2])).await, 200);
+    assert_eq!(requests(&simulation), [(1, 5000)]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_upload_is_sent_once_whatever_happens() {
     for (reply, expected) in [(0, 503), (503, 503), (307, 307), (202, 202)] {
-        let world = Simulation::replying(move |_| Reply::new(reply, TO_STORAGE).after(9000));
-        world.fill_pool_with_dead_connections();
+        let simulation = Simulation::replying(move |_| Reply::new(reply, TO_STORAGE).after(9000));
+        simulation.fill_pool_with_dead_connections();
         let mut elsewhere = route(&[3]);
         elsewhere.registry.origin.host = "other".into();
-        let fetch = world.fetch(&route(&[1, 2]), "");
+        let fetch = simulation.fetch(&route(&[1, 2]), "");
         assert_eq!(
             run_with_change(&fetch, Some(upload()), 1000, &elsewhere).await,
             expected
         );
-        assert_eq!((world.seen().len(), world.now()), (1, 9000));
+        assert_eq!((simulation.seen().len(), simulation.now()), (1, 9000));
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_upload_keeps_to_a_replica_that_is_slow_to_connect() {
-    let world = Simulation::new(
+    let simulation = Simulation::new(
         |_, now| Dial::OpensAfter(if now == 0 { 2000 } else { 0 }),
         |_| ok(),
     );
-    let fetch = world.fetch(&route(&[1, 2, 3]), "");
+    let fetch = simulation.fetch(&route(&[1, 2, 3]), "");
     for _ in 0..3 {
         run(&fetch, Some(upload())).await;
     }
-    assert_eq!(requests(&world), [(world.seen()[0].host, 2000); 3]);
+    assert_eq!(
+        requests(&simulation),
+        [(simulation.seen()[0].host, 2000); 3]
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_held_upload_is_admitted_under_the_route_as_it_is_then() {
-    let world = Simulation::replying(|_| ok());
+    let simulation = Simulation::replying(|_| ok());
     let mut pull_only = route(&[1]);
     pull_only.registry.tls.files.identity = Some(("crt".into(), "key".into()));
     let fetch = Fetch {
         method: Method::PUT,
-        ..world.fetch(&route(&[]), "")
+        ..simulation.fetch(&route(&[]), "")
     };
     assert_eq!(
         run_with_change(&fetch, Some(upload()), 1000, &pull_only).await,
         403
     );
-    assert!(world.seen().is_empty());
+    assert!(simulation.seen().is_empty());
 }
 
 #[tokio::test(start_paused = true)]
 async fn storage_is_retried_with_a_new_url_and_without_the_login() {
-    let world = Simulation::replying(|seen| match (seen.host, seen.number) {
+    let simulation = Simulation::replying(|seen| match (seen.host, seen.number) {
         (1, _) => Reply::new(307, TO_STORAGE).after(25_000),
         (_, 1) => Reply::new(503, ""),
         _ => Reply::new(200, "www-authenticate: Basic"),
     });
-    let fetch = world.fetch(&route(&[1]), "authorization: secret");
+    let fetch = simulation.fetch(&route(&[1]), "authorization: secret");
     let retry_policy = RetryPolicy::new(&fetch.route.snapshot().policy, Hold::Full);
     let answer = fetch
         .run(&Target::new(Server::Registry, BLOB), retry_policy, None)
@@ -307,7 +323,7 @@ async fn storage_is_retried_with_a_new_url_and_without_the_login() {
         .ok()
         .unwrap();
     assert_eq!(answer.response.headers.keys().collect::<Vec<_>>(), [DIGEST]);
-    let seen: Vec<_> = world
+    let seen: Vec<_> = simulation
         .seen()
         .into_iter()
         .map(|seen| (seen.path, seen.headers.len()))
@@ -320,30 +336,34 @@ async fn storage_is_retried_with_a_new_url_and_without_the_login() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn storage_that_stays_away_is_named_after_one_hold() {
+async fn storage_that_stays_unavailable_is_named_after_one_hold() {
     let dial = |host, _| match host {
         1 => Dial::OpensAfter(0),
         _ => Dial::Fails(ErrorKind::Unreachable),
     };
-    let world = Simulation::new(dial, |_| Reply::new(307, TO_STORAGE).after(1000));
-    let (status, problem) = run(&world.fetch(&route(&[1]), ""), None).await;
+    let simulation = Simulation::new(dial, |_| Reply::new(307, TO_STORAGE).after(1000));
+    let (status, problem) = run(&simulation.fetch(&route(&[1]), ""), None).await;
     assert_eq!(status, 503);
     assert!(problem.contains("http://10.0.0.9") && problem.contains("followRedirects: false"));
-    assert!((21_000..=22_000).contains(&world.now()), "{}", world.now());
+    assert!(
+        (21_000..=22_000).contains(&simulation.now()),
+        "{}",
+        simulation.now()
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_form_is_repeated_and_redirected_as_go_does() {
-    let world = Simulation::replying(|seen| {
+    let simulation = Simulation::replying(|seen| {
         Reply::new([503, 307, 302, 200][seen.number], "location: /next")
     });
     let fetch = Fetch {
         method: Method::POST,
         form: "a=b".into(),
-        ..world.fetch(&route(&[1]), "")
+        ..simulation.fetch(&route(&[1]), "")
     };
     assert_eq!(run(&fetch, None).await.0, 200);
-    let sent: Vec<_> = world
+    let sent: Vec<_> = simulation
         .seen()
         .iter()
         .map(|seen| format!("{} {}", seen.method, seen.body.len()))
@@ -354,25 +374,29 @@ async fn a_form_is_repeated_and_redirected_as_go_does() {
 #[tokio::test(start_paused = true)]
 async fn a_push_waits_for_its_replica_for_half_the_hold_and_then_moves() {
     for (back_at, expected) in [(9_000, 1), (NEVER, 2)] {
-        let world = Simulation::replying(move |seen| match seen.host {
+        let simulation = Simulation::replying(move |seen| match seen.host {
             1 if seen.number > 0 && seen.at < back_at => Reply::new(503, ""),
             _ => ok(),
         });
-        let mut fetch = world.fetch(&route(&[1]), "");
+        let mut fetch = simulation.fetch(&route(&[1]), "");
         fetch.method = Method::PATCH;
         run(&fetch, Some(upload())).await;
         fetch.route.set_snapshot(snapshot(&route(&[1, 2])));
         fetch.method = Method::HEAD;
         if back_at == NEVER {
             assert_eq!(run(&fetch, None).await.0, 200);
-            assert!((10_000..11_000).contains(&world.now()), "{}", world.now());
+            assert!(
+                (10_000..11_000).contains(&simulation.now()),
+                "{}",
+                simulation.now()
+            );
         } else {
             sleep(ms(8_000)).await;
             assert_eq!(run(&fetch, None).await.0, 200);
-            assert!(world.seen().iter().all(|seen| seen.host == 1));
+            assert!(simulation.seen().iter().all(|seen| seen.host == 1));
         }
         fetch.method = Method::PATCH;
         run(&fetch, Some(upload())).await;
-        assert_eq!(world.seen().last().unwrap().host, expected);
+        assert_eq!(simulation.seen().last().unwrap().host, expected);
     }
 }
