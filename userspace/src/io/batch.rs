@@ -1,4 +1,5 @@
-//! How much of a long body the kernel gathers before it wakes us (`SO_RCVLOWAT`).
+//! Chooses the size of a batch: how much of a long body the kernel gathers before it wakes the
+//! thread (`SO_RCVLOWAT`).
 //!
 //! On a link slower than the CPU, wake-ups would otherwise cost more than decryption.
 
@@ -6,24 +7,27 @@ use std::time::Duration;
 
 use super::buffer::SMALL_READ;
 
-/// A little less than a large read, so that one read takes all of it.
+/// The size of a full batch: a little less than `LARGE_READ`, so that one read takes all of it.
 const FULL: u32 = 960 << 10;
 
-/// The kernel's default, with which any byte wakes us.
+/// The size that turns batching off. This is the kernel's default, with which any byte wakes the
+/// thread.
 pub const NONE: u32 = 1;
 
-/// How long bytes may wait for their batch to fill. At 10 MB/s, a full one just does.
+/// How long received bytes may wait for their batch to fill. At 10 MB/s, a full batch just fills in
+/// this time.
 pub const GATHER_TIMEOUT: Duration = Duration::from_millis(100);
 
-/// What is expected and may never come again: an unfinished record in each of two layers of TLS.
-const MAY_HAVE_ARRIVED: u64 = 2 * SMALL_READ as u64;
+/// Bytes of the body that TLS may already hold, as an unfinished record in each of its two layers.
+/// Those bytes count as expected but have left the socket, so a batch must not wait for them.
+const MAX_HELD_BY_TLS: u64 = 2 * SMALL_READ as u64;
 
 /// The size of the next batch, after one of `previous` bytes, with `expected` bytes still to come.
 ///
-/// Asking for a batch enlarges the receive buffer, so only a long body starts with them. Its last
-/// one is whatever is left, so that its end never waits.
+/// Asking for a batch enlarges the receive buffer, so batching starts only for a long body. The
+/// last batch is only what is sure to come, so that the end of the body never waits.
 pub fn next_size(previous: u32, expected: u64) -> u32 {
-    let sure_to_come = expected.saturating_sub(MAY_HAVE_ARRIVED);
+    let sure_to_come = expected.saturating_sub(MAX_HELD_BY_TLS);
     match u32::try_from(sure_to_come).unwrap_or(u32::MAX) {
         FULL.. => FULL,
         rest if previous != NONE => rest.max(NONE),

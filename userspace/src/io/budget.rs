@@ -1,41 +1,47 @@
-//! A budget for socket buffers.
+//! The process's memory budget for socket buffers.
 //!
-//! cgroup v2 charges them to the pod, and those of a stalled stream are full. Left to itself, the
-//! kernel lets them grow to several MiB each. So a stream starts with small buffers, which cost
-//! about 250 KiB in all, and has large ones only while it holds a [`Claim`] for them.
+//! cgroup v2 charges socket buffers to the pod, and those of a stalled stream are full. Left to
+//! itself, the kernel lets them grow to several MiB each. So a stream starts with small buffers,
+//! which cost about 250 KiB in all, and has large ones only while it holds a [`Claim`] for them.
 //!
-//! Full buffers cannot be taken back, so stalled streams may use up the budget. Half of it is
-//! therefore kept for streams that have shown that they move.
+//! Full buffers cannot be taken back, so stalled streams may use up the budget. Half of the budget
+//! is therefore reserved for streams that have proved fast, and the general half is for any stream.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-/// What each half of the budget holds.
-const CAPACITY: usize = 64 << 20;
+/// The bytes in each half of the budget. The two halves take a quarter of the chart's memory limit
+/// of 512 MiB, which leaves room for the small buffers of 1,000 stalled streams.
+const HALF_CAPACITY: usize = 64 << 20;
 
-/// A stream that has moved this many bytes may use the reserved half.
-const PROOF_OF_SPEED: u64 = 16 << 20;
+/// How many bytes a stream must move to count as fast, and so to use the reserved half. The number
+/// is well above the few MiB that socket buffers absorb for a client that does not read. A higher
+/// one would keep a new stream on small buffers for longer.
+const FAST_STREAM_BYTES: u64 = 16 << 20;
 
-/// The unsent data that a stream which has proved fast may claim, so that it is seldom woken. It is
-/// all that Linux allows by default.
+/// How much unsent data the kernel may queue for a stream that has proved fast, so that the thread
+/// is seldom woken. This is the largest send buffer that Linux allows by default.
 pub const DEEP_UNSENT: usize = 4 << 20;
 
-/// The bytes that are claimed of each half.
+/// The bytes that are claimed from each half of the budget.
 #[derive(Default)]
 struct Budget {
-    open: AtomicUsize,
+    general: AtomicUsize,
     reserved: AtomicUsize,
 }
 
 static BUDGET: Budget = Budget {
-    open: AtomicUsize::new(0),
+    general: AtomicUsize::new(0),
     reserved: AtomicUsize::new(0),
 };
 
-/// One stream's share of the budget, until it is dropped.
+/// The share of the budget that one socket buffer holds, until the claim is dropped. Upstream
+/// connections and clients' sockets both hold claims.
 pub struct Claim {
     budget: &'static Budget,
+    /// The half of the budget that the claim is counted in.
     half: &'static AtomicUsize,
     size: usize,
+    /// The bytes that the stream has transferred, which decide whether it counts as fast.
     moved: u64,
 }
 
@@ -49,7 +55,7 @@ impl Claim {
     fn on(budget: &'static Budget) -> Self {
         Self {
             budget,
-            half: &budget.open,
+            half: &budget.general,
             size: 0,
             moved: 0,
         }
@@ -63,20 +69,21 @@ impl Claim {
         self.moved
     }
 
+    /// Whether the stream has moved enough bytes to use the reserved half.
     pub fn has_proved_fast(&self) -> bool {
-        self.moved >= PROOF_OF_SPEED
+        self.moved >= FAST_STREAM_BYTES
     }
 
     pub fn count_moved(&mut self, bytes: usize) {
         self.moved += bytes as u64;
     }
 
-    /// Starts over for another body, whose client may be slow.
-    pub fn forget_moved(&mut self) {
+    /// Restarts the count of bytes for another body, whose client may be slow.
+    pub fn reset_moved(&mut self) {
         self.moved = 0;
     }
 
-    /// Makes the claim `size` bytes, if there is room for that.
+    /// Makes the claim `size` bytes if the budget has room, and returns whether it did.
     pub fn try_resize(&mut self, size: usize) -> bool {
         let fits = self.size >= size || self.find_room(size);
         if fits {
@@ -85,18 +92,19 @@ impl Claim {
         fits
     }
 
-    /// Whether the claim could grow to `size`. It moves to the half that has the room.
+    /// Returns whether the claim could grow to `size`, and moves the claim, at its present size, to
+    /// the half that has the room.
     pub fn find_room(&mut self, size: usize) -> bool {
-        let Budget { open, reserved } = self.budget;
+        let Budget { general, reserved } = self.budget;
         let halves: &[&AtomicUsize] = if self.has_proved_fast() {
-            &[reserved, open]
+            &[reserved, general]
         } else {
-            &[open]
+            &[general]
         };
         for &half in halves {
             let is_current = std::ptr::eq(half, self.half);
             let own = if is_current { self.size } else { 0 };
-            if half.load(Relaxed) - own + size > CAPACITY {
+            if half.load(Relaxed) - own + size > HALF_CAPACITY {
                 continue;
             }
             if !is_current {
@@ -109,7 +117,8 @@ impl Claim {
         false
     }
 
-    /// Records a size that is a fact already, with room or without.
+    /// Makes the claim `size` bytes even if the budget has no room, as for a buffer that the kernel
+    /// has already enlarged.
     pub fn resize(&mut self, size: usize) {
         if size != self.size {
             self.half.fetch_add(size, Relaxed);
@@ -118,14 +127,14 @@ impl Claim {
         }
     }
 
-    /// Whether more is claimed of its half than that holds.
+    /// Whether the claims in this claim's half add up to more than [`HALF_CAPACITY`].
     pub fn is_overdrawn(&self) -> bool {
-        self.half.load(Relaxed) > CAPACITY
+        self.half.load(Relaxed) > HALF_CAPACITY
     }
 
-    /// Whether an idle connection may keep it, since others have no need of it.
-    pub fn is_spare(&self) -> bool {
-        self.size == 0 || self.half.load(Relaxed) <= CAPACITY / 2
+    /// Whether an idle connection may keep this claim, since other streams do not need the room.
+    pub fn may_keep_while_idle(&self) -> bool {
+        self.size == 0 || self.half.load(Relaxed) <= HALF_CAPACITY / 2
     }
 }
 
@@ -164,7 +173,7 @@ mod tests {
     fn a_stream_that_proves_fast_gives_its_share_back_to_newcomers() {
         let budget = Box::leak(Box::default());
         let mut stalled = claims_that_fit(budget, 0);
-        assert!(!stalled[0].try_resize(8 * MIB) && !stalled[0].is_spare());
+        assert!(!stalled[0].try_resize(8 * MIB) && !stalled[0].may_keep_while_idle());
         stalled[0].count_moved(16 * MIB);
         assert!(stalled[0].try_resize(8 * MIB));
         assert_eq!(claims_that_fit(budget, 0).len(), 1);

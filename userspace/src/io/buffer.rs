@@ -1,8 +1,8 @@
 //! Read buffers, held only while data is in flight.
 //!
-//! A connection owns no buffer. It borrows one for a read, and the [`Bytes`] that hyper writes to
-//! the client give it back when dropped. In the usual case a thread reuses one cache-warm buffer
-//! for all of its streams.
+//! A connection owns no buffer, and borrows one for each read. The buffer is returned when the
+//! [`Bytes`] that hyper writes to the client are dropped. In the usual case a thread reuses one
+//! cache-warm buffer for all of its streams.
 
 use std::{
     cell::RefCell,
@@ -12,44 +12,54 @@ use std::{
 
 use bytes::Bytes;
 
-/// The most that one read asks for. System calls and wake-ups are paid per read.
+/// The most bytes that one read asks for. System calls and wake-ups are paid per read, so a larger
+/// size saves CPU, but each borrowed buffer takes this much memory.
 pub const LARGE_READ: usize = 1 << 20;
 
-/// A read of about one TLS record.
+/// The size of a read for heads and handshakes, or when buffers are scarce: about one TLS record,
+/// which is 16 KiB of plaintext and its overhead.
 pub const SMALL_READ: usize = 17 << 10;
 
-/// What a buffer has beyond a read, for TLS to work in.
+/// The bytes that a buffer has beyond [`LARGE_READ`]. TLS needs them for its headroom, and for an
+/// unfinished record or handshake message from the previous read.
 pub const SLACK: usize = 128 << 10;
 
-/// Less than this is copied out, rather than tie up a whole buffer.
-const WORTH_LENDING: usize = 48 << 10;
+/// A read of fewer bytes than this is copied out, so that it does not tie up a whole buffer. The
+/// threshold is above [`SMALL_READ`], so small reads are always copied.
+const COPY_THRESHOLD: usize = 48 << 10;
 
-/// With this many buffers stuck behind clients, reads become small. That bounds memory even when
-/// the kernel, short of socket memory, takes less than it offered.
+/// With this many buffers waiting for slow clients, further reads become small. That bounds memory
+/// even when the kernel, short of socket memory, accepts less of a write than it had room for.
 ///
-/// A stream that stalls with large socket buffers may hold one, and the budget's open half has room
-/// for 32 such streams. The limit is above that, so that they cannot slow down those that move.
-const MAX_LENT: usize = 40;
+/// A stream that stalls with large socket buffers may hold one read buffer, and the budget's
+/// general half has room for 32 such streams. The limit is above that, so that stalled streams
+/// cannot slow down the others.
+const MAX_BORROWED: usize = 40;
 
+/// The most unused buffers that a thread keeps. Two are enough for a read through two layers of
+/// TLS, which borrows a buffer for each.
 const MAX_SPARE: usize = 2;
 
-static LENT: AtomicUsize = AtomicUsize::new(0);
+/// How many buffers are in use, across all threads.
+static BORROWED: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
+    /// This thread's unused buffers.
     static SPARE: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
 }
 
-struct Lease(Vec<u8>);
+/// A buffer that is in use. When dropped, it becomes one of the thread's spares, or is freed.
+struct BorrowedBuffer(Vec<u8>);
 
-impl AsRef<[u8]> for Lease {
+impl AsRef<[u8]> for BorrowedBuffer {
     fn as_ref(&self) -> &[u8] {
         &self.0
     }
 }
 
-impl Drop for Lease {
+impl Drop for BorrowedBuffer {
     fn drop(&mut self) {
-        LENT.fetch_sub(1, Ordering::Relaxed);
+        BORROWED.fetch_sub(1, Ordering::Relaxed);
         let _ = SPARE.try_with(|spare| {
             let mut spare = spare.borrow_mut();
             if spare.len() < MAX_SPARE {
@@ -59,29 +69,32 @@ impl Drop for Lease {
     }
 }
 
-/// Calls `read` with a buffer and the size to read, at most `wanted`. It returns how many bytes at
-/// the buffer's start are the result.
+/// Borrows a buffer, has `read` fill it, and returns the data.
+///
+/// `read` gets the buffer and the size to read, which is at most `wanted`. `read` returns how many
+/// bytes at the buffer's start are data.
 pub fn fill(
     wanted: usize,
     read: impl FnOnce(&mut [u8], usize) -> io::Result<usize>,
 ) -> io::Result<Bytes> {
-    let most = if LENT.fetch_add(1, Ordering::Relaxed) < MAX_LENT {
+    let most = if BORROWED.fetch_add(1, Ordering::Relaxed) < MAX_BORROWED {
         LARGE_READ
     } else {
         SMALL_READ
     };
     let spare = SPARE.with_borrow_mut(Vec::pop);
-    let mut lease = Lease(spare.unwrap_or_else(|| vec![0; LARGE_READ + SLACK]));
-    let len = read(&mut lease.0, wanted.min(most))?;
-    if len < WORTH_LENDING {
-        return Ok(Bytes::copy_from_slice(&lease.0[..len]));
+    let mut buffer = BorrowedBuffer(spare.unwrap_or_else(|| vec![0; LARGE_READ + SLACK]));
+    let len = read(&mut buffer.0, wanted.min(most))?;
+    if len < COPY_THRESHOLD {
+        return Ok(Bytes::copy_from_slice(&buffer.0[..len]));
     }
-    let mut bytes = Bytes::from_owner(lease);
+    let mut bytes = Bytes::from_owner(buffer);
     bytes.truncate(len);
     Ok(bytes)
 }
 
-/// Splits up to `most` bytes off the front. Taking all leaves no hold on the buffer behind.
+/// Splits up to `most` bytes off the front of `input`. If that is all of them, `input` keeps no
+/// reference to the buffer.
 pub fn take(input: &mut Bytes, most: u64) -> Bytes {
     match usize::try_from(most) {
         Ok(most) if most < input.len() => input.split_to(most),

@@ -1,4 +1,4 @@
-//! A TCP connection, with or without TLS, that reads into pooled buffers.
+//! A TCP connection, with or without TLS, that reads into borrowed buffers.
 
 use std::{io, sync::Arc, time::Duration};
 
@@ -19,33 +19,44 @@ use super::{
     buffer::{self, LARGE_READ, SMALL_READ},
     pipe::Piped,
     tls::TlsClient,
-    window::Window,
+    window::ReceiveWindow,
 };
 use crate::sys;
 
-/// What waiting for more of a stream came to.
+/// The outcome of waiting for more of a stream, from [`Conn::read`] or from a body that is built on
+/// it.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Piece {
-    /// Never empty.
+    /// The next bytes, of which there is at least one.
     Data(Bytes),
     End,
-    /// Nothing came in time. The stream may still go on.
+    /// Nothing arrived before the timeout. The stream may still go on.
     Silence,
 }
 
+/// A TCP connection with up to two layers of TLS. `upstream` speaks HTTP over it, and `serve` uses
+/// one to read a long upload from a client.
+///
+/// Writing takes two steps: [`Conn::queue`] encrypts and stores the bytes, and a flush sends them.
 pub struct Conn {
     tcp: TcpStream,
     tls: Option<Box<TlsClient>>,
     /// TLS with a proxy, inside which `tls` runs.
     outer_tls: Option<Box<TlsClient>>,
+    /// Bytes that are queued for sending, already encrypted.
     outbox: Vec<u8>,
+    /// How many bytes of `outbox` have been sent.
     sent: usize,
-    /// What goes out after the outbox.
+    /// A piece in a pipe, which is sent after `outbox`.
     piped: Option<Piped>,
-    window: Window,
+    window: ReceiveWindow,
+    /// The socket's `SO_RCVLOWAT`.
     batch_size: u32,
+    /// The `TCP_NOTSENT_LOWAT` that was set for the current upload, or 0.
     unsent_limit: u32,
+    /// The budget's share for the send buffer of a fast upload.
     send_claim: Claim,
+    /// The socket's `TCP_USER_TIMEOUT`.
     ack_timeout: Option<Duration>,
 }
 
@@ -58,7 +69,7 @@ impl Conn {
             outbox: Vec::new(),
             sent: 0,
             piped: None,
-            window: Window::default(),
+            window: ReceiveWindow::default(),
             batch_size: batch::NONE,
             unsent_limit: 0,
             send_claim: Claim::default(),
@@ -66,7 +77,8 @@ impl Conn {
         }
     }
 
-    /// A second handshake runs inside the first, as through the tunnel of an `https://` proxy.
+    /// Starts TLS with the server called `name`. A second handshake on the same connection runs
+    /// inside the first, as through the tunnel of an `https://` proxy.
     pub async fn handshake(&mut self, config: Arc<ClientConfig>, name: &str) -> io::Result<()> {
         let mut hello = Vec::new();
         let tls = TlsClient::start(config, name, &mut hello)?;
@@ -78,23 +90,24 @@ impl Conn {
             self.try_read(SMALL_READ)?
                 .ok_or(io::ErrorKind::UnexpectedEof)?;
         }
-        // Our last handshake message leaves together with the request.
+        // The client's last handshake message stays queued, and is sent together with the request.
         Ok(())
     }
 
+    /// The server's certificate in DER, if the connection has TLS.
     pub fn certificate(&self) -> Option<&[u8]> {
         self.tls.as_ref()?.certificate()
     }
 
-    /// Adds to what [`Conn::try_flush`] sends.
+    /// Encrypts `plain` if the connection has TLS, and queues it for the next flush.
     pub fn queue(&mut self, plain: &[u8]) -> io::Result<()> {
         match (&mut self.tls, &mut self.outer_tls) {
             (Some(tls), Some(outer)) => {
-                let mut sealed = Vec::new();
-                tls.seal(plain, &mut sealed)?;
-                outer.seal(&sealed, &mut self.outbox)
+                let mut encrypted = Vec::new();
+                tls.encrypt(plain, &mut encrypted)?;
+                outer.encrypt(&encrypted, &mut self.outbox)
             }
-            (Some(tls), None) => tls.seal(plain, &mut self.outbox),
+            (Some(tls), None) => tls.encrypt(plain, &mut self.outbox),
             (None, _) => {
                 self.outbox.extend_from_slice(plain);
                 Ok(())
@@ -102,7 +115,8 @@ impl Conn {
         }
     }
 
-    /// Like [`Conn::queue`], on a plain connection. Nothing may be added until it has been sent.
+    /// Like [`Conn::queue`], for a connection without TLS. Nothing more may be queued until `piped`
+    /// has been sent.
     pub fn queue_piped(&mut self, piped: Piped) {
         self.piped = Some(piped);
     }
@@ -143,14 +157,16 @@ impl Conn {
         &self.tcp
     }
 
-    /// Every loop over a server's input waits here. A socket that is always ready would never
-    /// suspend it, so this also takes turns with the thread's other tasks.
+    /// Waits until the socket is ready. Every loop over a server's input waits here. A socket that
+    /// is always ready would never suspend such a loop, so this method also yields to the thread's
+    /// other tasks from time to time.
     pub async fn ready(&self, interest: Interest) -> io::Result<()> {
         consume_budget().await;
         self.tcp.ready(interest).await.map(drop)
     }
 
-    /// Reads what has arrived, which may be nothing. `None` is the end of the stream.
+    /// Reads about `wanted` bytes or fewer, without waiting. The result is empty if no data has
+    /// arrived, and `None` at the end of the stream.
     pub fn try_read(&mut self, wanted: usize) -> io::Result<Option<Bytes>> {
         if self.is_closed() {
             return Ok(None);
@@ -171,11 +187,11 @@ impl Conn {
         let bytes = buffer::fill(wanted, |buffer, size| match (&mut *tls, &mut *outer_tls) {
             (Some(tls), Some(outer)) => {
                 let tunnelled = buffer::fill(size.min(LARGE_READ / 2), |buffer, size| {
-                    outer.open(buffer, size, read, outbox)
+                    outer.read_and_decrypt(buffer, size, read, outbox)
                 })?;
-                open_tunnelled(tls, &tunnelled, buffer, outer, outbox)
+                decrypt_tunnelled(tls, &tunnelled, buffer, outer, outbox)
             }
-            (Some(tls), None) => tls.open(buffer, size, read, outbox),
+            (Some(tls), None) => tls.read_and_decrypt(buffer, size, read, outbox),
             (None, _) => read(&mut buffer[..size]),
         })?;
         let is_over = ended || (bytes.is_empty() && self.is_closed());
@@ -184,7 +200,7 @@ impl Conn {
         }
         // Many servers end without a close_notify; like Go, accept that between records.
         if self
-            .layers()
+            .tls_layers()
             .any(|tls| tls.is_mid_record() && !tls.is_closed())
         {
             return Err(io::ErrorKind::UnexpectedEof.into());
@@ -192,16 +208,16 @@ impl Conn {
         Ok(None)
     }
 
-    fn layers(&self) -> impl Iterator<Item = &TlsClient> {
+    fn tls_layers(&self) -> impl Iterator<Item = &TlsClient> {
         self.tls.iter().chain(&self.outer_tls).map(Box::as_ref)
     }
 
     fn is_closed(&self) -> bool {
-        self.layers().any(TlsClient::is_closed)
+        self.tls_layers().any(TlsClient::is_closed)
     }
 
-    /// Waits up to `patience` for about `most` bytes more of a body, of which at least `expected`
-    /// are still to come. It can be cancelled without loss.
+    /// Waits up to `silence_timeout` for the next piece of a body, of about `most` bytes or fewer.
+    /// At least `expected` bytes of the body are still to come. Cancelling the wait loses no data.
     pub async fn read(
         &mut self,
         expected: u64,
@@ -223,7 +239,7 @@ impl Conn {
             match timeout_at(start + limit, self.ready(Interest::READABLE)).await {
                 Ok(ready) => ready?,
                 Err(_) if is_batch => {
-                    // Some bytes may have come, so only now can a silence begin.
+                    // Part of the batch may have arrived, so `silence_timeout` starts only now.
                     (batch_size, start) = (batch::NONE, Instant::now());
                     continue;
                 }
@@ -243,8 +259,9 @@ impl Conn {
         Ok(Piece::End)
     }
 
-    /// Like [`Conn::read`], into a pipe, for a connection without TLS on which bytes keep coming.
-    /// If anything else is the case this gives `None`, and a read finds out what.
+    /// Like [`Conn::read`], but into a pipe, for a connection without TLS on which bytes keep
+    /// coming. In any other case, such as a pause, an error or the end of the stream, the result is
+    /// `None`, and the caller finds out which with a read.
     pub async fn splice(&mut self, expected: u64, most: usize) -> Option<Piped> {
         if !self.is_plain() {
             return None;
@@ -252,7 +269,8 @@ impl Conn {
         self.window.before_read(&self.tcp).ok()?;
         self.set_batch_size(self.next_batch_size(expected, most))
             .ok()?;
-        // A short splice may only have filled the pipe, so the kernel is asked whether a batch is there.
+        // Unlike a short read, a short splice may only have filled the pipe and left bytes in the
+        // socket. So the kernel is asked whether a batch has arrived.
         let has_batch = || sys::check_ready(&self.tcp, PollFlags::IN);
         let _ = timeout(
             batch::GATHER_TIMEOUT,
@@ -266,6 +284,7 @@ impl Conn {
         Some(piped)
     }
 
+    /// Whether the connection has no TLS, with either the server or a proxy.
     pub fn is_plain(&self) -> bool {
         self.tls.is_none()
     }
@@ -287,8 +306,9 @@ impl Conn {
         Ok(())
     }
 
-    /// Makes room for the next piece of an upload. The kernel queues no more than a piece beyond
-    /// what is in flight, unless the upload is fast and the budget has room.
+    /// Makes room in the send buffer for the next piece of an upload, of `bytes` bytes. The kernel
+    /// queues no more than a piece beyond what is in flight, unless the upload is fast and the
+    /// budget has room.
     pub fn allow_unsent(&mut self, bytes: usize) -> io::Result<()> {
         self.send_claim.count_moved(bytes);
         let is_deep = self.send_claim.has_proved_fast() && self.send_claim.try_resize(DEEP_UNSENT);
@@ -305,11 +325,11 @@ impl Conn {
         Ok(())
     }
 
-    /// Gets ready for another request, and says whether it is worth keeping for one.
-    pub fn retire_to_pool(&mut self) -> bool {
-        self.window.claim.forget_moved();
+    /// Resets the state of the last request, and returns whether the connection is worth pooling.
+    pub fn prepare_for_reuse(&mut self) -> bool {
+        self.window.claim.reset_moved();
         (self.unsent_limit, self.send_claim) = (0, Claim::default());
-        self.window.suits_pool() && self.set_batch_size(batch::NONE).is_ok()
+        self.window.is_worth_pooling() && self.set_batch_size(batch::NONE).is_ok()
     }
 
     fn set_batch_size(&mut self, size: u32) -> io::Result<()> {
@@ -326,8 +346,9 @@ impl Conn {
     }
 }
 
-/// Decrypts into `buffer` what came out of the `outer` tunnel, and sends any answer back through it.
-fn open_tunnelled(
+/// Decrypts into `buffer` the bytes that came out of the `outer` TLS session. Any reply of the
+/// inner session is encrypted by `outer`, and added to `outbox`.
+fn decrypt_tunnelled(
     tls: &mut TlsClient,
     tunnelled: &[u8],
     buffer: &mut [u8],
@@ -338,18 +359,19 @@ fn open_tunnelled(
         into.copy_from_slice(tunnelled);
         Ok(into.len())
     };
-    let mut answer = Vec::new();
-    let len = tls.open(buffer, tunnelled.len(), copy, &mut answer)?;
-    if !answer.is_empty() {
-        outer.seal(&answer, outbox)?;
+    let mut reply = Vec::new();
+    let len = tls.read_and_decrypt(buffer, tunnelled.len(), copy, &mut reply)?;
+    if !reply.is_empty() {
+        outer.encrypt(&reply, outbox)?;
     }
     Ok(len)
 }
 
-/// One `recv`; `None` if nothing has arrived.
+/// Calls `recv` once. Returns `None` if nothing has arrived, and `Some(0)` at the end of the
+/// stream.
 ///
-/// A short read has emptied the socket, so tokio is told that it is no longer ready. That saves the
-/// system call that would find out, and lets the next batch build up.
+/// A short read has emptied the socket, so tokio is told that the socket is not ready. That saves
+/// the system call that would find out, and lets the next batch build up.
 fn receive(tcp: &TcpStream, into: &mut [u8]) -> io::Result<Option<usize>> {
     let (size, mut received) = (into.len(), None);
     let outcome = tcp.try_io(Interest::READABLE, || {

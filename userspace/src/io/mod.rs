@@ -1,4 +1,5 @@
-//! Moves bytes cheaply: borrowed buffers, and TLS that decrypts in place. It knows nothing of HTTP.
+//! Moves bytes cheaply: borrowed buffers, pipes for `splice`, TLS that decrypts in place, and a
+//! budget for socket buffers. This module knows nothing of HTTP.
 
 mod batch;
 mod budget;

@@ -1,4 +1,4 @@
-//! A [`Conn`] as a plain stream, for a library that is to use a tunnel.
+//! Adapts a [`Conn`] to tokio's I/O traits, so that a library can use a tunnel that towline opened.
 
 use std::{
     io,
@@ -14,8 +14,11 @@ use super::{
     conn::Conn,
 };
 
+/// A [`Conn`] that implements `AsyncRead` and `AsyncWrite`. `discovery` uses it to reach the API
+/// server through a proxy.
 pub struct Stream {
     conn: Conn,
+    /// Bytes that were received but did not fit the reader's buffer.
     unread: Bytes,
 }
 

@@ -19,10 +19,12 @@ use rustls::{
 
 use super::buffer::SLACK;
 
-/// One record's plaintext, by which writing stays behind reading.
+/// The free space at the front of the buffer. It is the size of one record's plaintext, so that
+/// writing plaintext never overwrites records that are still to be read.
 const HEADROOM: usize = 16 << 10;
 
-/// Why TLS failed. One alert can mean several things, so it also tells how far things had got.
+/// Why TLS failed, for `tls_failure` to explain. One alert can mean several things, so the variant
+/// also tells how far the handshake had got.
 #[derive(Debug, thiserror::Error)]
 pub enum TlsError {
     #[error("TLS failed before the server's certificate was accepted")]
@@ -33,6 +35,7 @@ pub enum TlsError {
     Renegotiation,
 }
 
+/// The client's side of one TLS session. A `Conn` owns it, and does the reading and writing.
 pub struct TlsClient {
     tls: UnbufferedClientConnection,
     /// Received bytes that are not yet a whole record, or a whole handshake message.
@@ -45,24 +48,25 @@ impl TlsClient {
     pub fn start(config: Arc<ClientConfig>, name: &str, outbox: &mut Vec<u8>) -> io::Result<Self> {
         let name = ServerName::try_from(name.to_owned()).map_err(io::Error::other)?;
         let tls = UnbufferedClientConnection::new(config, name).map_err(io::Error::other)?;
-        let mut session = Self {
+        let mut client = Self {
             tls,
             carry: Vec::new(),
             closed: false,
         };
-        session.process(&mut vec![0; HEADROOM], outbox)?;
-        Ok(session)
+        client.process(&mut vec![0; HEADROOM], outbox)?;
+        Ok(client)
     }
 
     pub fn is_handshaking(&self) -> bool {
         self.tls.is_handshaking()
     }
 
-    /// Whether the server said that it has finished.
+    /// Whether the server has ended the session with a `close_notify`.
     pub fn is_closed(&self) -> bool {
         self.closed
     }
 
+    /// Whether part of a record or handshake message has arrived, and the rest has not.
     pub fn is_mid_record(&self) -> bool {
         !self.carry.is_empty()
     }
@@ -73,8 +77,9 @@ impl TlsClient {
     }
 
     /// Lets `read` put up to `size` bytes into `buffer`, and decrypts them. Returns how much
-    /// plaintext now starts the buffer. Whatever TLS has to answer is added to `outbox`.
-    pub fn open(
+    /// plaintext is now at the start of the buffer. Any TLS message that has to be sent in reply is
+    /// added to `outbox`.
+    pub fn read_and_decrypt(
         &mut self,
         buffer: &mut [u8],
         size: usize,
@@ -94,7 +99,8 @@ impl TlsClient {
                     Ok(tls) => self.failure(tls),
                     Err(other) => other,
                 })?;
-        // Once TLS 1.2 is established, rustls has only one thing to say unasked: no to renegotiation.
+        // Once TLS 1.2 is established, the only message that rustls sends by itself is a refusal to
+        // renegotiate.
         let is_tls12 = self.tls.protocol_version() == Some(ProtocolVersion::TLSv1_2);
         if was_established && outbox.len() > queued && is_tls12 {
             return Err(io::Error::other(TlsError::Renegotiation));
@@ -109,6 +115,8 @@ impl TlsClient {
         })
     }
 
+    /// Runs rustls over the records in `buffer[HEADROOM..]`, and keeps any incomplete rest as the
+    /// carry. Returns how much plaintext was packed at the front of `buffer`.
     fn process(&mut self, buffer: &mut [u8], outbox: &mut Vec<u8>) -> io::Result<usize> {
         let (mut written, mut consumed) = (0, HEADROOM);
         loop {
@@ -129,8 +137,8 @@ impl TlsClient {
                     }
                 }
                 ConnectionState::EncodeTlsData(mut message) => {
-                    if let Err(EncodeError::InsufficientSize(needs)) = message.encode(&mut []) {
-                        append(outbox, needs.required_size, |room| message.encode(room))?;
+                    if let Err(EncodeError::InsufficientSize(shortfall)) = message.encode(&mut []) {
+                        append(outbox, shortfall.required_size, |room| message.encode(room))?;
                     }
                 }
                 ConnectionState::TransmitTlsData(transmit) => transmit.done(),
@@ -146,7 +154,7 @@ impl TlsClient {
     }
 
     /// Encrypts `plain` onto the end of `outbox`.
-    pub fn seal(&mut self, plain: &[u8], outbox: &mut Vec<u8>) -> io::Result<()> {
+    pub fn encrypt(&mut self, plain: &[u8], outbox: &mut Vec<u8>) -> io::Result<()> {
         let state = self.tls.process_tls_records(&mut self.carry).state;
         let state = state.map_err(|error| io::Error::other(TlsError::AfterCertificate(error)))?;
         let ConnectionState::WriteTraffic(mut traffic) = state else {
@@ -158,6 +166,7 @@ impl TlsClient {
     }
 }
 
+/// Lets `write` add up to `most` bytes to `outbox`. `write` returns how many it added.
 fn append<E: std::error::Error + Send + Sync + 'static>(
     outbox: &mut Vec<u8>,
     most: usize,

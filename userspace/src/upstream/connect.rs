@@ -21,17 +21,22 @@ use crate::{
     trust::{Certificate, Clients},
 };
 
-/// Probes keep a long wait for an answer alive in NAT tables, and end it if the server is gone.
+/// TCP keep-alive for upstream connections. During a long wait for a response, the probes keep the
+/// connection in NAT tables, and end the wait if the server is gone. Shorter periods would notice a
+/// dead server sooner, but give up sooner in a brief outage too.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_secs(30))
     .with_interval(Duration::from_secs(15));
 
-/// A connection that is ready for a request.
+/// A connection that is ready for a request. [`connect`] and [`reuse`] return one, and `exchange`
+/// or `exchange_upload` consumes it.
 pub struct Connection {
     pub(super) conn: Conn,
     pub(super) peer: Arc<Peer>,
     pub(super) address: Address,
+    /// Where in the pool the connection goes after the response.
     pub(super) slot: Slot,
+    /// Whether the connection came from the pool.
     pub(super) is_reused: bool,
 }
 
@@ -42,8 +47,8 @@ impl Connection {
     }
 }
 
-/// A connection to `address` that has been idle for `max_idle` at most. It may prove dead, and the
-/// longer it has been idle the likelier that is.
+/// Takes a pooled connection to `address` that has been idle for `max_idle` at most. The connection
+/// may prove dead, and the longer it has been idle the likelier that is.
 pub fn reuse(
     pool: &Pool,
     peer: &Arc<Peer>,
@@ -89,11 +94,12 @@ fn slot(pool: &Pool, peer: &Peer, address: Address, clients: &Clients) -> Slot {
     pool.slot(Key {
         peer: peer.pool_name.clone(),
         address,
-        trust: clients.generation,
+        trust_generation: clients.generation,
     })
 }
 
-/// Opens a TCP connection, and a tunnel through it if that takes one.
+/// Opens a TCP connection to `address`, and gets through the peer's proxy if there is one. The TLS
+/// handshake with the server is left to the caller.
 pub async fn dial(peer: &Peer, address: Address) -> Result<Conn, Error> {
     refuse_loop(peer, address.dial)?;
     let opened = open_tcp(address.dial).await;
@@ -103,8 +109,8 @@ pub async fn dial(peer: &Peer, address: Address) -> Result<Conn, Error> {
     };
     let tcp = opened.map_err(|error| tunnel::explain_io(proxy, &error))?;
     let tls = peer.trust.current().proxy.clone();
-    if peer.relaying_proxy().is_some() {
-        return Box::pin(tunnel::greet(tcp, proxy, &tls)).await;
+    if peer.forwarding_proxy().is_some() {
+        return Box::pin(tunnel::handshake(tcp, proxy, &tls)).await;
     }
     let target = match address.endpoint {
         Some(endpoint) => endpoint.to_string(),
@@ -113,6 +119,7 @@ pub async fn dial(peer: &Peer, address: Address) -> Result<Conn, Error> {
     Box::pin(tunnel::open(tcp, proxy, &tls, &target)).await
 }
 
+/// Fails if `address` is a loopback port that one of towline's own routes serves.
 fn refuse_loop(peer: &Peer, address: SocketAddr) -> Result<(), Error> {
     let is_loopback = guard::is_redirected_ip(address.ip());
     if is_loopback && peer.network.routed.read().contains(&address.port()) {

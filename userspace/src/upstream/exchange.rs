@@ -1,4 +1,4 @@
-//! One request and the head of its response, on one connection.
+//! Sends one request on one connection, and reads the head of its response.
 
 use std::{io, time::Duration};
 
@@ -22,17 +22,18 @@ use super::{
 };
 use crate::{problem::Problem, route::Proxy};
 
+/// A server's response, whose head has been read. `forward` reads the body at the client's pace.
 pub struct Response<B = Body> {
     pub status: StatusCode,
-    /// The server's own words for the status, if they are not the usual ones.
+    /// The status line's reason phrase, if it is not the standard one for the status.
     pub reason: Option<ReasonPhrase>,
     pub headers: HeaderMap,
     pub body: B,
 }
 
-/// Sends a request that is in memory whole, and waits without limit for the answer's head.
+/// Sends a request whose whole body is in memory, and waits without limit for the response's head.
 ///
-/// A server's kernel acknowledges a request however slow the server is. So one that stays
+/// A server's kernel acknowledges a request however slow the server is. So a request that stays
 /// unacknowledged for `ack_timeout` went into a dead connection, and fails.
 pub fn exchange(
     mut connection: Connection,
@@ -45,23 +46,25 @@ pub fn exchange(
     let framing = has_body.then_some(("content-length", length.as_str()));
     let queued = connection.queue(request, framing);
     async move {
-        let mut heads = HeadReader::default();
+        let mut reader = HeadReader::default();
         let conn = &mut connection.conn;
         let head = async {
             queued?;
             conn.set_ack_timeout(Some(ack_timeout))?;
-            if let Ok(head) = timeout(2 * ack_timeout, heads.read_final(conn)).await {
+            if let Ok(head) = timeout(2 * ack_timeout, reader.read_final(conn)).await {
                 return head;
             }
-            // The request has arrived. From here on the limit would only hit keep-alive probes.
+            // The connection has outlived `ack_timeout`, so the request has arrived. From here on
+            // that timeout would only apply to keep-alive probes.
             conn.set_ack_timeout(None)?;
-            heads.read_final(conn).await
+            reader.read_final(conn).await
         };
         match head.await {
-            Ok(head) => connection.into_response(&method, head, heads.unread),
+            Ok(head) => connection.into_response(&method, head, reader.unread),
             Err(error) => {
                 if connection.is_reused && error.kind() == io::ErrorKind::TimedOut {
-                    // Whatever dropped this one without a word has dropped its neighbours too.
+                    // Whatever silently dropped this pooled connection has dropped the other idle
+                    // connections to the same address too.
                     connection.slot.clear();
                 }
                 Err(connection.explain(&error))
@@ -70,7 +73,7 @@ pub fn exchange(
     }
 }
 
-/// Sends a request with a body that streams from the client, and waits for the answer's head.
+/// Sends a request whose body streams from the client, and waits for the response's head.
 pub async fn exchange_upload(
     mut connection: Connection,
     request: Request<'_>,
@@ -82,14 +85,14 @@ pub async fn exchange_upload(
         None => ("transfer-encoding", "chunked"),
     };
     let expects_continue = request.headers.contains_key(header::EXPECT);
-    let mut heads = HeadReader::default();
+    let mut reader = HeadReader::default();
     let head = async {
         connection.queue(&request, Some(framing))?;
         let conn = &mut connection.conn;
-        upload.send(conn, &mut heads, expects_continue).await
+        upload.send(conn, &mut reader, expects_continue).await
     };
     match head.await {
-        Ok(head) => connection.into_response(request.method, head, heads.unread),
+        Ok(head) => connection.into_response(request.method, head, reader.unread),
         Err(UploadError::Server(error)) => Err(connection.explain(&error)),
         Err(UploadError::Client(why)) => {
             let cause = format!("the request's body ended early: {why}");
@@ -99,10 +102,11 @@ pub async fn exchange_upload(
 }
 
 impl Connection {
-    /// `framing` is the header that tells where the request's body ends, if it has one.
+    /// Encodes `request` for the server or a forwarding proxy, and queues it for sending. `framing`
+    /// is the header that tells where the request's body ends, if there is a body.
     fn queue(&mut self, request: &Request, framing: Option<(&str, &str)>) -> io::Result<()> {
         let authority = request.host.unwrap_or(&self.peer.backend.authority);
-        let proxy = self.peer.relaying_proxy();
+        let proxy = self.peer.forwarding_proxy();
         let authorization = proxy.and_then(Proxy::authorization);
         let mut extra = vec![("host", authority)];
         extra.extend(framing);
@@ -119,13 +123,15 @@ impl Connection {
         self.conn.queue(&request.encode(&prefix, &extra))
     }
 
+    /// Hands the connection to the response's body. `unread` holds the bytes that followed the
+    /// head.
     fn into_response(
         self,
         method: &Method,
         mut head: Head,
         unread: Bytes,
     ) -> Result<Response, Error> {
-        if let Some(proxy) = self.peer.relaying_proxy()
+        if let Some(proxy) = self.peer.forwarding_proxy()
             && head.status == StatusCode::PROXY_AUTHENTICATION_REQUIRED
         {
             return Err(tunnel::explain_challenge(proxy, &head.headers));

@@ -1,4 +1,5 @@
-//! One request to a server on this machine, for `status`, the probes, the self-test and `doctor`.
+//! Sends one request to a server on this machine, for `status`, the probes, the self-test and
+//! `doctor`.
 
 use std::io;
 
@@ -8,11 +9,12 @@ use hyper::{body::Incoming, client::conn::http1};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-/// Far more than the status of the most routes.
+/// The largest body that [`text`] reads into memory. The limit is far above the size of the status
+/// report of a daemon with the maximum number of routes.
 const MAX_TEXT: usize = 64 << 20;
 
-/// Waits for the answer's head. An error of the kind `InvalidData` means that there was no HTTP
-/// answer.
+/// Sends a request without a body over `stream`, and waits for the response's head. An error of the
+/// kind `InvalidData` means that no HTTP response came.
 pub async fn ask(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     method: Method,
@@ -28,7 +30,7 @@ pub async fn ask(
         .map_err(io::Error::other)?;
     let exchange = async {
         let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
-        // It ends when the answer has been read or dropped.
+        // The task ends when the response has been read or dropped.
         tokio::spawn(connection);
         sender.send_request(request).await
     };
@@ -37,6 +39,7 @@ pub async fn ask(
         .map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
 }
 
+/// Reads a response's whole body as text, replacing any invalid UTF-8.
 pub async fn text(response: Response<Incoming>) -> io::Result<String> {
     let body = Limited::new(response.into_body(), MAX_TEXT).collect().await;
     let body = body.map_err(io::Error::other)?.to_bytes();

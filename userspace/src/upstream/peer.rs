@@ -1,4 +1,4 @@
-//! A server: its names, its addresses, and the terms on which it is spoken to.
+//! A server that towline connects to: its names, its addresses, its proxy and its TLS settings.
 
 use std::{collections::HashSet, io, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -20,14 +20,16 @@ use crate::{
     trust::Trust,
 };
 
-/// What all peers share.
+/// What all [`Peer`]s share: the environment's proxy settings, the DNS cache and the routed ports.
 #[derive(Default)]
 pub struct Network {
     egress: Egress,
     resolver: Resolver,
-    /// The loopback ports that lead back into towline.
+    /// The loopback ports that lead back into towline, and so must not be dialled. The daemon's
+    /// route table keeps the set up to date.
     pub routed: RwLock<HashSet<u16>>,
-    /// The health of hosts that servers name, whose peers last for one request.
+    /// The endpoint health of all foreign peers. It is kept here because such a peer lasts for only
+    /// one request.
     foreign_health: Arc<EndpointHealth>,
 }
 
@@ -39,11 +41,14 @@ impl Network {
         }
     }
 
+    /// A warning for each proxy variable that cannot be parsed.
     pub fn warnings(&self) -> impl Iterator<Item = Problem> {
         let problems = self.egress.problems().cloned();
         problems.map(|problem| problem.noting("whatever needs this proxy will fail"))
     }
 
+    /// The proxy through which to reach `backend`, if any. The environment's proxy does not apply
+    /// to a Service. Fails if the variable that applies cannot be parsed.
     pub fn proxy_for(
         &self,
         backend: &Backend,
@@ -59,17 +64,21 @@ impl Network {
     }
 }
 
+/// A server, with all that is needed to connect to it: a registry, a token service, or a host that
+/// one of those named. `forward` and `doctor` ask a peer for its addresses, and then connect to
+/// one.
 pub struct Peer {
     pub backend: Backend,
     pub health: Arc<EndpointHealth>,
     pub proxy: Option<Proxy>,
     pub trust: Trust,
-    /// Whether a server named this host, rather than the administrator.
+    /// Whether a server named this host, as in a redirect, rather than the administrator.
     pub(super) is_foreign: bool,
-    /// What is wrong with the proxy variable that applies. Going round the proxy is not towline's
-    /// to decide, so then there is no way to the server.
+    /// What is wrong with the proxy variable that applies. towline must not decide to bypass the
+    /// proxy, so while this is set the server cannot be reached.
     unusable_proxy: Option<Problem>,
-    /// Equal among peers that can share connections. It holds secrets.
+    /// A string that is equal among peers that can share connections. It includes the proxy's
+    /// login, so it must not be logged.
     pub(super) pool_name: Arc<str>,
     pub(super) network: Arc<Network>,
 }
@@ -100,8 +109,8 @@ impl Peer {
         }
     }
 
-    /// A host that this server named. It never sees the client certificate, and must pass the
-    /// address guard.
+    /// The peer for a host that this server named. That host never sees the client certificate, and
+    /// must pass the address guard.
     #[must_use]
     pub fn foreign(&self, host: &Host, choice: &ProxyChoice) -> Self {
         let peer = Self::new(
@@ -113,18 +122,18 @@ impl Peer {
         );
         Self {
             is_foreign: true,
-
             pool_name: format!("foreign {}", peer.pool_name).into(),
             ..peer
         }
     }
 
-    /// Whether both mean the same server under the same trust, whatever their endpoints.
+    /// Whether both peers mean the same server, with the same proxy and TLS settings, whatever
+    /// their endpoints.
     pub fn has_same_terms(&self, other: &Self) -> bool {
         self.pool_name == other.pool_name && self.backend.tls == other.backend.tls
     }
 
-    /// The ways to this server at present; at least one.
+    /// The addresses at which this server can be tried at present; at least one.
     pub async fn addresses(&self, freshness: Freshness) -> Result<Vec<Address>, Error> {
         let origin = &self.backend.origin;
         self.check_foreign(|| guard::check_host(&origin.host))?;
@@ -139,7 +148,11 @@ impl Peer {
             Addresses::Resolve if self.proxy.is_some() => vec![None],
             Addresses::Resolve => {
                 let found = self.resolve("", origin, freshness).await?;
-                self.check_foreign(|| found.iter().try_for_each(|one| guard::check(one.ip())))?;
+                self.check_foreign(|| {
+                    found
+                        .iter()
+                        .try_for_each(|address| guard::check(address.ip()))
+                })?;
                 return Ok(found.into_iter().map(Address::direct).collect());
             }
         };
@@ -148,8 +161,8 @@ impl Peer {
             return Ok(endpoints.map(Address::direct).collect());
         };
         let proxies = self.resolve("the proxy ", &proxy.origin, freshness).await?;
-        let ways_to = |endpoint| proxies.iter().map(move |&dial| Address { dial, endpoint });
-        Ok(endpoints.into_iter().flat_map(ways_to).collect())
+        let addresses_of = |endpoint| proxies.iter().map(move |&dial| Address { dial, endpoint });
+        Ok(endpoints.into_iter().flat_map(addresses_of).collect())
     }
 
     /// The endpoints as last known, without asking DNS.
@@ -165,6 +178,7 @@ impl Peer {
         }
     }
 
+    /// Resolves an origin's host. In the error message, `role` goes in front of the host's name.
     async fn resolve(
         &self,
         role: &str,
@@ -180,6 +194,7 @@ impl Peer {
         }
     }
 
+    /// Runs a check of the address guard, if this peer is foreign.
     fn check_foreign(
         &self,
         check: impl FnOnce() -> Result<(), guard::Forbidden>,
@@ -193,9 +208,10 @@ impl Peer {
         })
     }
 
-    /// The proxy, if it relays each request rather than a tunnel. Most proxies refuse to tunnel to
-    /// the ports of plain HTTP.
-    pub(super) fn relaying_proxy(&self) -> Option<&Proxy> {
+    /// The peer's proxy, if that forwards each request instead of opening a tunnel. An HTTP proxy
+    /// is used in that way for a plain HTTP server, since most proxies refuse to tunnel to the
+    /// ports of plain HTTP.
+    pub(super) fn forwarding_proxy(&self) -> Option<&Proxy> {
         let proxy = self.proxy.as_ref()?;
         let is_plain = self.backend.origin.scheme == Scheme::Http;
         (is_plain && proxy.protocol == ProxyProtocol::Http).then_some(proxy)
@@ -226,6 +242,7 @@ impl Peer {
         Error::new(ErrorKind::Unreachable, Problem::caused_by(cause))
     }
 
+    /// The error for a server that has had the request for `waited`, and sent no response.
     pub fn answer_timed_out(&self, address: Address, waited: Duration) -> Error {
         let (server, seconds) = (self.describe(address), waited.as_secs_f32());
         let problem = Problem::new(
@@ -235,7 +252,7 @@ impl Peer {
         Error::new(ErrorKind::Interrupted, problem)
     }
 
-    /// Names this server for people, with the endpoint where that adds something.
+    /// Names this server in a message, with the endpoint where that adds something.
     pub fn describe(&self, address: Address) -> String {
         let origin = &self.backend.origin;
         match address.endpoint {
@@ -246,10 +263,15 @@ impl Peer {
         }
     }
 
-    /// Explains an I/O error with this server. It is of `kind` unless it proves permanent.
+    /// Turns an I/O error with this server into an [`Error`]. The result is of `kind` unless the
+    /// error proves to be permanent or the address unroutable.
     pub(super) fn explain(&self, kind: ErrorKind, address: Address, error: &io::Error) -> Error {
         let clients = self.trust.current();
-        let identity = clients.identity.as_ref().filter(|_| !self.is_foreign);
+        let identity = if self.is_foreign {
+            None
+        } else {
+            clients.identity.as_ref()
+        };
         let rejection = identity.map(|own| {
             let name = format!("\"{}\"", own.subject);
             match own.date_problem(clock::now()) {

@@ -1,4 +1,4 @@
-//! Streams a request's body to the server, while listening for an early answer.
+//! Streams a request's body to the server, while listening for an early response.
 
 use std::{
     io,
@@ -16,24 +16,31 @@ use tokio::{io::Interest, time::timeout};
 use super::http1::{head::Head, reader::HeadReader};
 use crate::io::{Conn, Piped};
 
-/// How long to wait for `100 Continue` from a server that may never send one.
+/// How long to wait for `100 Continue` before sending the body anyway. A server may never send one,
+/// and then each upload is delayed by this long. A shorter wait would more often send a body that
+/// the server was about to refuse.
 const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// How long an upload may stand still. A registry can take minutes to commit a large blob.
-const UPLOAD_IDLE: Duration = Duration::from_secs(600);
+/// How long an upload may make no progress, including the wait for the response. A registry can
+/// take minutes to commit a large blob.
+const UPLOAD_IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// A request's body, which can be sent once.
+/// A request's body that streams from the client, and so can be sent only once. `serve` creates it,
+/// and `exchange_upload` sends it.
 pub struct Upload {
-    /// `None` if it is sent in chunks.
+    /// The bytes that are still to be sent, or `None` for a body that is sent in chunks.
     pub length: Option<u64>,
+    /// The body's data. An error tells why the client's body ended early.
     pub pieces: BoxStream<'static, Result<Outgoing, String>>,
-    /// Set once it is known that the connection can take pieces in pipes.
+    /// Tells the producer of `pieces` that it may yield [`Outgoing::Piped`]. Set once the upstream
+    /// connection is known to have no TLS.
     pub may_splice: Arc<AtomicBool>,
 }
 
+/// A piece of an [`Upload`], on its way from the client to the server.
 pub enum Outgoing {
     Bytes(Bytes),
-    /// Only for a body with a length.
+    /// Bytes in a pipe, to be sent with `splice`. Allowed only in a body of known length.
     Piped(Piped),
 }
 
@@ -46,8 +53,11 @@ impl Outgoing {
     }
 }
 
+/// Which side made an upload fail. `exchange_upload` reports the two differently.
 pub enum UploadError {
+    /// The client's body broke off or stalled, for this reason.
     Client(String),
+    /// The connection to the server failed or timed out.
     Server(io::Error),
 }
 
@@ -58,39 +68,41 @@ impl From<io::Error> for UploadError {
 }
 
 impl Upload {
-    /// Sends the body after the queued head, a piece at a time, and waits for the final head.
+    /// Sends the body after the queued request head, a piece at a time, and waits for the head of
+    /// the final response. The server may respond before it has the whole body.
     ///
-    /// The server may answer before it has the whole body. The client's body is not touched before
-    /// the server has agreed to `Expect: 100-continue`, because that is what makes hyper tell the
-    /// client.
+    /// With `Expect: 100-continue`, the client's body is not read until the server has agreed or
+    /// [`CONTINUE_TIMEOUT`] has passed, because the first read makes hyper send `100 Continue` to
+    /// the client.
     pub(super) async fn send(
         mut self,
         conn: &mut Conn,
-        heads: &mut HeadReader,
+        reader: &mut HeadReader,
         expects_continue: bool,
     ) -> Result<Head, UploadError> {
-        // A server that is slow to read leaves data unacknowledged too.
+        // A server that is slow to read leaves data unacknowledged, just as a dead one does.
         conn.set_ack_timeout(None)?;
         self.may_splice.store(conn.is_plain(), Relaxed);
         if expects_continue {
             conn.flush().await?;
-            if let Ok(head) = timeout(CONTINUE_TIMEOUT, heads.read(conn)).await {
+            if let Ok(head) = timeout(CONTINUE_TIMEOUT, reader.read(conn)).await {
                 let head = head?;
                 if !head.status.is_informational() {
-                    return Ok(head.ending_connection());
+                    return Ok(head.without_keep_alive());
                 }
             }
         }
         loop {
             if conn.try_flush().is_err() {
-                let last_words = timeout(UPLOAD_IDLE, heads.read_final(conn)).await;
-                return Ok(last_words.map_err(io::Error::from)??.ending_connection());
+                // A server that stopped reading may have sent a response that says why.
+                let early_head = timeout(UPLOAD_IDLE_TIMEOUT, reader.read_final(conn)).await;
+                return Ok(early_head.map_err(io::Error::from)??.without_keep_alive());
             }
             let is_blocked = conn.has_queued();
             let wants_piece = !is_blocked && self.length != Some(0);
-            match heads.try_read(conn)? {
+            match reader.try_read(conn)? {
                 Some(head) if head.status.is_informational() => continue,
-                Some(head) if is_blocked || wants_piece => return Ok(head.ending_connection()),
+                Some(head) if is_blocked || wants_piece => return Ok(head.without_keep_alive()),
                 Some(head) => return Ok(head),
                 None => {}
             }
@@ -104,7 +116,7 @@ impl Upload {
                 piece = self.pieces.next(), if wants_piece => {
                     self.queue(conn, piece.transpose().map_err(UploadError::Client)?)?;
                 }
-                () = tokio::time::sleep(UPLOAD_IDLE) => return Err(if wants_piece {
+                () = tokio::time::sleep(UPLOAD_IDLE_TIMEOUT) => return Err(if wants_piece {
                     UploadError::Client("it stalled".into())
                 } else {
                     UploadError::Server(io::ErrorKind::TimedOut.into())
@@ -113,7 +125,8 @@ impl Upload {
         }
     }
 
-    /// Frames the next piece, or the end. `length` counts down to what is still to be queued.
+    /// Frames and queues the next piece, or the end of the body if `piece` is `None`. `self.length`
+    /// counts down to what is still to be queued.
     fn queue(&mut self, conn: &mut Conn, piece: Option<Outgoing>) -> Result<(), UploadError> {
         // Pieces are large only if the budget for socket buffers had room for this upload.
         conn.allow_unsent(piece.as_ref().map_or(0, Outgoing::len))?;

@@ -7,20 +7,24 @@ use bytes::{Buf, Bytes};
 use super::limits::{MAX_HEAD, invalid};
 use crate::io::take;
 
+/// An incremental decoder for one chunked body. A response's `Body` feeds it bytes as they arrive.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Dechunker {
     state: Expecting,
     /// The start of a line whose end has not arrived.
     line: Vec<u8>,
-    /// Bytes since the last data, which bounds extensions and trailers.
+    /// The bytes of framing since the last data, counted to bound chunk extensions and trailers.
     overhead: usize,
 }
 
+/// The part of the chunked coding that comes next.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Expecting {
     #[default]
     Size,
+    /// This many more bytes of the current chunk.
     Data(u64),
+    /// The CRLF that ends a chunk.
     AfterData,
     Trailers,
     Done,
@@ -31,8 +35,8 @@ impl Dechunker {
         self.state == Expecting::Done
     }
 
-    /// Takes all data off `input`, as one piece. Handed on one by one, tiny chunks would cost a
-    /// write each, and those that wait for a slow client would tie up a whole read buffer.
+    /// Takes all data off `input`, as one piece. If tiny chunks were passed on one by one, each
+    /// would cost a write, and those that wait for a slow client would tie up a whole read buffer.
     pub fn decode_all(&mut self, input: &mut Bytes) -> io::Result<Bytes> {
         let first = self.decode(input)?;
         if input.is_empty() {
@@ -46,7 +50,8 @@ impl Dechunker {
         Ok(all.into())
     }
 
-    /// Takes the next piece of data off `input`. It is empty if the input or the body has ended.
+    /// Takes the next piece of data off `input`. The piece is empty if the input or the body has
+    /// ended.
     pub fn decode(&mut self, input: &mut Bytes) -> io::Result<Bytes> {
         while !input.is_empty() && !self.is_done() {
             if let Expecting::Data(left) = self.state {
@@ -80,6 +85,8 @@ impl Dechunker {
         Ok(Bytes::new())
     }
 
+    /// Takes a line off `input`, with its line ending. An incomplete line is kept for the next
+    /// call.
     fn take_line(&mut self, input: &mut Bytes) -> io::Result<Option<Vec<u8>>> {
         let end = input.iter().position(|&byte| byte == b'\n');
         let len = end.map_or(input.len(), |end| end + 1);

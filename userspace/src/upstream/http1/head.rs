@@ -1,4 +1,4 @@
-//! HTTP/1.1 heads on the wire.
+//! Encodes HTTP/1.1 requests, and parses the heads (status line and headers) of responses.
 //!
 //! hyper's client keeps a growing buffer for each connection and copies every byte into it, which
 //! is most of what a blob costs. So towline frames its own requests and bodies, and httparse reads
@@ -16,10 +16,12 @@ use super::{
 };
 use crate::problem::Problem;
 
-/// There is room for this many headers on the stack.
+/// How many headers are parsed on the stack, which spares an ordinary response an allocation. A
+/// head with more is parsed again, with room for [`MAX_HEADERS`] on the heap.
 const USUAL_HEADERS: usize = 64;
 
-/// A request whose `headers` lack `Host` and the framing, which are added on sending.
+/// A request for `exchange` or `exchange_upload` to send, or a `CONNECT` for a proxy. `headers`
+/// lacks `Host` and the framing header, which are added on sending.
 pub struct Request<'a> {
     pub method: &'a Method,
     /// Path and query, sent as they are.
@@ -27,12 +29,13 @@ pub struct Request<'a> {
     /// The value of `Host`, where it is not the peer's own.
     pub host: Option<&'a str>,
     pub headers: &'a HeaderMap,
-    /// A body that is in memory whole.
+    /// The whole body, if it is in memory. Empty if there is none, or if an `Upload` streams it.
     pub body: &'a [u8],
 }
 
 impl Request<'_> {
-    /// `prefix` makes the target absolute for a proxy.
+    /// The request's bytes on the wire. `prefix` goes in front of the target, to make it absolute
+    /// for a proxy. The `extra` headers go in front of the request's own.
     pub fn encode(&self, prefix: &str, extra: &[(&str, &str)]) -> Vec<u8> {
         let mut head = Vec::with_capacity(512);
         for part in [
@@ -58,27 +61,31 @@ impl Request<'_> {
     }
 }
 
-/// How the end of a body is recognised.
+/// How the end of a response's body is recognised. `Body` updates the value as it reads.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Framing {
-    /// After this many more bytes.
+    /// The body ends after this many more bytes.
     Length(u64),
     Chunked(Dechunker),
+    /// The body ends when the server closes the connection.
     Close,
 }
 
+/// A response's status line and headers, as `HeadReader` returns them.
 pub struct Head {
     pub status: StatusCode,
+    /// The status line's reason phrase, if it is not the standard one for the status.
     pub reason: Option<ReasonPhrase>,
     pub headers: HeaderMap,
+    /// Whether the connection may carry another request after this response.
     pub keep_alive: bool,
 }
 
 impl Head {
-    /// Takes a head off the front of `input`, once it is whole.
+    /// Takes a head off the front of `input`, or returns `None` while the head is incomplete.
     ///
-    /// It takes what Go's client takes: folded lines, extra spaces in the status line, and many
-    /// headers. A line that is no valid header, such as `Name : value`, counts for nothing.
+    /// The parser accepts what Go's client accepts: folded lines, extra spaces in the status line,
+    /// and many headers. A line that is not a valid header, such as `Name : value`, is ignored.
     pub fn parse(input: &mut Bytes) -> io::Result<Option<Self>> {
         let mut usual = [httparse::EMPTY_HEADER; USUAL_HEADERS];
         let mut many = Vec::new();
@@ -98,19 +105,19 @@ impl Head {
             Ok(httparse::Status::Complete(len)) if len <= MAX_HEAD => len,
             Ok(httparse::Status::Partial) if input.len() < MAX_HEAD => return Ok(None),
             Ok(_) | Err(httparse::Error::TooManyHeaders) => {
-                return Err(refusal(
+                return Err(invalid_with_remedy(
                     "its head exceeds 64 KiB or 2,000 headers",
                     "have it send fewer or shorter headers",
                 ));
             }
             Err(_) if input.starts_with(b"HTTP/") => {
-                return Err(refusal(
+                return Err(invalid_with_remedy(
                     "its status line is malformed, or is not HTTP/1.0 or 1.1",
                     "have it answer as HTTP/1.1",
                 ));
             }
             Err(_) => {
-                return Err(refusal(
+                return Err(invalid_with_remedy(
                     "it is not HTTP/1",
                     "if it speaks TLS, use https://",
                 ));
@@ -132,7 +139,7 @@ impl Head {
         let status = status.ok_or_else(|| invalid("its status is out of range"))?;
         let closes = tokens(&headers, &header::CONNECTION).any(|t| t.eq_ignore_ascii_case("close"));
         let keep_alive = parsed.version == Some(1) && !closes;
-        let reason = own_reason(status, &input[..len]);
+        let reason = custom_reason(status, &input[..len]);
         input.advance(len);
         Ok(Some(Self {
             status,
@@ -142,15 +149,16 @@ impl Head {
         }))
     }
 
-    /// The same head, on a connection that cannot take another request.
-    pub fn ending_connection(self) -> Self {
+    /// The same head, marked so that its connection is not reused.
+    pub fn without_keep_alive(self) -> Self {
         Self {
             keep_alive: false,
             ..self
         }
     }
 
-    /// Decides the framing by RFC 9112, section 6.3, and leaves `Content-Length` in line with it.
+    /// Decides the framing by RFC 9112, section 6.3, and makes the `Content-Length` header agree
+    /// with it. `method` is the request's.
     pub fn framing(&mut self, method: &Method) -> io::Result<Framing> {
         let bodiless = method == Method::HEAD || matches!(self.status.as_u16(), 204 | 304);
         let coding = tokens(&self.headers, &header::TRANSFER_ENCODING).map(str::to_ascii_lowercase);
@@ -179,7 +187,7 @@ impl Head {
     }
 }
 
-fn refusal(cause: &str, remedy: &str) -> io::Error {
+fn invalid_with_remedy(cause: &str, remedy: &str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, Problem::new(cause, remedy))
 }
 
@@ -191,9 +199,9 @@ fn unfolded(value: &[u8]) -> Option<HeaderValue> {
     })
 }
 
-/// What follows the status in a head's first line, unless it is the usual phrase. httparse would
-/// drop one that is not ASCII.
-fn own_reason(status: StatusCode, head: &[u8]) -> Option<ReasonPhrase> {
+/// The reason phrase in a head's status line, unless it is the standard one. The phrase is read
+/// from the raw bytes because httparse would drop one that is not ASCII.
+fn custom_reason(status: StatusCode, head: &[u8]) -> Option<ReasonPhrase> {
     let line = head
         .trim_ascii_start()
         .split(|&byte| byte == b'\n')
@@ -221,13 +229,13 @@ pub fn tokens<'a>(
         .filter(|token| !token.is_empty())
 }
 
-/// Decimal digits alone, and small enough to add to another.
+/// Parses a number that consists of decimal digits alone. The result fits an `i64`, so adding two
+/// of them cannot overflow a `u64`.
 pub fn parse_number(text: &str) -> Option<u64> {
-    let digits = text.bytes().all(|b| b.is_ascii_digit());
-    text.parse::<i64>()
-        .ok()
-        .filter(|_| digits)
-        .map(i64::unsigned_abs)
+    if !text.bytes().all(|b| b.is_ascii_digit()) {
+        return None;
+    }
+    text.parse::<i64>().ok().map(i64::unsigned_abs)
 }
 
 #[cfg(test)]

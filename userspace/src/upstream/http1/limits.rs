@@ -1,16 +1,22 @@
-//! The limits on what a server may send, and the error for what breaks them or HTTP's syntax.
+//! The limits on what a server may send, and the error for a response that exceeds them or is
+//! malformed.
 
 use std::io;
 
-/// The largest head of a request or a response. Tokens reach a few kilobytes.
+/// The largest head of a request or a response, in bytes. A bearer token reaches a few kilobytes,
+/// so this leaves ample room while bounding what one connection can make towline buffer.
 pub const MAX_HEAD: usize = 64 << 10;
 
-/// In a response. From some 3,000 names whose hashes collide, a `HeaderMap` would panic.
+/// The most headers in a response. The limit stays below some 3,000, the number of names with
+/// colliding hashes at which a `HeaderMap` would panic.
 pub const MAX_HEADERS: usize = 2000;
 
-/// Before one response. A server that reports its progress sends one every few seconds.
+/// The most informational (1xx) heads before a final response. A server that reports its progress
+/// sends one every few seconds, so the limit is high, but an endless stream of them must not occupy
+/// a worker.
 pub const MAX_INFORMATIONAL: usize = 1000;
 
+/// The error for a response that exceeds a limit or breaks HTTP's syntax.
 pub fn invalid(problem: &'static str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, problem)
 }

@@ -12,18 +12,22 @@ use super::{
 };
 use crate::io::{Conn, SMALL_READ};
 
-/// Reads the heads that answer one request.
+/// Reads the response heads for one request: any informational (1xx) ones, and then the final one.
+/// Used for exchanges with servers, and for a proxy's `CONNECT`.
 #[derive(Default)]
 pub struct HeadReader {
-    /// What has arrived after the last head.
+    /// The bytes that have arrived after the last whole head. After the final head, they are the
+    /// start of the body.
     pub unread: Bytes,
+    /// How many informational heads have been read.
     informational: usize,
 }
 
 impl HeadReader {
     /// Sends what is queued, and waits for a head that is not informational.
     pub async fn read_final(&mut self, conn: &mut Conn) -> io::Result<Head> {
-        // A server that refuses us says why, and closes. Its reason matters more than our failed write.
+        // A server that refuses the request says why, and closes. The server's reason matters more
+        // than the failed write.
         let flushed = conn.flush().await;
         loop {
             match self.read(conn).await {
@@ -36,7 +40,7 @@ impl HeadReader {
         }
     }
 
-    /// Waits for a head of any status. It can be cancelled without loss.
+    /// Waits for a head of any status. Cancelling the wait loses no data.
     pub async fn read(&mut self, conn: &mut Conn) -> io::Result<Head> {
         loop {
             if let Some(head) = self.try_read(conn)? {
@@ -46,7 +50,7 @@ impl HeadReader {
         }
     }
 
-    /// A head, if all of one has arrived.
+    /// Reads without waiting, and returns a head if a whole one has arrived.
     pub fn try_read(&mut self, conn: &mut Conn) -> io::Result<Option<Head>> {
         if let Some(head) = self.parse()? {
             return Ok(Some(head));

@@ -10,15 +10,17 @@ use std::{
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-/// How long an address that failed is tried last.
-const PENALTY: Duration = Duration::from_secs(30);
+/// For how long after a failure an address is tried last. A longer time spares more requests a dead
+/// endpoint, and a shorter one brings a recovered endpoint back into use sooner.
+const FAILURE_PENALTY: Duration = Duration::from_secs(30);
 
-/// One way to a server.
+/// One way to reach a server: an endpoint, and the proxy in front of it if there is one.
+/// `Peer::addresses` lists them, and each attempt connects to one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Address {
     /// What is dialled: the endpoint itself, or a proxy.
     pub dial: SocketAddr,
-    /// Who answers. `None` if a proxy resolves the server's name.
+    /// The endpoint that serves the request. `None` if a proxy resolves the server's name.
     pub endpoint: Option<SocketAddr>,
 }
 
@@ -45,24 +47,28 @@ impl fmt::Display for Address {
     }
 }
 
-/// How to choose among the addresses that work.
+/// How [`EndpointHealth::sort`] orders a server's addresses. `forward` chooses for each request.
 #[derive(Clone, Copy, Debug)]
 pub enum Order<'a> {
-    /// Take turns, to spread the load. If some of them are `near`, the others are a fallback.
+    /// Round robin, to spread the load. If some addresses are among the `near` endpoints, the
+    /// others are only a fallback.
     InTurn { near: &'a [SocketAddr] },
-    /// Keep to the first, so that its connections are reused.
+    /// Prefer the first working address, so that its connections are reused.
     AsListed,
-    /// Equal keys go to the same endpoint, whatever its health.
+    /// Requests with equal keys go to the same endpoint, whatever its health.
     PinnedBy(&'a str),
 }
 
-/// Which addresses have failed lately. It outlives changes to the route.
+/// Which of a server's addresses have failed lately, and whose turn is next. `forward` records each
+/// attempt's outcome here, and the record outlives changes to the route.
 #[derive(Default)]
-pub struct EndpointHealth(Mutex<Rotation>);
+pub struct EndpointHealth(Mutex<HealthState>);
 
 #[derive(Default)]
-struct Rotation {
+struct HealthState {
+    /// The round-robin counter.
     turn: usize,
+    /// When each address last failed.
     failed: HashMap<Address, Instant>,
 }
 
@@ -73,7 +79,7 @@ impl EndpointHealth {
             return;
         }
         if let Order::PinnedBy(key) = order {
-            return pin(addresses, key);
+            return sort_by_rendezvous_hash(addresses, key);
         }
         let mut state = self.0.lock();
         let (turn, near) = match order {
@@ -91,38 +97,51 @@ impl EndpointHealth {
             .into_iter()
             .partition(|address| address.is_among(near));
         failing.sort_by_key(|address| state.failed_at(address));
-        add_in_turn(addresses, near, prefers_ipv4, turn);
-        add_in_turn(addresses, far, prefers_ipv4, turn);
+        append_round_robin(addresses, near, prefers_ipv4, turn);
+        append_round_robin(addresses, far, prefers_ipv4, turn);
         addresses.extend(failing);
     }
 
+    /// Records a failure, so that `address` is tried last for [`FAILURE_PENALTY`].
     pub fn failed(&self, address: Address) {
         let mut state = self.0.lock();
-        state.failed.retain(|_, when| when.elapsed() < PENALTY);
+        state
+            .failed
+            .retain(|_, when| when.elapsed() < FAILURE_PENALTY);
         state.failed.insert(address, Instant::now());
     }
 
+    /// Records a success, which ends any penalty on `address`.
     pub fn served(&self, address: Address) {
         self.0.lock().failed.remove(&address);
     }
 
+    /// Whether any address that leads to `endpoint` has failed lately.
     pub fn is_failing(&self, endpoint: SocketAddr) -> bool {
         let state = self.0.lock();
-        let mut ways = state.failed.keys();
-        ways.any(|way| way.endpoint == Some(endpoint) && state.failed_at(way).is_some())
+        let mut failed = state.failed.keys();
+        failed
+            .any(|address| address.endpoint == Some(endpoint) && state.failed_at(address).is_some())
     }
 }
 
-impl Rotation {
+impl HealthState {
+    /// When `address` last failed, if its penalty is still running.
     fn failed_at(&self, address: &Address) -> Option<Instant> {
         let when = self.failed.get(address).copied();
-        when.filter(|when| when.elapsed() < PENALTY)
+        when.filter(|when| when.elapsed() < FAILURE_PENALTY)
     }
 }
 
-/// Only the preferred family takes turns. The families alternate, so that a broken one costs one
-/// delay (RFC 8305, section 4).
-fn add_in_turn(sorted: &mut Vec<Address>, more: Vec<Address>, prefers_ipv4: bool, turn: usize) {
+/// Appends `more` to `sorted`, with the addresses of the preferred family rotated by `turn`. IPv4
+/// and IPv6 alternate, so that a broken family delays a connection by only one attempt (RFC 8305,
+/// section 4).
+fn append_round_robin(
+    sorted: &mut Vec<Address>,
+    more: Vec<Address>,
+    prefers_ipv4: bool,
+    turn: usize,
+) {
     let (mut preferred, fallback): (Vec<_>, Vec<_>) = more
         .into_iter()
         .partition(|address| address.dial.is_ipv4() == prefers_ipv4);
@@ -136,11 +155,11 @@ fn add_in_turn(sorted: &mut Vec<Address>, more: Vec<Address>, prefers_ipv4: bool
     sorted.extend(fallback);
 }
 
-/// Orders `addresses` by rendezvous hashing, so that a key keeps its first choice while others come
-/// and go.
+/// Orders `addresses` by rendezvous hashing, so that a key keeps its first choice while other
+/// endpoints come and go.
 ///
 /// An upload may outlive this process, so the hash must never change between releases.
-fn pin(addresses: &mut [Address], key: &str) {
+fn sort_by_rendezvous_hash(addresses: &mut [Address], key: &str) {
     addresses.sort_by_cached_key(|address| {
         let endpoint = address.endpoint?;
         let ip = match endpoint.ip() {
@@ -180,7 +199,7 @@ mod tests {
         assert_eq!(first_choices(&health, &all), hosts(&[1, 2, 3, 1]));
         health.failed(all[1]);
         assert_eq!(first_choices(&health, &all), hosts(&[1, 3, 1, 3]));
-        tokio::time::advance(PENALTY).await;
+        tokio::time::advance(FAILURE_PENALTY).await;
         assert!(first_choices(&health, &all).contains(&all[1]));
     }
 

@@ -10,9 +10,12 @@ use crate::{
     route::{Origin, Proxy, Scheme},
 };
 
+/// The settings in `HTTP_PROXY`, `HTTPS_PROXY` and `NO_PROXY`. They choose the proxy for a route
+/// without a `proxy` key, and for the API server.
 #[derive(Debug, Default)]
 pub struct Egress {
-    /// A variable that cannot be read matters only to those who would use it.
+    /// The proxy for `http://` servers. A parse error is kept, here and in `https`, because it
+    /// matters only to the requests that would use that proxy.
     http: Option<Result<Proxy, Problem>>,
     https: Option<Result<Proxy, Problem>>,
     exempt: NoProxy,
@@ -36,6 +39,7 @@ impl Egress {
         }
     }
 
+    /// The proxy for `origin`, if any. Fails if the variable that applies cannot be parsed.
     pub fn proxy_for(&self, origin: &Origin) -> Result<Option<Proxy>, Problem> {
         if self.exempt.matches(&origin.host, origin.port) {
             return Ok(None);
@@ -46,14 +50,15 @@ impl Egress {
         }
     }
 
-    /// What is wrong with the variables that cannot be read.
+    /// What is wrong with the variables that cannot be parsed.
     pub fn problems(&self) -> impl Iterator<Item = &Problem> {
         let variables = self.http.iter().chain(&self.https);
         variables.filter_map(|variable| variable.as_ref().err())
     }
 }
 
-/// The name and value of the variable that counts.
+/// The name and value of the upper-case variable, or else of the lower-case one. A blank variable
+/// counts as unset.
 fn either_case(upper: &str, lookup: impl Fn(&str) -> Option<String>) -> Option<(String, String)> {
     [upper.to_owned(), upper.to_lowercase()]
         .into_iter()
@@ -64,14 +69,24 @@ fn either_case(upper: &str, lookup: impl Fn(&str) -> Option<String>) -> Option<(
         })
 }
 
+/// A parsed `NO_PROXY` list: the hosts that [`Egress`] reaches without a proxy.
 #[derive(Debug, Default)]
-pub struct NoProxy(Vec<(Hosts, Option<String>)>);
+pub struct NoProxy(Vec<Exemption>);
 
+/// One entry of `NO_PROXY`.
+#[derive(Debug)]
+struct Exemption {
+    hosts: Hosts,
+    /// The only port that is exempt, as it was written. `None` stands for all ports.
+    port: Option<String>,
+}
+
+/// The hosts that one entry of `NO_PROXY` covers.
 #[derive(Debug)]
 enum Hosts {
     All,
     Network(IpNet),
-    /// `.example.com`, and with `apex` also `example.com`.
+    /// Names that end in `suffix`, such as `.example.com`, and with `apex` also `example.com`.
     Domain {
         suffix: String,
         apex: bool,
@@ -79,20 +94,30 @@ enum Hosts {
 }
 
 impl NoProxy {
-    /// Like Go, passes over entries that it cannot read.
+    /// Parses a comma-separated list. Like Go, skips the entries that cannot be parsed.
     pub fn parse(list: &str) -> Self {
         let entries = list
             .split(',')
             .map(|entry| entry.trim().to_ascii_lowercase());
-        Self(entries.filter_map(|entry| Self::entry(&entry)).collect())
+        Self(
+            entries
+                .filter_map(|entry| Self::parse_entry(&entry))
+                .collect(),
+        )
     }
 
-    fn entry(entry: &str) -> Option<(Hosts, Option<String>)> {
+    fn parse_entry(entry: &str) -> Option<Exemption> {
         if entry == "*" {
-            return Some((Hosts::All, None));
+            return Some(Exemption {
+                hosts: Hosts::All,
+                port: None,
+            });
         }
         if let Ok(network) = entry.parse() {
-            return Some((Hosts::Network(network), None));
+            return Some(Exemption {
+                hosts: Hosts::Network(network),
+                port: None,
+            });
         }
         let (host, port) = match entry.rsplit_once(':') {
             Some((host, port)) => match host.strip_prefix('[').and_then(|h| h.strip_suffix(']')) {
@@ -117,9 +142,11 @@ impl NoProxy {
                 apex: true,
             }
         };
-        Some((hosts, (!port.is_empty()).then(|| port.to_owned())))
+        let port = (!port.is_empty()).then(|| port.to_owned());
+        Some(Exemption { hosts, port })
     }
 
+    /// Whether this host and port are reached without a proxy, as loopback always is.
     pub fn matches(&self, host: &str, port: u16) -> bool {
         let ip = host.parse::<IpAddr>().ok().map(|ip| ip.to_canonical());
         let covers = |hosts: &Hosts| match hosts {
@@ -136,7 +163,7 @@ impl NoProxy {
             || self
                 .0
                 .iter()
-                .any(|(hosts, only)| covers(hosts) && on_port(only))
+                .any(|entry| covers(&entry.hosts) && on_port(&entry.port))
     }
 }
 

@@ -2,24 +2,27 @@
 
 use std::io;
 
-use super::tls_failure::{self, Lasting};
+use super::tls_failure::{self, Permanence};
 use crate::problem::Problem;
 
+/// Why one attempt at a server failed. `forward` decides by the `kind` whether to retry, and the
+/// `problem` is shown to clients and operators.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error {
     pub kind: ErrorKind,
     pub problem: Problem,
 }
 
+/// The class of an [`Error`], which tells whether a retry is safe and can help.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorKind {
     /// Nothing of the request was sent, so any request may try again.
     Unreachable,
-    /// The server may have acted on the request.
+    /// The attempt failed after sending began, so the server may have acted on the request.
     Interrupted,
-    /// Waiting will not mend it.
+    /// A retry would fail in the same way, as with a bad certificate.
     Permanent,
-    /// The node has no way to this address, as to IPv6 where it has only IPv4.
+    /// The node has no route to this address, such as an IPv6 address on a node with only IPv4.
     Unroutable,
     /// The client stopped sending its body.
     Client,
@@ -30,19 +33,22 @@ impl Error {
         Self { kind, problem }
     }
 
-    /// Explains an I/O error with `server`. It is of `kind` unless it proves otherwise. `identity`
-    /// names the client certificate that was on offer, and what to do if that is rejected.
+    /// Explains an I/O error with `server`. The result is of `kind` unless the error proves to be
+    /// permanent or the address unroutable.
+    ///
+    /// `cert_rejection` is what to report if the server rejects the client certificate: that
+    /// certificate's name, and a remedy. It is `None` if towline had no certificate to offer.
     pub fn from_io(
         kind: ErrorKind,
         server: &str,
         error: &io::Error,
-        identity: Option<Problem>,
+        cert_rejection: Option<Problem>,
     ) -> Self {
         let tls = error.get_ref().and_then(|inner| inner.downcast_ref());
         let (kind, problem) = match tls {
-            Some(tls) => match tls_failure::explain(tls, identity) {
-                (Lasting::Yes, problem) => (ErrorKind::Permanent, problem),
-                (Lasting::No, problem) => (kind, problem),
+            Some(tls) => match tls_failure::explain(tls, cert_rejection) {
+                (Permanence::Permanent, problem) => (ErrorKind::Permanent, problem),
+                (Permanence::Transient, problem) => (kind, problem),
             },
             None => explain_socket(kind, error),
         };
@@ -50,6 +56,7 @@ impl Error {
     }
 }
 
+/// Explains an error that did not come from TLS. The cause is worded to follow the server's name.
 fn explain_socket(kind: ErrorKind, error: &io::Error) -> (ErrorKind, Problem) {
     const UNUSABLE: &str = "sent an unusable response:";
     let what = match error.kind() {

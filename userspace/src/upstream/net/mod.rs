@@ -1,4 +1,4 @@
-//! The way to a server: its name, its addresses, any proxy, and the errors met on that way.
+//! How a server is reached: DNS, its addresses, any proxy, and the errors that these can give.
 
 pub mod address;
 pub mod egress;

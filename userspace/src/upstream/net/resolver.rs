@@ -1,7 +1,7 @@
 //! DNS for every host that towline dials: registries, storage, token services and proxies.
 //!
-//! A look-up runs in a task of its own. All who need its answer share it, and it finishes even if
-//! they stop waiting, so slow DNS delays a request at most once.
+//! A look-up runs in a task of its own. All requests that need the answer share that look-up, and
+//! it finishes even if they stop waiting, so slow DNS delays a request at most once.
 
 use std::{collections::HashMap, io, net::IpAddr, time::Duration};
 
@@ -12,35 +12,57 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-/// An answer older than this may name an address that is someone else's by now. It is used only if
-/// the look-up that replaces it fails, or takes longer than [`LOOKUP_TIMEOUT`].
-const TOO_OLD: Duration = Duration::from_secs(30);
+/// The age from which a request waits for a new DNS answer, since an address in the cached one may
+/// be someone else's by now. The old answer is then used only if the new look-up fails, or takes
+/// longer than [`LOOKUP_TIMEOUT`]. The age is well above [`ROUTINE_REFRESH_AGE`], so requests for a
+/// name in steady use do not wait.
+const MAX_ANSWER_AGE: Duration = Duration::from_secs(30);
+
+/// How long a look-up may hold up requests that have an old answer to fall back on. The number
+/// weighs the delay while DNS hangs against the risk of dialling an outdated address.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Servers choose the names of their storage, so those that are remembered must be bounded.
+/// The age from which using an answer starts a refresh in the background. The system's resolver
+/// reports no TTL, so the number weighs the load on DNS against how soon a change is noticed.
+const ROUTINE_REFRESH_AGE: Duration = Duration::from_secs(10);
+
+/// Replaces [`ROUTINE_REFRESH_AGE`] for a name that has no working address. The age is short so
+/// that a waiting request soon sees a change, and still limits retries to one look-up a second.
+const URGENT_REFRESH_AGE: Duration = Duration::from_secs(1);
+
+/// The most host names in the cache. Servers choose the names of their storage, so the cache needs
+/// a bound. The number is twice the limit on routes, and an evicted name only costs a new look-up.
 const MAX_NAMES: usize = 8192;
 
-/// How old an answer may be before it is refreshed in the background.
+/// How old a cached answer may be before it is refreshed in the background. Callers of
+/// `Peer::addresses` choose.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Freshness {
+    /// Nothing suggests that the known addresses are wrong.
     Routine,
     /// The known addresses do not work, so the name may have moved.
     Urgent,
 }
 
+/// The function that asks DNS for a host's addresses. Tests supply their own.
 type LookUp = Box<dyn Fn(String) -> BoxFuture<'static, io::Result<Vec<IpAddr>>> + Send + Sync>;
 
+/// A DNS cache in front of the system's resolver. All peers share one, through their `Network`.
 pub struct Resolver {
     names: Mutex<HashMap<String, watch::Sender<Entry>>>,
     look_up: LookUp,
 }
 
+/// What the cache knows about one host name.
 #[derive(Default)]
 struct Entry {
-    /// The last good answer, which stands while DNS fails.
+    /// The last good answer, which stays in use while DNS fails.
     addresses: Vec<IpAddr>,
+    /// The error of the last look-up that failed.
     error: Option<String>,
+    /// When the last look-up ended, with or without success.
     finished: Option<Instant>,
+    /// When the look-up in progress began, if there is one.
     running_since: Option<Instant>,
 }
 
@@ -49,10 +71,15 @@ impl Entry {
         self.finished.is_none_or(|when| when.elapsed() >= age)
     }
 
+    /// Whether a new look-up should start.
     fn is_due(&self, freshness: Freshness) -> bool {
         let is_urgent = freshness == Freshness::Urgent || self.addresses.is_empty();
-        let lifetime = Duration::from_secs(if is_urgent { 1 } else { 10 });
-        self.running_since.is_none() && self.is_older_than(lifetime)
+        let refresh_age = if is_urgent {
+            URGENT_REFRESH_AGE
+        } else {
+            ROUTINE_REFRESH_AGE
+        };
+        self.running_since.is_none() && self.is_older_than(refresh_age)
     }
 }
 
@@ -76,7 +103,7 @@ impl Resolver {
         }
     }
 
-    /// At least one address, or why there is none.
+    /// Returns at least one address of `host`, or the reason why there is none.
     pub async fn resolve(&self, host: &str, freshness: Freshness) -> Result<Vec<IpAddr>, String> {
         if let Ok(ip) = host.parse() {
             return Ok(vec![ip]);
@@ -84,7 +111,7 @@ impl Resolver {
         let mut updates = self.refresh_if_due(host, freshness);
         let (is_unknown, is_too_old, running_since) = {
             let entry = updates.borrow();
-            let is_too_old = entry.is_older_than(TOO_OLD);
+            let is_too_old = entry.is_older_than(MAX_ANSWER_AGE);
             (entry.addresses.is_empty(), is_too_old, entry.running_since)
         };
         if let Some(since) = running_since {
@@ -103,13 +130,15 @@ impl Resolver {
         Ok(entry.addresses.clone())
     }
 
-    /// The latest answer, without asking.
+    /// The cached addresses of `host`, without asking DNS.
     pub fn known(&self, host: &str) -> Vec<IpAddr> {
         if let Ok(ip) = host.parse() {
             return vec![ip];
         }
         let names = self.names.lock();
-        let known = names.get(host).map(|name| name.borrow().addresses.clone());
+        let known = names
+            .get(host)
+            .map(|entry| entry.borrow().addresses.clone());
         known.unwrap_or_default()
     }
 
@@ -121,34 +150,37 @@ impl Resolver {
             }
             names.insert(host.to_owned(), watch::Sender::default());
         }
-        let name = &names[host];
-        if name.borrow().is_due(freshness) {
-            name.send_modify(|entry| entry.running_since = Some(Instant::now()));
+        let sender = &names[host];
+        if sender.borrow().is_due(freshness) {
+            sender.send_modify(|entry| entry.running_since = Some(Instant::now()));
             let look_up = (self.look_up)(host.to_owned());
-            tokio::spawn(publish(host.to_owned(), look_up, name.clone()));
+            tokio::spawn(publish(host.to_owned(), look_up, sender.clone()));
         }
-        name.subscribe()
+        sender.subscribe()
     }
 }
 
 fn forget_oldest(names: &mut HashMap<String, watch::Sender<Entry>>) {
-    let oldest = names.iter().min_by_key(|(_, name)| name.borrow().finished);
+    let oldest = names
+        .iter()
+        .min_by_key(|(_, entry)| entry.borrow().finished);
     if let Some(host) = oldest.map(|(host, _)| host.clone()) {
         names.remove(&host);
     }
 }
 
+/// Runs a look-up, and stores its outcome in the host's entry, which wakes the waiting requests.
 async fn publish(
     host: String,
     look_up: BoxFuture<'static, io::Result<Vec<IpAddr>>>,
-    name: watch::Sender<Entry>,
+    sender: watch::Sender<Entry>,
 ) {
     let found = look_up.await;
     match &found {
         Ok(addresses) => tracing::debug!(host, ?addresses, "resolved"),
         Err(error) => tracing::debug!(host, %error, "cannot resolve"),
     }
-    name.send_modify(|entry| {
+    sender.send_modify(|entry| {
         entry.running_since = None;
         entry.finished = Some(Instant::now());
         match found {
@@ -171,7 +203,8 @@ mod tests {
 
     const SECOND: Duration = Duration::from_secs(1);
 
-    /// The nth look-up gives 10.0.0.n after `delay`, up to the last that is `good`.
+    /// A resolver whose nth look-up gives 10.0.0.n after `delay`, and its count of look-ups. All
+    /// look-ups after the first `good` ones fail.
     fn counting(delay: Duration, good: u8) -> (Resolver, Arc<AtomicU8>) {
         let count = Arc::new(AtomicU8::new(0));
         let counter = count.clone();
@@ -228,7 +261,7 @@ mod tests {
         ] {
             let (resolver, _) = counting(delay, good);
             ask(&resolver, Freshness::Routine).await;
-            sleep(TOO_OLD).await;
+            sleep(MAX_ANSWER_AGE).await;
             assert_eq!(ask(&resolver, Freshness::Routine).await, expected);
         }
     }

@@ -1,17 +1,21 @@
-//! Says in plain words why TLS failed. Each cause follows the name of the other side.
+//! Explains in plain words why TLS failed. Each cause is worded to follow the name of the other
+//! side, as in "registry:5000 does not speak TLS".
 
 use rustls::{AlertDescription as Alert, Error, PeerIncompatible};
 
 use crate::{io::TlsError, problem::Problem, trust};
 
-/// Whether another try would fail in the same way.
-pub enum Lasting {
-    Yes,
-    No,
+/// Whether a retry would fail in the same way. `Error::from_io` turns this into an `ErrorKind`.
+pub enum Permanence {
+    Permanent,
+    Transient,
 }
 
-/// `identity` names the client certificate that was on offer, and what to do if that is rejected.
-pub fn explain(error: &TlsError, identity: Option<Problem>) -> (Lasting, Problem) {
+/// Explains the failure of a TLS connection that towline opened.
+///
+/// `cert_rejection` is what to report if the server rejects the client certificate: that
+/// certificate's name, and a remedy. It is `None` if towline had no certificate to offer.
+pub fn explain(error: &TlsError, cert_rejection: Option<Problem>) -> (Permanence, Problem) {
     use TlsError::{AfterCertificate, BeforeCertificate, Renegotiation};
     let problem = match error {
         Renegotiation => Problem::new(
@@ -40,22 +44,27 @@ pub fn explain(error: &TlsError, identity: Option<Problem>) -> (Lasting, Problem
             "has no certificate for the name that was asked for",
             "set serverName to a name that it serves",
         ),
-        AfterCertificate(Error::AlertReceived(alert)) if refuses_client(*alert) => match identity {
-            Some(identity) => identity.prefixed("rejected the client certificate"),
-            None => Problem::new("requires a client certificate", "set certFile and keyFile"),
-        },
+        AfterCertificate(Error::AlertReceived(alert)) if refuses_client(*alert) => {
+            match cert_rejection {
+                Some(rejection) => rejection.prefixed("rejected the client certificate"),
+                None => Problem::new("requires a client certificate", "set certFile and keyFile"),
+            }
+        }
         BeforeCertificate(error) | AfterCertificate(error) => {
-            let lasting = match error {
-                Error::InvalidCertificate(_) | Error::NoCertificatesPresented => Lasting::Yes,
-                _ => Lasting::No,
+            let permanence = match error {
+                Error::InvalidCertificate(_) | Error::NoCertificatesPresented => {
+                    Permanence::Permanent
+                }
+                _ => Permanence::Transient,
             };
-            return (lasting, in_words(error));
+            return (permanence, describe(error));
         }
     };
-    (Lasting::Yes, problem)
+    (Permanence::Permanent, problem)
 }
 
-/// TLS 1.2 has no alert of its own for a missing certificate, and sends `handshake_failure`.
+/// Whether a server sends this alert for a missing or rejected client certificate. TLS 1.2 has no
+/// alert of its own for a missing certificate, and uses `handshake_failure`.
 fn refuses_client(alert: Alert) -> bool {
     matches!(
         alert,
@@ -71,8 +80,8 @@ fn refuses_client(alert: Alert) -> bool {
     )
 }
 
-/// What the other side did, where nothing is known of the circumstances.
-pub fn in_words(error: &Error) -> Problem {
+/// Says what the other side did, without knowing how far the handshake had got.
+pub fn describe(error: &Error) -> Problem {
     Problem::caused_by(match error {
         Error::InvalidCertificate(error) => return trust::explain_certificate(error),
         Error::AlertReceived(alert) => match alert_name(*alert) {
@@ -105,10 +114,10 @@ fn alert_name(alert: Alert) -> Option<&'static str> {
     })
 }
 
-/// The same for a TLS error anywhere within a library's error.
+/// Finds a TLS error anywhere in the chain of a library's error, and [`describe`]s it.
 pub fn find(error: &(dyn std::error::Error + 'static)) -> Option<Problem> {
     if let Some(tls) = error.downcast_ref() {
-        return Some(in_words(tls));
+        return Some(describe(tls));
     }
     // An I/O error's `source` skips the error that it wraps.
     match error.downcast_ref::<std::io::Error>() {

@@ -1,4 +1,5 @@
-//! Gets through a proxy: TLS with it if its URL says so, and then CONNECT or SOCKS.
+//! Opens a tunnel through a proxy: TLS with the proxy if its URL says so, and then `CONNECT` or
+//! SOCKS.
 
 use std::{io, sync::Arc};
 
@@ -16,12 +17,13 @@ use crate::{
     upstream::http1::{head::Request, reader::HeadReader},
 };
 
-/// Some proxies refuse a request without one.
+/// The `User-Agent` of a `CONNECT`. Some proxies refuse a request without that header.
 const USER_AGENT: &str = concat!("towline/", env!("CARGO_PKG_VERSION"));
 
+// Remedies that several of the errors below share.
 const CHECK_LOGIN: &str = "check the credentials in the proxy's URL";
 const CHECK_REACH: &str = "check that it can reach that host";
-const ALLOW: &str = "allow that host and port there, or add the host to NO_PROXY";
+const ALLOW_HOST: &str = "allow that host and port there, or add the host to NO_PROXY";
 
 /// Opens a tunnel to `target`, a host and port, over a connection to the proxy. `tls` is for the
 /// proxy itself.
@@ -32,27 +34,33 @@ pub async fn open(
     target: &str,
 ) -> Result<Conn, Error> {
     if proxy.protocol == ProxyProtocol::Socks5 {
-        let tcp = socks(tcp, proxy.login.as_ref(), target).await;
+        let tcp = socks_connect(tcp, proxy.login.as_ref(), target).await;
         return tcp
             .map(Conn::new)
             .map_err(|error| explain_socks(proxy, error, target));
     }
-    let mut conn = greet(tcp, proxy, tls).await?;
-    connect(&mut conn, proxy, target).await?;
+    let mut conn = handshake(tcp, proxy, tls).await?;
+    http_connect(&mut conn, proxy, target).await?;
     Ok(conn)
 }
 
-/// Makes a connection to an HTTP proxy ready for a request.
-pub async fn greet(tcp: TcpStream, proxy: &Proxy, tls: &Arc<ClientConfig>) -> Result<Conn, Error> {
+/// Makes a connection to an HTTP proxy ready for a request, with a TLS handshake if the proxy's URL
+/// is `https://`.
+pub async fn handshake(
+    tcp: TcpStream,
+    proxy: &Proxy,
+    tls: &Arc<ClientConfig>,
+) -> Result<Conn, Error> {
     let mut conn = Conn::new(tcp);
     if proxy.origin.scheme == Scheme::Https {
-        let handshake = conn.handshake(tls.clone(), &proxy.origin.host).await;
-        handshake.map_err(|error| explain_io(proxy, &error))?;
+        let outcome = conn.handshake(tls.clone(), &proxy.origin.host).await;
+        outcome.map_err(|error| explain_io(proxy, &error))?;
     }
     Ok(conn)
 }
 
-async fn connect(conn: &mut Conn, proxy: &Proxy, target: &str) -> Result<(), Error> {
+/// Asks an HTTP proxy for a tunnel to `target`.
+async fn http_connect(conn: &mut Conn, proxy: &Proxy, target: &str) -> Result<(), Error> {
     let request = Request {
         method: &Method::CONNECT,
         target,
@@ -67,27 +75,32 @@ async fn connect(conn: &mut Conn, proxy: &Proxy, target: &str) -> Result<(), Err
             .as_deref()
             .map(|value| ("proxy-authorization", value)),
     );
-    let ask = async {
+    let exchange = async {
         conn.queue(&request.encode("", &extra))?;
         HeadReader::default().read_final(conn).await
     };
-    let head = ask.await.map_err(|error| explain_io(proxy, &error))?;
+    let head = exchange.await.map_err(|error| explain_io(proxy, &error))?;
     let (kind, remedy) = match head.status.as_u16() {
         200..300 => return Ok(()),
         407 => return Err(explain_challenge(proxy, &head.headers)),
         401 => (ErrorKind::Permanent, CHECK_LOGIN),
         500.. | 408 | 429 => (ErrorKind::Unreachable, CHECK_REACH),
-        _ => (ErrorKind::Permanent, ALLOW),
+        _ => (ErrorKind::Permanent, ALLOW_HOST),
     };
-    let cause = format!("{} answered {} for {target}", name(proxy), head.status);
+    let cause = format!("{} answered {} for {target}", describe(proxy), head.status);
     Err(Error::new(kind, Problem::new(cause, remedy)))
 }
 
-/// Explains a 407 with these headers.
+/// The error for a proxy's 407 response with these headers.
 pub fn explain_challenge(proxy: &Proxy, headers: &HeaderMap) -> Error {
     let offered = offered_schemes(headers);
-    let has_basic = offered.iter().any(|one| one.eq_ignore_ascii_case("basic"));
-    let answered = format!("{} answered 407 Proxy Authentication Required", name(proxy));
+    let has_basic = offered
+        .iter()
+        .any(|scheme| scheme.eq_ignore_ascii_case("basic"));
+    let answered = format!(
+        "{} answered 407 Proxy Authentication Required",
+        describe(proxy)
+    );
     let problem = if offered.is_empty() || has_basic {
         Problem::new(answered, CHECK_LOGIN)
     } else {
@@ -100,7 +113,9 @@ pub fn explain_challenge(proxy: &Proxy, headers: &HeaderMap) -> Error {
     Error::new(ErrorKind::Permanent, problem)
 }
 
-/// A challenge starts with its scheme, and a parameter has an `=` after its first word.
+/// The authentication schemes in `Proxy-Authenticate`. Commas separate both challenges and their
+/// parameters, but a challenge starts with its scheme, and a parameter has an `=` after its first
+/// word.
 fn offered_schemes(headers: &HeaderMap) -> Vec<&str> {
     let lines = headers.get_all(header::PROXY_AUTHENTICATE).into_iter();
     lines
@@ -112,7 +127,7 @@ fn offered_schemes(headers: &HeaderMap) -> Vec<&str> {
         .collect()
 }
 
-async fn socks(
+async fn socks_connect(
     tcp: TcpStream,
     login: Option<&Login>,
     target: &str,
@@ -148,20 +163,23 @@ fn explain_socks(proxy: &Proxy, error: tokio_socks::Error, target: &str) -> Erro
         E::NoAcceptableAuthMethods | E::UnknownAuthMethod | E::AuthorizationRequired => {
             permanent("requires a login", CHECK_LOGIN)
         }
-        E::ConnectionNotAllowedByRuleset => permanent(&format!("does not allow {target}"), ALLOW),
+        E::ConnectionNotAllowedByRuleset => {
+            permanent(&format!("does not allow {target}"), ALLOW_HOST)
+        }
         other => {
             let cause = format!("answered \"{other}\" for {target}");
             (ErrorKind::Unreachable, Problem::new(cause, CHECK_REACH))
         }
     };
-    Error::new(kind, problem.prefixed(name(proxy)))
+    Error::new(kind, problem.prefixed(describe(proxy)))
 }
 
+/// The error for an I/O failure between towline and the proxy.
 pub fn explain_io(proxy: &Proxy, error: &io::Error) -> Error {
-    Error::from_io(ErrorKind::Unreachable, &name(proxy), error, None)
+    Error::from_io(ErrorKind::Unreachable, &describe(proxy), error, None)
 }
 
-fn name(proxy: &Proxy) -> String {
+fn describe(proxy: &Proxy) -> String {
     format!("the proxy {}", proxy.origin.host_and_port())
 }
 
