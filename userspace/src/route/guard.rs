@@ -1,7 +1,7 @@
-//! Which addresses someone other than the administrator may send towline to.
+//! The address guard: which addresses someone other than the administrator may send towline to.
 //!
-//! Endpoints and redirects are a tenant's or a server's input, and towline sits on the node's
-//! network, where it could reach what they cannot.
+//! Endpoints come from a tenant, and redirects from a server. towline is on the node's network,
+//! where it could reach addresses that the tenant or the server cannot.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -19,6 +19,8 @@ const METADATA_V6: [Ipv6Addr; 3] = [
     Ipv6Addr::new(0xfd20, 0xce, 0, 0, 0, 0, 0, 0x254),
 ];
 
+/// Why the guard refuses an address or a host. The text completes a message such as "refusing to
+/// dial …, which is".
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Forbidden {
     #[error("a loopback address")]
@@ -31,10 +33,12 @@ pub enum Forbidden {
     Metadata,
     #[error("a multicast or broadcast address")]
     Multicast,
+    /// A host such as `2130706433`, which a resolver would read as an IPv4 address.
     #[error("an address in an unusual spelling")]
     Obscure,
 }
 
+/// Checks an address that a tenant or a server supplied.
 pub fn check(ip: IpAddr) -> Result<(), Forbidden> {
     let ip = unwrap_v4(ip);
     let (unspecified, link_local, metadata, broadcast) = match ip {
@@ -51,26 +55,28 @@ pub fn check(ip: IpAddr) -> Result<(), Forbidden> {
             false,
         ),
     };
-    let verdicts = [
+    let rules = [
         (ip.is_loopback(), Forbidden::Loopback),
         (unspecified, Forbidden::Unspecified),
         (link_local, Forbidden::LinkLocal),
         (metadata, Forbidden::Metadata),
         (broadcast || ip.is_multicast(), Forbidden::Multicast),
     ];
-    verdicts
+    rules
         .into_iter()
         .find(|(applies, _)| *applies)
         .map_or(Ok(()), |(_, why)| Err(why))
 }
 
-/// Checks a host before it is resolved, which an egress proxy does out of towline's sight.
+/// Checks a host by its name alone. Behind an egress proxy this is the only check, since the proxy
+/// resolves the name and towline never sees the addresses.
 pub fn check_host(host: &str) -> Result<(), Forbidden> {
     let host = host.trim_end_matches('.');
     if let Ok(ip) = host.parse() {
         return check(ip);
     }
-    // Resolvers read `2130706433`, `0x7f.1` and `0177.0.0.1` as addresses; no real name ends so.
+    // Resolvers read `2130706433`, `0x7f.1` and `0177.0.0.1` as addresses. No real name ends in a
+    // numeric label.
     let last = host.rsplit('.').next().unwrap_or(host);
     if last.starts_with("0x") || last.bytes().all(|b| b.is_ascii_digit()) {
         return Err(Forbidden::Obscure);
@@ -90,13 +96,15 @@ pub fn is_redirected_host(host: &str) -> bool {
     }
 }
 
-/// The kernel takes an unspecified address for loopback.
+/// Whether towline redirects connections to `ip` on a routed port. That includes the unspecified
+/// addresses, which the kernel treats as loopback.
 pub fn is_redirected_ip(ip: IpAddr) -> bool {
     let ip = ip.to_canonical();
     ip == Ipv4Addr::LOCALHOST || ip == Ipv6Addr::LOCALHOST || ip.is_unspecified()
 }
 
-/// Finds the IPv4 address inside the mapped, compatible, NAT64 and 6to4 forms.
+/// The IPv4 address inside an IPv6 address of the mapped, compatible, NAT64 or 6to4 form. Any other
+/// address is returned as it is.
 fn unwrap_v4(ip: IpAddr) -> IpAddr {
     let IpAddr::V6(v6) = ip else { return ip };
     match v6.segments() {

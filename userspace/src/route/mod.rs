@@ -1,4 +1,4 @@
-//! What a route is, as plain data: where a loopback port leads, and on which terms.
+//! A route as plain data: where a loopback port leads, and with which settings.
 
 pub mod guard;
 mod origin;
@@ -12,43 +12,49 @@ use serde::{Deserialize, Serialize};
 
 use crate::problem::Problem;
 
-/// A route, with everything that Kubernetes had to tell filled in.
+/// A loopback port and the registry behind it. `discovery` builds routes from the config and from
+/// what Kubernetes reports, and the daemon serves them.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Route {
     pub port: u16,
-    /// Who asked for it, for people to read.
+    /// Where the route came from, for people to read: a place in the config, or a Service.
     pub source: String,
     pub registry: Backend,
-    /// The token service, if it is relayed.
+    /// The token service that the route's `realm` key names, if it has that key.
     pub realm: Option<Backend>,
     pub policy: Policy,
 }
 
-/// A server behind a route.
+/// A server behind a route: its registry, its token service, or a host that one of those named.
+/// `upstream` connects to it through a `Peer`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Backend {
     pub origin: Origin,
     /// The value of the `Host` header.
     pub authority: String,
-    /// `namespace/name`, if it is a Service.
+    /// The Service's `namespace/name`, if the server is a Service.
     pub service: Option<String>,
     /// Further hosts and ports by which the server may refer to itself.
     pub aliases: Vec<(String, u16)>,
     pub tls: TlsSettings,
     pub addresses: Addresses,
-    /// Those of a Service's endpoints that its topology hints give to this node. They go first.
+    /// Those of a Service's endpoints that its topology hints assign to this node. These endpoints
+    /// are tried first.
     pub near: Vec<SocketAddr>,
-    /// For how long after its last request the node stays with one endpoint, if the Service asks.
+    /// The timeout of the Service's session affinity, if it has one: for how long after its last
+    /// request the node stays with one endpoint.
     pub affinity: Option<Duration>,
 }
 
 impl Backend {
+    /// The backend for a server that a URL names, whose addresses come from DNS.
     pub fn at(host: Host, tls: TlsSettings) -> Self {
         let Host {
             origin,
             mut authority,
         } = host;
-        // A client that was given the name would send it, and an ingress routes by it.
+        // For an IP address with a `serverName`, `Host` carries the name. A client that was given
+        // the name would send it, and an ingress routes by it.
         if let (Some(name), Some(_)) = (&tls.server_name, origin.ip()) {
             let named = Origin {
                 host: name.clone(),
@@ -79,10 +85,11 @@ impl Backend {
         }
     }
 
-    /// Whether a URL with this origin means this server.
+    /// Whether a URL with the origin `other` means this server.
     ///
-    /// A registry behind a TLS-terminating ingress often calls itself `http://`; that counts, and
-    /// the request stays on TLS. The reverse does not, as it would be a downgrade.
+    /// A registry behind a TLS-terminating ingress often calls itself `http://`. Such a URL
+    /// matches, and the request stays on TLS. An `https://` URL never matches a plain HTTP server,
+    /// as that would be a downgrade.
     pub fn is_known_as(&self, other: &Origin) -> bool {
         let own = &self.origin;
         let is_at = |host: &str, port: u16| {
@@ -97,40 +104,48 @@ impl Backend {
     }
 }
 
-/// How a backend's addresses are found.
+/// Where a [`Backend`]'s addresses come from. `Peer::addresses` acts on this.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Addresses {
-    /// By resolving the origin's host.
+    /// From DNS, by resolving the origin's host.
     Resolve,
     /// A Service's usable endpoints; never empty.
     Endpoints(Vec<SocketAddr>),
-    /// There are none at present, for this reason.
+    /// The Service is missing or has no usable endpoints at present, as the problem explains.
     Missing(Problem),
 }
 
+/// The `tls` key of a route or of its token service, as part of a [`Backend`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct TlsSettings {
     pub files: TrustFiles,
+    /// The name to verify the server's certificate against, in place of the origin's host.
     pub server_name: Option<String>,
 }
 
-/// The files that a route's trust is read from.
+/// The files from which `trust` reads a backend's CAs and client certificate.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct TrustFiles {
-    /// Replaces the system roots.
+    /// The CAs to trust for this server, in place of the system roots.
     pub ca: Option<PathBuf>,
     /// A client certificate and its key.
     pub identity: Option<(PathBuf, PathBuf)>,
 }
 
+/// The route's `mode` key: whether its connections pass through towline.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Mode {
+    /// towline accepts each connection, and forwards its requests.
     #[default]
     Proxy,
+    /// The kernel sends each connection straight to an endpoint. Where it cannot, towline forwards
+    /// the requests as in `Proxy` mode.
     Direct,
 }
 
+/// The settings that decide how a route's requests are forwarded. Each field is a key of the config
+/// file, and `docs/configuration.md` describes them.
 #[derive(Clone, Debug, PartialEq)]
 #[expect(
     clippy::struct_excessive_bools,
@@ -140,22 +155,26 @@ pub struct Policy {
     pub mode: Mode,
     /// Lifts the pull-only rule of a route with a client certificate.
     pub allow_push: bool,
+    /// Whether towline itself follows redirects and relays requests to foreign token services.
     pub follow_redirects: bool,
+    /// Whether a redirect may lead from HTTPS to HTTP.
     pub allow_http_redirects: bool,
     pub proxy: ProxyChoice,
+    /// The most connections over which one blob is fetched.
     pub parallel_ranges: u16,
+    /// Whether manifests and small layers are fetched before the client asks for them.
     pub read_ahead: bool,
     /// How long a request may take to reach a server that will serve it.
     pub hold_timeout: Duration,
-    /// See [`Policy::answer_timeout`].
+    /// The configured value, if any. [`Policy::answer_timeout()`] applies the default.
     pub answer_timeout: Option<Duration>,
-    /// How long a response body may stand still before it is resumed.
+    /// How long a response body may stall before the rest is requested on a second connection.
     pub stall_timeout: Duration,
 }
 
 impl Policy {
-    /// How long a live server that has a request may take to answer it. A pull-through registry
-    /// says nothing until it holds the whole image.
+    /// How long a live server that has a request may take to respond. The default is at least five
+    /// minutes, because a pull-through registry sends nothing until it holds the whole image.
     pub fn answer_timeout(&self) -> Duration {
         let default = self.hold_timeout.max(Duration::from_secs(300));
         self.answer_timeout.unwrap_or(default)
@@ -175,6 +194,8 @@ impl Default for Policy {
             // Below the 30 s for which containerd waits for response headers.
             hold_timeout: Duration::from_secs(20),
             answer_timeout: None,
+            // A shorter time would replace a dead connection sooner, but would also repeat more
+            // requests to a server that is only pausing.
             stall_timeout: Duration::from_secs(15),
         }
     }

@@ -8,6 +8,7 @@ use std::{
     str::FromStr,
 };
 
+/// The scheme of an [`Origin`], which tells whether the server is spoken to with TLS.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Scheme {
     Http,
@@ -32,15 +33,18 @@ impl fmt::Display for Scheme {
     }
 }
 
+/// A URL's scheme, host and port, normalised so that two spellings of one server compare equal.
+/// Backends, proxies and the targets of redirects are identified by their origins.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Origin {
     pub scheme: Scheme,
-    /// In lower case; an IPv6 address is canonical and has no brackets.
+    /// The name or IP address, in lower case. An IPv6 address is canonical and has no brackets.
     pub host: String,
     pub port: u16,
 }
 
-/// Why a URL was refused. It never quotes the URL, which may hold a password or a signature.
+/// Why a URL from the config or from a server was refused. The message never quotes the URL, which
+/// may hold a password or a signature.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum UrlError {
     #[error("the URL must start with https:// or http://")]
@@ -89,6 +93,7 @@ impl Origin {
         Ok(Self { scheme, host, port })
     }
 
+    /// The host as an IP address, unless it is a name.
     pub fn ip(&self) -> Option<IpAddr> {
         self.host.parse().ok()
     }
@@ -107,7 +112,7 @@ impl Origin {
         }
     }
 
-    /// As in a `Host` header.
+    /// The host, and the port unless it is the default, as in a `Host` header.
     pub fn authority(&self) -> String {
         let mut authority = self.host_and_port();
         if self.has_default_port() {
@@ -131,11 +136,13 @@ impl fmt::Display for Origin {
     }
 }
 
-/// A server, as a URL names it.
+/// A server as a URL names it: the normalised origin, and the original spelling. An `upstream` key
+/// is parsed into one, and so is the server that a redirect leads to.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Host {
     pub origin: Origin,
-    /// As it was written, which is what goes into `Host`. Storage URLs are signed over that.
+    /// The host and port as they were written, which is what goes into the `Host` header. The
+    /// signature of a storage URL covers that spelling.
     pub authority: String,
 }
 
@@ -168,7 +175,7 @@ impl FromStr for Host {
         if url.rest.bytes().any(|byte| byte != b'/') {
             Err(UrlError::Path)
         } else if text.trim().trim_end_matches('/').ends_with(':') {
-            // More likely an unset variable than a wish for the default.
+            // An empty port is more likely an unset variable than a wish for the default.
             Err(UrlError::Port)
         } else {
             Ok(Self::of(&url))
@@ -182,7 +189,8 @@ impl fmt::Display for Host {
     }
 }
 
-/// An absolute URL.
+/// An absolute URL, split into parts that borrow from its text. `forward` uses it for the URLs in a
+/// server's response headers.
 pub struct Url<'a> {
     pub origin: Origin,
     /// Host and port, as they were written.
@@ -209,6 +217,7 @@ impl<'a> Url<'a> {
         }
     }
 
+    /// Parses the part of a URL that follows `//`.
     pub(super) fn after_slashes(scheme: Scheme, text: &'a str) -> Result<Self, UrlError> {
         let (authority, rest) = text.split_at(text.find(['/', '?', '#']).unwrap_or(text.len()));
         // An empty port is the default one.

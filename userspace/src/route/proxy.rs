@@ -1,4 +1,4 @@
-//! An egress proxy's URL.
+//! An egress proxy's URL, and a route's choice of proxy.
 
 use std::{fmt, str::FromStr};
 
@@ -7,13 +7,15 @@ use percent_encoding::percent_decode_str;
 
 use super::origin::{Origin, Scheme, Url};
 
+/// The port of a SOCKS proxy whose URL names none.
 const SOCKS_PORT: u16 = 1080;
 
-/// Which proxy a route uses.
+/// Which proxy a route uses, as its `proxy` key says. `Network::proxy_for` applies the choice.
 #[derive(Clone, Debug, PartialEq)]
 pub enum ProxyChoice {
-    /// The environment's, except toward a Service.
+    /// The proxy that the environment's variables name, except that a Service is reached directly.
     Default,
+    /// No proxy, whatever the environment says.
     None,
     Via(Proxy),
 }
@@ -29,21 +31,26 @@ impl FromStr for ProxyChoice {
     }
 }
 
+/// An egress proxy, parsed from its URL, through which `upstream` reaches a server. The `Debug`
+/// output leaves out the login.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Proxy {
     pub protocol: ProxyProtocol,
-    /// Its scheme tells whether the proxy itself is spoken to with TLS.
+    /// The proxy's own address. The scheme tells whether the proxy itself is spoken to with TLS.
     pub origin: Origin,
     pub login: Option<Login>,
 }
 
+/// How a [`Proxy`] is asked to reach a server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProxyProtocol {
+    /// With `CONNECT`, or for a plain HTTP server with requests for absolute URLs.
     Http,
-    /// As in Go, the proxy resolves names, whether the URL says `socks5` or `socks5h`.
+    /// With SOCKS5. As in Go, the proxy resolves names, whether the URL says `socks5` or `socks5h`.
     Socks5,
 }
 
+/// The percent-decoded credentials in a [`Proxy`]'s URL, for Basic authentication or SOCKS.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Login {
     pub user: Vec<u8>,
@@ -77,13 +84,13 @@ impl FromStr for Proxy {
             }
             _ => return Err("a proxy's URL must start with http://, https:// or socks5://".into()),
         };
-        // The last `@` ends the credentials, so that one in a password need not be encoded.
-        let (credentials, place) = match rest.rsplit_once('@') {
-            Some((credentials, place)) => (Some(credentials), place),
+        // The last `@` ends the credentials, so that an `@` in a password need not be encoded.
+        let (credentials, address) = match rest.rsplit_once('@') {
+            Some((credentials, address)) => (Some(credentials), address),
             None => (None, rest),
         };
-        // Go passes over a path.
-        let url = Url::after_slashes(scheme, place).map_err(|error| error.to_string())?;
+        // As in Go, a path is ignored.
+        let url = Url::after_slashes(scheme, address).map_err(|error| error.to_string())?;
         let mut origin = url.origin;
         let has_port = url.authority.ends_with(&format!(":{}", origin.port));
         if protocol == ProxyProtocol::Socks5 && !has_port {
