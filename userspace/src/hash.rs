@@ -1,4 +1,4 @@
-//! The hash that names content.
+//! SHA-256 as text, for checksums and for names that are derived from content.
 
 /// Lower-case hexadecimal SHA-256.
 pub fn sha256(bytes: &[u8]) -> String {

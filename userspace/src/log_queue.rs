@@ -1,4 +1,5 @@
-//! Carries log lines to standard error on a thread of its own, so that a full pipe blocks no other.
+//! Writes log lines to standard error on a thread of its own, so that a full pipe blocks no other
+//! thread.
 
 use std::{
     io::{self, Write},
@@ -10,24 +11,33 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::problem::Problem;
 
-/// Lines are dropped while this many bytes wait.
+/// How many bytes may wait to be written before further lines are dropped. The number weighs the
+/// memory that a blocked standard error can take against how long a pause loses no lines.
 const CAPACITY: usize = 1 << 20;
+
+/// How long [`finish`] waits for the last lines. The wait is short because a standard error that
+/// nobody reads must not keep the process from exiting.
+const FINISH_TIMEOUT: Duration = Duration::from_secs(1);
 
 static QUEUE: Mutex<Queue> = Mutex::new(Queue {
     waiting: Vec::new(),
     is_writing: false,
     dropped: 0,
 });
+/// Signalled when a line is queued, and when the log thread has finished a write.
 static CHANGED: Condvar = Condvar::new();
 
 struct Queue {
+    /// The lines that the log thread has not taken yet.
     waiting: Vec<u8>,
+    /// Whether the log thread is writing lines that it has taken from `waiting`.
     is_writing: bool,
-    /// Lines since the last write.
+    /// How many lines were dropped since the log thread last emptied `waiting`.
     dropped: u64,
 }
 
-/// Takes one whole line in each write, and never waits.
+/// The writer that the `tracing` subscriber logs to. Each `write` must be one whole line, which is
+/// queued or dropped without waiting for standard error.
 pub struct Lines;
 
 impl Write for Lines {
@@ -47,18 +57,19 @@ impl Write for Lines {
     }
 }
 
-/// Lines wait until this is called, so that the thread can start after capabilities are dropped.
+/// Starts the log thread. Lines stay queued until this is called, so that the thread can start
+/// after capabilities are dropped.
 pub fn start_writing() {
     static STARTED: Once = Once::new();
     STARTED.call_once(|| {
         // Without the thread the queue fills up, which `problem` reports.
         let _ = std::thread::Builder::new()
             .name("log".into())
-            .spawn(write_without_end);
+            .spawn(write_forever);
     });
 }
 
-fn write_without_end() {
+fn write_forever() {
     loop {
         let mut queue = QUEUE.lock();
         queue.is_writing = false;
@@ -77,15 +88,15 @@ fn write_without_end() {
     }
 }
 
-/// Gives the last lines a moment to get out, before the process ends.
+/// Waits up to [`FINISH_TIMEOUT`] for the queued lines to be written, before the process ends.
 pub fn finish() {
     start_writing();
-    let deadline = Instant::now() + Duration::from_secs(1);
+    let deadline = Instant::now() + FINISH_TIMEOUT;
     let is_busy = |queue: &mut Queue| queue.is_writing || !queue.waiting.is_empty();
     CHANGED.wait_while_until(&mut QUEUE.lock(), is_busy, deadline);
 }
 
-/// Tells if lines are being dropped.
+/// The problem to report while lines are being dropped.
 pub fn problem() -> Option<Problem> {
     let is_dropping = QUEUE.lock().dropped > 0;
     is_dropping.then(|| {

@@ -4,8 +4,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// What went wrong and what to do about it. The two stay apart until they are shown, so nothing
-/// has to parse a message.
+/// What went wrong, and what to do about it. Every layer reports to operators with this type, in
+/// logs, status and error responses. The cause and the remedy stay apart until they are shown, so
+/// nothing has to parse a message.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Problem {
@@ -29,7 +30,8 @@ impl Problem {
         }
     }
 
-    /// Joins an error's chain into one cause. If a `Problem` is among it, that gives the remedy.
+    /// Joins an error's chain into one cause. The innermost `Problem` in the chain, if there is
+    /// one, gives the remedy.
     pub fn of(error: &anyhow::Error) -> Self {
         let mut causes = Vec::new();
         let mut remedy = None;
@@ -66,14 +68,14 @@ impl Problem {
         }
     }
 
-    /// Gives it this remedy, unless it has a better one already.
+    /// Sets the remedy, unless the problem has one already.
     #[must_use]
     pub fn or_remedy(mut self, remedy: &str) -> Self {
         self.remedy.get_or_insert_with(|| remedy.to_owned());
         self
     }
 
-    /// Adds a remedy to the one that it may have.
+    /// Adds `further` as an alternative to the remedy, or as the only remedy if there is none.
     #[must_use]
     pub fn and_remedy(self, further: &str) -> Self {
         let remedy = match self.remedy {

@@ -15,10 +15,12 @@ use rustix::{
 
 use tokio::io::{Interest, unix::AsyncFd};
 
-/// The most file descriptors that towline asks for, which bounds its connections.
+/// The most file descriptors that towline asks for. Each pull takes two, so this bounds the number
+/// of connections, and with it their memory, however high the hard limit is.
 const MAX_OPEN_FILES: u64 = 65_536;
 
-/// Stops or resumes the kernel's tuning of the receive buffer, at its present size. Needs Linux 5.14.
+/// Stops the kernel's tuning of the receive buffer at its present size, or resumes the tuning.
+/// Needs Linux 5.14.
 pub fn lock_receive_buffer(socket: impl AsFd, is_locked: bool) -> io::Result<()> {
     const SO_BUF_LOCK: libc::c_int = 72;
     const SOCK_RCVBUF_LOCK: u32 = 2;
@@ -26,7 +28,7 @@ pub fn lock_receive_buffer(socket: impl AsFd, is_locked: bool) -> io::Result<()>
     set_socket_option(socket, SO_BUF_LOCK, locks)
 }
 
-/// Reports the socket as readable only once `bytes` have arrived (`SO_RCVLOWAT`).
+/// Makes the kernel report the socket as readable only once `bytes` have arrived (`SO_RCVLOWAT`).
 pub fn set_receive_low_water(socket: impl AsFd, bytes: u32) -> io::Result<()> {
     set_socket_option(socket, libc::SO_RCVLOWAT, bytes)
 }
@@ -51,7 +53,7 @@ pub fn unsent_bytes(socket: impl AsFd) -> io::Result<u32> {
     Ok(bytes)
 }
 
-/// The cookie of the socket's network namespace. Needs Linux 5.14.
+/// The kernel's unique number for the socket's network namespace. Needs Linux 5.14.
 pub fn netns_cookie(socket: impl AsFd) -> io::Result<u64> {
     const SO_NETNS_COOKIE: libc::c_int = 71;
     let (mut cookie, mut len) = (0_u64, 8);
@@ -61,6 +63,7 @@ pub fn netns_cookie(socket: impl AsFd) -> io::Result<u64> {
     Ok(cookie)
 }
 
+/// Turns a C call's nonzero result into the error in `errno`.
 fn check(result: libc::c_int) -> io::Result<()> {
     if result == 0 {
         Ok(())
@@ -69,8 +72,8 @@ fn check(result: libc::c_int) -> io::Result<()> {
     }
 }
 
-/// Fails with `WouldBlock` unless the socket is ready now. Asking a full socket for room also makes
-/// the kernel signal epoll once it has some.
+/// Fails with `WouldBlock` unless the socket is ready for `event` now. Polling a full socket for
+/// writing also makes the kernel signal epoll once the socket has room.
 pub fn check_ready(socket: impl AsFd, event: PollFlags) -> io::Result<()> {
     match rustix::event::poll(
         &mut [PollFd::new(&socket, event)],
@@ -87,7 +90,8 @@ pub fn watch_readable(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
     Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
 }
 
-/// Returns freed heap pages to the kernel, which glibc does not do by itself below its top.
+/// Returns freed heap pages to the kernel. By itself, glibc returns only those at the top of the
+/// heap.
 pub fn trim_heap() {
     #[cfg(target_env = "gnu")]
     // SAFETY: the function has no preconditions.
@@ -110,7 +114,8 @@ pub fn file_limit() -> u64 {
         .unwrap_or(u64::MAX)
 }
 
-/// A descriptor that stands for nothing.
+/// Opens a descriptor that only takes up a number. Callers use it to keep a descriptor in reserve,
+/// or to learn the lowest free number.
 pub fn spare_descriptor() -> io::Result<OwnedFd> {
     Ok(rustix::event::eventfd(
         0,
@@ -118,7 +123,7 @@ pub fn spare_descriptor() -> io::Result<OwnedFd> {
     )?)
 }
 
-/// Whether a call failed for lack of descriptors or memory, rather than for what it asked.
+/// Whether a call failed for lack of descriptors or memory, rather than because of its arguments.
 pub fn is_shortage(error: &io::Error) -> bool {
     matches!(
         error.raw_os_error(),
@@ -131,11 +136,12 @@ pub fn capabilities() -> CapabilitySet {
     rustix::thread::capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective)
 }
 
-/// Gives up every capability that serving does not need. They are per thread, so this has to run
-/// before the first thread starts.
+/// Gives up every capability that serving does not need. Capabilities are per thread, so this has
+/// to run before any other thread starts.
 ///
-/// `BPF` stays because kernels before 5.19 ask for it on each map update. The others are there only
-/// when towline runs as plain root, which expects to read any file and bind any port.
+/// `BPF`, or `SYS_ADMIN` in its absence, stays because kernels before 5.19 ask for it on each map
+/// update. The other capabilities that are kept are held only when towline runs as plain root,
+/// which expects to read any file and bind any port.
 pub fn drop_capabilities() -> io::Result<()> {
     let held = rustix::thread::capabilities(None)?;
     let bpf = if held.permitted.contains(CapabilitySet::BPF) {
@@ -183,6 +189,7 @@ pub fn count_connect_programs(cgroup: impl AsFd) -> io::Result<u32> {
     /// The `query` member of `bpf_attr` as words, with room for what later kernels write back.
     #[repr(C, align(8))]
     struct Query([u32; 16]);
+    /// The index of the word in which the kernel returns the number of programs.
     const COUNT: usize = 6;
 
     let mut query = Query([0; 16]);
@@ -203,9 +210,12 @@ pub fn count_connect_programs(cgroup: impl AsFd) -> io::Result<u32> {
     check((result != 0).into()).map(|()| query.0[COUNT])
 }
 
-/// Keeps a static build from loading name-service modules. glibc would take those that the root's
-/// `nsswitch.conf` names from that root, along with its C library, and in a borrowed image that
-/// ends in a crash. `files` and `dns` are built in. This has to run before any look-up.
+/// Keeps a static build from loading name-service (NSS) modules. This has to run before any
+/// look-up.
+///
+/// glibc would load the modules that `nsswitch.conf` names from the root file system, along with
+/// the C library there. In an image that was borrowed for an air-gapped install, that ends in a
+/// crash. `files` and `dns` are built in, and need no module.
 pub fn use_built_in_name_services() {
     #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
     {

@@ -1,9 +1,9 @@
-//! Makes text from outside safe to show.
+//! Makes untrusted text, such as a server's or a library's message, safe to log or print.
 
 use std::error::Error;
 
-/// Escapes control characters, so that text from outside stays on its line and off the terminal's
-/// controls.
+/// Escapes control characters, so that untrusted text cannot start a new line or send commands to a
+/// terminal.
 pub fn one_line(text: &str) -> String {
     let mut line = String::with_capacity(text.len());
     for c in text.chars() {
@@ -16,7 +16,7 @@ pub fn one_line(text: &str) -> String {
     line
 }
 
-/// An error and its causes on one line, leaving out those that it already quotes.
+/// An error and its causes on one line, leaving out any cause that the text already quotes.
 pub fn explain(error: &(dyn Error + 'static)) -> String {
     let mut text = error.to_string();
     for cause in std::iter::successors(error.source(), |&cause| cause.source()) {

@@ -1,4 +1,4 @@
-//! Reads the files that people write, in the encodings that they save them in.
+//! Reads hand-written files, such as config and certificates, in the encodings that editors use.
 
 use std::{
     borrow::Cow,
@@ -7,7 +7,7 @@ use std::{
     path::Path,
 };
 
-/// Reads a whole file, unless it is larger than `limit` bytes.
+/// Reads a whole file, or fails if it is larger than `limit` bytes.
 pub fn read_limited(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     File::open(path)?.take(limit + 1).read_to_end(&mut bytes)?;
@@ -20,11 +20,12 @@ pub fn read_limited(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// The remedy for a file that [`decode`] leaves full of NULs.
+/// The remedy for a file that [`decode`] leaves full of NULs, as it does UTF-16 without a byte
+/// order mark.
 pub const SAVE_AGAIN: &str = "save it again as UTF-8, in an editor or with iconv";
 
-/// Decodes UTF-8, or UTF-16 after a byte order mark, as PowerShell and Notepad write it. Anything
-/// else becomes U+FFFD, which is harmless in a comment.
+/// Decodes UTF-8, or UTF-16 after a byte order mark, as PowerShell and Notepad write it. Invalid
+/// bytes become U+FFFD, which is harmless if they are in one of the file's comments.
 pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
     encoding_rs::UTF_8.decode(bytes).0
 }
