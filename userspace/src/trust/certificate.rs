@@ -1,4 +1,4 @@
-//! What people need to know of a certificate, in words.
+//! Extracts from an X.509 certificate the fields that towline checks or shows to an operator.
 
 use std::net::IpAddr;
 
@@ -10,28 +10,34 @@ use x509_parser::{
 
 use crate::{clock, problem::Problem, text};
 
-/// ring verifies nothing shorter.
+/// The smallest RSA key that is accepted, because ring verifies no signature by a shorter one.
 const MIN_RSA_BITS: usize = 2048;
 
+/// The parsed fields of a certificate, for the verifier, the expiry metrics and `doctor`. All text
+/// is escaped, and safe to log.
 #[derive(Clone, Debug)]
 pub struct Certificate {
+    /// The subject's common name, or else its whole distinguished name.
     pub subject: String,
+    /// The issuer's name, in the same form as `subject`.
     pub issuer: String,
-    /// The DNS names and IP addresses among its subject alternative names.
+    /// The DNS names and IP addresses among the subject alternative names.
     pub names: Vec<String>,
+    /// The start of validity, in Unix seconds.
     pub not_before: i64,
+    /// The end of validity, in Unix seconds.
     pub not_after: i64,
-    /// Whether it names itself as its issuer: by name, and by key if it names one.
+    /// Whether the issuer is the subject: by name, and by key identifier if the issuer's is given.
     pub self_issued: bool,
-    /// Those among its names that are IP addresses written as DNS names, and so match nothing.
-    pub misfiled_addresses: Vec<String>,
-    /// Whether it is a CA's, and its key usage lets it sign certificates.
+    /// The IP addresses among `names` that are written as DNS names, and so match no host.
+    pub addresses_as_dns_names: Vec<String>,
+    /// Whether this is a CA certificate whose key usage lets it sign certificates.
     pub may_sign: bool,
-    /// How many CAs may stand between it and a server's certificate.
+    /// How many CAs may stand between this CA and a server's certificate.
     pub max_path_length: Option<u32>,
-    /// Whether its extended key usage, if it has one, allows TLS servers.
+    /// Whether the extended key usage is absent or allows TLS servers.
     pub allows_servers: bool,
-    /// The size of its key, if that is RSA and too short.
+    /// The size of the key, if it is an RSA key under [`MIN_RSA_BITS`].
     pub weak_rsa_bits: Option<usize>,
 }
 
@@ -47,12 +53,12 @@ impl Certificate {
             .ok()
             .flatten()
             .map(|found| found.value);
-        // Version 1 has no extensions to say so, and old roots are of that version.
+        // X.509 version 1 has no extension to mark a CA, and old roots are of that version.
         let is_ca = constraints.map_or(x509.version() == X509Version::V1, |found| found.ca);
         let key_usage = x509.key_usage().ok().flatten();
         let purposes = x509.extended_key_usage().ok().flatten();
         Some(Self {
-            misfiled_addresses: names.clone().filter_map(misfiled_address).collect(),
+            addresses_as_dns_names: names.clone().filter_map(address_as_dns_name).collect(),
             may_sign: is_ca && key_usage.is_none_or(|usage| usage.value.key_cert_sign()),
             max_path_length: constraints.and_then(|found| found.path_len_constraint),
             allows_servers: purposes.is_none_or(|found| found.value.server_auth || found.value.any),
@@ -66,7 +72,8 @@ impl Certificate {
         })
     }
 
-    /// What is wrong with its dates at the time `now`, to follow "a certificate that".
+    /// Why the certificate is not valid at the time `now`. The cause is worded to follow "a
+    /// certificate that".
     pub fn date_problem(&self, now: i64) -> Option<Problem> {
         if now > self.not_after {
             let cause = format!("expired on {}", clock::timestamp(self.not_after));
@@ -87,17 +94,20 @@ pub fn fails_own_signature(der: &[u8]) -> bool {
     })
 }
 
-/// A CA may issue a certificate with its own name.
+/// Whether the certificate identifies an issuer's key other than its own. A CA may issue a
+/// certificate under the CA's own name, so equal names do not prove that one is self-issued.
 fn names_another_key(x509: &X509Certificate<'_>) -> bool {
-    let (mut own, mut issuers) = (None, None);
+    let (mut subject_key_id, mut issuer_key_id) = (None, None);
     for extension in x509.extensions() {
         match extension.parsed_extension() {
-            ParsedExtension::SubjectKeyIdentifier(id) => own = Some(id),
-            ParsedExtension::AuthorityKeyIdentifier(id) => issuers = id.key_identifier.as_ref(),
+            ParsedExtension::SubjectKeyIdentifier(id) => subject_key_id = Some(id),
+            ParsedExtension::AuthorityKeyIdentifier(id) => {
+                issuer_key_id = id.key_identifier.as_ref();
+            }
             _ => {}
         }
     }
-    issuers.is_some() && issuers != own
+    issuer_key_id.is_some() && issuer_key_id != subject_key_id
 }
 
 fn rsa_bits(x509: &X509Certificate<'_>) -> Option<usize> {
@@ -107,7 +117,7 @@ fn rsa_bits(x509: &X509Certificate<'_>) -> Option<usize> {
     Some(8 * key.modulus.iter().skip_while(|&&byte| byte == 0).count())
 }
 
-fn misfiled_address(name: &GeneralName<'_>) -> Option<String> {
+fn address_as_dns_name(name: &GeneralName<'_>) -> Option<String> {
     let GeneralName::DNSName(name) = name else {
         return None;
     };

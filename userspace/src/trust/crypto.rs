@@ -1,4 +1,4 @@
-//! The cryptography behind all of towline's TLS.
+//! The rustls crypto provider behind all of towline's TLS: ring, extended by [`curves`].
 
 use std::sync::{Arc, LazyLock};
 
@@ -11,8 +11,9 @@ use rustls::{
 
 use super::curves;
 
-/// ring, with AES-128-GCM first: it is the cheapest suite, and many servers honour that order.
-/// What ring lacks comes last, so that it is used only where a server needs it.
+/// The provider for every TLS client and server. AES-128-GCM comes first, because it is the
+/// cheapest suite and many servers honour the client's order. The algorithms that ring lacks come
+/// last, so that they are used only where a server needs them.
 pub fn provider() -> &'static Arc<CryptoProvider> {
     static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
         #[expect(
@@ -23,14 +24,15 @@ pub fn provider() -> &'static Arc<CryptoProvider> {
         provider
             .cipher_suites
             .sort_by_key(|suite| !format!("{suite:?}").contains("AES_128_GCM"));
-        // In Go's order. The first is computed for every hello, and P-384 takes many times as long.
+        // The groups are in Go's order. A key for the first group is computed for every
+        // ClientHello, and P-384 takes many times as long as X25519.
         provider.kx_groups = vec![
             ring::kx_group::X25519,
             ring::kx_group::SECP256R1,
             ring::kx_group::SECP384R1,
             &curves::P521Group,
         ];
-        provider.key_provider = &AllKeys;
+        provider.key_provider = &RingAndP521Keys;
         let algorithms = &mut provider.signature_verification_algorithms;
         *algorithms = with_more_ecdsa(algorithms);
         Arc::new(provider)
@@ -38,7 +40,8 @@ pub fn provider() -> &'static Arc<CryptoProvider> {
     &PROVIDER
 }
 
-/// TLS 1.3 ties a scheme to one curve, which is the first in its list. TLS 1.2 allows any.
+/// Adds the ECDSA variants of [`curves`] to ring's algorithms. The order matters: TLS 1.3 ties a
+/// signature scheme to one curve, the first in the scheme's list, while TLS 1.2 allows any.
 fn with_more_ecdsa(ring: &WebPkiSupportedAlgorithms) -> WebPkiSupportedAlgorithms {
     type Algorithms = &'static [&'static dyn SignatureVerificationAlgorithm];
     static SHA256: Algorithms = &[&curves::P521_SHA256];
@@ -64,10 +67,11 @@ fn with_more_ecdsa(ring: &WebPkiSupportedAlgorithms) -> WebPkiSupportedAlgorithm
     }
 }
 
+/// Loads every kind of private key that ring supports, and P-521 keys.
 #[derive(Debug)]
-struct AllKeys;
+struct RingAndP521Keys;
 
-impl KeyProvider for AllKeys {
+impl KeyProvider for RingAndP521Keys {
     fn load_private_key(
         &self,
         der: PrivateKeyDer<'static>,
@@ -77,11 +81,12 @@ impl KeyProvider for AllKeys {
     }
 }
 
-/// Gives libraries, which is to say the Kubernetes client, the same cryptography.
+/// Installs the provider as the process's default, which the Kubernetes client uses.
 ///
-/// rustls compares a client's key with its certificate, and cannot parse one of X.509 version 1, as
-/// in MicroK8s's kubeconfig. It leaves that out for a key that does not tell its public half. The API
-/// server still checks both.
+/// rustls compares a client's key with its certificate, and fails on a certificate of X.509 version
+/// 1, as in MicroK8s's kubeconfig. rustls skips that comparison for a key that does not reveal its
+/// public half, so this provider loads such keys. The API server still checks both the key and the
+/// certificate.
 pub fn install_for_libraries() {
     let lenient = CryptoProvider {
         key_provider: &OpaqueKeys,
@@ -90,6 +95,7 @@ pub fn install_for_libraries() {
     let _ = lenient.install_default();
 }
 
+/// Loads private keys as [`OpaqueKey`]s.
 #[derive(Debug)]
 struct OpaqueKeys;
 
@@ -104,6 +110,7 @@ impl KeyProvider for OpaqueKeys {
     }
 }
 
+/// A signing key that does not reveal its public half. See [`install_for_libraries`] for why.
 #[derive(Debug)]
 struct OpaqueKey(Arc<dyn SigningKey>);
 

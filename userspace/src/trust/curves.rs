@@ -1,5 +1,5 @@
-//! What Go's TLS has and ring lacks: the curve P-521, and ECDSA with SHA-512. It comes from
-//! `RustCrypto`, and serves handshakes alone.
+//! The algorithms that Go's TLS has and ring lacks: the curve P-521, and ECDSA with SHA-512. The
+//! implementations come from `RustCrypto`, and are used only in handshakes.
 
 use std::sync::Arc;
 
@@ -20,7 +20,7 @@ use rustls::{
     sign::{Signer, SigningKey, public_key_to_spki},
 };
 
-/// Checks ECDSA signatures of one curve and hash.
+/// Verifies ECDSA signatures of one curve and hash, for rustls and webpki.
 #[derive(Debug)]
 pub struct Ecdsa(Curve, Hash);
 
@@ -94,8 +94,8 @@ impl SignatureVerificationAlgorithm for Ecdsa {
     }
 }
 
-/// Key exchange on P-521. Under TLS 1.2, a server presents a P-521 certificate only to a client
-/// that offers this.
+/// Key exchange on P-521, for rustls. Under TLS 1.2, a server presents a P-521 certificate only to
+/// a client that offers this group.
 #[derive(Debug)]
 pub struct P521Group;
 
@@ -133,12 +133,12 @@ impl ActiveKeyExchange for P521Exchange {
     }
 }
 
-/// The key of a client certificate on P-521.
+/// A client certificate's private key on P-521, with which rustls signs the handshake.
 #[derive(Clone, Debug)]
 pub struct P521Key(p521::ecdsa::SigningKey);
 
 impl P521Key {
-    /// `None` if it is another kind of key.
+    /// Returns `None` if `der` is not a P-521 key.
     pub fn load(der: &PrivateKeyDer) -> Option<Arc<dyn SigningKey>> {
         let secret = match der {
             PrivateKeyDer::Sec1(der) => p521::SecretKey::from_sec1_der(der.secret_sec1_der()).ok(),

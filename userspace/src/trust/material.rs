@@ -1,4 +1,4 @@
-//! CA bundles and client identities, made from files.
+//! Parses a route's `caFile` into roots, and its `certFile` and `keyFile` into a client identity.
 
 use std::sync::Arc;
 
@@ -9,11 +9,11 @@ use super::{
     crypto::provider,
     pem,
     roots::Roots,
-    watched::{File, TrustError},
+    watched::{FileContent, TrustError},
 };
 use crate::problem::Problem;
 
-pub fn parse_bundle([file]: &[File; 1]) -> Result<Arc<Roots>, TrustError> {
+pub fn parse_bundle([file]: &[FileContent; 1]) -> Result<Arc<Roots>, TrustError> {
     let mut roots = Roots::default();
     for der in read_certificates(file)? {
         roots.add(&der);
@@ -21,13 +21,16 @@ pub fn parse_bundle([file]: &[File; 1]) -> Result<Arc<Roots>, TrustError> {
     Ok(Arc::new(roots))
 }
 
+/// A route's client certificate with its private key, for servers that ask for one.
 pub struct Identity {
+    /// The private key and the chain, leaf first.
     pub key: Arc<CertifiedKey>,
+    /// The parsed leaf, for messages and the expiry metric.
     pub certificate: Option<Certificate>,
 }
 
 impl Identity {
-    pub fn parse([certificate_file, key_file]: &[File; 2]) -> Result<Self, TrustError> {
+    pub fn parse([certificate_file, key_file]: &[FileContent; 2]) -> Result<Self, TrustError> {
         let bad_key = |problem: Problem| TrustError::new(&key_file.path, problem);
         let mut chain = read_certificates(certificate_file)?;
         let key = pem::private_key(&key_file.content).map_err(|error| bad_key(error.into()))?;
@@ -38,12 +41,13 @@ impl Identity {
             ))
         })?;
 
-        // TLS wants the leaf first, but people also put the CA there.
+        // TLS requires the leaf first, but people also put the CA first. The leaf is the
+        // certificate that matches the key.
         let mismatch = Err(InconsistentKeys::KeyMismatch.into());
-        let belongs = |der: &CertificateDer<'static>| {
+        let matches_key = |der: &CertificateDer<'static>| {
             CertifiedKey::new(vec![der.clone()], key.clone()).keys_match() != mismatch
         };
-        let Some(leaf) = chain.iter().position(belongs) else {
+        let Some(leaf) = chain.iter().position(matches_key) else {
             let certificates = certificate_file.path.display();
             return Err(bad_key(Problem::new(
                 format!("the key does not match the certificate in {certificates}"),
@@ -59,6 +63,6 @@ impl Identity {
     }
 }
 
-fn read_certificates(file: &File) -> Result<Vec<CertificateDer<'static>>, TrustError> {
+fn read_certificates(file: &FileContent) -> Result<Vec<CertificateDer<'static>>, TrustError> {
     pem::certificates(&file.content).map_err(|error| TrustError::new(&file.path, error))
 }

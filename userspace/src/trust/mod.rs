@@ -1,4 +1,5 @@
-//! Whom a route trusts and what it presents: read from files, and reloaded when they change.
+//! TLS toward registries and the other upstream hosts: which CAs a route trusts, and which client
+//! certificate it presents. Both are read from files, and reloaded when the files change.
 
 mod certificate;
 mod crypto;
@@ -28,36 +29,43 @@ use parking_lot::RwLock;
 pub use refusal::explain_certificate;
 use roots::Roots;
 use rustls::{ClientConfig, sign::SingleCertAndKey};
-use system::{Places, SystemRoots};
+use system::{Locations, SystemRoots};
 use verify::Verifier;
 pub use watched::TrustError;
-use watched::Watched;
+use watched::{Reload, Watched};
 
 use crate::{clock, problem::Problem, route::TrustFiles};
 
-/// One generation of a route's TLS settings.
+/// The rustls client configs of one route, built from one version of its trust files. `upstream`
+/// picks one for each new connection.
 pub struct Clients {
-    /// Unique in the process, so that connections made under other trust are never reused.
+    /// A number that is unique in the process. The pool keys connections by it, so that one which
+    /// was verified under other settings is never reused.
     pub generation: u64,
     /// For the registry: the route's CA or else the system roots, and the client certificate.
     pub registry: Arc<ClientConfig>,
-    /// For the hosts that it names: the route's CA and the system roots, and no certificate.
+    /// For the hosts that the registry names, such as storage and token services: the route's CA
+    /// and the system roots, and no client certificate.
     pub foreign: Arc<ClientConfig>,
-    /// For an `https://` proxy: as in containerd, the same roots and the client certificate.
+    /// For an `https://` proxy: as in containerd, the route's CA, the system roots and the client
+    /// certificate.
     pub proxy: Arc<ClientConfig>,
+    /// When the last certificate in the route's `caFile` expires, in Unix seconds.
     pub ca_expiry: Option<i64>,
+    /// The client certificate, if the route has one.
     pub identity: Option<Certificate>,
 }
 
-/// A handle on the current [`Clients`] of one set of files.
+/// A shared handle on the current [`Clients`] of one set of files. Each upstream peer holds one,
+/// and the [`TrustStore`] replaces its content on a reload.
 #[derive(Clone)]
 pub struct Trust(Arc<RwLock<Arc<Clients>>>);
 
 impl Trust {
-    /// Trusts nobody and reads no file.
+    /// A handle that trusts no server and reads no file.
     pub fn none() -> Self {
         let roots = Arc::new(Roots::default());
-        let clients = clients(&TrustFiles::default(), None, None, &roots);
+        let clients = build_clients(&TrustFiles::default(), None, None, &roots);
         Self(Arc::new(RwLock::new(clients)))
     }
 
@@ -66,8 +74,9 @@ impl Trust {
     }
 }
 
-/// The trust that one configuration needs. It keeps the files loaded, also for routes that do not
-/// exist yet.
+/// The [`Trust`] for each set of files that one configuration names, from which route snapshots
+/// take theirs. Holding the handles keeps the files loaded, also for routes that have not been
+/// discovered yet.
 #[derive(Default)]
 pub struct TrustSet(HashMap<TrustFiles, Trust>);
 
@@ -77,19 +86,21 @@ impl TrustSet {
         Ok(())
     }
 
-    /// Files that have not been loaded vouch for nobody.
+    /// The trust for `files`. If they were never loaded, the result trusts no server.
     pub fn get(&self, files: &TrustFiles) -> Trust {
         self.0.get(files).cloned().unwrap_or_else(Trust::none)
     }
 }
 
+/// One set of trust files, and the handle through which routes see their content.
 struct Entry {
     ca: Option<Watched<Arc<Roots>, 1>>,
     identity: Option<Watched<Identity, 2>>,
     trust: Trust,
 }
 
-/// All trust in use. Routes that name the same files share one entry.
+/// Owns the system roots and all trust files in use. The daemon's `reload` thread polls them
+/// through it. Routes that name the same files share one entry.
 pub struct TrustStore {
     system: SystemRoots,
     entries: HashMap<TrustFiles, Entry>,
@@ -98,15 +109,18 @@ pub struct TrustStore {
 impl TrustStore {
     pub fn new() -> Self {
         Self {
-            system: SystemRoots::open(Places::from_environment()),
+            system: SystemRoots::open(Locations::from_environment()),
             entries: HashMap::new(),
         }
     }
 
     /// Why there are no system roots, if there are none.
     pub fn lacks_system_roots(&self) -> Option<&Problem> {
-        let system = &self.system;
-        system.problems.first().filter(|_| system.roots.is_empty())
+        if self.system.roots.is_empty() {
+            self.system.problems.first()
+        } else {
+            None
+        }
     }
 
     /// The trust made from these files, which are read on first use.
@@ -124,7 +138,7 @@ impl TrustStore {
             .clone()
             .map(|pair| Watched::open(pair.into(), Identity::parse));
         let identity = identity.transpose()?;
-        let clients = clients(files, ca.as_ref(), identity.as_ref(), &self.system.roots);
+        let clients = build_clients(files, ca.as_ref(), identity.as_ref(), &self.system.roots);
         let trust = Trust(Arc::new(RwLock::new(clients)));
         self.entries.insert(
             files.clone(),
@@ -137,44 +151,49 @@ impl TrustStore {
         Ok(trust)
     }
 
-    /// Makes the next refresh look at the system roots too, which it does not each time.
+    /// Makes the next [`Self::refresh`] check the system roots too, even if their poll is not due.
     pub fn hasten(&mut self) {
-        self.system.hasten();
+        self.system.poll_at_next_refresh();
     }
 
-    /// Forgets files that nobody holds a [`Trust`] for, and takes up changes to the others.
-    /// Returns, for each change, whether it was good.
+    /// Forgets the files that nobody holds a [`Trust`] for, and reloads the others if they have
+    /// changed. Returns one item for each change: `true` if it was applied, `false` if rejected.
     pub fn refresh(&mut self) -> Vec<bool> {
         self.entries
             .retain(|_, entry| Arc::strong_count(&entry.trust.0) > 1);
         let system = self.system.refresh();
-        let mut outcomes = Vec::from_iter(system);
-        for (
-            files,
-            Entry {
+        let mut reloads = vec![system];
+        for (files, entry) in &mut self.entries {
+            let Entry {
                 ca,
                 identity,
                 trust,
-            },
-        ) in &mut self.entries
-        {
+                ..
+            } = entry;
             let own = [
-                ca.as_mut().and_then(Watched::refresh),
-                identity.as_mut().and_then(Watched::refresh),
+                ca.as_mut().map_or(Reload::Unchanged, Watched::refresh),
+                identity
+                    .as_mut()
+                    .map_or(Reload::Unchanged, Watched::refresh),
             ];
-            if system == Some(true) || own.contains(&Some(true)) {
-                let clients = clients(files, ca.as_ref(), identity.as_ref(), &self.system.roots);
+            if system == Reload::Applied || own.contains(&Reload::Applied) {
+                let clients =
+                    build_clients(files, ca.as_ref(), identity.as_ref(), &self.system.roots);
                 *trust.0.write() = clients;
             }
-            outcomes.extend(own.into_iter().flatten());
+            reloads.extend(own);
         }
-        outcomes
+        reloads
+            .into_iter()
+            .filter(|&reload| reload != Reload::Unchanged)
+            .map(|reload| reload == Reload::Applied)
+            .collect()
     }
 
-    /// Broken files and expired certificates.
+    /// Warnings about files that cannot be used, and certificates that are outside their dates.
     pub fn warnings(&self) -> Vec<Problem> {
         let now = clock::now();
-        let mut broken = Vec::new();
+        let mut reload_errors = Vec::new();
         let mut warnings = self.system.problems.clone();
         for (
             files,
@@ -185,36 +204,38 @@ impl TrustStore {
             },
         ) in &self.entries
         {
-            broken.extend(ca.as_ref().and_then(|ca| ca.broken.as_ref()));
-            broken.extend(
+            reload_errors.extend(ca.as_ref().and_then(|ca| ca.error.as_ref()));
+            reload_errors.extend(
                 identity
                     .as_ref()
-                    .and_then(|identity| identity.broken.as_ref()),
+                    .and_then(|identity| identity.error.as_ref()),
             );
             let clients = trust.current();
             if let (Some(path), Some(ca)) = (&files.ca, ca) {
                 let place = format!("{}:", path.display());
-                warnings.extend(expired(&ca.value, now).map(|problem| problem.prefixed(place)));
+                warnings
+                    .extend(expiry_warning(&ca.value, now).map(|problem| problem.prefixed(place)));
             }
-            let dates = clients
+            let date_problem = clients
                 .identity
                 .as_ref()
                 .and_then(|identity| identity.date_problem(now));
-            if let (Some((path, _)), Some(problem)) = (&files.identity, dates) {
+            if let (Some((path, _)), Some(problem)) = (&files.identity, date_problem) {
                 let subject = format!("{}: the client certificate", path.display());
                 warnings.push(problem.prefixed(subject));
             }
         }
-        let kept = |error: &&TrustError| error.to_problem().noting("keeping the last good one");
-        warnings.extend(broken.iter().map(kept));
+        let to_warning =
+            |error: &&TrustError| error.to_problem().noting("keeping the last good one");
+        warnings.extend(reload_errors.iter().map(to_warning));
         warnings.sort();
         warnings.dedup();
         warnings
     }
 }
 
-/// One warning for all of a bundle's certificates that have expired.
-fn expired(roots: &Roots, now: i64) -> Option<Problem> {
+/// A single warning for all the expired certificates of a bundle, which names the latest.
+fn expiry_warning(roots: &Roots, now: i64) -> Option<Problem> {
     let all = roots.certificates();
     let expired: Vec<_> = all.filter(|root| root.not_after < now).collect();
     let latest = expired.iter().max_by_key(|root| root.not_after)?;
@@ -229,22 +250,23 @@ fn expired(roots: &Roots, now: i64) -> Option<Problem> {
     })
 }
 
-/// For a proxy before the API server: the system roots and, as in kubectl, the cluster's CAs.
+/// The client config for an `https://` proxy in front of the API server. It trusts the system roots
+/// and, as kubectl does, the cluster's CAs.
 pub fn for_api_proxy(cluster_cas: &[Vec<u8>]) -> Arc<ClientConfig> {
-    let mut own = Roots::default();
+    let mut cluster_roots = Roots::default();
     for der in cluster_cas {
-        own.add(&der[..].into());
+        cluster_roots.add(&der[..].into());
     }
-    let system = SystemRoots::open(Places::from_environment());
+    let system = SystemRoots::open(Locations::from_environment());
     let verifier = Verifier {
-        roots: Arc::new(own.and(&system.roots)),
+        roots: Arc::new(cluster_roots.merged_with(&system.roots)),
         ca_file: None,
         is_for_foreign_hosts: true,
     };
     client_config(verifier, None)
 }
 
-fn clients(
+fn build_clients(
     files: &TrustFiles,
     ca: Option<&Watched<Arc<Roots>, 1>>,
     identity: Option<&Watched<Identity, 2>>,
@@ -260,15 +282,15 @@ fn clients(
         ca_file: files.ca.clone(),
         is_for_foreign_hosts,
     };
-    let (own, both) = match ca {
-        Some(ca) => (ca.clone(), Arc::new(ca.and(system))),
+    let (registry_roots, all_roots) = match ca {
+        Some(ca) => (ca.clone(), Arc::new(ca.merged_with(system))),
         None => (system.clone(), system.clone()),
     };
     Arc::new(Clients {
         generation: GENERATIONS.fetch_add(1, Ordering::Relaxed),
-        registry: client_config(verifier(own, false), identity),
-        foreign: client_config(verifier(both.clone(), true), None),
-        proxy: client_config(verifier(both, true), identity),
+        registry: client_config(verifier(registry_roots, false), identity),
+        foreign: client_config(verifier(all_roots.clone(), true), None),
+        proxy: client_config(verifier(all_roots, true), identity),
         ca_expiry: ca.and_then(|ca| ca.certificates().map(|root| root.not_after).max()),
         identity: identity.and_then(|identity| identity.certificate.clone()),
     })
@@ -286,7 +308,7 @@ fn client_config(verifier: Verifier, identity: Option<&Identity>) -> Arc<ClientC
         }
         None => builder.with_no_client_auth(),
     };
-    // HTTP/2 costs half as much CPU again per byte.
+    // Offer HTTP/1.1 only: HTTP/2 costs 50% more CPU per byte.
     config.alpn_protocols = vec![b"http/1.1".to_vec()];
     Arc::new(config)
 }

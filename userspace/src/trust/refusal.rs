@@ -1,4 +1,6 @@
-//! Says in plain words why a server's certificate was refused. Each cause follows "presented".
+//! Explains in plain words why a server's certificate was refused.
+//!
+//! Each cause is worded to complete the sentence "the server presented …".
 
 use std::path::Path;
 
@@ -7,17 +9,19 @@ use rustls::{CertificateError, pki_types::CertificateDer};
 use super::{certificate::Certificate, roots::Roots};
 use crate::problem::Problem;
 
-/// What a chain that webpki cannot take is good for, since a trusted certificate needs no chain.
-const TRUST_IT_ITSELF: &str = "add the server's own certificate to caFile";
+/// The remedy for a chain that webpki cannot accept. A certificate that is itself trusted needs no
+/// chain.
+const PIN_REMEDY: &str = "add the server's own certificate to caFile";
 
-/// For a refusal by any verifier, towline's or the Kubernetes client's. It follows the server's name.
+/// Explains a refusal by towline's verifier or by the Kubernetes client's. The cause starts with
+/// "presented", and the caller puts the server's name in front.
 pub fn explain_certificate(error: &CertificateError) -> Problem {
     use CertificateError as E;
     let what = match error {
         E::Other(other) if let Some(problem) = other.0.downcast_ref::<Problem>() => {
             return problem.clone().prefixed("presented");
         }
-        E::Other(other) if let Some(error) = other.0.downcast_ref() => in_words(error),
+        E::Other(other) if let Some(error) = other.0.downcast_ref() => describe(error),
         E::UnknownIssuer => "a certificate from an unknown issuer",
         E::Expired | E::ExpiredContext { .. } => "a certificate that has expired",
         E::NotValidYet | E::NotValidYetContext { .. } => "a certificate that is not valid yet",
@@ -35,7 +39,8 @@ pub const NOT_FOR_SERVERS: &str = "a certificate whose extended key usage leaves
 const UNSUPPORTED_ALGORITHM: &str = "a certificate with an unsupported kind of key or signature";
 const MALFORMED: &str = "a certificate that is malformed";
 
-pub fn in_words(error: &webpki::Error) -> &'static str {
+/// What the server presented, according to webpki's error.
+pub fn describe(error: &webpki::Error) -> &'static str {
     use webpki::Error as E;
     match error {
         E::CaUsedAsEndEntity => "as its own a certificate that is marked as a CA's (CA:TRUE)",
@@ -66,7 +71,8 @@ pub fn in_words(error: &webpki::Error) -> &'static str {
     }
 }
 
-/// `algorithm` starts with an object identifier in DER.
+/// Describes a signature that uses MD5 or SHA-1. `algorithm` starts with an object identifier in
+/// DER.
 fn weak_hash(algorithm: &[u8]) -> Option<&'static str> {
     const SHA1: &str = "a certificate that is signed with SHA-1";
     match algorithm {
@@ -79,18 +85,21 @@ fn weak_hash(algorithm: &[u8]) -> Option<&'static str> {
     }
 }
 
-/// What a refusal is explained from.
-pub struct Refused<'a> {
+/// What the verifier knows about a certificate that it refuses, from which to word the cause and
+/// the remedy.
+pub struct Refusal<'a> {
     pub leaf: &'a Certificate,
     pub intermediates: &'a [CertificateDer<'a>],
     pub roots: &'a Roots,
     pub ca_file: Option<&'a Path>,
-    /// The route's `serverName` is not for the hosts that a server names.
+    /// Whether the server is a host other than the registry. The route's `serverName` does not
+    /// apply to such a host, so it is no remedy.
     pub is_foreign_host: bool,
 }
 
-impl Refused<'_> {
-    pub fn for_chain(&self, error: &webpki::Error) -> Problem {
+impl Refusal<'_> {
+    /// Explains why webpki found no path from the leaf to a root.
+    pub fn explain_chain(&self, error: &webpki::Error) -> Problem {
         use webpki::Error as E;
         let sent = self.intermediates.iter();
         let sent: Vec<_> = sent.filter_map(|der| Certificate::parse(der)).collect();
@@ -113,13 +122,14 @@ impl Refused<'_> {
                      one of that name, and which"
                 ))
             }),
-            E::CertExpired { .. } => Problem::new(in_words(error), "renew it"),
-            E::CertNotValidYet { .. } => Problem::new(in_words(error), "check this node's clock"),
-            _ => Problem::new(in_words(error), "reissue it").and_remedy(TRUST_IT_ITSELF),
+            E::CertExpired { .. } => Problem::new(describe(error), "renew it"),
+            E::CertNotValidYet { .. } => Problem::new(describe(error), "check this node's clock"),
+            _ => Problem::new(describe(error), "reissue it").and_remedy(PIN_REMEDY),
         }
     }
 
-    /// webpki reports a key that is too short as a wrong signature.
+    /// Looks for an issuer whose RSA key is too short, which webpki reports as a wrong signature.
+    /// `sent` are the intermediates that the server sent.
     fn weak_issuer(&self, sent: &[Certificate]) -> Option<Problem> {
         let is_issuer = |ca: &&Certificate| {
             let mut chain = sent.iter().chain([self.leaf]);
@@ -131,16 +141,17 @@ impl Refused<'_> {
             .filter(is_issuer);
         let (subject, bits) = issuers.find_map(|ca| Some((&ca.subject, ca.weak_rsa_bits?)))?;
         let cause = format!("a certificate from \"{subject}\", whose RSA key has only {bits} bits");
-        Some(Problem::new(cause, "use a CA with 2048 or more").and_remedy(TRUST_IT_ITSELF))
+        Some(Problem::new(cause, "use a CA with 2048 or more").and_remedy(PIN_REMEDY))
     }
 
-    pub fn for_name(&self, host: &str) -> Problem {
+    /// Explains why the leaf is not valid for `host`.
+    pub fn explain_name(&self, host: &str) -> Problem {
         let Certificate {
             names,
-            misfiled_addresses,
+            addresses_as_dns_names,
             ..
         } = self.leaf;
-        if misfiled_addresses.iter().any(|address| address == host) {
+        if addresses_as_dns_names.iter().any(|address| address == host) {
             return Problem::new(
                 format!("a certificate that has the IP address {host} as a DNS name"),
                 format!("reissue it with the SAN IP:{host}"),
@@ -169,7 +180,7 @@ impl Refused<'_> {
         Problem::new(cause, remedy)
     }
 
-    /// Completes "…, which" with where the issuer is missing.
+    /// Completes `what`, which ends in "which", with the file or the roots that lack the issuer.
     fn untrusted(&self, what: &str) -> Problem {
         match self.ca_file {
             Some(path) => Problem::new(

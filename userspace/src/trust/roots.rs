@@ -1,7 +1,7 @@
 //! The certificates that are trusted, and the check of a chain against them.
 //!
-//! webpki finds and verifies the path. It keeps only a root's name and key, and reads no key usage,
-//! so each path that it offers is also held to what Go requires of a CA.
+//! webpki finds and verifies the path. But webpki keeps only a root's name and key, and reads no
+//! key usage, so every CA on a path that it finds is also checked against what Go requires of a CA.
 
 use std::{cell::Cell, sync::Arc};
 
@@ -13,24 +13,28 @@ use webpki::{
 use super::{certificate::Certificate, crypto::provider};
 use crate::{hash, problem::Problem};
 
+/// A set of trusted certificates: a route's `caFile`, the system roots, or both. The verifier
+/// checks servers against it.
 #[derive(Debug, Default)]
 pub struct Roots {
     anchors: Vec<TrustAnchor<'static>>,
-    /// The certificate behind each anchor. The built-in roots come without.
+    /// The certificate of the anchor at the same index. `None` for a built-in root, which comes as
+    /// an anchor only.
     certificates: Vec<Option<Arc<Certificate>>>,
-    /// The hashes of all certificates. A server may present one of them as its own.
+    /// The SHA-256 of every certificate that was added. A server that presents one of these as its
+    /// own is pinned, and needs no chain.
     hashes: Vec<String>,
 }
 
 /// Why no path leads to a root.
 pub enum ChainError {
     Webpki(webpki::Error),
-    /// A CA on the path is not fit. The cause follows "presented".
+    /// A CA on the path fails one of Go's requirements. The cause is worded to follow "presented".
     Authority(Problem),
 }
 
 impl Roots {
-    /// Mozilla's.
+    /// Mozilla's roots, which are compiled into the binary.
     pub fn built_in() -> Self {
         let anchors = webpki_roots::TLS_SERVER_ROOTS.to_vec();
         Self {
@@ -40,7 +44,8 @@ impl Roots {
         }
     }
 
-    /// Returns whether it was a certificate.
+    /// Trusts a certificate, unless it is in the set already. Returns `false` if `der` cannot be
+    /// parsed.
     pub fn add(&mut self, der: &CertificateDer<'_>) -> bool {
         let Some(certificate) = Certificate::parse(der) else {
             return false;
@@ -57,7 +62,7 @@ impl Roots {
     }
 
     #[must_use]
-    pub fn and(&self, other: &Self) -> Self {
+    pub fn merged_with(&self, other: &Self) -> Self {
         Self {
             anchors: [&self.anchors[..], &other.anchors].concat(),
             certificates: [&self.certificates[..], &other.certificates].concat(),
@@ -69,25 +74,28 @@ impl Roots {
         self.anchors.is_empty() && self.hashes.is_empty()
     }
 
+    /// Whether this exact certificate was added.
     pub fn contains(&self, der: &[u8]) -> bool {
         self.hashes.contains(&hash::sha256(der))
     }
 
+    /// The anchors' certificates, without the built-in roots.
     pub fn certificates(&self) -> impl Iterator<Item = &Certificate> {
         self.certificates.iter().flatten().map(Arc::as_ref)
     }
 
+    /// Checks that a valid path leads from `leaf` to one of the roots. The caller checks the name.
     pub fn verify(
         &self,
         leaf: &EndEntityCert<'_>,
         intermediates: &[CertificateDer<'_>],
         now: UnixTime,
     ) -> Result<(), ChainError> {
-        let unfit = Cell::new(None);
+        let ca_problem = Cell::new(None);
         let check = |path: &VerifiedPath<'_>| {
-            self.check_path(path, seconds(now)).map_err(|problem| {
-                unfit.set(Some(problem));
-                // webpki goes on to other paths, such as one to a renewed root.
+            self.check_path(path, unix_seconds(now)).map_err(|problem| {
+                ca_problem.set(Some(problem));
+                // After this error webpki tries other paths, such as one to a renewed root.
                 webpki::Error::UnknownIssuer
             })
         };
@@ -97,16 +105,18 @@ impl Roots {
             &self.anchors,
             intermediates,
             now,
-            ForServers,
+            ServerAuthUsage,
             None,
             Some(&check),
         );
-        path.map(drop).map_err(|error| match unfit.take() {
+        path.map(drop).map_err(|error| match ca_problem.take() {
             Some(problem) => ChainError::Authority(problem),
             None => ChainError::Webpki(error),
         })
     }
 
+    /// Applies [`check_authority`] to each intermediate on the path, and to the root unless it is
+    /// built in.
     fn check_path(&self, path: &VerifiedPath<'_>, now: i64) -> Result<(), Problem> {
         let mut below = 0;
         for intermediate in path.intermediate_certificates() {
@@ -127,18 +137,19 @@ impl Roots {
     }
 }
 
-pub fn seconds(time: UnixTime) -> i64 {
+pub fn unix_seconds(time: UnixTime) -> i64 {
     i64::try_from(time.as_secs()).unwrap_or(i64::MAX)
 }
 
-/// `below` is the number of CAs between this one and the server's certificate.
+/// Checks what Go requires of a CA: the right to sign for TLS servers, its path length and its
+/// dates. `below` is the number of CAs between `ca` and the server's certificate.
 fn check_authority(ca: &Certificate, below: u32, now: i64) -> Result<(), Problem> {
     let reissue = |cause| Problem::new(cause, "issue it from a CA that may");
     let problem = if !ca.may_sign {
         reissue("is no CA and so may not sign certificates")
     } else if !ca.allows_servers {
         reissue("may not sign for TLS servers, by its extended key usage")
-    } else if ca.max_path_length.is_some_and(|most| below > most) {
+    } else if ca.max_path_length.is_some_and(|limit| below > limit) {
         reissue("may not have so many CAs below it, by its path length")
     } else if let Some(problem) = ca.date_problem(now) {
         problem
@@ -148,10 +159,11 @@ fn check_authority(ca: &Certificate, below: u32, now: i64) -> Result<(), Problem
     Err(problem.prefixed(format_args!("a certificate from \"{}\", which", ca.subject)))
 }
 
-/// Like webpki's own rule, but `anyExtendedKeyUsage` counts too, as it does in Go.
-struct ForServers;
+/// Requires an extended key usage that allows TLS servers. Unlike webpki's own rule, this accepts
+/// `anyExtendedKeyUsage` too, as Go does.
+struct ServerAuthUsage;
 
-impl ExtendedKeyUsageValidator for ForServers {
+impl ExtendedKeyUsageValidator for ServerAuthUsage {
     fn validate(&self, purposes: KeyPurposeIdIter<'_, '_>) -> Result<(), webpki::Error> {
         const SERVER_AUTH: KeyPurposeId = KeyPurposeId::new(&[0x2b, 6, 1, 5, 5, 7, 3, 1]);
         const ANY: KeyPurposeId = KeyPurposeId::new(&[0x55, 0x1d, 0x25, 0]);

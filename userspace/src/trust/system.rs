@@ -1,4 +1,5 @@
-//! The system's roots, which apply where a route names no CA, and to the hosts that servers name.
+//! Finds, loads and reloads the system roots. They verify the registry of a route that names no CA,
+//! and every route's proxy, storage and token services.
 
 use std::{
     env, fs,
@@ -11,47 +12,55 @@ use std::{
 
 use rustls_native_certs::{ErrorKind, load_certs_from_paths};
 
-use super::{pem, roots::Roots, watched::File};
+use super::{
+    pem,
+    roots::Roots,
+    watched::{FileContent, Reload},
+};
 use crate::{problem::Problem, sys};
 
-/// A folder of roots has hundreds of files, so it is looked at less often than a route's own.
+/// The least time between two checks of the system roots' files. A folder of roots has hundreds of
+/// files, so it is checked less often than a route's own files, but often enough for a change to
+/// apply within the documented five seconds.
 const POLL_INTERVAL: Duration = Duration::from_secs(3);
 
-/// Where the roots are kept.
+/// The files and folders that [`SystemRoots`] reads.
 #[derive(Default)]
-pub struct Places {
-    /// `SSL_CERT_FILE`. It is the administrator's, and may have any form that a `caFile` may.
-    pub chosen: Option<PathBuf>,
-    /// The distribution's bundle.
+pub struct Locations {
+    /// `SSL_CERT_FILE`. The administrator supplies this file, in any format that a `caFile` may
+    /// have.
+    pub ssl_cert_file: Option<PathBuf>,
+    /// The distribution's bundle, unless `SSL_CERT_FILE` is set.
     pub bundle: Option<PathBuf>,
+    /// The folders in `SSL_CERT_DIR`. If neither variable is set, the distribution's folders.
     pub folders: Vec<PathBuf>,
 }
 
-impl Places {
+impl Locations {
     pub fn from_environment() -> Self {
         let variable = |name| env::var_os(name).filter(|value| !value.is_empty());
-        let mut places = Self {
-            chosen: variable("SSL_CERT_FILE").map(PathBuf::from),
+        let mut locations = Self {
+            ssl_cert_file: variable("SSL_CERT_FILE").map(PathBuf::from),
             ..Self::default()
         };
-        if places.chosen.is_none() {
-            places.bundle = openssl_probe::probe().cert_file;
-            places.folders = openssl_probe::candidate_cert_dirs()
+        if locations.ssl_cert_file.is_none() {
+            locations.bundle = openssl_probe::probe().cert_file;
+            locations.folders = openssl_probe::candidate_cert_dirs()
                 .map(Into::into)
                 .collect();
         }
         if let Some(list) = variable("SSL_CERT_DIR") {
             let folders = env::split_paths(&list);
-            places.folders = folders.filter(|path| path != Path::new("")).collect();
+            locations.folders = folders.filter(|path| path != Path::new("")).collect();
         }
-        places
+        locations
     }
 
-    /// Changes whenever one of the files does.
+    /// A hash of the files' metadata, which changes whenever one of the files does.
     fn fingerprint(&self) -> u64 {
         let entries = self.folders.iter().flat_map(fs::read_dir).flatten();
         let mut files: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
-        files.extend(self.chosen.iter().chain(&self.bundle).cloned());
+        files.extend(self.ssl_cert_file.iter().chain(&self.bundle).cloned());
         let mut hasher = DefaultHasher::new();
         for file in files.iter().flat_map(fs::metadata) {
             (file.ino(), file.len(), file.ctime(), file.ctime_nsec()).hash(&mut hasher);
@@ -59,19 +68,19 @@ impl Places {
         hasher.finish()
     }
 
-    fn load(&self) -> Loaded {
-        let mut loaded = Loaded::default();
-        if let Some(path) = &self.chosen {
-            loaded.add_chosen(path);
+    fn load(&self) -> LoadedRoots {
+        let mut loaded = LoadedRoots::default();
+        if let Some(path) = &self.ssl_cert_file {
+            loaded.add_ssl_cert_file(path);
         }
         if let Some(path) = &self.bundle {
             loaded.add_native(path, load_certs_from_paths(Some(path), None));
         }
-        if self.chosen.is_none() && self.bundle.is_none() {
-            // An image may have no bundle, as a borrowed sandbox image has none.
+        if self.ssl_cert_file.is_none() && self.bundle.is_none() {
+            // An image may have no bundle. The sandbox image that `--airgap` borrows has none.
             loaded.roots = Roots::built_in();
         }
-        loaded.is_partial |= loaded.roots.is_empty();
+        loaded.is_incomplete |= loaded.roots.is_empty();
         for path in &self.folders {
             loaded.add_native(path, load_certs_from_paths(None, Some(path)));
         }
@@ -79,17 +88,19 @@ impl Places {
     }
 }
 
+/// The result of reading all [`Locations`] once.
 #[derive(Default)]
-struct Loaded {
+struct LoadedRoots {
     roots: Roots,
     problems: Vec<Problem>,
-    /// Whether the main file gave nothing, or the process lacked the means to read another.
-    is_partial: bool,
+    /// Whether `SSL_CERT_FILE` or the bundle gave no root, or the process lacked the descriptors or
+    /// memory to read a file.
+    is_incomplete: bool,
 }
 
-impl Loaded {
-    fn add_chosen(&mut self, path: &Path) {
-        let file = match File::read(path) {
+impl LoadedRoots {
+    fn add_ssl_cert_file(&mut self, path: &Path) {
+        let file = match FileContent::read(path) {
             Ok(file) => file,
             Err(error) => return self.problems.push(error.to_problem()),
         };
@@ -101,6 +112,7 @@ impl Loaded {
         }
     }
 
+    /// Adds what `rustls_native_certs` found in the bundle or folder at `path`.
     fn add_native(&mut self, path: &Path, found: rustls_native_certs::CertificateResult) {
         let mut damaged = found
             .certs
@@ -110,7 +122,7 @@ impl Loaded {
         for error in found.errors {
             match error.kind {
                 ErrorKind::Io { inner, path } => {
-                    self.is_partial |= sys::is_shortage(&inner);
+                    self.is_incomplete |= sys::is_shortage(&inner);
                     self.skip(
                         &path,
                         Problem::caused_by(format!("cannot read it: {inner}")),
@@ -125,36 +137,40 @@ impl Loaded {
         }
     }
 
+    /// Records a warning about a file or an entry that is left out.
     fn skip(&mut self, path: &Path, problem: Problem) {
         let problem = problem.prefixed(format_args!("{}:", path.display()));
         self.problems.push(problem.noting("skipped"));
     }
 }
 
+/// The last good system roots, and the state of their polling. The trust store shares them among
+/// all routes.
 pub struct SystemRoots {
-    places: Places,
-    /// Of the files in use. `None` while those that are there now could not be taken.
+    locations: Locations,
+    /// The fingerprint of the files that `roots` came from. `None` after a failed reload, so that
+    /// every poll tries again.
     fingerprint: Option<u64>,
     next_poll: Instant,
     pub roots: Arc<Roots>,
-    /// What could not be used.
+    /// Warnings about the files and entries that could not be used.
     pub problems: Vec<Problem>,
 }
 
 impl SystemRoots {
-    pub fn open(places: Places) -> Self {
-        let fingerprint = Some(places.fingerprint());
-        let Loaded {
+    pub fn open(locations: Locations) -> Self {
+        let fingerprint = Some(locations.fingerprint());
+        let LoadedRoots {
             mut roots,
             problems,
             ..
-        } = places.load();
+        } = locations.load();
         // `SSL_CERT_FILE` is meant to replace all others, even while it is broken.
-        if roots.is_empty() && places.chosen.is_none() {
+        if roots.is_empty() && locations.ssl_cert_file.is_none() {
             roots = Roots::built_in();
         }
         Self {
-            places,
+            locations,
             fingerprint,
             next_poll: Instant::now() + POLL_INTERVAL,
             roots: Arc::new(roots),
@@ -162,41 +178,46 @@ impl SystemRoots {
         }
     }
 
-    pub fn hasten(&mut self) {
+    pub fn poll_at_next_refresh(&mut self) {
         self.next_poll = Instant::now();
     }
 
-    /// If the files have changed, says whether the new content was taken.
-    pub fn refresh(&mut self) -> Option<bool> {
+    /// Reloads the roots if a poll is due and the files have changed. Only the first of a series of
+    /// failures is reported as [`Reload::Rejected`].
+    pub fn refresh(&mut self) -> Reload {
         if Instant::now() < self.next_poll {
-            return None;
+            return Reload::Unchanged;
         }
         self.next_poll = Instant::now() + POLL_INTERVAL;
-        let fingerprint = self.places.fingerprint();
+        let fingerprint = self.locations.fingerprint();
         if self.fingerprint == Some(fingerprint) {
-            return None;
+            return Reload::Unchanged;
         }
-        let Loaded {
+        let LoadedRoots {
             roots,
             problems,
-            is_partial,
-        } = self.places.load();
+            is_incomplete,
+        } = self.locations.load();
         self.problems = problems;
-        if is_partial || roots.is_empty() {
+        if is_incomplete || roots.is_empty() {
             let problem = Problem::new(
                 "the system roots are empty, or cannot be read",
                 "restore them",
             );
             self.problems
                 .push(problem.noting("keeping the last good one"));
-            // The cause may pass without any change to the files.
-            let is_news = self.fingerprint.take().is_some();
-            return is_news.then_some(false);
+            // The cause may go away without any change to the files, so forget their fingerprint.
+            let is_first_failure = self.fingerprint.take().is_some();
+            return if is_first_failure {
+                Reload::Rejected
+            } else {
+                Reload::Unchanged
+            };
         }
         self.fingerprint = Some(fingerprint);
         self.roots = Arc::new(roots);
         tracing::info!("reloaded the system roots");
-        Some(true)
+        Reload::Applied
     }
 }
 
@@ -211,13 +232,13 @@ mod tests {
             .cert;
         let file = tempfile::NamedTempFile::new().unwrap();
         fs::write(&file, own.pem()).unwrap();
-        let mut system = SystemRoots::open(Places {
+        let mut system = SystemRoots::open(Locations {
             bundle: Some(file.path().into()),
-            ..Places::default()
+            ..Locations::default()
         });
         fs::write(&file, "").unwrap();
-        system.hasten();
-        assert_eq!(system.refresh(), Some(false));
+        system.poll_at_next_refresh();
+        assert_eq!(system.refresh(), Reload::Rejected);
         assert!(system.roots.contains(own.der()) && system.problems.len() == 1);
     }
 }

@@ -13,22 +13,26 @@ use webpki::EndEntityCert;
 use super::{
     certificate::{self, Certificate},
     crypto::provider,
-    refusal::{self, Refused},
+    refusal::{self, Refusal},
     roots::{self, ChainError, Roots},
 };
 use crate::problem::Problem;
 
+/// The certificate verifier that rustls calls in each handshake with a registry, a proxy, storage
+/// or a token service. It follows Go's rules, and explains a refusal as a [`Problem`].
 #[derive(Debug)]
 pub struct Verifier {
     pub roots: Arc<Roots>,
-    /// Where the route's own roots came from.
+    /// The route's `caFile`, to name in messages.
     pub ca_file: Option<PathBuf>,
-    /// Whether it is for the hosts that a server names.
+    /// Whether this verifier is for hosts other than the registry, such as storage and proxies.
+    /// That only changes the remedies.
     pub is_for_foreign_hosts: bool,
 }
 
 impl Verifier {
-    /// A problem's cause names what the server presented.
+    /// Accepts or refuses a server's certificate. A problem's cause is worded to follow
+    /// "presented".
     fn check(
         &self,
         der: &CertificateDer<'_>,
@@ -36,42 +40,43 @@ impl Verifier {
         name: &ServerName<'_>,
         now: UnixTime,
     ) -> Result<(), Problem> {
-        let facts = Certificate::parse(der)
+        let certificate = Certificate::parse(der)
             .ok_or_else(|| Problem::new("a certificate that cannot be parsed", "reissue it"))?;
-        check_alone(&facts, name, now)?;
+        check_leaf(&certificate, name, now)?;
         let leaf = EndEntityCert::try_from(der)
-            .map_err(|error| Problem::new(refusal::in_words(&error), "reissue it"))?;
-        let refused = Refused {
-            leaf: &facts,
+            .map_err(|error| Problem::new(refusal::describe(&error), "reissue it"))?;
+        let refusal = Refusal {
+            leaf: &certificate,
             intermediates,
             roots: &self.roots,
             ca_file: self.ca_file.as_deref(),
             is_foreign_host: self.is_for_foreign_hosts,
         };
 
-        // As in Go, a certificate that is itself trusted needs no chain. webpki would refuse one
-        // that calls itself a CA, as the output of `openssl req -x509` does.
+        // As in Go, a certificate that is itself trusted (pinned) needs no chain. webpki would
+        // refuse such a certificate if it is marked as a CA, as the output of `openssl req -x509`
+        // is.
         if !self.roots.contains(der) {
             match self.roots.verify(&leaf, intermediates, now) {
                 Ok(()) => {}
-                Err(ChainError::Webpki(error)) => return Err(refused.for_chain(&error)),
+                Err(ChainError::Webpki(error)) => return Err(refusal.explain_chain(&error)),
                 Err(ChainError::Authority(problem)) => return Err(problem),
             }
-        } else if facts.self_issued && certificate::fails_own_signature(der) {
+        } else if certificate.self_issued && certificate::fails_own_signature(der) {
             let cause = "a self-signed certificate whose signature is wrong";
             return Err(Problem::new(cause, "reissue it"));
         }
         if has_name(&leaf, name) {
             Ok(())
         } else {
-            Err(refused.for_name(&name.to_str()))
+            Err(refusal.explain_name(&name.to_str()))
         }
     }
 }
 
-/// What is wrong with a server's certificate whoever issued it.
-fn check_alone(leaf: &Certificate, name: &ServerName<'_>, now: UnixTime) -> Result<(), Problem> {
-    if let Some(problem) = leaf.date_problem(roots::seconds(now)) {
+/// The checks of a server's certificate that do not depend on its issuer.
+fn check_leaf(leaf: &Certificate, name: &ServerName<'_>, now: UnixTime) -> Result<(), Problem> {
+    if let Some(problem) = leaf.date_problem(roots::unix_seconds(now)) {
         return Err(problem.prefixed("a certificate that"));
     }
     if leaf.names.is_empty() {
@@ -98,12 +103,14 @@ fn check_alone(leaf: &Certificate, name: &ServerName<'_>, now: UnixTime) -> Resu
     }
 }
 
-/// A Service has a short and a fully qualified DNS name; certificates carry either.
+/// Whether the certificate is valid for `name`. A Service's certificate may carry its `.svc` name
+/// or its `.svc.cluster.local` name, so either counts.
 fn has_name(leaf: &EndEntityCert<'_>, name: &ServerName<'_>) -> bool {
-    let is_for = |name: &ServerName<'_>| leaf.verify_is_valid_for_subject_name(name).is_ok();
+    let is_valid_for = |name: &ServerName<'_>| leaf.verify_is_valid_for_subject_name(name).is_ok();
     let host = name.to_str();
     let qualified = || ServerName::try_from(format!("{host}.cluster.local"));
-    is_for(name) || (host.ends_with(".svc") && qualified().is_ok_and(|name| is_for(&name)))
+    is_valid_for(name)
+        || (host.ends_with(".svc") && qualified().is_ok_and(|name| is_valid_for(&name)))
 }
 
 fn algorithms() -> &'static WebPkiSupportedAlgorithms {
@@ -121,7 +128,7 @@ impl ServerCertVerifier for Verifier {
     ) -> Result<ServerCertVerified, Error> {
         self.check(leaf, intermediates, name, now)
             .map(|()| ServerCertVerified::assertion())
-            .map_err(|what| CertificateError::Other(OtherError(Arc::new(what))).into())
+            .map_err(|problem| CertificateError::Other(OtherError(Arc::new(problem))).into())
     }
 
     fn verify_tls12_signature(

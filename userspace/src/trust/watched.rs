@@ -1,4 +1,5 @@
-//! A value read from files, which keeps its last good state.
+//! A value that is parsed from files, and reloaded when they change. A bad change keeps the last
+//! good value.
 //!
 //! A mounted ConfigMap changes by a symlink swap that file watchers miss, so the content is polled.
 
@@ -9,9 +10,12 @@ use std::{
 
 use crate::{problem::Problem, text_file};
 
-/// Twenty times a distribution's whole CA bundle.
+/// The largest certificate or key file that is read, so that a wrong path cannot fill memory. The
+/// limit is twenty times a distribution's whole CA bundle.
 const MAX_FILE_SIZE: u64 = 4 << 20;
 
+/// Why a certificate or key file cannot be used. The daemon reports it as a config error when the
+/// file is first loaded, and as a warning when a reload fails.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 #[error("{}: {problem}", path.display())]
 pub struct TrustError {
@@ -27,19 +31,21 @@ impl TrustError {
         }
     }
 
+    /// The problem, with the file's path in front of its cause.
     pub fn to_problem(&self) -> Problem {
         let place = format!("{}:", self.path.display());
         self.problem.clone().prefixed(place)
     }
 }
 
+/// A file's bytes as a parser gets them, with the path to name in errors.
 #[derive(Hash)]
-pub struct File {
+pub struct FileContent {
     pub path: PathBuf,
     pub content: Vec<u8>,
 }
 
-impl File {
+impl FileContent {
     pub fn read(path: &Path) -> Result<Self, TrustError> {
         let content = text_file::read_limited(path, MAX_FILE_SIZE).map_err(|error| {
             TrustError::new(path, Problem::caused_by(format!("cannot read it: {error}")))
@@ -51,53 +57,70 @@ impl File {
     }
 }
 
-type Parse<T, const N: usize> = fn(&[File; N]) -> Result<T, TrustError>;
+/// What a poll of trust files found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reload {
+    /// There is no change to report.
+    Unchanged,
+    /// The files have changed, and their new content is in use.
+    Applied,
+    /// The files have changed and cannot be used, so the last good content stays in use.
+    Rejected,
+}
 
+type Parse<T, const N: usize> = fn(&[FileContent; N]) -> Result<T, TrustError>;
+
+/// The last good value of `N` files that are parsed together. The trust store has one for each CA
+/// bundle, and one for each client certificate with its key.
 pub struct Watched<T, const N: usize> {
     paths: [PathBuf; N],
     parse: Parse<T, N>,
+    /// A hash of the result of the latest read, whether that was usable or not.
     fingerprint: u64,
     pub value: T,
-    /// Why the files' present content is not in use.
-    pub broken: Option<TrustError>,
+    /// Why the files' current content is not in use.
+    pub error: Option<TrustError>,
 }
 
 impl<T, const N: usize> Watched<T, N> {
     pub fn open(paths: [PathBuf; N], parse: Parse<T, N>) -> Result<Self, TrustError> {
-        let (files, fingerprint) = read(&paths);
+        let (files, fingerprint) = read_all(&paths);
         Ok(Self {
             value: parse(&files?)?,
             paths,
             parse,
             fingerprint,
-            broken: None,
+            error: None,
         })
     }
 
-    /// Reads the files again. If they changed, says whether the new content was taken.
-    pub fn refresh(&mut self) -> Option<bool> {
-        let (files, fingerprint) = read(&self.paths);
+    /// Reads the files again, and parses them if they have changed.
+    pub fn refresh(&mut self) -> Reload {
+        let (files, fingerprint) = read_all(&self.paths);
         if std::mem::replace(&mut self.fingerprint, fingerprint) == fingerprint {
-            return None;
+            return Reload::Unchanged;
         }
-        self.broken = files
+        self.error = files
             .and_then(|files| (self.parse)(&files))
             .map(|new| self.value = new)
             .err();
-        if self.broken.is_none() {
-            tracing::info!("reloaded {}", self.paths[0].display());
+        if self.error.is_some() {
+            return Reload::Rejected;
         }
-        Some(self.broken.is_none())
+        tracing::info!("reloaded {}", self.paths[0].display());
+        Reload::Applied
     }
 }
 
-fn read<const N: usize>(paths: &[PathBuf; N]) -> (Result<[File; N], TrustError>, u64) {
-    let mut files = paths.clone().map(|path| File {
+/// Reads all the files, and returns the result with its hash. An error is hashed too, so the same
+/// error twice is no change.
+fn read_all<const N: usize>(paths: &[PathBuf; N]) -> (Result<[FileContent; N], TrustError>, u64) {
+    let mut files = paths.clone().map(|path| FileContent {
         path,
         content: Vec::new(),
     });
     let outcome = files.iter_mut().try_for_each(|file| {
-        *file = File::read(&file.path)?;
+        *file = FileContent::read(&file.path)?;
         Ok(())
     });
     let files = outcome.map(|()| files);
