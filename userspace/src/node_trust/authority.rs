@@ -3,12 +3,13 @@
 //! | file | content |
 //! |---|---|
 //! | `node.key` | an ECDSA key in PKCS#8 PEM, mode 0600: P-256 if new, though P-384 works too |
-//! | `node.crt` | its self-signed certificates in PEM, oldest first |
+//! | `node.crt` | the key's self-signed certificates in PEM, oldest first |
 //!
 //! A runtime reads its trust folder once per pull, so a certificate must be published well before
 //! it is presented, and stay published until it expires.
 //!
-//! What is in memory counts, and the folder is its copy for the next start.
+//! The key and certificates in memory are authoritative. The folder holds a copy for the next
+//! start.
 
 use std::{collections::BTreeSet, fs, io, path::Path};
 
@@ -30,26 +31,39 @@ use crate::{
 const KEY_FILE: &str = "node.key";
 const CERTIFICATE_FILE: &str = "node.crt";
 
+/// A day in seconds, the unit of all times here.
 pub const DAY: i64 = 24 * 60 * 60;
+
+/// How long a certificate is valid. A longer life means fewer renewals, but a copy that is left in
+/// a trust folder stays trusted for longer.
 const LIFETIME: i64 = 365 * DAY;
-/// A successor is published this long before a certificate expires...
+
+/// How long before a certificate expires its successor is issued and published. That leaves 60 days
+/// until the switch, in which to fix a trust folder that cannot be written.
 const PUBLISH_AHEAD: i64 = 90 * DAY;
-/// ...and presented from this long before.
+
+/// How long before a certificate expires its successor is presented instead. This keeps the
+/// presented certificate clear of the chart's alert, which fires 14 days before an expiry.
 const SWITCH_AHEAD: i64 = 30 * DAY;
 
+/// A self-signed certificate for the node's key, which towline presents to the runtime.
+/// Certificates sort by their expiry.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Issued {
+pub struct NodeCertificate {
+    /// In Unix seconds.
     pub expiry: i64,
     pub der: Vec<u8>,
 }
 
-pub struct Authority {
+/// The node's private key and its valid certificates. `NodeTrust` renews, publishes and presents
+/// them.
+pub struct NodeKey {
     key: KeyPair,
-    certificates: BTreeSet<Issued>,
+    certificates: BTreeSet<NodeCertificate>,
 }
 
-impl Authority {
-    /// Takes the stored key, or makes one.
+impl NodeKey {
+    /// Loads the stored key, or generates one. There are no certificates until [`Self::renew`].
     pub fn open(folder: &Path) -> anyhow::Result<Self> {
         let key_file = folder.join(KEY_FILE);
         let key = match read_optional(&key_file)? {
@@ -65,18 +79,24 @@ impl Authority {
         })
     }
 
-    /// Takes up what another instance has stored, and issues what is due at the time `now`.
+    /// Adopts the certificates that any instance has stored for this key, drops those that are not
+    /// valid at the time `now`, and issues a new one if that is due.
     pub fn renew(&mut self, folder: &Path, now: i64) -> anyhow::Result<()> {
-        // A file that cannot be read shows in `store`.
+        // A read error is ignored here, because `store` reports it.
         let stored = fs::read(folder.join(CERTIFICATE_FILE)).unwrap_or_default();
         let known = self.certificates.iter().map(|issued| issued.der.clone());
-        let valid = known.chain(self.own_among(&stored)).filter_map(|der| {
-            let facts = Certificate::parse(&der)?;
-            facts.date_problem(now).is_none().then_some(Issued {
-                expiry: facts.not_after,
-                der,
-            })
-        });
+        let valid = known
+            .chain(self.own_certificates_in(&stored))
+            .filter_map(|der| {
+                let certificate = Certificate::parse(&der)?;
+                certificate
+                    .date_problem(now)
+                    .is_none()
+                    .then_some(NodeCertificate {
+                        expiry: certificate.not_after,
+                        der,
+                    })
+            });
         self.certificates = valid.collect();
         let is_due = self
             .certificates
@@ -84,7 +104,7 @@ impl Authority {
             .is_none_or(|last| last.expiry - now < PUBLISH_AHEAD);
         if is_due {
             let der = issue(&self.key, now)?.to_vec();
-            self.certificates.insert(Issued {
+            self.certificates.insert(NodeCertificate {
                 expiry: now + LIFETIME,
                 der,
             });
@@ -92,7 +112,8 @@ impl Authority {
         Ok(())
     }
 
-    /// Writes what the folder lacks. The caller holds its lock.
+    /// Writes the key if the folder lacks it, and the certificates if they differ. The caller must
+    /// hold the folder's lock.
     pub fn store(&self, folder: &Path) -> anyhow::Result<()> {
         let (key_file, certificate_file) = (folder.join(KEY_FILE), folder.join(CERTIFICATE_FILE));
         match read_optional(&key_file)?.and_then(|text| KeyPair::from_pem(&text).ok()) {
@@ -114,16 +135,17 @@ impl Authority {
         Ok(())
     }
 
-    /// The certificates in a file that are for this key.
-    pub fn own_among(&self, file: &[u8]) -> impl Iterator<Item = Vec<u8>> {
+    /// The certificates in a file that are for this key, in DER.
+    pub fn own_certificates_in(&self, file: &[u8]) -> impl Iterator<Item = Vec<u8>> {
         let public = self.key.der_bytes();
         let all = pem::certificates(file).unwrap_or_default().into_iter();
         all.map(|der| der.to_vec())
             .filter(move |der| der.windows(public.len()).any(|window| window == public))
     }
 
-    /// The certificate to present at the time `now`, for which it has been renewed.
-    pub fn current(&self, now: i64) -> Option<&Issued> {
+    /// The certificate to present at the time `now`: the oldest that has [`SWITCH_AHEAD`] left.
+    /// There is one after [`Self::renew`] for that time.
+    pub fn current(&self, now: i64) -> Option<&NodeCertificate> {
         self.certificates
             .iter()
             .find(|issued| issued.expiry - now >= SWITCH_AHEAD)
@@ -137,16 +159,17 @@ impl Authority {
             .collect()
     }
 
-    pub fn key(&self) -> PrivateKeyDer<'static> {
+    pub fn private_key(&self) -> PrivateKeyDer<'static> {
         PrivateKeyDer::Pkcs8(self.key.serialize_der().into())
     }
 
-    /// A short name for the key.
+    /// A name for the key in file names: 12 hex digits of the public key's SHA-256.
     pub fn id(&self) -> String {
         format!("{:.12}", hash::sha256(self.key.der_bytes()))
     }
 }
 
+/// Makes a self-signed server certificate, not a CA's, for the names of loopback.
 fn issue(key: &KeyPair, now: i64) -> anyhow::Result<CertificateDer<'static>> {
     let mut params = CertificateParams::new(["127.0.0.1", "::1", "localhost"].map(String::from))?;
     params
@@ -155,7 +178,7 @@ fn issue(key: &KeyPair, now: i64) -> anyhow::Result<CertificateDer<'static>> {
     params.serial_number = Some(now.unsigned_abs().into());
     params.is_ca = IsCa::ExplicitNoCa;
     params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-    // A node's clock may still be set back a little.
+    // Backdated, because the node's clock may yet be set back a little.
     params.not_before = OffsetDateTime::from_unix_timestamp(now - DAY)?;
     params.not_after = OffsetDateTime::from_unix_timestamp(now + LIFETIME)?;
     Ok(params.self_signed(key)?.into())
@@ -175,22 +198,22 @@ mod tests {
 
     const START: i64 = 1_800_000_000;
 
-    /// As after a start on that day.
-    fn started(folder: &Path, day: i64) -> Authority {
-        let mut authority = Authority::open(folder).unwrap();
-        authority.renew(folder, START + day * DAY).unwrap();
-        authority.store(folder).unwrap();
-        authority
+    /// The node's key as it is after a start of towline on the given day.
+    fn started(folder: &Path, day: i64) -> NodeKey {
+        let mut node_key = NodeKey::open(folder).unwrap();
+        node_key.renew(folder, START + day * DAY).unwrap();
+        node_key.store(folder).unwrap();
+        node_key
     }
 
     #[test]
     fn a_renewal_is_published_two_months_before_its_use() {
         let folder = tempfile::tempdir().unwrap();
         let on = |day| {
-            let authority = started(folder.path(), day);
+            let node_key = started(folder.path(), day);
             (
-                authority.current(START + day * DAY).unwrap().clone(),
-                authority.bundle(),
+                node_key.current(START + day * DAY).unwrap().clone(),
+                node_key.bundle(),
             )
         };
         let (first, alone) = on(0);
@@ -209,14 +232,14 @@ mod tests {
     #[test]
     fn a_new_key_is_on_p256_and_a_stored_one_keeps_its_curve() {
         let folder = tempfile::tempdir().unwrap();
-        let new = Authority::open(folder.path()).unwrap();
+        let new = NodeKey::open(folder.path()).unwrap();
         assert_eq!(new.key.algorithm(), &PKCS_ECDSA_P256_SHA256);
 
         let stored = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P384_SHA384).unwrap();
         fs::write(folder.path().join(KEY_FILE), stored.serialize_pem()).unwrap();
-        let authority = started(folder.path(), 0);
-        assert_eq!(authority.key.der_bytes(), stored.der_bytes());
-        assert_eq!(started(folder.path(), 1).bundle(), authority.bundle());
+        let node_key = started(folder.path(), 0);
+        assert_eq!(node_key.key.der_bytes(), stored.der_bytes());
+        assert_eq!(started(folder.path(), 1).bundle(), node_key.bundle());
     }
 
     #[test]

@@ -1,11 +1,11 @@
-//! towline's files in one of the runtime's `<host:port>` folders.
+//! Publishes the node's certificates in one of the runtime's `<host:port>` folders.
 //!
-//! Two instances share these during an upgrade. Each holds a shared lock on the files that it relies
-//! on, and a file is removed only by whoever can lock it exclusively, so the last one out removes it.
-//! The kernel releases the locks of a killed process.
+//! Two instances share these files during an upgrade. Each instance holds a shared lock on the
+//! files that it relies on, and a file is removed only by an instance that can lock it exclusively,
+//! so the last one to stop removes it. The kernel releases the locks of a killed process.
 //!
-//! The file is `towline.crt`. While a living instance with another key has that, ours is
-//! `towline-<key id>.crt`.
+//! The main file is `towline.crt`. While a running instance with another key uses that file, this
+//! instance writes the secondary file `towline-<key id>.crt`.
 
 use std::{
     fs::{self, File, Metadata, TryLockError},
@@ -15,156 +15,169 @@ use std::{
 };
 
 use super::{
-    authority::Authority,
+    authority::NodeKey,
     write::{create_folder, write_atomically},
 };
 
 const MAIN_NAME: &str = "towline.crt";
 
-pub struct Folder {
-    main: Slot,
-    /// Once it has been written it stays, since a runtime may have listed it and not yet read it.
-    own: Option<Slot>,
+/// This instance's files in one `<host:port>` folder. Each routed port has one such folder for each
+/// name of loopback.
+pub struct HostFolder {
+    main: BundleFile,
+    /// `towline-<key id>.crt`. Once written, the file stays even if the main file becomes free,
+    /// since a runtime may have listed it and not yet read it.
+    secondary: Option<BundleFile>,
 }
 
-struct Slot {
+/// A path at which the bundle is published.
+struct BundleFile {
     path: PathBuf,
-    held: Option<Held>,
+    /// `None` until the file is written or adopted, and after someone else has changed it.
+    locked: Option<LockedFile>,
 }
 
-/// A file with our lock on it.
-struct Held {
+/// An open file with this instance's shared lock on it, and its content when it was opened.
+struct LockedFile {
     _file: File,
-    version: Version,
+    version: FileVersion,
     content: Arc<str>,
 }
 
-/// Tells, without a descriptor, whether a file has been replaced or written to.
+/// The metadata that shows, without opening a file, whether it has been replaced or written to.
 #[derive(PartialEq)]
-struct Version {
+struct FileVersion {
     inode: u64,
     size: u64,
-    changed: (i64, i64),
+    /// Seconds and nanoseconds.
+    ctime: (i64, i64),
 }
 
-impl From<Metadata> for Version {
-    fn from(file: Metadata) -> Self {
+impl From<Metadata> for FileVersion {
+    fn from(metadata: Metadata) -> Self {
         Self {
-            inode: file.ino(),
-            size: file.len(),
-            changed: (file.ctime(), file.ctime_nsec()),
+            inode: metadata.ino(),
+            size: metadata.len(),
+            ctime: (metadata.ctime(), metadata.ctime_nsec()),
         }
     }
 }
 
-impl Folder {
+impl HostFolder {
     pub fn new(path: &Path) -> Self {
         Self {
-            main: Slot {
+            main: BundleFile {
                 path: path.join(MAIN_NAME),
-                held: None,
+                locked: None,
             },
-            own: None,
+            secondary: None,
         }
     }
 
     /// Makes sure that the runtime finds the `bundle` here.
-    pub fn publish(&mut self, bundle: &Arc<str>, authority: &Authority) -> anyhow::Result<()> {
-        self.main.let_go_if_changed();
-        if self.main.held.is_none() && is_anothers(&self.main.path, authority) {
+    pub fn publish(&mut self, bundle: &Arc<str>, node_key: &NodeKey) -> anyhow::Result<()> {
+        self.main.unlock_if_changed();
+        if self.main.locked.is_none() && is_used_with_another_key(&self.main.path, node_key) {
             let path = self
                 .main
                 .path
-                .with_file_name(format!("towline-{}.crt", authority.id()));
-            self.own.get_or_insert(Slot { path, held: None });
+                .with_file_name(format!("towline-{}.crt", node_key.id()));
+            self.secondary
+                .get_or_insert(BundleFile { path, locked: None });
         } else {
-            self.own.take_if(|own| own.held.is_none());
-            self.main.fill(bundle)?;
+            self.secondary
+                .take_if(|secondary| secondary.locked.is_none());
+            self.main.ensure_content(bundle)?;
         }
-        self.own.iter_mut().try_for_each(|own| {
-            own.let_go_if_changed();
-            own.fill(bundle)
+        self.secondary.iter_mut().try_for_each(|secondary| {
+            secondary.unlock_if_changed();
+            secondary.ensure_content(bundle)
         })
     }
 
-    /// Whether the runtime finds this certificate here, if only in an outdated bundle.
-    pub fn holds(&self, pem: &str) -> bool {
-        let mut held = self.slots().flat_map(|slot| &slot.held);
-        held.any(|held| held.content.contains(pem))
+    /// Whether the runtime finds this certificate here, even if the rest of the bundle is outdated.
+    pub fn contains(&self, pem: &str) -> bool {
+        let mut locked = self.files().flat_map(|file| &file.locked);
+        locked.any(|locked| locked.content.contains(pem))
     }
 
-    /// Whether an instance with another key was here first, and still is.
-    pub fn is_second(&self) -> bool {
-        self.own.is_some() && self.main.held.is_none()
+    /// Whether this instance has only the secondary file, because an instance with another key was
+    /// here first and still is.
+    pub fn is_secondary(&self) -> bool {
+        self.secondary.is_some() && self.main.locked.is_none()
     }
 
-    /// Whether a living instance with another key has a file here.
-    pub fn is_shared_with_another_key(&self, authority: &Authority) -> bool {
-        let mut files = self.main.path.parent().into_iter().flat_map(towlines_files);
-        files.any(|path| is_anothers(&path, authority))
+    /// Whether a running instance with another key has a file here.
+    pub fn is_shared_with_another_key(&self, node_key: &NodeKey) -> bool {
+        let mut files = self.main.path.parent().into_iter().flat_map(towline_files);
+        files.any(|path| is_used_with_another_key(&path, node_key))
     }
 
+    /// Releases this instance's files, and removes those that no other instance relies on.
     pub fn withdraw(self) {
-        let paths: Vec<_> = self.slots().map(|slot| slot.path.clone()).collect();
+        let paths: Vec<_> = self.files().map(|file| file.path.clone()).collect();
         drop(self);
         for path in paths {
             remove_if_unused(&path);
         }
     }
 
-    fn slots(&self) -> impl Iterator<Item = &Slot> {
-        std::iter::once(&self.main).chain(&self.own)
+    fn files(&self) -> impl Iterator<Item = &BundleFile> {
+        std::iter::once(&self.main).chain(&self.secondary)
     }
 }
 
-impl Slot {
-    fn let_go_if_changed(&mut self) {
-        let version = fs::metadata(&self.path).ok().map(Version::from);
-        self.held
-            .take_if(|held| version.as_ref() != Some(&held.version));
+impl BundleFile {
+    fn unlock_if_changed(&mut self) {
+        let version = fs::metadata(&self.path).ok().map(FileVersion::from);
+        self.locked
+            .take_if(|locked| version.as_ref() != Some(&locked.version));
     }
 
-    fn fill(&mut self, bundle: &Arc<str>) -> anyhow::Result<()> {
-        let is_filled = |slot: &Self| {
-            slot.held
+    /// Locks the file, and writes `bundle` to it unless that is its content already.
+    fn ensure_content(&mut self, bundle: &Arc<str>) -> anyhow::Result<()> {
+        let is_up_to_date = |file: &Self| {
+            file.locked
                 .as_ref()
-                .is_some_and(|held| held.content == *bundle)
+                .is_some_and(|locked| locked.content == *bundle)
         };
-        if self.held.is_none() {
-            self.held = hold(&self.path).ok();
+        if self.locked.is_none() {
+            self.locked = open_and_lock(&self.path).ok();
         }
-        if !is_filled(self) {
+        if !is_up_to_date(self) {
             self.path
                 .parent()
                 .map(|folder| create_folder(folder, 0o755))
                 .transpose()?;
             write_atomically(&self.path, bundle, 0o644)?;
-            self.held = Some(hold(&self.path)?);
+            self.locked = Some(open_and_lock(&self.path)?);
         }
         Ok(())
     }
 }
 
-fn hold(path: &Path) -> std::io::Result<Held> {
+fn open_and_lock(path: &Path) -> std::io::Result<LockedFile> {
     let file = File::open(path)?;
-    // Only a stranger could hold it exclusively now, and must not be able to block us.
+    // Only a program other than towline could hold an exclusive lock here. Such a program must not
+    // block publishing, so a failure is ignored.
     let _ = file.try_lock_shared();
-    Ok(Held {
+    Ok(LockedFile {
         version: file.metadata()?.into(),
         content: std::io::read_to_string(&file)?.into(),
         _file: file,
     })
 }
 
-/// Whether a living instance relies on this file, and has another key.
-fn is_anothers(path: &Path, authority: &Authority) -> bool {
+/// Whether a running instance relies on this file, and has another key.
+fn is_used_with_another_key(path: &Path, node_key: &NodeKey) -> bool {
     let has_other_key =
-        fs::read(path).is_ok_and(|content| authority.own_among(&content).next().is_none());
+        fs::read(path).is_ok_and(|content| node_key.own_certificates_in(&content).next().is_none());
     let is_locked = |file: File| matches!(file.try_lock(), Err(TryLockError::WouldBlock));
     has_other_key && File::open(path).is_ok_and(is_locked)
 }
 
-fn towlines_files(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+/// The main and secondary files in a folder, whichever instance wrote them.
+fn towline_files(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     let is_key_id = |id: &str| id.len() == 12 && id.bytes().all(|byte| byte.is_ascii_hexdigit());
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     let ours = entries.filter(move |entry| {
@@ -177,16 +190,16 @@ fn towlines_files(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     ours.map(|entry| entry.path())
 }
 
-/// Removes the certificates that no living instance relies on, such as a killed one's.
-pub fn sweep(trust_dir: &Path) {
+/// Removes towline's files that no running instance relies on, such as those of a killed instance.
+pub fn remove_unused_files(trust_dir: &Path) {
     for folder in fs::read_dir(trust_dir).into_iter().flatten().flatten() {
-        towlines_files(&folder.path()).for_each(|path| remove_if_unused(&path));
+        towline_files(&folder.path()).for_each(|path| remove_if_unused(&path));
     }
 }
 
 fn remove_if_unused(path: &Path) {
     if File::open(path).is_ok_and(|file| file.try_lock().is_ok()) && fs::remove_file(path).is_ok() {
-        // This fails, as it should, while the folder holds someone else's files.
+        // Removing the folder fails, as it should, while other files are in it.
         let _ = path.parent().map(fs::remove_dir);
     }
 }

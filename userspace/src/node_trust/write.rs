@@ -1,4 +1,5 @@
-//! Changes files so that no reader sees half of one, and no two instances change them at once.
+//! File operations for folders that a runtime and other instances use too: atomic writes, so that
+//! no reader sees half a file, and a lock, so that no two instances make changes at once.
 
 use std::{
     fs::{self, DirBuilder, File, Permissions, TryLockError},
@@ -10,7 +11,15 @@ use std::{
 
 use anyhow::Context;
 
-/// The temporary name ends in neither `.crt` nor `.key`, which a runtime would pick up.
+/// How often [`lock`] tries, which makes a second in all. A longer wait would cover a slower disk,
+/// but a frozen instance would then delay each step of this one for longer.
+const LOCK_ATTEMPTS: u32 = 50;
+
+/// The pause between two tries of [`lock`]. It is short, so that a released lock is soon taken.
+const LOCK_RETRY_INTERVAL: Duration = Duration::from_millis(20);
+
+/// Writes a temporary file and renames it to `path`. The temporary name ends in neither `.crt` nor
+/// `.key`, because a runtime would read such a file.
 pub fn write_atomically(path: &Path, content: &str, mode: u32) -> anyhow::Result<()> {
     let temporary = path.with_extension("towline-new");
     let write = || {
@@ -35,14 +44,15 @@ pub fn create_folder(path: &Path, mode: u32) -> anyhow::Result<()> {
     created.with_context(|| format!("cannot create {}", path.display()))
 }
 
-/// Waits a second for another instance to finish its changes. One that takes longer is frozen,
-/// and the caller goes on without the lock.
+/// Locks a folder until the result is dropped, waiting up to a second for another instance to
+/// finish its changes. An instance that takes longer counts as frozen. The result is then `None`,
+/// as after an error, and the caller goes on without the lock.
 pub fn lock(folder: &Path) -> Option<File> {
     let folder = File::open(folder).ok()?;
-    for _ in 0..50 {
+    for _ in 0..LOCK_ATTEMPTS {
         match folder.try_lock() {
             Ok(()) => return Some(folder),
-            Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(20)),
+            Err(TryLockError::WouldBlock) => std::thread::sleep(LOCK_RETRY_INTERVAL),
             Err(TryLockError::Error(_)) => break,
         }
     }
