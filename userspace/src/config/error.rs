@@ -1,12 +1,15 @@
-//! A mistake in the configuration, and where it was made.
+//! The error for a mistake in flags or in a config file.
 
 use std::fmt;
 
 use crate::text;
 
+/// A mistake in what the administrator supplied, and where it was made. A command that fails with
+/// this error exits with code 2.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{place}: {problem}")]
 pub struct ConfigError {
+    /// The flag, or the file and line.
     place: String,
     problem: String,
 }
@@ -19,6 +22,7 @@ impl ConfigError {
         }
     }
 
+    /// Appends a remark to the problem, in parentheses.
     #[must_use]
     pub fn noting(self, remark: impl fmt::Display) -> Self {
         Self::new(self.place, format_args!("{} ({remark})", self.problem))

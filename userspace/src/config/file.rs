@@ -1,6 +1,6 @@
 //! The YAML file's shape, and its translation into a [`Config`].
 //!
-//! Numbers and switches are read as text first, so that quoting them makes no difference.
+//! Numbers and booleans are read as text first, so that quoting them makes no difference.
 
 use std::{cell::RefCell, fmt::Display, path::Path};
 
@@ -18,8 +18,11 @@ use crate::{
     route::{Host, Mode, Policy, Scheme, TlsSettings, TrustFiles},
 };
 
+/// The largest `parallelRanges`. Sixteen parts of 4 MiB fill the 64 MiB that the whole process may
+/// buffer, so more connections would gain little.
 const MAX_PARALLEL_RANGES: u16 = 16;
 
+/// One YAML document. The lists of all documents in the file are joined.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Document {
@@ -27,7 +30,8 @@ struct Document {
     discover: Option<Vec<Spanned<Entry>>>,
 }
 
-/// An item of either list. They share most keys, and serde cannot both flatten and refuse typos.
+/// An item of `routes` or of `discover`. The two lists share most keys, and serde cannot both
+/// flatten a shared struct and refuse unknown keys, so one struct serves both.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 struct Entry {
@@ -36,7 +40,7 @@ struct Entry {
     service: Option<Service>,
     realm: Option<Realm>,
     namespace: Option<String>,
-    #[serde(default, deserialize_with = "given_even_if_empty")]
+    #[serde(default, deserialize_with = "present_even_if_empty")]
     tls: Option<Tls>,
     mode: Option<Mode>,
     allow_push: Option<String>,
@@ -55,7 +59,7 @@ struct Entry {
 struct Realm {
     upstream: Option<String>,
     service: Option<Service>,
-    #[serde(default, deserialize_with = "given_even_if_empty")]
+    #[serde(default, deserialize_with = "present_even_if_empty")]
     tls: Option<Tls>,
 }
 
@@ -70,25 +74,26 @@ struct Service {
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 struct Tls {
-    #[serde(default, deserialize_with = "given_even_if_empty")]
+    #[serde(default, deserialize_with = "present_even_if_empty")]
     ca_file: Option<MaybeEmpty>,
     cert_file: Option<String>,
     key_file: Option<String>,
     server_name: Option<String>,
 }
 
+/// The value of a key that is present. `None` if nothing follows the colon.
 #[derive(Default, Deserialize)]
 struct MaybeEmpty(Option<String>);
 
-/// A bare `tls:` asks for TLS, and a bare `caFile:` was meant to name a CA. Reading either as absent
-/// would be a silent downgrade.
-fn given_even_if_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+/// Reads a key without a value as present. A bare `tls:` asks for TLS, and a bare `caFile:` was
+/// meant to name a CA. Reading either as absent would be a silent downgrade.
+fn present_even_if_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     input: D,
 ) -> Result<Option<T>, D::Error> {
     Ok(Some(Option::deserialize(input)?.unwrap_or_default()))
 }
 
-/// `None` if the file is blank, or holds only comments.
+/// Parses the config file's content. Returns `None` if the file is blank, or holds only comments.
 pub fn parse(path: &Path, file: &[u8], defaults: &Policy) -> Result<Option<Config>, ConfigError> {
     let documents: Vec<Document> = parse_yaml(path, file)?;
     if documents.is_empty() {
@@ -106,7 +111,7 @@ fn translate(
     defaults: &Policy,
 ) -> Result<Config, ConfigError> {
     let warnings = RefCell::default();
-    let reader = |list: &str, index: usize, entry: &Spanned<Entry>| Reader {
+    let reader = |list: &str, index: usize, entry: &Spanned<Entry>| EntryReader {
         place: format!(
             "{} line {}, {list}[{index}]",
             path.display(),
@@ -128,45 +133,48 @@ fn translate(
         .enumerate();
     Ok(Config {
         routes: routes
-            .map(|(i, e)| reader("routes", i, e).route(&e.value))
+            .map(|(index, entry)| reader("routes", index, entry).route(&entry.value))
             .collect::<Result<_, _>>()?,
         discover: discover
-            .map(|(i, e)| reader("discover", i, e).discover(&e.value))
+            .map(|(index, entry)| reader("discover", index, entry).discover(&entry.value))
             .collect::<Result<_, _>>()?,
         warnings: warnings.take(),
         is_file_empty: false,
     })
 }
 
-/// Translates one entry.
+/// Translates one [`Entry`], and names its position in each error.
 #[derive(Clone)]
-struct Reader<'a> {
+struct EntryReader<'a> {
+    /// The file, line and key path that is being read.
     place: String,
-    /// What relative paths start from.
+    /// The config file's folder, which relative paths start from.
     folder: &'a Path,
     defaults: &'a Policy,
     warnings: &'a RefCell<Vec<Problem>>,
 }
 
-impl Reader<'_> {
+impl EntryReader<'_> {
     fn error(&self, problem: impl Display) -> ConfigError {
         ConfigError::new(&self.place, problem)
     }
 
-    fn within(&self, key: &str) -> Self {
+    /// A reader whose errors name `key` under the current position.
+    fn at_key(&self, key: &str) -> Self {
         Self {
             place: format!("{}.{key}", self.place),
             ..self.clone()
         }
     }
 
+    /// Parses the text of `key`, if the key is present.
     fn value<T, E: Display>(
         &self,
         key: &str,
         text: Option<&String>,
         parse: impl Fn(&str) -> Result<T, E>,
     ) -> Result<Option<T>, ConfigError> {
-        text.map(|text| parse(text).map_err(|problem| self.within(key).error(problem)))
+        text.map(|text| parse(text).map_err(|problem| self.at_key(key).error(problem)))
             .transpose()
     }
 
@@ -181,7 +189,7 @@ impl Reader<'_> {
                  service,
                  tls,
              }| {
-                self.within("realm")
+                self.at_key("realm")
                     .target(upstream.as_ref(), service.as_ref(), tls.as_ref())
             },
         );
@@ -214,7 +222,7 @@ impl Reader<'_> {
             tls: entry
                 .tls
                 .as_ref()
-                .map(|tls| self.within("tls").tls(tls))
+                .map(|tls| self.at_key("tls").tls(tls))
                 .transpose()?,
             policy: self.policy(entry)?,
             place: self.place,
@@ -245,7 +253,9 @@ impl Reader<'_> {
                     port,
                 }),
             ) => {
-                let checked = |text| parse_name(text).map_err(|e| self.within("service").error(e));
+                let checked = |text| {
+                    parse_name(text).map_err(|problem| self.at_key("service").error(problem))
+                };
                 let port = port.as_ref().map(|port| port.trim().to_owned());
                 Location::Service(ServiceRef {
                     namespace: checked(namespace)?,
@@ -257,7 +267,7 @@ impl Reader<'_> {
         };
         Ok(Target {
             location,
-            tls: tls.map(|tls| self.within("tls").tls(tls)).transpose()?,
+            tls: tls.map(|tls| self.at_key("tls").tls(tls)).transpose()?,
         })
     }
 
@@ -284,7 +294,7 @@ impl Reader<'_> {
                 Err(self.error(format!("`caFile` is empty; {REMEDY}")))
             }
             Some(MaybeEmpty(Some(file))) => Ok(Some(file.clone())),
-            // Files with this slip are in use, so it cannot be an error.
+            // Config files with a bare `caFile:` are in use, so this is a warning and not an error.
             Some(MaybeEmpty(None)) => {
                 let place = &self.place;
                 let cause = format!("{place}: `caFile` is empty, so the system roots are trusted");
@@ -294,6 +304,7 @@ impl Reader<'_> {
         }
     }
 
+    /// The default policy, overridden by the keys that the entry sets.
     fn policy(&self, entry: &Entry) -> Result<Policy, ConfigError> {
         let mut policy = self.defaults.clone();
         macro_rules! read {
@@ -304,18 +315,19 @@ impl Reader<'_> {
             )*};
         }
         read! {
-            "allowPush": allow_push by parse_switch;
-            "followRedirects": follow_redirects by parse_switch;
-            "allowHttpRedirects": allow_http_redirects by parse_switch;
+            "allowPush": allow_push by parse_bool;
+            "followRedirects": follow_redirects by parse_bool;
+            "allowHttpRedirects": allow_http_redirects by parse_bool;
             "proxy": proxy by str::parse;
             "parallelRanges": parallel_ranges by parse_parallel_ranges;
-            "readAhead": read_ahead by parse_switch;
+            "readAhead": read_ahead by parse_bool;
             "holdTimeout": hold_timeout by parse_timeout;
             "answerTimeout": answer_timeout by |text| parse_timeout(text).map(Some);
             "stallTimeout": stall_timeout by parse_timeout;
         }
         policy.mode = entry.mode.unwrap_or(policy.mode);
-        // The flag is a default for the routes that it can apply to.
+        // `--read-ahead` is only a default, and a direct route cannot read ahead. Without this, the
+        // flag would make such a route invalid.
         if policy.mode == Mode::Direct && entry.read_ahead.is_none() {
             policy.read_ahead = false;
         }
@@ -323,7 +335,7 @@ impl Reader<'_> {
     }
 }
 
-fn parse_switch(text: &str) -> Result<bool, &'static str> {
+fn parse_bool(text: &str) -> Result<bool, &'static str> {
     match text.trim().to_ascii_lowercase().as_str() {
         "true" | "yes" | "on" => Ok(true),
         "false" | "no" | "off" => Ok(false),

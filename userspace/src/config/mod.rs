@@ -1,4 +1,4 @@
-//! The configuration, from flags and the YAML file, validated.
+//! Reads the YAML config file, combines it with the routes from flags, and validates the result.
 
 mod error;
 mod file;
@@ -17,16 +17,20 @@ pub use yaml::parse_yaml;
 
 use crate::{problem::Problem, route::Policy, text_file};
 
-/// Four times what a ConfigMap holds.
+/// The largest config file that is read, so that a wrong path cannot fill memory. The limit is four
+/// times what a ConfigMap holds.
 const MAX_FILE_SIZE: u64 = 4 << 20;
 
-/// Everything that a [`Config`] is made from.
+/// Everything that a [`Config`] is made from. The command line fills it in, and the daemon keeps it
+/// for reloads.
 #[derive(Clone, Debug, Default)]
 pub struct Sources {
+    /// The routes and namespaces that flags give.
     pub flags: Config,
     pub file: Option<PathBuf>,
-    /// What the file leaves unsaid.
+    /// The settings for the keys that an entry in the file leaves out.
     pub defaults: Policy,
+    /// Whether node trust is on, which rules out `mode: direct`.
     pub node_trust: bool,
 }
 
@@ -35,7 +39,7 @@ impl Sources {
         self.combine(&self.read()?)
     }
 
-    /// The file's bytes; none if there is no file.
+    /// The file's bytes, which are empty if no file is configured.
     pub fn read(&self) -> Result<Vec<u8>, ConfigError> {
         let Some(path) = &self.file else {
             return Ok(Vec::new());
@@ -44,7 +48,8 @@ impl Sources {
             .map_err(|error| ConfigError::new(path.display(), format!("cannot read it: {error}")))
     }
 
-    /// Adds a file with this content to the flags, and checks the whole.
+    /// Parses `content` as the config file, adds its entries to those from flags, and validates the
+    /// whole.
     pub fn combine(&self, content: &[u8]) -> Result<Config, ConfigError> {
         let path = self.file.as_deref().unwrap_or(Path::new("config"));
         let from_file = file::parse(path, content, &self.defaults)?;

@@ -1,4 +1,4 @@
-//! What a configuration holds, and the rules that span its entries.
+//! The types of a parsed configuration, and the validation that spans several keys or entries.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -13,47 +13,58 @@ use crate::{
     route::{Host, Mode, Policy, Scheme, TlsSettings, guard},
 };
 
+/// The routes that the administrator asked for, before any Service is looked up. `discovery` turns
+/// them into the desired routes, and `install` plans from them.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Config {
     pub routes: Vec<RouteConfig>,
     pub discover: Vec<DiscoverConfig>,
     /// What was accepted, but is probably a mistake.
     pub warnings: Vec<Problem>,
-    /// Whether there is a file, and it says nothing.
+    /// Whether a config file is given, and is blank or holds only comments.
     pub is_file_empty: bool,
 }
 
+/// One route with a fixed port, from a `routes` entry or a `--route` flag. `discovery` resolves its
+/// targets.
 #[derive(Clone, Debug, PartialEq)]
 pub struct RouteConfig {
-    /// The flag or line that it came from.
+    /// The flag or line that the route came from, for messages.
     pub place: String,
     pub port: u16,
     pub registry: Target,
+    /// Where the token service really is, from the `realm` key.
     pub realm: Option<Target>,
     pub policy: Policy,
 }
 
-/// A namespace whose NodePorts all become routes.
+/// A namespace whose NodePorts `discovery` turns into routes, from a `discover` entry or a
+/// `--discover` flag.
 #[derive(Clone, Debug, PartialEq)]
 pub struct DiscoverConfig {
+    /// The flag or line that the namespace came from, for messages.
     pub place: String,
     pub namespace: String,
     pub tls: Option<TlsSettings>,
     pub policy: Policy,
 }
 
+/// A server as a route configures it: the registry, or the token service.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Target {
     pub location: Location,
     pub tls: Option<TlsSettings>,
 }
 
+/// Where a [`Target`] is: at the URL in its `upstream` key, or behind the Service in its `service`
+/// key.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Location {
     Url(Host),
     Service(ServiceRef),
 }
 
+/// Names a port of a Kubernetes Service, whose endpoints `discovery` looks up.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ServiceRef {
     pub namespace: String,
@@ -63,6 +74,7 @@ pub struct ServiceRef {
 }
 
 impl RouteConfig {
+    /// The registry and, if the route has a `realm`, the token service.
     pub fn targets(&self) -> impl Iterator<Item = &Target> {
         std::iter::once(&self.registry).chain(&self.realm)
     }
@@ -92,28 +104,30 @@ impl Config {
         policies.any(|policy| policy.mode == Mode::Direct)
     }
 
-    /// All TLS settings, each with the place that it was given in.
+    /// All TLS settings, each with the flag or line that gave it.
     pub fn tls_settings(&self) -> impl Iterator<Item = (&str, &TlsSettings)> {
         let routes = self
             .routes
             .iter()
-            .flat_map(|r| r.targets().map(|t| (&r.place, &t.tls)));
+            .flat_map(|route| route.targets().map(|target| (&route.place, &target.tls)));
         let discovered = self.discover.iter().map(|entry| (&entry.place, &entry.tls));
         routes
             .chain(discovered)
             .filter_map(|(place, tls)| Some((place.as_str(), tls.as_ref()?)))
     }
 
+    /// Refuses too many routes, duplicates, an upstream that loops back into a route, and settings
+    /// that conflict with `mode: direct`.
     pub(super) fn validate(&self, node_trust: bool) -> Result<(), ConfigError> {
         if let Some(extra) = self.routes.get(MAX_ROUTES as usize) {
             let problem = format!("towline serves at most {MAX_ROUTES} routes");
             return Err(ConfigError::new(&extra.place, problem));
         }
-        let ports = unique(
+        let ports = check_unique(
             "port",
             self.routes.iter().map(|route| (route.port, &route.place)),
         )?;
-        unique(
+        check_unique(
             "namespace",
             self.discover
                 .iter()
@@ -122,12 +136,12 @@ impl Config {
 
         for route in &self.routes {
             let fail = |problem: String| ConfigError::new(&route.place, problem);
-            let mut encrypted = route.registry.tls.is_some();
+            let mut uses_tls = route.registry.tls.is_some();
             for target in route.targets() {
                 let Location::Url(Host { origin, .. }) = &target.location else {
                     continue;
                 };
-                encrypted |= origin.scheme == Scheme::Https;
+                uses_tls |= origin.scheme == Scheme::Https;
                 if guard::is_redirected_host(&origin.host) && ports.contains_key(&origin.port) {
                     return Err(fail(format!(
                         "the upstream {origin} would loop back into the route for port {}; give \
@@ -136,7 +150,7 @@ impl Config {
                     )));
                 }
             }
-            check_direct(&route.policy, encrypted, route.realm.is_some(), node_trust)
+            check_direct(&route.policy, uses_tls, route.realm.is_some(), node_trust)
                 .map_err(fail)?;
         }
         self.discover.iter().try_for_each(|entry| {
@@ -146,7 +160,9 @@ impl Config {
     }
 }
 
-fn unique<'a, K: std::hash::Hash + Eq + Copy + fmt::Display>(
+/// Fails at the first duplicate key. Otherwise returns each key with the flag or line that gave it.
+/// `what` names the kind of key in the message.
+fn check_unique<'a, K: std::hash::Hash + Eq + Copy + fmt::Display>(
     what: &str,
     entries: impl Iterator<Item = (K, &'a String)>,
 ) -> Result<HashMap<K, &'a String>, ConfigError> {
@@ -160,14 +176,20 @@ fn unique<'a, K: std::hash::Hash + Eq + Copy + fmt::Display>(
     Ok(seen)
 }
 
-fn check_direct(policy: &Policy, tls: bool, realm: bool, node_trust: bool) -> Result<(), String> {
+/// Refuses `mode: direct` together with a feature that needs the bytes to pass through towline.
+fn check_direct(
+    policy: &Policy,
+    uses_tls: bool,
+    has_realm: bool,
+    node_trust: bool,
+) -> Result<(), String> {
     let conflicts = [
-        (tls, "speak TLS to the registry"),
+        (uses_tls, "speak TLS to the registry"),
         (
             node_trust,
             "speak TLS to the runtime, as --node-trust-dir asks",
         ),
-        (realm, "relay a realm"),
+        (has_realm, "relay a realm"),
         (policy.parallel_ranges > 1, "fetch parallelRanges"),
         (policy.read_ahead, "readAhead"),
         (

@@ -1,6 +1,10 @@
-//! Reads the single values that flags and the file share.
+//! Parsers for the single values that both flags and the config file take.
 
 use std::time::Duration;
+
+/// The longest duration that is accepted. A day is ample for any timeout here, and keeps the
+/// deadlines that are computed from it from overflowing.
+const MAX_DURATION_SECS: u64 = 24 * 60 * 60;
 
 /// Reads a TCP port.
 pub fn parse_port(text: &str) -> Result<u16, String> {
@@ -15,18 +19,19 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
         .ok()
         .or_else(|| humantime::parse_duration(text.trim()).ok());
     duration
-        .filter(|duration| duration.as_secs() <= 24 * 60 * 60)
+        .filter(|duration| duration.as_secs() <= MAX_DURATION_SECS)
         .ok_or_else(|| format!("{text:?} is not a duration of up to a day, such as 20s or 5m"))
 }
 
-/// Like [`parse_duration`], where zero would fail every request.
+/// Like [`parse_duration`], but refuses zero, which as a timeout would fail every request.
 pub fn parse_timeout(text: &str) -> Result<Duration, String> {
     Some(parse_duration(text)?)
-        .filter(|d| !d.is_zero())
+        .filter(|duration| !duration.is_zero())
         .ok_or_else(|| "it must not be zero".into())
 }
 
-/// Reads the name of a namespace or Service, which ends up in API paths.
+/// Reads the name of a namespace or Service. The check is strict, because the name becomes part of
+/// API paths.
 pub fn parse_name(text: &str) -> Result<String, String> {
     let name = text.trim();
     let legal = |b: u8| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-';

@@ -1,4 +1,4 @@
-//! Reads YAML as people save and paste it, and names what is wrong with it.
+//! Parses YAML in the encodings that people save it in, and points out stray characters in errors.
 
 use std::path::Path;
 
@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use super::error::ConfigError;
 use crate::text_file;
 
-/// Each document of a YAML file.
+/// Parses each document of a YAML file. `path` is only for messages.
 pub fn parse_yaml<T: DeserializeOwned>(path: &Path, file: &[u8]) -> Result<Vec<T>, ConfigError> {
     let text = text_file::decode(file);
     if let Some(index) = text.lines().position(|line| line.contains('\0')) {
@@ -20,9 +20,10 @@ pub fn parse_yaml<T: DeserializeOwned>(path: &Path, file: &[u8]) -> Result<Vec<T
         ));
     }
     let options = serde_saphyr::options! {
-        // A snippet could show a proxy's password.
+        // A snippet of the file in an error could show a proxy's password.
         with_snippet: false,
-        // One anchor may serve every route. The limit on all that aliases expand to still holds.
+        // A single YAML anchor may be used by every route. The limit on the total that aliases
+        // expand to still applies.
         budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false },
     };
     serde_saphyr::from_multiple_with_options(&text, options).map_err(|error| {
@@ -31,13 +32,16 @@ pub fn parse_yaml<T: DeserializeOwned>(path: &Path, file: &[u8]) -> Result<Vec<T
     })
 }
 
-/// Adds to an error the first character outside comments that looks like another, or like none.
-/// They come with text that was pasted from a web page or a word processor.
+/// Adds to an error the position of the first character outside comments that is invisible or looks
+/// like an ASCII one. Such characters come with text that was pasted from a web page or a word
+/// processor.
 pub fn with_stray_character(error: ConfigError, file: &[u8]) -> ConfigError {
     for (index, line) in text_file::decode(file).lines().enumerate() {
         let code = line.split('#').next().unwrap_or_default();
         let mut characters = (1..).zip(code.chars());
-        if let Some((column, name)) = characters.find_map(|(at, c)| Some((at, stray(c)?))) {
+        if let Some((column, name)) =
+            characters.find_map(|(column, c)| Some((column, describe_stray(c)?)))
+        {
             let line = index + 1;
             return error.noting(format_args!(
                 "line {line}, column {column} has {name}; retype that"
@@ -47,7 +51,7 @@ pub fn with_stray_character(error: ConfigError, file: &[u8]) -> ConfigError {
     error
 }
 
-fn stray(character: char) -> Option<&'static str> {
+fn describe_stray(character: char) -> Option<&'static str> {
     Some(match character {
         '\u{a0}' | '\u{2007}' | '\u{202f}' => "a no-break space",
         '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{feff}' => "an invisible character",
