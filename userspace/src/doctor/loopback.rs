@@ -1,4 +1,4 @@
-//! What becomes of a connection to `127.0.0.1:<port>`, without towline and with it.
+//! The steps that connect to `127.0.0.1:<port>` as a runtime would: without towline, and with it.
 
 use std::{io, net::SocketAddr, time::Duration};
 
@@ -14,33 +14,37 @@ use super::{
 };
 use crate::{route::Url, upstream::local};
 
-const UNTOUCHED: &str = "without towline";
+const WITHOUT_TOWLINE: &str = "without towline";
 
-pub async fn untouched(port: u16, node: &Node, served: bool) -> Step {
+/// Finds out what a connection to the port meets if towline does not redirect it, and so whether
+/// bind mode could work. `is_served` says whether a running daemon has a route on the port.
+pub async fn without_towline(port: u16, node: &Node, is_served: bool) -> Step {
     let address = SocketAddr::from(([127, 0, 0, 1], port));
-    if served && !node.ebpf {
+    if is_served && !node.uses_ebpf {
         return Step::ok(
-            UNTOUCHED,
+            WITHOUT_TOWLINE,
             format!("not tried, since towline itself binds {address}"),
         );
     }
-    let held = TcpSocket::new_v4().and_then(|socket| {
+    let bound = TcpSocket::new_v4().and_then(|socket| {
         socket
             .set_reuseaddr(true)
             .and_then(|()| socket.bind(address))
     });
-    let held = held.is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse);
-    let (what, bindable) = match ask(address, "/v2/", served, STEP_TIMEOUT).await {
+    let is_port_taken = bound.is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse);
+    let (what, can_bind) = match get(address, "/v2/", is_served, STEP_TIMEOUT).await {
         Ok(_) => {
             return Step::ok(
-                UNTOUCHED,
+                WITHOUT_TOWLINE,
                 format!("{address} works, so this node may not need towline"),
             );
         }
-        Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => ("is refused", !held),
+        Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
+            ("is refused", !is_port_taken)
+        }
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
             return Step::warn(
-                UNTOUCHED,
+                WITHOUT_TOWLINE,
                 "cannot bypass the redirect",
                 "run doctor with CAP_NET_ADMIN",
             );
@@ -50,36 +54,38 @@ pub async fn untouched(port: u16, node: &Node, served: bool) -> Step {
     };
     let finding = format!(
         "{address} {what}{}",
-        if held {
+        if is_port_taken {
             ", and another process holds the port"
         } else {
             ""
         }
     );
-    if node.ebpf || bindable {
-        return Step::ok(UNTOUCHED, finding);
+    if node.uses_ebpf || can_bind {
+        return Step::ok(WITHOUT_TOWLINE, finding);
     }
     Step::fail(
-        UNTOUCHED,
+        WITHOUT_TOWLINE,
         finding,
         "binding cannot work here, as under OVN: use --redirect ebpf, with BPF and NET_ADMIN",
     )
 }
 
-/// Makes the first requests of a pull: the ping, and the request for a token if that is towline's.
+/// Makes the first requests of a pull through the daemon: the ping and, if the challenge points
+/// back at the route, the request for a token.
 pub async fn through_towline(port: u16, ping_path: &str) -> Step {
     const STEP: &str = "with towline";
-    // Long enough for a held request's 503, which names its cause.
-    const LIMIT: Duration = Duration::from_secs(25);
+    /// How long each request may take. This exceeds the default `holdTimeout` of 20 s, so that a
+    /// held request gets its 503, which names the cause.
+    const RESPONSE_TIMEOUT: Duration = Duration::from_secs(25);
     let address = SocketAddr::from(([127, 0, 0, 1], port));
     let steps = async {
-        let ping = ask(address, ping_path, false, LIMIT).await?;
+        let ping = get(address, ping_path, false, RESPONSE_TIMEOUT).await?;
         let mut finding = format!("GET {ping_path} answers {}", status_line(&ping));
         let mut works = matches!(ping.status(), StatusCode::OK | StatusCode::UNAUTHORIZED);
-        if let Some(Ok(realm)) = realm_of(ping.headers()).as_deref().map(Url::parse)
-            && realm.authority == address.to_string()
+        if let Some(Ok(token_service)) = realm_of(ping.headers()).as_deref().map(Url::parse)
+            && token_service.authority == address.to_string()
         {
-            let token = ask(address, realm.rest, false, LIMIT).await?;
+            let token = get(address, token_service.rest, false, RESPONSE_TIMEOUT).await?;
             finding = format!("{finding}, and the token service {}", status_line(&token));
             works &= serves_tokens(token.status());
         }
@@ -95,17 +101,20 @@ pub async fn through_towline(port: u16, ping_path: &str) -> Step {
     })
 }
 
-/// The status, with the server's own words for it. towline's name the cause of a failure.
-fn status_line(answer: &Response<Incoming>) -> String {
-    let status = answer.status();
-    let phrase = match answer.extensions().get::<ReasonPhrase>() {
-        Some(own) => String::from_utf8_lossy(own.as_bytes()),
+/// The status line, with the server's own reason phrase. towline puts the cause of a failure in
+/// that phrase.
+fn status_line(response: &Response<Incoming>) -> String {
+    let status = response.status();
+    let phrase = match response.extensions().get::<ReasonPhrase>() {
+        Some(reason) => String::from_utf8_lossy(reason.as_bytes()),
         None => status.canonical_reason().unwrap_or_default().into(),
     };
-    format!("{:?} {} {phrase}", answer.version(), status.as_u16())
+    format!("{:?} {} {phrase}", response.version(), status.as_u16())
 }
 
-async fn ask(
+/// Sends a GET on a new connection. With `bypass`, the socket gets the mark that the eBPF programs
+/// leave alone.
+async fn get(
     address: SocketAddr,
     path: &str,
     bypass: bool,

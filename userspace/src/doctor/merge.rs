@@ -1,4 +1,4 @@
-//! Puts the reports of many nodes together.
+//! Merges the reports of many nodes, for `towline doctor --cluster`.
 
 use std::collections::BTreeMap;
 
@@ -7,14 +7,16 @@ use serde::{Deserialize, Serialize};
 use super::step::{Step, StepVerdict};
 use crate::problem::Problem;
 
-/// What `towline doctor --output json` prints.
+/// One node's report. `towline doctor --output json` prints it, and `--cluster` reads it from each
+/// pod.
 #[derive(Deserialize, Serialize)]
 pub struct Report {
     pub ok: bool,
     pub steps: Vec<Step>,
 }
 
-/// A warning or a failure, with the nodes that report it. One without nodes is about the cluster.
+/// A warning or a failure in the output of `doctor --cluster`, with the nodes that report it. A
+/// finding without nodes is about the cluster.
 #[derive(Serialize)]
 pub struct Finding {
     #[serde(flatten)]
@@ -31,7 +33,8 @@ impl Finding {
     }
 }
 
-/// Equal findings become one. Failures come first.
+/// Merges equal warnings and failures into one finding each, failures first. `reports` has each
+/// node's name, with its report or the reason why there is none.
 pub fn group(reports: impl Iterator<Item = (String, Result<Report, Problem>)>) -> Vec<Finding> {
     let mut nodes_by_step: BTreeMap<Step, Vec<String>> = BTreeMap::new();
     for (node, report) in reports {
@@ -81,7 +84,7 @@ mod tests {
         );
         let lines: Vec<_> = findings
             .iter()
-            .map(|found| format!("{} {}", found.step.detail, found.nodes.concat()))
+            .map(|finding| format!("{} {}", finding.step.detail, finding.nodes.concat()))
             .collect();
         assert_eq!(lines, ["x ac", "y b", "down d", "odd abc"]);
     }

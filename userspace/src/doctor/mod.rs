@@ -1,4 +1,5 @@
-//! `towline doctor`: follows a pull's path, step by step. It attaches nothing and writes nothing.
+//! `towline doctor`: checks each step of a pull's path on this node. doctor attaches no eBPF
+//! program and writes no file.
 
 mod loopback;
 mod merge;
@@ -28,19 +29,21 @@ use crate::{
     status::{Health, RouteStatus, Status},
 };
 
-/// How many routes are examined at a time.
-const AT_ONCE: usize = 16;
+/// How many routes are examined at a time. Their timeouts then overlap, which keeps the run short,
+/// while a node with thousands of routes does not open connections for all of them at once.
+const MAX_CONCURRENT_ROUTES: usize = 16;
 
-/// What is known of one port.
+/// What doctor knows of one port: from its own configuration, from the daemon, or from both.
 #[derive(Default)]
-struct Subject<'a> {
-    /// If doctor's own flags give it a route.
+struct RouteToExamine<'a> {
+    /// doctor's own instance of the route, if doctor's flags or config file define one.
     route_state: Option<Arc<RouteState>>,
-    /// If the daemon serves it.
-    served: Option<&'a RouteStatus>,
+    /// The daemon's status of the route, if the daemon serves this port.
+    daemon_status: Option<&'a RouteStatus>,
 }
 
-/// Hands each step to `report` as soon as it is known.
+/// Examines the node, the daemon and each route. Hands each step to `report` as soon as it is
+/// known.
 pub async fn examine(
     settings: Settings,
     admin: &admin::Address,
@@ -57,30 +60,34 @@ pub async fn examine(
     let changes = catalog.take_changes().into_iter();
     let desired: Vec<DesiredRoute> = changes.filter_map(|(_, desired)| desired).collect();
     describe_discovery(&mut catalog, &desired, &mut report);
-    let local = catalog.endpoints_on_this_node();
+    let local_endpoints = catalog.endpoints_on_this_node();
 
-    // Without routes of its own, doctor still tries the daemon's from the outside.
-    let mut subjects: BTreeMap<u16, Subject> = BTreeMap::new();
+    // The daemon's routes count too. Where doctor has no configuration for one, it still tries that
+    // route as a client would.
+    let mut routes: BTreeMap<u16, RouteToExamine> = BTreeMap::new();
     for route in daemon.iter().flat_map(|status| &status.routes) {
-        subjects.entry(route.port).or_default().served = Some(route);
+        routes.entry(route.port).or_default().daemon_status = Some(route);
     }
     let metrics = Metrics::new("doctor");
     for DesiredRoute { mut route, .. } in desired {
         let port = route.port;
+        // doctor has to report within seconds, so it does not wait as long as a pull would.
         route.policy.hold_timeout = 2 * STEP_TIMEOUT;
         route.policy.answer_timeout = Some(4 * STEP_TIMEOUT);
         let snapshot = RouteSnapshot::new(&route, None, &checked.trust, &network);
         let route_state = RouteState::new(snapshot, metrics.route(port));
-        subjects.entry(port).or_default().route_state = Some(route_state);
+        routes.entry(port).or_default().route_state = Some(route_state);
     }
-    if subjects.is_empty() {
+    if routes.is_empty() {
         let remedy = "give the flags of `towline run`, or wait for a NodePort to appear";
         report(Step::warn("routes", "there are none yet", remedy));
     }
 
-    let examine = |(port, subject)| examine_route(port, subject, &node, &local, admin);
-    let mut routes = stream::iter(subjects).map(examine).buffered(AT_ONCE);
-    while let Some(steps) = routes.next().await {
+    let examine = |(port, route)| examine_route(port, route, &node, &local_endpoints, admin);
+    let mut results = stream::iter(routes)
+        .map(examine)
+        .buffered(MAX_CONCURRENT_ROUTES);
+    while let Some(steps) = results.next().await {
         steps.into_iter().for_each(&mut report);
     }
     Ok(())
@@ -88,25 +95,33 @@ pub async fn examine(
 
 async fn examine_route(
     port: u16,
-    Subject {
+    RouteToExamine {
         route_state,
-        served,
-    }: Subject<'_>,
+        daemon_status,
+    }: RouteToExamine<'_>,
     node: &Node,
-    local: &BTreeSet<IpAddr>,
+    local_endpoints: &BTreeSet<IpAddr>,
     admin: &admin::Address,
 ) -> Vec<Step> {
-    let ping_path = format!("{}/v2/", served.map_or("", |route| &route.path_prefix));
-    let mut steps = vec![loopback::untouched(port, node, served.is_some()).await];
+    let ping_path = format!(
+        "{}/v2/",
+        daemon_status.map_or("", |route| &route.path_prefix)
+    );
+    let mut steps = vec![loopback::without_towline(port, node, daemon_status.is_some()).await];
     if let Some(route_state) = route_state
-        && reach::examine(&route_state.snapshot().registry, local, &mut steps).await
+        && reach::examine(
+            &route_state.snapshot().registry,
+            local_endpoints,
+            &mut steps,
+        )
+        .await
     {
         registry::examine(route_state, &ping_path, &mut steps).await;
     }
-    if node.redirects_us && served.is_some() && !has_failed(&steps) {
+    if node.reaches_daemon && daemon_status.is_some() && !has_failed(&steps) {
         steps.push(loopback::through_towline(port, &ping_path).await);
     }
-    if served.is_some_and(|route| route.health == Health::Failing) && !has_failed(&steps) {
+    if daemon_status.is_some_and(|route| route.health == Health::Failing) && !has_failed(&steps) {
         steps.extend(recent_pulls(port, admin).await);
     }
     for step in &mut steps {
@@ -115,8 +130,9 @@ async fn examine_route(
     steps
 }
 
-/// A fault that only real pulls meet. The daemon is asked anew, since doctor's own requests have
-/// ended any failure to reach the registry.
+/// Reports a failure that real pulls meet and doctor's requests do not. The daemon's status is
+/// fetched again, since doctor's successful requests have cleared any failure to reach the
+/// registry.
 async fn recent_pulls(port: u16, admin: &admin::Address) -> Option<Step> {
     let mut routes = admin.status().await.ok()?.routes.into_iter();
     let route = routes.find(|route| route.port == port && route.health == Health::Failing)?;
@@ -168,8 +184,8 @@ fn describe_discovery(
         let remedy = "check the API server, and grant what it refuses";
         report(Step::fail_with("discovery", problem.clone(), remedy));
     }
-    let of_routes = desired.iter().flat_map(|desired| &desired.warnings);
-    for warning in summary.warnings.iter().chain(of_routes) {
+    let route_warnings = desired.iter().flat_map(|desired| &desired.warnings);
+    for warning in summary.warnings.iter().chain(route_warnings) {
         if !summary.unlisted.values().any(|known| known == warning) {
             let problem = warning.clone().or_remedy("check the Service");
             report(Step::new(StepVerdict::Warn, "discovery", problem));
@@ -177,7 +193,7 @@ fn describe_discovery(
     }
 }
 
-/// The routes, once each namespace has been listed or has failed to be.
+/// Runs discovery until each namespace has been listed or has failed, or else until a timeout.
 async fn discover(mut discovery: Discovery) -> Catalog {
     let settled = async {
         while discovery.catalog.is_pending() {

@@ -18,10 +18,11 @@ use crate::{
     sys,
 };
 
-/// The processes that pull. Embedded runtimes run under the same names.
-const RUNTIMES: [&str; 3] = ["containerd", "crio", "dockerd"];
+/// The names of the processes that pull images. Embedded runtimes run under the same names.
+const RUNTIME_NAMES: [&str; 3] = ["containerd", "crio", "dockerd"];
 
-/// Their cgroups, for a pod, which sees no process but its own.
+/// The runtimes' usual cgroups. doctor looks for these when it finds no runtime's process, as in a
+/// pod, which sees only its own processes.
 const RUNTIME_CGROUPS: [&str; 10] = [
     "system.slice/containerd.service",
     "system.slice/crio.service",
@@ -35,13 +36,16 @@ const RUNTIME_CGROUPS: [&str; 10] = [
     "runtime",
 ];
 
+/// What the node's steps found out that the steps of each route depend on.
 pub struct Node {
-    /// Whether towline redirects by eBPF here, or would.
-    pub ebpf: bool,
-    /// Whether this process's own connections reach the daemon.
-    pub redirects_us: bool,
+    /// Whether the daemon redirects by eBPF or, if none runs, whether it would.
+    pub uses_ebpf: bool,
+    /// Whether doctor's own connections to a route reach the daemon. With eBPF, doctor has to run
+    /// in a covered cgroup for that.
+    pub reaches_daemon: bool,
 }
 
+/// Reports the node's steps. `daemon` is the status of the running daemon, if there is one.
 pub fn examine(
     settings: &Settings,
     daemon: Option<&Status>,
@@ -53,15 +57,17 @@ pub fn examine(
             "--redirect bind needs no eBPF, capability or cgroup",
         ));
         return Node {
-            ebpf: false,
-            redirects_us: true,
+            uses_ebpf: false,
+            reaches_daemon: true,
         };
     }
-    let running = daemon.map(|status| status.redirect == "ebpf");
-    // `auto` falls back, and what doctor itself lacks does not harm a daemon that has it.
-    let needed = settings.redirect == Choice::Ebpf && running != Some(true);
-    let mut passes = |step, outcome: anyhow::Result<String>| {
-        let verdict = if needed {
+    let attached_daemon = daemon.filter(|status| status.redirect == "ebpf");
+    let is_daemon_attached = attached_daemon.is_some();
+    // A failed check is only a warning under `auto`, which falls back to bind. The same goes for a
+    // daemon that is attached already: what doctor lacks does not harm that daemon.
+    let is_ebpf_required = settings.redirect == Choice::Ebpf && !is_daemon_attached;
+    let mut check = |step, outcome: anyhow::Result<String>| {
+        let verdict = if is_ebpf_required {
             StepVerdict::Fail
         } else {
             StepVerdict::Warn
@@ -80,44 +86,49 @@ pub fn examine(
         passed
     };
 
-    let capable = ebpf::check_capabilities();
+    let capabilities = ebpf::check_capabilities();
     let (kernel, release) = (ebpf::check_kernel(), sys::kernel_release());
     let accepts = format!("Linux {release} accepts the eBPF programs");
-    let loads = match capable {
-        // A second copy might not fit in the locked memory that old kernels allow.
-        _ if running == Some(true) => Ok(accepts),
+    let loads = match capabilities {
+        // A second copy of the programs might not fit in the locked memory that old kernels allow.
+        _ if is_daemon_attached => Ok(accepts),
         Ok(()) => Programs::load(false).map(|_| accepts),
         Err(_) => kernel.map(|()| format!("Linux {release} is recent enough")),
     };
-    let mut usable = passes("kernel", loads);
-    usable &= passes(
+    let mut usable = check("kernel", loads);
+    usable &= check(
         "capabilities",
-        capable.map(|()| "BPF and NET_ADMIN are there".into()),
+        capabilities.map(|()| "BPF and NET_ADMIN are there".into()),
     );
-    let cgroups = match daemon.filter(|_| running == Some(true)) {
+    let cgroups = match attached_daemon {
         Some(status) => Ok(status.cgroups.iter().map(PathBuf::from).collect()),
         None => Placement::find(&settings.cgroups).and_then(|placement| Ok(placement.cgroups()?)),
     };
     let covered: Vec<PathBuf> = cgroups.as_ref().map_or_else(|_| Vec::new(), Clone::clone);
-    usable &= passes(
+    usable &= check(
         "cgroup",
         cgroups.map(|all| format!("cgroup v2, covering {}", list(&all))),
     );
 
-    let ebpf = running.unwrap_or(usable);
-    if ebpf {
-        report(runtime(&covered));
-        report(neighbours(&covered, running == Some(true)));
+    let uses_ebpf = if daemon.is_some() {
+        is_daemon_attached
+    } else {
+        usable
+    };
+    if uses_ebpf {
+        report(runtime_step(&covered));
+        report(hook_step(&covered, is_daemon_attached));
     }
     Node {
-        ebpf,
-        redirects_us: !ebpf
+        uses_ebpf,
+        reaches_daemon: !uses_ebpf
             || covered
                 .iter()
-                .any(|cgroup| contains(cgroup, std::process::id())),
+                .any(|cgroup| contains_process(cgroup, std::process::id())),
     }
 }
 
+/// Names the first two cgroups, and counts the rest.
 fn list(cgroups: &[PathBuf]) -> String {
     let more = cgroups
         .len()
@@ -133,16 +144,25 @@ fn list(cgroups: &[PathBuf]) -> String {
         .join(", ")
 }
 
-fn contains(cgroup: &Path, pid: u32) -> bool {
+/// Whether the process is in `cgroup` or in one of its descendants.
+fn contains_process(cgroup: &Path, pid: u32) -> bool {
     cgroup::holds(cgroup, pid)
         || cgroup::children(cgroup)
             .iter()
             .flatten()
-            .any(|child| contains(child, pid))
+            .any(|child| contains_process(child, pid))
 }
 
-fn runtime(covered: &[PathBuf]) -> Step {
-    let own_network = fs::read_link("/proc/self/ns/net").ok();
+/// A container runtime that was found on the node, by its process or by its cgroup.
+struct Runtime {
+    name: String,
+    /// Whether the runtime is in a cgroup to which the eBPF programs apply.
+    is_covered: bool,
+}
+
+/// Checks that every container runtime in doctor's network namespace is in a `covered` cgroup.
+fn runtime_step(covered: &[PathBuf]) -> Step {
+    let own_netns = fs::read_link("/proc/self/ns/net").ok();
     let processes = fs::read_dir("/proc")
         .into_iter()
         .flatten()
@@ -152,13 +172,11 @@ fn runtime(covered: &[PathBuf]) -> Step {
                 entry.file_name().to_str()?.parse().ok()?,
                 fs::read_to_string(entry.path().join("comm")).ok()?,
             );
-            let ours = RUNTIMES.contains(&name.trim())
-                && fs::read_link(entry.path().join("ns/net")).ok() == own_network;
-            ours.then(|| {
-                (
-                    format!("{} (process {pid})", name.trim()),
-                    covered.iter().any(|cgroup| contains(cgroup, pid)),
-                )
+            let is_runtime = RUNTIME_NAMES.contains(&name.trim())
+                && fs::read_link(entry.path().join("ns/net")).ok() == own_netns;
+            is_runtime.then(|| Runtime {
+                name: format!("{} (process {pid})", name.trim()),
+                is_covered: covered.iter().any(|cgroup| contains_process(cgroup, pid)),
             })
         });
     let mut found: Vec<_> = processes.collect();
@@ -169,16 +187,20 @@ fn runtime(covered: &[PathBuf]) -> Step {
             .iter()
             .map(|name| (name, root.join(name)))
             .filter(|(_, path)| path.is_dir());
-        found.extend(named.map(|(name, path)| {
-            (
-                format!("the cgroup {name}"),
-                covered.iter().any(|cgroup| path.starts_with(cgroup)),
-            )
+        found.extend(named.map(|(name, path)| Runtime {
+            name: format!("the cgroup {name}"),
+            is_covered: covered.iter().any(|cgroup| path.starts_with(cgroup)),
         }));
     }
-    match found.iter().min_by_key(|(_, covered)| *covered) {
-        Some((name, true)) => Step::ok("runtime", format!("{name} is covered")),
-        Some((name, false)) => Step::fail(
+    match found.iter().min_by_key(|runtime| runtime.is_covered) {
+        Some(Runtime {
+            name,
+            is_covered: true,
+        }) => Step::ok("runtime", format!("{name} is covered")),
+        Some(Runtime {
+            name,
+            is_covered: false,
+        }) => Step::fail(
             "runtime",
             format!("{name} is outside the covered cgroups"),
             "leave out --cgroup, or add the runtime's",
@@ -191,7 +213,9 @@ fn runtime(covered: &[PathBuf]) -> Step {
     }
 }
 
-fn neighbours(covered: &[PathBuf], attached: bool) -> Step {
+/// Counts the programs other than towline's on the connect hook, in the covered cgroup that has the
+/// most.
+fn hook_step(covered: &[PathBuf], is_daemon_attached: bool) -> Step {
     let count = |path: &PathBuf| sys::count_connect_programs(&File::open(path)?);
     match covered
         .iter()
@@ -202,7 +226,7 @@ fn neighbours(covered: &[PathBuf], attached: bool) -> Step {
             "hook",
             format!(
                 "other programs on the connect hook: {}",
-                count.saturating_sub(attached.into())
+                count.saturating_sub(is_daemon_attached.into())
             ),
         ),
         Err(error) => Step::warn(

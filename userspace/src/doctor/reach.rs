@@ -1,4 +1,5 @@
-//! The way to a route's registry, with the code that pulls use: DNS, the proxy, TCP and TLS.
+//! The steps that reach a route's registry, with the code that pulls use: DNS, the proxy, TCP and
+//! TLS.
 
 use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
 
@@ -13,12 +14,18 @@ use crate::{
     upstream::{self, Address, ErrorKind, Freshness, Peer, Pool},
 };
 
-const EXPIRY_NOTICE: i64 = 14 * 24 * 60 * 60;
+/// How long before the registry's certificate expires doctor warns. The chart's alert on
+/// certificates uses the same 14 days.
+const EXPIRY_WARNING_SECS: i64 = 14 * 24 * 60 * 60;
 
-/// Stops at the first step that leaves nothing to go on with, and returns whether there was none.
-/// `local` are the pods on this node.
-pub async fn examine(peer: &Arc<Peer>, local: &BTreeSet<IpAddr>, steps: &mut Vec<Step>) -> bool {
-    let addresses = match addresses(peer).await {
+/// Appends the steps to `steps`, and stops at a failure that makes further steps pointless. Returns
+/// whether requests can be tried. `local_endpoints` are the addresses of endpoints on this node.
+pub async fn examine(
+    peer: &Arc<Peer>,
+    local_endpoints: &BTreeSet<IpAddr>,
+    steps: &mut Vec<Step>,
+) -> bool {
+    let addresses = match resolve(peer).await {
         Ok(addresses) => addresses,
         Err(step) => {
             steps.push(step);
@@ -31,19 +38,22 @@ pub async fn examine(peer: &Arc<Peer>, local: &BTreeSet<IpAddr>, steps: &mut Vec
         format!("{origin} at {}", list(&addresses)),
     ));
 
-    let dialled = Dialled::try_all(peer, &addresses).await;
-    if steps.push_mut(proxy(peer, &dialled)).verdict == StepVerdict::Fail {
+    let results = DialResults::dial_all(peer, &addresses).await;
+    if steps.push_mut(proxy_step(peer, &results)).verdict == StepVerdict::Fail {
         return false;
     }
-    steps.push(tcp(peer, &dialled, local));
-    if dialled.open.is_empty() {
+    steps.push(tcp_step(peer, &results, local_endpoints));
+    if results.connected.is_empty() {
         return false;
     }
     origin.scheme == Scheme::Http
-        || steps.push_mut(tls(peer, &dialled.open).await).verdict != StepVerdict::Fail
+        || steps
+            .push_mut(tls_step(peer, &results.connected).await)
+            .verdict
+            != StepVerdict::Fail
 }
 
-async fn addresses(peer: &Peer) -> Result<Vec<Address>, Step> {
+async fn resolve(peer: &Peer) -> Result<Vec<Address>, Step> {
     let problem = match timeout(4 * STEP_TIMEOUT, peer.addresses(Freshness::Routine)).await {
         Ok(Ok(addresses)) => return Ok(addresses),
         Ok(Err(error)) => error.problem,
@@ -63,46 +73,47 @@ async fn addresses(peer: &Peer) -> Result<Vec<Address>, Step> {
     Err(Step::fail_with(name, problem, remedy))
 }
 
-/// What came of dialling each address.
+/// The outcome of connecting to each of the registry's addresses.
 #[derive(Default)]
-struct Dialled {
-    open: Vec<Address>,
-    silent: Vec<Address>,
-    /// The first that matters. An address family that the node lacks does not, if another works.
+struct DialResults {
+    connected: Vec<Address>,
+    timed_out: Vec<Address>,
+    /// The first connect error. An address family that the node lacks does not count if another
+    /// address connects.
     problem: Option<Problem>,
 }
 
-impl Dialled {
-    async fn try_all(peer: &Peer, addresses: &[Address]) -> Self {
+impl DialResults {
+    async fn dial_all(peer: &Peer, addresses: &[Address]) -> Self {
         let dial = |&address| timeout(STEP_TIMEOUT, upstream::dial(peer, address));
         let outcomes = join_all(addresses.iter().map(dial)).await;
-        let mut dialled = Self::default();
+        let mut results = Self::default();
         let mut errors = Vec::new();
         for (&address, outcome) in addresses.iter().zip(outcomes) {
             match outcome {
-                Ok(Ok(_)) => dialled.open.push(address),
+                Ok(Ok(_)) => results.connected.push(address),
                 Ok(Err(error)) => errors.push(error),
-                Err(_) => dialled.silent.push(address),
+                Err(_) => results.timed_out.push(address),
             }
         }
-        if !dialled.open.is_empty() {
+        if !results.connected.is_empty() {
             errors.retain(|error| error.kind != ErrorKind::Unroutable);
         }
-        dialled.problem = errors.into_iter().next().map(|error| error.problem);
-        dialled
+        results.problem = errors.into_iter().next().map(|error| error.problem);
+        results
     }
 }
 
-fn proxy(peer: &Peer, dialled: &Dialled) -> Step {
+fn proxy_step(peer: &Peer, results: &DialResults) -> Step {
     let Some(proxy) = &peer.proxy else {
         return Step::ok("proxy", "none applies");
     };
     let proxy = proxy.origin.host_and_port();
-    if !dialled.open.is_empty() {
+    if !results.connected.is_empty() {
         return Step::ok("proxy", format!("through {proxy}"));
     }
-    let silence = || Problem::caused_by(format!("the proxy {proxy} does not answer"));
-    let problem = dialled.problem.clone().unwrap_or_else(silence);
+    let no_response = || Problem::caused_by(format!("the proxy {proxy} does not answer"));
+    let problem = results.problem.clone().unwrap_or_else(no_response);
     Step::fail_with(
         "proxy",
         problem,
@@ -110,38 +121,38 @@ fn proxy(peer: &Peer, dialled: &Dialled) -> Step {
     )
 }
 
-fn tcp(
+fn tcp_step(
     peer: &Peer,
-    Dialled {
-        open,
-        silent,
+    DialResults {
+        connected,
+        timed_out,
         problem,
-    }: &Dialled,
-    local: &BTreeSet<IpAddr>,
+    }: &DialResults,
+    local_endpoints: &BTreeSet<IpAddr>,
 ) -> Step {
-    let is_local = |address: &Address| local.contains(&address.dial.ip());
-    let only_remote_are_silent = open.iter().all(is_local) && !silent.iter().any(is_local);
+    let is_local = |address: &Address| local_endpoints.contains(&address.dial.ip());
+    let only_remote_time_out = connected.iter().all(is_local) && !timed_out.iter().any(is_local);
     if let Some(problem) = problem {
         Step::fail_with(
             "TCP",
             problem.clone(),
             "check that the registry runs, and on this port",
         )
-    } else if silent.is_empty() {
-        Step::ok("TCP", format!("connected to {}", list(open)))
-    } else if only_remote_are_silent && peer.backend.service.is_some() {
+    } else if timed_out.is_empty() {
+        Step::ok("TCP", format!("connected to {}", list(connected)))
+    } else if only_remote_time_out && peer.backend.service.is_some() {
         Step::fail(
             "TCP",
             format!(
                 "only the endpoints on other nodes time out: {}",
-                list(silent)
+                list(timed_out)
             ),
             "a NetworkPolicy probably shuts the nodes out; admit them, as the chart's `networkPolicy` does",
         )
     } else {
         Step::fail(
             "TCP",
-            format!("{} timed out", list(silent)),
+            format!("{} timed out", list(timed_out)),
             "check firewalls and routes, and whether a proxy is needed",
         )
     }
@@ -152,8 +163,9 @@ fn list(addresses: &[Address]) -> String {
     names.join(", ")
 }
 
-/// Tries every endpoint, since replicas may differ in the middle of a rotation.
-async fn tls(peer: &Arc<Peer>, addresses: &[Address]) -> Step {
+/// Tries a handshake with every endpoint, since replicas may differ in the middle of a certificate
+/// rotation. Reports the certificate that expires first.
+async fn tls_step(peer: &Arc<Peer>, addresses: &[Address]) -> Step {
     let connect = |&address| {
         timeout(
             STEP_TIMEOUT,
@@ -173,21 +185,21 @@ async fn tls(peer: &Arc<Peer>, addresses: &[Address]) -> Step {
             }
         }
     }
-    let Some(first) = certificates
+    let Some(earliest) = certificates
         .iter()
         .min_by_key(|certificate| certificate.not_after)
     else {
         return Step::ok("TLS", "verified");
     };
-    let facts = format!(
+    let detail = format!(
         "issued by \"{}\" for {}, valid until {}",
-        first.issuer,
-        first.names.join(", "),
-        clock::timestamp(first.not_after)
+        earliest.issuer,
+        earliest.names.join(", "),
+        clock::timestamp(earliest.not_after)
     );
-    if first.not_after - clock::now() < EXPIRY_NOTICE {
-        Step::warn("TLS", facts, "renew it soon")
+    if earliest.not_after - clock::now() < EXPIRY_WARNING_SECS {
+        Step::warn("TLS", detail, "renew it soon")
     } else {
-        Step::ok("TLS", facts)
+        Step::ok("TLS", detail)
     }
 }

@@ -1,5 +1,6 @@
-//! The first requests of a pull, made through a forwarder of doctor's own: the ping, and the
-//! request for a token that its answer calls for. No other path is safe to try on Zarf's injector.
+//! The steps that make the first requests of a pull through doctor's own instance of the route: the
+//! ping, and the request for a token if the ping's response has a challenge. No other path is safe
+//! to try on Zarf's injector.
 
 use std::sync::Arc;
 
@@ -23,21 +24,22 @@ pub async fn examine(route: Arc<RouteState>, ping_path: &str, steps: &mut Vec<St
         scheme: Scheme::Http,
         is_ipv6: false,
     };
-    let answer = match get(&context, ping_path).await {
-        Ok(answer) => answer,
+    let response = match get(&context, ping_path).await {
+        Ok(response) => response,
         Err(problem) => {
             return steps.push(Step::fail_with("/v2/", problem, "see the registry's log"));
         }
     };
     steps.push(judge_ping(
-        answer.status(),
+        response.status(),
         context.route.snapshot().registry.backend.origin.scheme,
     ));
-    if let Some(realm) = realm_of(answer.headers()) {
-        steps.push(token(&context, &realm).await);
+    if let Some(realm) = realm_of(response.headers()) {
+        steps.push(check_token_service(&context, &realm).await);
     }
 }
 
+/// The `realm` parameter of the first Bearer challenge, which is the token service's URL.
 pub fn realm_of(headers: &HeaderMap) -> Option<String> {
     let challenges = headers.get_all(header::WWW_AUTHENTICATE).into_iter();
     challenges
@@ -63,7 +65,9 @@ fn judge_ping(status: StatusCode, scheme: Scheme) -> Step {
     }
 }
 
-async fn token(context: &Context, realm: &str) -> Step {
+/// Requests a token if towline relays the token service. `realm` is the challenge's parameter as a
+/// client gets it, after towline's rewriting.
+async fn check_token_service(context: &Context, realm: &str) -> Step {
     let Ok(Url { origin, rest, .. }) = Url::parse(realm) else {
         return Step::fail(
             "token",
@@ -84,30 +88,32 @@ async fn token(context: &Context, realm: &str) -> Step {
     }
     let service = context.route.token_service().unwrap_or_default();
     match get(context, if rest.is_empty() { "/" } else { rest }).await {
-        Ok(answer) if serves_tokens(answer.status()) => {
-            Step::ok("token", format!("{service} answers {}", answer.status()))
+        Ok(response) if serves_tokens(response.status()) => {
+            Step::ok("token", format!("{service} answers {}", response.status()))
         }
-        Ok(answer) => Step::fail(
+        Ok(response) => Step::fail(
             "token",
-            format!("{service} answers {}", answer.status()),
+            format!("{service} answers {}", response.status()),
             "see its log, and the realm in the registry's configuration",
         ),
         Err(problem) => Step::fail_with("token", problem, "see the token service's log"),
     }
 }
 
-/// doctor has no login and names no scope, so a refusal shows as much as a token would.
+/// Whether this status shows a working token service. doctor has no login and names no scope, so a
+/// refusal proves as much as a token would.
 pub fn serves_tokens(status: StatusCode) -> bool {
     matches!(status.as_u16(), 200..300 | 400 | 401 | 403 | 405)
 }
 
-/// Fails if it is towline that answers.
+/// Sends a GET through the route, and drops the body. An error response that towline itself made is
+/// returned as its problem.
 async fn get(context: &Context, path: &str) -> Result<Response<()>, Problem> {
     let request = Request::get(path).body(());
     let request = request.map_err(|_| Problem::caused_by("its path cannot be requested"))?;
-    let mut answer = request::answer(context, request.into_parts().0, None).await;
-    match answer.extensions_mut().remove() {
+    let mut response = request::answer(context, request.into_parts().0, None).await;
+    match response.extensions_mut().remove() {
         Some(problem) => Err(problem),
-        None => Ok(answer.map(drop)),
+        None => Ok(response.map(drop)),
     }
 }

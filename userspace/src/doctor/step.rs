@@ -1,4 +1,4 @@
-//! One line of doctor's report.
+//! The steps of doctor's report: what was checked, the verdict, and the remedy.
 
 use std::time::Duration;
 
@@ -6,9 +6,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::{problem::Problem, text};
 
-/// How long one step may wait for an answer.
+/// How long a step waits for a connection, a handshake or a response. Slower steps get a multiple.
+/// A longer wait would suit a slow link, but some steps time out even on a healthy node, such as
+/// the one without towline under OVN.
 pub const STEP_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// The outcome of a [`Step`]. Only `Fail` makes `doctor` exit with an error.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum StepVerdict {
@@ -18,12 +21,15 @@ pub enum StepVerdict {
     Fail,
 }
 
+/// One check and its outcome, which the command line prints as a line of the report.
 #[derive(PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 pub struct Step {
+    /// The port of the route that was checked. `None` for a step that is about no single route.
     pub route: Option<u16>,
     #[serde(rename = "step")]
     pub name: String,
     pub verdict: StepVerdict,
+    /// What was found. For a warning or a failure, this is the cause.
     pub detail: String,
     pub remedy: Option<String>,
 }
@@ -51,9 +57,10 @@ impl Step {
         Self::new(StepVerdict::Fail, name, Problem::new(cause, remedy))
     }
 
-    /// A failure for a problem from elsewhere. `otherwise` is the remedy if that has none.
-    pub(super) fn fail_with(name: &'static str, problem: Problem, otherwise: &str) -> Self {
-        Self::new(StepVerdict::Fail, name, problem.or_remedy(otherwise))
+    /// A failure for a problem that other code reported. `default_remedy` applies if the problem
+    /// has no remedy.
+    pub(super) fn fail_with(name: &'static str, problem: Problem, default_remedy: &str) -> Self {
+        Self::new(StepVerdict::Fail, name, problem.or_remedy(default_remedy))
     }
 }
 
