@@ -1,8 +1,13 @@
-//! Parses a route's `caFile` into roots, and its `certFile` and `keyFile` into a client identity.
+//! Parses a route's `caFile` into roots, and its `certFile` and `keyFile` into a client identity,
+//! and offers that identity to the servers that ask.
 
 use std::sync::Arc;
 
-use rustls::{InconsistentKeys, pki_types::CertificateDer, sign::CertifiedKey};
+use rustls::{
+    InconsistentKeys, SignatureScheme, client::ResolvesClientCert, pki_types::CertificateDer,
+    sign::CertifiedKey,
+};
+use tracing::debug;
 
 use super::{
     certificate::Certificate,
@@ -22,6 +27,7 @@ pub fn parse_bundle([file]: &[FileContent; 1]) -> Result<Arc<Roots>, TrustError>
 }
 
 /// A route's client certificate with its private key, for servers that ask for one.
+#[derive(Clone, Debug)]
 pub struct Identity {
     /// The private key and the chain, leaf first.
     pub key: Arc<CertifiedKey>,
@@ -60,6 +66,40 @@ impl Identity {
             key: Arc::new(CertifiedKey::new(chain, key)),
             certificate,
         })
+    }
+
+    /// The leaf's subject, for the log.
+    pub fn subject(&self) -> &str {
+        self.certificate.as_ref().map_or("?", |leaf| &leaf.subject)
+    }
+}
+
+/// Answers for rustls when a server asks for a client certificate, and logs the answer. The
+/// identity is offered whichever CAs the server names.
+#[derive(Debug)]
+pub struct ClientCertResolver(pub Option<Identity>);
+
+impl ResolvesClientCert for ClientCertResolver {
+    fn resolve(&self, _cas: &[&[u8]], schemes: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
+        let Some(identity) = &self.0 else {
+            debug!("the server asks for a client certificate, and there is none for it");
+            return None;
+        };
+        let subject = identity.subject();
+        // rustls makes the same check next, and sends no certificate if it fails.
+        if identity.key.key.choose_scheme(schemes).is_some() {
+            debug!("offering the client certificate \"{subject}\"");
+        } else {
+            debug!(
+                ?schemes,
+                "the server accepts no signature by the client certificate \"{subject}\""
+            );
+        }
+        Some(identity.key.clone())
+    }
+
+    fn has_certs(&self) -> bool {
+        self.0.is_some()
     }
 }
 

@@ -24,17 +24,17 @@ use std::{
 
 pub use certificate::Certificate;
 pub use crypto::{install_for_libraries, provider};
-use material::{Identity, parse_bundle};
+use material::{ClientCertResolver, Identity, parse_bundle};
 use parking_lot::RwLock;
 pub use refusal::explain_certificate;
 use roots::Roots;
-use rustls::{ClientConfig, sign::SingleCertAndKey};
+use rustls::ClientConfig;
 use system::{Locations, SystemRoots};
 use verify::Verifier;
 pub use watched::TrustError;
 use watched::{Reload, Watched};
 
-use crate::{clock, problem::Problem, route::TrustFiles};
+use crate::{clock, problem::Problem, route::TrustFiles, text};
 
 /// The rustls client configs of one route, built from one version of its trust files. `upstream`
 /// picks one for each new connection.
@@ -97,6 +97,21 @@ struct Entry {
     ca: Option<Watched<Arc<Roots>, 1>>,
     identity: Option<Watched<Identity, 2>>,
     trust: Trust,
+    /// Whether the files' content has been logged. The log waits until the entry outlives a
+    /// refresh, because a config that fails to load opens its files again at every poll.
+    is_logged: bool,
+}
+
+impl Entry {
+    fn log(&self, files: &TrustFiles) {
+        if let (Some(path), Some(ca)) = (&files.ca, &self.ca) {
+            ca.value.log(&text::one_line(&path.to_string_lossy()));
+        }
+        if let (Some((path, _)), Some(identity)) = (&files.identity, &self.identity) {
+            let subject = identity.value.subject();
+            tracing::debug!(?path, "loaded the client certificate \"{subject}\"");
+        }
+    }
 }
 
 /// Owns the system roots and all trust files in use. The daemon's `reload` thread polls them
@@ -108,8 +123,10 @@ pub struct TrustStore {
 
 impl TrustStore {
     pub fn new() -> Self {
+        let system = SystemRoots::open(Locations::from_environment());
+        system.log();
         Self {
-            system: SystemRoots::open(Locations::from_environment()),
+            system,
             entries: HashMap::new(),
         }
     }
@@ -146,6 +163,7 @@ impl TrustStore {
                 ca,
                 identity,
                 trust: trust.clone(),
+                is_logged: false,
             },
         );
         Ok(trust)
@@ -181,6 +199,10 @@ impl TrustStore {
                     build_clients(files, ca.as_ref(), identity.as_ref(), &self.system.roots);
                 *trust.0.write() = clients;
             }
+            if !entry.is_logged || own.contains(&Reload::Applied) {
+                entry.log(files);
+                entry.is_logged = true;
+            }
             reloads.extend(own);
         }
         reloads
@@ -195,22 +217,15 @@ impl TrustStore {
         let now = clock::now();
         let mut reload_errors = Vec::new();
         let mut warnings = self.system.problems.clone();
-        for (
-            files,
-            Entry {
-                ca,
-                identity,
-                trust,
-            },
-        ) in &self.entries
-        {
+        for (files, entry) in &self.entries {
+            let (ca, identity) = (&entry.ca, &entry.identity);
             reload_errors.extend(ca.as_ref().and_then(|ca| ca.error.as_ref()));
             reload_errors.extend(
                 identity
                     .as_ref()
                     .and_then(|identity| identity.error.as_ref()),
             );
-            let clients = trust.current();
+            let clients = entry.trust.current();
             if let (Some(path), Some(ca)) = (&files.ca, ca) {
                 let place = format!("{}:", path.display());
                 warnings
@@ -297,17 +312,12 @@ fn build_clients(
 }
 
 fn client_config(verifier: Verifier, identity: Option<&Identity>) -> Arc<ClientConfig> {
-    let builder = ClientConfig::builder_with_provider(provider().clone())
+    let mut config = ClientConfig::builder_with_provider(provider().clone())
         .with_safe_default_protocol_versions()
         .expect("ring supports the default TLS versions")
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(verifier));
-    let mut config = match identity {
-        Some(Identity { key, .. }) => {
-            builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(key.clone())))
-        }
-        None => builder.with_no_client_auth(),
-    };
+        .with_custom_certificate_verifier(Arc::new(verifier))
+        .with_client_cert_resolver(Arc::new(ClientCertResolver(identity.cloned())));
     // Offer HTTP/1.1 only: HTTP/2 costs 50% more CPU per byte.
     config.alpn_protocols = vec![b"http/1.1".to_vec()];
     Arc::new(config)

@@ -6,12 +6,13 @@
 use std::{cell::Cell, sync::Arc};
 
 use rustls::pki_types::{CertificateDer, TrustAnchor, UnixTime};
+use tracing::debug;
 use webpki::{
     EndEntityCert, ExtendedKeyUsageValidator, KeyPurposeId, KeyPurposeIdIter, VerifiedPath,
 };
 
 use super::{certificate::Certificate, crypto::provider};
-use crate::{hash, problem::Problem};
+use crate::{clock, hash, problem::Problem};
 
 /// A set of trusted certificates: a route's `caFile`, the system roots, or both. The verifier
 /// checks servers against it.
@@ -24,6 +25,14 @@ pub struct Roots {
     /// The SHA-256 of every certificate that was added. A server that presents one of these as its
     /// own is pinned, and needs no chain.
     hashes: Vec<String>,
+    non_anchors: Vec<NonAnchor>,
+}
+
+/// A certificate that webpki cannot use as a root, kept for the debug log.
+#[derive(Clone, Debug)]
+struct NonAnchor {
+    subject: String,
+    error: webpki::Error,
 }
 
 /// Why no path leads to a root.
@@ -40,7 +49,7 @@ impl Roots {
         Self {
             certificates: vec![None; anchors.len()],
             anchors,
-            hashes: Vec::new(),
+            ..Self::default()
         }
     }
 
@@ -54,9 +63,15 @@ impl Roots {
             return true;
         }
         self.hashes.push(hash::sha256(der));
-        if let Ok(anchor) = webpki::anchor_from_trusted_cert(der) {
-            self.anchors.push(anchor.to_owned());
-            self.certificates.push(Some(Arc::new(certificate)));
+        match webpki::anchor_from_trusted_cert(der) {
+            Ok(anchor) => {
+                self.anchors.push(anchor.to_owned());
+                self.certificates.push(Some(Arc::new(certificate)));
+            }
+            Err(error) => self.non_anchors.push(NonAnchor {
+                subject: certificate.subject,
+                error,
+            }),
         }
         true
     }
@@ -67,6 +82,7 @@ impl Roots {
             anchors: [&self.anchors[..], &other.anchors].concat(),
             certificates: [&self.certificates[..], &other.certificates].concat(),
             hashes: [&self.hashes[..], &other.hashes].concat(),
+            non_anchors: [&self.non_anchors[..], &other.non_anchors].concat(),
         }
     }
 
@@ -82,6 +98,23 @@ impl Roots {
     /// The anchors' certificates, without the built-in roots.
     pub fn certificates(&self) -> impl Iterator<Item = &Certificate> {
         self.certificates.iter().flatten().map(Arc::as_ref)
+    }
+
+    /// Logs how many roots there are, and each certificate that cannot vouch for others. `source`
+    /// names the set, and must be safe to log.
+    pub fn log(&self, source: &str) {
+        let from_files = self.certificates().count();
+        let built_in = self.anchors.len() - from_files;
+        debug!(from_files, built_in, "loaded the roots of {source}");
+        for NonAnchor { subject, error } in &self.non_anchors {
+            debug!(?error, "left \"{subject}\" out of the roots of {source}");
+        }
+        let now = clock::now();
+        for root in self.certificates() {
+            if let Err(Problem { cause, .. }) = check_authority(root, 0, now) {
+                debug!("the roots of {source} do not vouch for {cause}");
+            }
+        }
     }
 
     /// Checks that a valid path leads from `leaf` to one of the roots. The caller checks the name.

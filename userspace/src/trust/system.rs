@@ -178,6 +178,22 @@ impl SystemRoots {
         }
     }
 
+    /// Logs where the roots in use were looked for, and what was found.
+    pub fn log(&self) {
+        let Locations {
+            ssl_cert_file,
+            bundle,
+            folders,
+        } = &self.locations;
+        tracing::debug!(
+            ?ssl_cert_file,
+            ?bundle,
+            ?folders,
+            "looked for the system roots"
+        );
+        self.roots.log("the system");
+    }
+
     pub fn poll_at_next_refresh(&mut self) {
         self.next_poll = Instant::now();
     }
@@ -217,6 +233,7 @@ impl SystemRoots {
         self.fingerprint = Some(fingerprint);
         self.roots = Arc::new(roots);
         tracing::info!("reloaded the system roots");
+        self.log();
         Reload::Applied
     }
 }

@@ -8,6 +8,7 @@ use rustls::{
     crypto::{self, WebPkiSupportedAlgorithms},
     pki_types::{CertificateDer, ServerName, UnixTime},
 };
+use tracing::debug;
 use webpki::EndEntityCert;
 
 use super::{
@@ -56,7 +57,8 @@ impl Verifier {
         // As in Go, a certificate that is itself trusted (pinned) needs no chain. webpki would
         // refuse such a certificate if it is marked as a CA, as the output of `openssl req -x509`
         // is.
-        if !self.roots.contains(der) {
+        let is_pinned = self.roots.contains(der);
+        if !is_pinned {
             match self.roots.verify(&leaf, intermediates, now) {
                 Ok(()) => {}
                 Err(ChainError::Webpki(error)) => return Err(refusal.explain_chain(&error)),
@@ -66,11 +68,21 @@ impl Verifier {
             let cause = "a self-signed certificate whose signature is wrong";
             return Err(Problem::new(cause, "reissue it"));
         }
-        if has_name(&leaf, name) {
-            Ok(())
-        } else {
-            Err(refusal.explain_name(&name.to_str()))
+        let host = name.to_str();
+        if !has_name(&leaf, name) {
+            return Err(refusal.explain_name(&host));
         }
+        let (subject, issuer) = (&certificate.subject, &certificate.issuer);
+        if is_pinned {
+            debug!(?host, "accepted the certificate \"{subject}\" as pinned");
+        } else {
+            debug!(
+                ?host,
+                ?issuer,
+                "accepted the certificate \"{subject}\" by its chain"
+            );
+        }
+        Ok(())
     }
 }
 
