@@ -7,9 +7,9 @@ use super::{
     run::RunArgs,
 };
 use crate::{
-    cluster::{api::Connection, nodes},
+    cluster::{api::ConnectOptions, nodes},
     doctor::{self, Finding, Report, Step, StepVerdict},
-    survey::{Question, Survey},
+    survey::{NodeCommand, Survey},
     text::one_line,
 };
 
@@ -33,7 +33,7 @@ pub async fn show(args: &RunArgs, output: Output) -> anyhow::Result<bool> {
     Ok(ok)
 }
 
-pub async fn show_cluster(connection: &Connection, output: Output) -> anyhow::Result<bool> {
+pub async fn show_cluster(connection: &ConnectOptions, output: Output) -> anyhow::Result<bool> {
     let survey = Survey::begin(connection).await?;
     let of_cluster = survey.findings().await?;
     let problems = of_cluster
@@ -49,7 +49,7 @@ pub async fn show_cluster(connection: &Connection, output: Output) -> anyhow::Re
         findings.iter().for_each(describe_finding);
     }
 
-    let answers = survey.ask_nodes::<Report>(Question::Doctor).await;
+    let answers = survey.ask_nodes::<Report>(NodeCommand::Doctor).await;
     let total = answers.len();
     let passed = answers
         .iter()
@@ -87,7 +87,7 @@ fn describe_finding(Finding { step, nodes }: &Finding) {
         print(format_args!(
             "{:23}{route}on {}",
             "",
-            one_line(&nodes::enumerate(nodes))
+            one_line(&nodes::format_names(nodes))
         ));
     }
 }

@@ -6,9 +6,9 @@ use clap::{Args, ValueEnum, builder::BoolishValueParser};
 
 use super::{paint, run::RouteArgs};
 use crate::{
-    cluster::api::Connection,
+    cluster::api::ConnectOptions,
     config::{self, Config, ConfigError},
-    install::{self, Airgap, Options, Preload, Values},
+    install::{self, AirgapOptions, InstallOptions, Preload, Values},
     redirect,
     route::Policy,
 };
@@ -29,7 +29,7 @@ pub struct ClusterArgs {
     namespace: Option<String>,
 }
 
-impl From<ClusterArgs> for Connection {
+impl From<ClusterArgs> for ConnectOptions {
     fn from(
         ClusterArgs {
             kubeconfig,
@@ -160,12 +160,12 @@ impl InstallArgs {
             )
             .into());
         }
-        let options = Options {
+        let options = InstallOptions {
             values,
             config,
             is_for_zarf,
             image: self.image,
-            airgap: self.airgap.then_some(Airgap {
+            airgap: self.airgap.then_some(AirgapOptions {
                 binaries: self.binary,
                 host_image: self.host_image,
             }),

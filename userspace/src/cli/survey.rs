@@ -6,10 +6,10 @@ use serde::Serialize;
 
 use super::paint::{self, Colour, Output, print};
 use crate::{
-    cluster::{api::Connection, nodes},
+    cluster::{api::ConnectOptions, nodes},
     problem::Problem,
     status::{Health, RouteStatus, Status},
-    survey::{Answer, Question, Survey},
+    survey::{NodeCommand, NodeResult, Survey},
     text::one_line,
 };
 
@@ -30,7 +30,7 @@ struct NodeStatus {
     problem: Option<String>,
 }
 
-pub async fn show(connection: &Connection, output: Output) -> anyhow::Result<bool> {
+pub async fn show(connection: &ConnectOptions, output: Output) -> anyhow::Result<bool> {
     let survey = Survey::begin(connection).await?;
     let findings = survey.findings().await?;
     let messages = |list: &[Problem]| {
@@ -53,9 +53,10 @@ pub async fn show(connection: &Connection, output: Output) -> anyhow::Result<boo
         }
     }
 
-    let answers = survey.ask_nodes(Question::Status).await;
+    let answers = survey.ask_nodes(NodeCommand::Status).await;
     let nodes: Vec<_> = answers.into_iter().map(NodeStatus::from).collect();
-    let is_well = problems.is_empty() && !nodes.is_empty() && nodes.iter().all(NodeStatus::is_well);
+    let is_healthy =
+        problems.is_empty() && !nodes.is_empty() && nodes.iter().all(NodeStatus::is_healthy);
     match output {
         Output::Text => describe(&nodes),
         Output::Json => paint::print_json(&ClusterStatus {
@@ -64,7 +65,7 @@ pub async fn show(connection: &Connection, output: Output) -> anyhow::Result<boo
             warnings,
         }),
     }
-    Ok(is_well)
+    Ok(is_healthy)
 }
 
 fn describe(nodes: &[NodeStatus]) {
@@ -89,12 +90,12 @@ fn describe(nodes: &[NodeStatus]) {
         print("");
     }
     for (note, names) in nodes_by_note {
-        print(one_line(&format!("{}: {note}", nodes::enumerate(names))));
+        print(one_line(&format!("{}: {note}", nodes::format_names(names))));
     }
 }
 
-impl From<Answer<Status>> for NodeStatus {
-    fn from(Answer { node, pod, outcome }: Answer<Status>) -> Self {
+impl From<NodeResult<Status>> for NodeStatus {
+    fn from(NodeResult { node, pod, outcome }: NodeResult<Status>) -> Self {
         Self {
             name: node,
             pod,
@@ -112,7 +113,7 @@ fn failing(status: &Status) -> impl Iterator<Item = &RouteStatus> {
 }
 
 impl NodeStatus {
-    fn is_well(&self) -> bool {
+    fn is_healthy(&self) -> bool {
         self.status
             .as_ref()
             .is_some_and(|status| status.ready && failing(status).count() == 0)
@@ -148,7 +149,7 @@ impl NodeStatus {
             )
         };
         let state = match &self.status {
-            Some(_) if self.is_well() => (Colour::Green, "ready"),
+            Some(_) if self.is_healthy() => (Colour::Green, "ready"),
             Some(status) if status.ready => (Colour::Red, "failing"),
             Some(_) => (Colour::Red, "not ready"),
             None => (Colour::Red, "no answer"),

@@ -24,13 +24,13 @@ use crate::{
 /// Marks what install made. Its value is the installation's namespace.
 pub const OWNER_LABEL: &str = "towline/installation";
 
-pub struct Connection {
+pub struct ConnectOptions {
     pub kubeconfig: Option<PathBuf>,
     pub context: Option<String>,
     pub namespace: Option<String>,
 }
 
-impl Connection {
+impl ConnectOptions {
     /// Never the context's namespace: towline needs one of its own.
     pub fn namespace(&self) -> &str {
         self.namespace.as_deref().unwrap_or("towline")
@@ -64,17 +64,17 @@ impl Connection {
 }
 
 /// One of k8s-openapi's types.
-pub trait Typed: Resource<DynamicType = ()> + Clone + Serialize + DeserializeOwned {}
+pub trait TypedObject: Resource<DynamicType = ()> + Clone + Serialize + DeserializeOwned {}
 
-impl<K: Resource<DynamicType = ()> + Clone + Serialize + DeserializeOwned> Typed for K {}
+impl<K: Resource<DynamicType = ()> + Clone + Serialize + DeserializeOwned> TypedObject for K {}
 
 /// The same object, as one of any kind.
-pub fn to_dynamic(object: &impl Typed) -> DynamicObject {
+pub fn to_dynamic(object: &impl TypedObject) -> DynamicObject {
     serde_json::from_value(serde_json::json!(object)).expect("every object has a kind and metadata")
 }
 
 /// A kind by its names, for those that k8s-openapi lacks and for handling all alike.
-pub fn kind(api_version: &str, kind: &str) -> ApiResource {
+pub fn api_resource(api_version: &str, kind: &str) -> ApiResource {
     let (group, version) = api_version.rsplit_once('/').unwrap_or(("", api_version));
     let mut resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind));
     if kind == "SecurityContextConstraints" {
@@ -85,28 +85,28 @@ pub fn kind(api_version: &str, kind: &str) -> ApiResource {
 
 /// Names an object.
 #[derive(Clone, PartialEq)]
-pub struct Id {
+pub struct ObjectId {
     pub kind: ApiResource,
     pub namespace: Option<String>,
     pub name: String,
 }
 
-impl Id {
+impl ObjectId {
     pub fn of(object: &DynamicObject) -> Self {
         let types = object.types.clone().unwrap_or_default();
         Self {
-            kind: kind(&types.api_version, &types.kind),
+            kind: api_resource(&types.api_version, &types.kind),
             namespace: object.namespace(),
             name: object.name_any(),
         }
     }
 
-    pub fn is<K: Typed>(&self) -> bool {
+    pub fn is<K: TypedObject>(&self) -> bool {
         self.kind.kind == K::kind(&())
     }
 }
 
-impl fmt::Display for Id {
+impl fmt::Display for ObjectId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.namespace {
             Some(namespace) => write!(f, "{} {namespace}/{}", self.kind.kind, self.name),
@@ -125,7 +125,7 @@ pub struct ApiError {
 }
 
 impl ApiError {
-    pub fn is_by_rbac(&self) -> bool {
+    pub fn is_rbac_denial(&self) -> bool {
         self.message.contains("is forbidden: User") || self.message.contains("attempting to grant")
     }
 }
@@ -147,7 +147,7 @@ impl From<kube::Error> for ApiError {
 
 /// Adds the remedy where it was RBAC that refused.
 pub fn explain_rbac(error: ApiError) -> anyhow::Error {
-    if error.is_by_rbac() {
+    if error.is_rbac_denial() {
         let cause = format!("RBAC blocks it: {error}");
         Problem::new(cause, "use the kubeconfig of a cluster administrator").into()
     } else {
@@ -161,7 +161,7 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub async fn connect(connection: &Connection) -> Result<Self> {
+    pub async fn connect(connection: &ConnectOptions) -> Result<Self> {
         let server = connection.server().await?;
         let host = server.config.cluster_url.host().unwrap_or("").to_owned();
         let client = server
@@ -180,14 +180,14 @@ impl Cluster {
         })
     }
 
-    fn api_of(&self, id: &Id) -> Api<DynamicObject> {
+    fn api_of(&self, id: &ObjectId) -> Api<DynamicObject> {
         match &id.namespace {
             Some(namespace) => Api::namespaced_with(self.client.clone(), namespace, &id.kind),
             None => Api::all_with(self.client.clone(), &id.kind),
         }
     }
 
-    pub async fn get<K: Typed>(
+    pub async fn get<K: TypedObject>(
         &self,
         namespace: Option<&str>,
         name: &str,
@@ -199,12 +199,12 @@ impl Cluster {
         }
     }
 
-    pub async fn get_any(&self, id: &Id) -> Result<Option<DynamicObject>, ApiError> {
+    pub async fn get_dynamic(&self, id: &ObjectId) -> Result<Option<DynamicObject>, ApiError> {
         Ok(self.api_of(id).get_opt(&id.name).await?)
     }
 
     /// The objects with these labels, in `namespace` or anywhere.
-    pub async fn list<K: Typed>(
+    pub async fn list<K: TypedObject>(
         &self,
         namespace: Option<&str>,
         labels: &str,
@@ -213,14 +213,14 @@ impl Cluster {
     }
 
     /// The objects of a kind that this installation made, in any namespace.
-    pub async fn owned(&self, kind: &ApiResource) -> Result<Vec<(Id, ObjectMeta)>, ApiError> {
+    pub async fn owned(&self, kind: &ApiResource) -> Result<Vec<(ObjectId, ObjectMeta)>, ApiError> {
         let labels = format!("{OWNER_LABEL}={}", self.namespace);
         let path = DynamicObject::url_path(kind, None);
         let objects: Vec<DynamicObject> = self.list_at(path, &labels).await?;
         let identify = |object: DynamicObject| {
-            let id = Id {
+            let id = ObjectId {
                 kind: kind.clone(),
-                ..Id::of(&object)
+                ..ObjectId::of(&object)
             };
             (id, object.metadata)
         };
@@ -250,7 +250,7 @@ impl Cluster {
     }
 
     /// Returns the object as admitted.
-    pub async fn create<K: Typed>(&self, object: &K, dry_run: bool) -> Result<K, ApiError> {
+    pub async fn create<K: TypedObject>(&self, object: &K, dry_run: bool) -> Result<K, ApiError> {
         let request = Request::new(K::url_path(&(), object.meta().namespace.as_deref()));
         let params = PostParams {
             dry_run,
@@ -274,7 +274,7 @@ impl Cluster {
 
     /// Server-side apply.
     pub async fn apply(&self, object: &DynamicObject, dry_run: bool) -> Result<(), ApiError> {
-        let id = Id::of(object);
+        let id = ObjectId::of(object);
         let params = PatchParams {
             dry_run,
             ..PatchParams::apply("towline").force()
@@ -288,12 +288,12 @@ impl Cluster {
     pub async fn apply_all(&self, objects: &[DynamicObject]) -> Result<()> {
         for object in objects {
             let applied = self.apply(object, false).await.map_err(explain_rbac);
-            applied.with_context(|| format!("cannot apply {}", Id::of(object)))?;
+            applied.with_context(|| format!("cannot apply {}", ObjectId::of(object)))?;
         }
         Ok(())
     }
 
-    pub async fn delete(&self, id: &Id) -> Result<()> {
+    pub async fn delete(&self, id: &ObjectId) -> Result<()> {
         let deleted = self
             .api_of(id)
             .delete(&id.name, &DeleteParams::background())

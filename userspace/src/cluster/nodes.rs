@@ -22,12 +22,12 @@ pub fn is_ready(node: &Node) -> bool {
 }
 
 /// Whether its kubelet has stopped reporting, or never has. One that says "not ready" is alive.
-pub fn is_dead(node: &Node) -> bool {
+pub fn is_unreachable(node: &Node) -> bool {
     ready_condition(node).is_none_or(|ready| ready.status == "Unknown")
 }
 
 /// Why it is not ready, in the words of Kubernetes.
-pub fn complaint(node: &Node) -> &str {
+pub fn not_ready_reason(node: &Node) -> &str {
     let message = ready_condition(node).and_then(|ready| ready.message.as_deref());
     message
         .unwrap_or("its kubelet has not reported")
@@ -52,11 +52,11 @@ pub fn kubelet_version(node: &Node) -> &str {
 /// The version of the node's container runtime, if that is the one of this name.
 pub fn runtime_version(node: &Node, name: &str) -> Option<Vec<u32>> {
     let (runtime, version) = info(node)?.container_runtime_version.split_once("://")?;
-    (runtime == name).then(|| numbers(version))
+    (runtime == name).then(|| version_numbers(version))
 }
 
 /// The numbers in a version or a tag, which compare as versions do.
-pub fn numbers(version: &str) -> Vec<u32> {
+pub fn version_numbers(version: &str) -> Vec<u32> {
     let runs = version.split(|c: char| !c.is_ascii_digit());
     runs.filter_map(|digits| digits.parse().ok()).collect()
 }
@@ -83,7 +83,7 @@ pub fn lists_all_images(node: &Node) -> bool {
 }
 
 /// Names a few nodes, and counts the rest.
-pub fn enumerate<S: AsRef<str>>(names: impl IntoIterator<Item = S>) -> String {
+pub fn format_names<S: AsRef<str>>(names: impl IntoIterator<Item = S>) -> String {
     const SHOWN: usize = 5;
     let names: Vec<S> = names.into_iter().collect();
     let shown: Vec<&str> = names.iter().take(SHOWN).map(AsRef::as_ref).collect();
@@ -94,10 +94,10 @@ pub fn enumerate<S: AsRef<str>>(names: impl IntoIterator<Item = S>) -> String {
 }
 
 /// Those of `nodes` that pass the test, for people to read. `None` if there is none.
-pub fn those(nodes: &[Node], test: impl Fn(&Node) -> bool) -> Option<String> {
+pub fn names_where(nodes: &[Node], test: impl Fn(&Node) -> bool) -> Option<String> {
     let names = nodes
         .iter()
         .filter(|node| test(node))
         .map(ResourceExt::name_any);
-    Some(enumerate(names)).filter(|names| !names.is_empty())
+    Some(format_names(names)).filter(|names| !names.is_empty())
 }

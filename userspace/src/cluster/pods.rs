@@ -20,19 +20,19 @@ use crate::{
 };
 
 /// Selects towline's pods and DaemonSets, however they were installed.
-pub const TOWLINE: &str = "app.kubernetes.io/name=towline";
+pub const TOWLINE_SELECTOR: &str = "app.kubernetes.io/name=towline";
 
 /// The name of what `towline preload` makes.
-pub const PRELOAD: &str = "towline-preload";
+pub const PRELOAD_NAME: &str = "towline-preload";
 
 /// The label that tells one DaemonSet's pods from another's.
-pub const SET_LABEL: &str = "towline/daemonset";
+pub const DAEMON_SET_LABEL: &str = "towline/daemonset";
 
 /// On a pod, tells which install it stems from.
-pub const REVISION: &str = "towline/revision";
+pub const REVISION_ANNOTATION: &str = "towline/revision";
 
 /// Where the launcher is, in a pod that borrows its image.
-pub const LAUNCHER: &str = "/payload/launcher";
+pub const LAUNCHER_PATH: &str = "/payload/launcher";
 
 pub fn template(set: &DaemonSet) -> Option<&PodTemplateSpec> {
     Some(&set.spec.as_ref()?.template)
@@ -58,13 +58,13 @@ pub fn is_ready(pod: &Pod) -> bool {
     conditions(pod).any(|condition| condition.type_ == "Ready" && condition.status == "True")
 }
 
-pub fn is_leaving(object: &impl Resource) -> bool {
+pub fn is_terminating(object: &impl Resource) -> bool {
     object.meta().deletion_timestamp.is_some()
 }
 
 /// Whether it is ready, and stays.
 pub fn is_serving(pod: &Pod) -> bool {
-    is_ready(pod) && !is_leaving(pod)
+    is_ready(pod) && !is_terminating(pod)
 }
 
 pub fn has_ended(pod: &Pod) -> bool {
@@ -100,7 +100,7 @@ pub fn main_container(pod: &Pod) -> Option<&Container> {
 /// The image that a pod or a template runs the launcher in.
 pub fn borrowed_image(spec: &PodSpec) -> Option<&str> {
     let container = spec.containers.first()?;
-    let is_launcher = container.command.as_ref()?.first()? == LAUNCHER;
+    let is_launcher = container.command.as_ref()?.first()? == LAUNCHER_PATH;
     is_launcher.then_some(container.image.as_deref()?)
 }
 
@@ -236,11 +236,11 @@ pub fn selects_labels(service: &Service, labels: &BTreeMap<String, String>) -> b
 }
 
 /// The pods behind a Service that are meant to keep running.
-pub fn behind<'a>(service: &'a Service, all: &'a [Pod]) -> impl Iterator<Item = &'a Pod> {
+pub fn behind_service<'a>(service: &'a Service, all: &'a [Pod]) -> impl Iterator<Item = &'a Pod> {
     all.iter().filter(|pod| {
         let is_selected = pod.metadata.namespace == service.metadata.namespace
             && selects_labels(service, pod.labels());
-        is_selected && !is_leaving(*pod) && !has_ended(pod)
+        is_selected && !is_terminating(*pod) && !has_ended(pod)
     })
 }
 
@@ -254,7 +254,7 @@ pub fn full_name(object: &impl Resource) -> String {
 }
 
 /// A pod as the DaemonSet would make it.
-pub fn pod_of(set: &DaemonSet) -> Pod {
+pub fn from_template(set: &DaemonSet) -> Pod {
     let template = template(set).cloned().unwrap_or_default();
     Pod {
         metadata: ObjectMeta {

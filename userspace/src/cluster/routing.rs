@@ -50,7 +50,7 @@ impl Routing<'_> {
         ports
     }
 
-    pub fn routes(&self, port: u16) -> bool {
+    pub fn is_routed(&self, port: u16) -> bool {
         let is_configured = self.config.routes.iter().any(|route| route.port == port);
         is_configured
             || self
@@ -62,7 +62,7 @@ impl Routing<'_> {
     /// Whether an image comes by way of towline, or did or will. Discovered ports come and go.
     pub fn serves_image(&self, image: &str) -> bool {
         pods::loopback_port(image).is_some_and(|port| {
-            self.routes(port) || (!self.config.discover.is_empty() && NODE_PORTS.contains(&port))
+            self.is_routed(port) || (!self.config.discover.is_empty() && NODE_PORTS.contains(&port))
         })
     }
 }

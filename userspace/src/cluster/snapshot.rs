@@ -33,7 +33,7 @@ impl ClusterSnapshot {
                 nodes::linux_nodes(cluster),
                 cluster.list(None, ""),
                 cluster.list(None, ""),
-                cluster.list(None, pods::TOWLINE),
+                cluster.list(None, pods::TOWLINE_SELECTOR),
             )?;
             Ok::<_, ApiError>(Self {
                 nodes,

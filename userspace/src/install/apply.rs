@@ -7,14 +7,14 @@ use super::{
     airgap::borrow::is_pinned,
     plan::{
         cluster_info::ClusterInfo,
-        manifests::{InstallPlan, Manifests, Planned},
-        options::Options,
+        manifests::{InstallPlan, Manifests, PlannedDaemonSet},
+        options::InstallOptions,
     },
     steps::{preflight, prune, pull_proof, rollout::Rollout, undo},
 };
 use crate::{
     cluster::{
-        api::{Cluster, Connection, to_dynamic},
+        api::{Cluster, ConnectOptions, to_dynamic},
         pods,
     },
     progress::progress,
@@ -22,7 +22,11 @@ use crate::{
 };
 
 /// What would be applied, as YAML. With `offline`, or no cluster to ask, nothing is detected.
-pub async fn dry_run(connection: &Connection, options: &Options, offline: bool) -> Result<String> {
+pub async fn dry_run(
+    connection: &ConnectOptions,
+    options: &InstallOptions,
+    offline: bool,
+) -> Result<String> {
     let mut info = ClusterInfo::default();
     if !offline {
         match Cluster::connect(connection).await {
@@ -40,22 +44,22 @@ pub fn to_yaml(objects: &[DynamicObject]) -> Result<String> {
     objects.iter().map(document).collect()
 }
 
-pub async fn install(connection: &Connection, options: &Options) -> Result<()> {
+pub async fn install(connection: &ConnectOptions, options: &InstallOptions) -> Result<()> {
     let cluster = Cluster::connect(connection).await?;
     let info = ClusterInfo::inspect(&cluster).await?;
     let mut plan = info.plan(&cluster.namespace, options)?;
     let manifests = Manifests::build(&plan)?;
     let before = preflight::permissions(&cluster, &manifests.all()).await?;
 
-    let foundation = manifests.foundation.clone();
+    let prerequisites = manifests.prerequisites.clone();
     let manifests = match try_out(&cluster, &info, options, &mut plan, manifests).await {
         Ok(manifests) => manifests,
         Err(refusal) => {
-            undo::undo(&cluster, &foundation, &before).await;
+            undo::undo(&cluster, &prerequisites, &before).await;
             return Err(refusal);
         }
     };
-    cluster.apply_all(&manifests.support).await?;
+    cluster.apply_all(&manifests.supporting).await?;
     let nodes = roll_out(&cluster, &info, &manifests, options).await?;
     prune::prune(&cluster, &manifests.all()).await?;
 
@@ -76,13 +80,13 @@ pub async fn install(connection: &Connection, options: &Options) -> Result<()> {
 async fn try_out(
     cluster: &Cluster,
     info: &ClusterInfo,
-    options: &Options,
+    options: &InstallOptions,
     plan: &mut InstallPlan,
     manifests: Manifests,
 ) -> Result<Manifests> {
-    cluster.apply_all(&manifests.foundation).await?;
+    cluster.apply_all(&manifests.prerequisites).await?;
     let mut always_pulls = false;
-    for Planned { set, .. } in &manifests.daemon_sets {
+    for PlannedDaemonSet { set, .. } in &manifests.daemon_sets {
         always_pulls |= pods::always_pulls(&preflight::admission(cluster, set).await?);
     }
     if !always_pulls {
@@ -112,27 +116,27 @@ async fn roll_out(
     cluster: &Cluster,
     info: &ClusterInfo,
     manifests: &Manifests,
-    options: &Options,
+    options: &InstallOptions,
 ) -> Result<usize> {
     let mut rollout = Rollout::new(cluster, options.timeout, pods::fault);
-    let apply = async |sets: &[&Planned]| {
+    let apply = async |sets: &[&PlannedDaemonSet]| {
         let objects: Vec<_> = sets
             .iter()
             .map(|planned| to_dynamic(&planned.set))
             .collect();
         cluster.apply_all(&objects).await
     };
-    let all: Vec<&Planned> = manifests.daemon_sets.iter().collect();
+    let all: Vec<&PlannedDaemonSet> = manifests.daemon_sets.iter().collect();
 
     // A node that moves to another DaemonSet keeps its old pod until the new one is ready.
     let installed = info.snapshot.installed_in(&cluster.namespace);
-    let gains_nodes = |planned: &&Planned| {
+    let gains_nodes = |planned: &&PlannedDaemonSet| {
         let is_new = !installed
             .iter()
             .any(|old| old.name_any() == planned.set.name_any());
         is_new || !is_pinned(&planned.set)
     };
-    let first: Vec<&Planned> = all.iter().copied().filter(gains_nodes).collect();
+    let first: Vec<&PlannedDaemonSet> = all.iter().copied().filter(gains_nodes).collect();
     if first.len() < all.len() {
         apply(&first).await?;
         rollout.await_settled(&first).await?;

@@ -12,7 +12,7 @@ mod uninstall;
 pub use apply::{dry_run, install};
 pub use chart::Values;
 pub use plan::{
-    options::{Airgap, Options},
+    options::{AirgapOptions, InstallOptions},
     routes::{add_discovery, add_routes},
 };
 pub use preload::Preload;

@@ -24,14 +24,14 @@ use serde_json::{Value, json};
 use super::{
     airgap::{binaries::Binary, borrow::ARCHITECTURE_LABEL},
     apply::to_yaml,
-    plan::{manifests::Planned, platform::Platform},
+    plan::{manifests::PlannedDaemonSet, platform::Platform},
     steps::{preflight, prune, rollout::Rollout},
 };
 use crate::{
     cluster::{
-        api::{Cluster, Connection, OWNER_LABEL, to_dynamic},
+        api::{Cluster, ConnectOptions, OWNER_LABEL, to_dynamic},
         nodes,
-        pods::{self, LAUNCHER, PRELOAD, REVISION, SET_LABEL},
+        pods::{self, DAEMON_SET_LABEL, LAUNCHER_PATH, PRELOAD_NAME, REVISION_ANNOTATION},
         routing::installed_config,
         snapshot::ClusterSnapshot,
     },
@@ -63,16 +63,16 @@ struct Blueprint<'a> {
 }
 
 impl Preload {
-    pub async fn dry_run(&self, connection: &Connection) -> Result<String> {
+    pub async fn dry_run(&self, connection: &ConnectOptions) -> Result<String> {
         let (objects, _) = self.plan(&Cluster::connect(connection).await?).await?;
         to_yaml(&objects)
     }
 
-    pub async fn apply(&self, connection: &Connection) -> Result<()> {
+    pub async fn apply(&self, connection: &ConnectOptions) -> Result<()> {
         let cluster = Cluster::connect(connection).await?;
         let (objects, sets) = self.plan(&cluster).await?;
         preflight::permissions(&cluster, &objects).await?;
-        for Planned { set, .. } in &sets {
+        for PlannedDaemonSet { set, .. } in &sets {
             if pods::always_pulls(&preflight::admission(&cluster, set).await?) {
                 bail!(Problem::new(
                     "under AlwaysPullImages a registry pulls its image at each start even if the node has it, so preloading cannot help",
@@ -94,7 +94,7 @@ impl Preload {
     }
 
     /// All objects, and the DaemonSets among them.
-    async fn plan(&self, cluster: &Cluster) -> Result<(Vec<DynamicObject>, Vec<Planned>)> {
+    async fn plan(&self, cluster: &Cluster) -> Result<(Vec<DynamicObject>, Vec<PlannedDaemonSet>)> {
         let snapshot = ClusterSnapshot::gather(cluster).await?;
         let needs = needs(cluster, &snapshot).await?;
         let binaries = Binary::for_nodes(&self.binaries, &snapshot.nodes)?;
@@ -108,14 +108,14 @@ impl Preload {
         for (namespace, needs) in &needs {
             progress(format_args!(
                 "Keeping {} on every node, from the namespace {namespace}.",
-                nodes::enumerate(&needs.images)
+                nodes::format_names(&needs.images)
             ));
             for binary in &binaries {
                 let launcher = blueprint.launcher(namespace, binary)?;
                 let set = blueprint.daemon_set(namespace, needs, binary, &launcher)?;
                 refuse_if_selected(&snapshot, &set)?;
                 objects.extend([to_dynamic(&launcher), to_dynamic(&set)]);
-                sets.push(Planned {
+                sets.push(PlannedDaemonSet {
                     set,
                     stands_by_on: Vec::new(),
                 });
@@ -153,7 +153,7 @@ async fn needs<'a>(
         .collect();
     for pod in routed
         .into_iter()
-        .flat_map(|service| pods::behind(service, &snapshot.pods))
+        .flat_map(|service| pods::behind_service(service, &snapshot.pods))
     {
         let needs = all.entry(pod.namespace().unwrap_or_default()).or_default();
         needs.images.extend(pods::images(pod));
@@ -171,7 +171,7 @@ async fn needs<'a>(
 impl Blueprint<'_> {
     fn metadata(&self, namespace: &str, name: &str) -> Value {
         let labels = json!({
-            "app.kubernetes.io/name": PRELOAD,
+            "app.kubernetes.io/name": PRELOAD_NAME,
             OWNER_LABEL: self.installation,
             "zarf.dev/agent": "ignore",
         });
@@ -179,7 +179,7 @@ impl Blueprint<'_> {
     }
 
     fn launcher(&self, namespace: &str, binary: &Binary) -> Result<ConfigMap> {
-        let name = format!("{PRELOAD}-{:.12}", hash::sha256(&binary.launcher));
+        let name = format!("{PRELOAD_NAME}-{:.12}", hash::sha256(&binary.launcher));
         Ok(ConfigMap {
             metadata: serde_json::from_value(self.metadata(namespace, &name))?,
             immutable: Some(true),
@@ -195,10 +195,10 @@ impl Blueprint<'_> {
         binary: &Binary,
         launcher: &ConfigMap,
     ) -> Result<DaemonSet> {
-        let mut name = PRELOAD.to_owned();
+        let mut name = PRELOAD_NAME.to_owned();
         let mut node_selector = json!({ "kubernetes.io/os": "linux" });
         if self.is_mixed {
-            name = format!("{PRELOAD}-{}", binary.architecture);
+            name = format!("{PRELOAD_NAME}-{}", binary.architecture);
             node_selector[ARCHITECTURE_LABEL] = binary.architecture.into();
         }
         let mut security = json!({
@@ -217,7 +217,7 @@ impl Blueprint<'_> {
                 "name": format!("image-{number}"),
                 "image": image,
                 "imagePullPolicy": "IfNotPresent",
-                "command": [LAUNCHER, "wait"],
+                "command": [LAUNCHER_PATH, "wait"],
                 "securityContext": security,
                 "resources": { "requests": { "cpu": "1m", "memory": "4Mi" }, "limits": { "cpu": "100m", "memory": "32Mi" } },
                 "volumeMounts": [{ "name": "payload", "mountPath": "/payload", "readOnly": true }],
@@ -239,12 +239,12 @@ impl Blueprint<'_> {
 
         let metadata = self.metadata(namespace, &name);
         let mut labels = metadata["labels"].clone();
-        labels[SET_LABEL] = name.as_str().into();
+        labels[DAEMON_SET_LABEL] = name.as_str().into();
         let revision = &hash::sha256(pod.to_string().as_bytes())[..16];
         let spec = json!({
-            "selector": { "matchLabels": { SET_LABEL: name } },
+            "selector": { "matchLabels": { DAEMON_SET_LABEL: name } },
             "updateStrategy": { "rollingUpdate": { "maxUnavailable": "25%" } },
-            "template": { "metadata": { "labels": labels, "annotations": { REVISION: revision } }, "spec": pod },
+            "template": { "metadata": { "labels": labels, "annotations": { REVISION_ANNOTATION: revision } }, "spec": pod },
         });
         Ok(serde_json::from_value(
             json!({ "metadata": metadata, "spec": spec }),
@@ -254,7 +254,7 @@ impl Blueprint<'_> {
 
 /// Such a Service would send pulls to pods that serve nothing.
 fn refuse_if_selected(snapshot: &ClusterSnapshot, set: &DaemonSet) -> Result<()> {
-    let pod = pods::pod_of(set);
+    let pod = pods::from_template(set);
     let mut neighbours = snapshot
         .services
         .iter()

@@ -17,7 +17,7 @@ use tokio::time::{Duration, Instant, sleep};
 use super::steps::inventory::{Inventory, is_preload};
 use crate::{
     cluster::{
-        api::{Cluster, Connection, Id, OWNER_LABEL, to_dynamic},
+        api::{Cluster, ConnectOptions, OWNER_LABEL, ObjectId, to_dynamic},
         pods,
         routing::installed_config,
         snapshot::ClusterSnapshot,
@@ -30,7 +30,7 @@ use crate::{
 /// Longer than a drain, by default.
 const STOP_TIMEOUT: Duration = Duration::from_secs(150);
 
-pub async fn uninstall(connection: &Connection, force: bool, dry_run: bool) -> Result<()> {
+pub async fn uninstall(connection: &ConnectOptions, force: bool, dry_run: bool) -> Result<()> {
     let cluster = Cluster::connect(connection).await?;
     let Inventory {
         of_install: mut doomed,
@@ -39,7 +39,7 @@ pub async fn uninstall(connection: &Connection, force: bool, dry_run: bool) -> R
     let home: Option<Namespace> = cluster.get(None, &cluster.namespace).await?;
     let home = home
         .filter(|home| cluster.owns(home))
-        .map(|home| Id::of(&to_dynamic(&home)));
+        .map(|home| ObjectId::of(&to_dynamic(&home)));
     if doomed.is_empty() && of_preload.is_empty() && home.is_none() {
         progress(format_args!(
             "`towline install` made nothing in the namespace {}.",
@@ -62,7 +62,7 @@ pub async fn uninstall(connection: &Connection, force: bool, dry_run: bool) -> R
         None => doomed.extend(of_preload),
     }
 
-    let delete = async |id: &Id| {
+    let delete = async |id: &ObjectId| {
         if !dry_run {
             cluster.delete(id).await?;
         }
@@ -119,7 +119,7 @@ async fn refuse_if_in_use(
 ) -> Result<()> {
     let ending = installed_config(cluster, own.iter().copied()).await?;
     let staying = installed_config(cluster, successors.iter().copied()).await?;
-    let routes = |config: &Config, port| snapshot.routing(config).routes(port);
+    let routes = |config: &Config, port| snapshot.routing(config).is_routed(port);
     let is_lost = |port: u16| {
         // If the config was edited into something unreadable, any port may be routed.
         let was_routed = ending.as_ref().is_none_or(|config| routes(config, port));
@@ -157,7 +157,7 @@ async fn await_stop(cluster: &Cluster, sets: &[&DaemonSet]) -> Result<()> {
     let deadline = Instant::now() + STOP_TIMEOUT;
     while Instant::now() < deadline {
         let left: Vec<Pod> = cluster
-            .list(Some(&cluster.namespace), pods::TOWLINE)
+            .list(Some(&cluster.namespace), pods::TOWLINE_SELECTOR)
             .await?;
         if !left
             .iter()

@@ -25,12 +25,12 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
 const MAX_OUTPUT: u64 = 64 << 20;
 
 #[derive(Clone, Copy)]
-pub enum Question {
+pub enum NodeCommand {
     Status,
     Doctor,
 }
 
-impl Question {
+impl NodeCommand {
     /// The subcommand, and how long it may take.
     fn terms(self) -> (&'static str, Duration) {
         match self {
@@ -40,7 +40,7 @@ impl Question {
     }
 }
 
-pub struct Answer<T> {
+pub struct NodeResult<T> {
     pub node: String,
     pub pod: Option<String>,
     pub outcome: Result<T, Problem>,
@@ -50,8 +50,8 @@ pub struct Answer<T> {
 pub async fn all<T: DeserializeOwned>(
     cluster: &Cluster,
     snapshot: &ClusterSnapshot,
-    question: Question,
-) -> Vec<Answer<T>> {
+    question: NodeCommand,
+) -> Vec<NodeResult<T>> {
     let serving = serving_pods(snapshot);
     let total = snapshot.nodes.len();
     progress(format_args!(
@@ -94,7 +94,7 @@ pub fn serving_pods(snapshot: &ClusterSnapshot) -> HashMap<&str, &Pod> {
     own.sort_by_key(|pod| {
         let stands_by = pods::pull_failure(pod).is_some();
         (
-            pods::is_leaving(*pod),
+            pods::is_terminating(*pod),
             !pods::is_ready(pod),
             stands_by,
             pod.creation_timestamp(),
@@ -110,12 +110,12 @@ async fn visit<T: DeserializeOwned>(
     cluster: &Cluster,
     node: &Node,
     pod: Option<&Pod>,
-    question: Question,
-) -> Answer<T> {
+    question: NodeCommand,
+) -> NodeResult<T> {
     let outcome = async {
-        if nodes::is_dead(node) {
+        if nodes::is_unreachable(node) {
             return Err(Problem::new(
-                format!("the node is down ({})", nodes::complaint(node)),
+                format!("the node is down ({})", nodes::not_ready_reason(node)),
                 "bring it back, or delete the Node",
             ));
         }
@@ -146,7 +146,7 @@ async fn visit<T: DeserializeOwned>(
             "check that the node and its kubelet are up",
         ))
     };
-    Answer {
+    NodeResult {
         node: node.name_any(),
         pod: pod.map(ResourceExt::name_any),
         outcome: outcome.await,

@@ -35,7 +35,7 @@ pub async fn gather(cluster: &Cluster, snapshot: &ClusterSnapshot) -> Result<Fin
     let config = config.map_err(explain_rbac)?.unwrap_or_default();
     for registry in registries::self_hosted(snapshot, snapshot.routing(&config)) {
         findings.problems.extend(registry.deadlock(snapshot));
-        findings.warnings.extend(registry.scarcity(snapshot));
+        findings.warnings.extend(registry.deadlock_risk(snapshot));
     }
     findings.problems.extend(zarf_proxy_mode(snapshot, &config));
     findings.check_node_trust(snapshot);
@@ -100,7 +100,7 @@ impl Findings {
             })
         };
         let affected = |is_strict: bool| {
-            nodes::those(&snapshot.nodes, |node| {
+            nodes::names_where(&snapshot.nodes, |node| {
                 let version = nodes::runtime_version(node, "cri-o");
                 version.is_some_and(|version| (*version >= STRICT_CRI_O[..]) == is_strict)
                     && lacks_trust(&node.name_any())
@@ -127,7 +127,7 @@ impl Findings {
         snapshot: &ClusterSnapshot,
         set: &DaemonSet,
     ) -> Result<(), ApiError> {
-        let next = pods::pod_of(set);
+        let next = pods::from_template(set);
         let has_unproven_pods = snapshot
             .pods_of(set)
             .any(|pod| !pods::always_pulls(pod) || pods::pull_failure(pod).is_some());

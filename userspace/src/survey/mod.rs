@@ -7,13 +7,13 @@ mod registries;
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-pub use ask::{Answer, Question};
+pub use ask::{NodeCommand, NodeResult};
 pub use findings::Findings;
 use serde::de::DeserializeOwned;
 
 use crate::{
     cluster::{
-        api::{Cluster, Connection},
+        api::{Cluster, ConnectOptions},
         nodes,
         snapshot::ClusterSnapshot,
     },
@@ -28,7 +28,7 @@ pub struct Survey {
 
 impl Survey {
     /// Looks at towline in the connection's namespace, or else in any.
-    pub async fn begin(connection: &Connection) -> Result<Self> {
+    pub async fn begin(connection: &ConnectOptions) -> Result<Self> {
         let cluster = Cluster::connect(connection).await?;
         let mut snapshot = ClusterSnapshot::gather(&cluster).await?;
         if connection.namespace.is_some() {
@@ -45,7 +45,10 @@ impl Survey {
     }
 
     /// Runs a command in towline's pod on each node, and reads its JSON.
-    pub async fn ask_nodes<T: DeserializeOwned>(&self, question: Question) -> Vec<Answer<T>> {
+    pub async fn ask_nodes<T: DeserializeOwned>(
+        &self,
+        question: NodeCommand,
+    ) -> Vec<NodeResult<T>> {
         ask::all(&self.cluster, &self.snapshot, question).await
     }
 }
@@ -62,8 +65,8 @@ pub async fn report_warnings(cluster: &Cluster) {
     };
     snapshot.daemon_sets.retain(|set| cluster.owns(set));
     let mut nodes_by_note: BTreeMap<String, Vec<String>> = BTreeMap::new();
-    for Answer { node, pod, outcome } in
-        ask::all::<Status>(cluster, &snapshot, Question::Status).await
+    for NodeResult { node, pod, outcome } in
+        ask::all::<Status>(cluster, &snapshot, NodeCommand::Status).await
     {
         let notes = match outcome {
             Ok(status) => status.warnings,
@@ -77,7 +80,7 @@ pub async fn report_warnings(cluster: &Cluster) {
     for (note, names) in nodes_by_note {
         progress(format_args!(
             "warning on {}: {note}",
-            nodes::enumerate(names)
+            nodes::format_names(names)
         ));
     }
 }

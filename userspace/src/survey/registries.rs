@@ -12,22 +12,25 @@ use crate::{
     problem::Problem,
 };
 
-pub struct SelfHosted<'a> {
+pub struct SelfHostedRegistry<'a> {
     service: &'a Service,
     pods: Vec<&'a Pod>,
     /// The ports that lead to the Service.
     ports: Vec<u16>,
 }
 
-pub fn self_hosted<'a>(snapshot: &'a ClusterSnapshot, routing: Routing) -> Vec<SelfHosted<'a>> {
+pub fn self_hosted<'a>(
+    snapshot: &'a ClusterSnapshot,
+    routing: Routing,
+) -> Vec<SelfHostedRegistry<'a>> {
     let registry = |service: &'a Service| {
         let mut ports = routing.ports_of(service);
         ports.extend(node_ports(service));
         if ports.is_empty() {
             return None;
         }
-        let pods = pods::behind(service, &snapshot.pods).collect();
-        let registry = SelfHosted {
+        let pods = pods::behind_service(service, &snapshot.pods).collect();
+        let registry = SelfHostedRegistry {
             service,
             pods,
             ports,
@@ -41,7 +44,7 @@ pub fn self_hosted<'a>(snapshot: &'a ClusterSnapshot, routing: Routing) -> Vec<S
     snapshot.services.iter().filter_map(registry).collect()
 }
 
-impl<'a> SelfHosted<'a> {
+impl<'a> SelfHostedRegistry<'a> {
     /// The pod's image that comes from this very registry.
     fn own_image(&self, pod: &'a Pod) -> Option<&'a str> {
         let is_own = |image: &&str| {
@@ -64,7 +67,7 @@ impl<'a> SelfHosted<'a> {
             let is_stuck = pods::pull_failure(pod).is_some() || !has_image(snapshot, node, image);
             is_stuck.then_some((pod, image))
         })?;
-        let holders = nodes::those(&snapshot.nodes, |node| {
+        let holders = nodes::names_where(&snapshot.nodes, |node| {
             nodes::is_ready(node) && has_image(snapshot, node, image)
         });
         let node = pods::node_of(pod);
@@ -86,9 +89,9 @@ impl<'a> SelfHosted<'a> {
     }
 
     /// Whether a drain or a lost node could lead to a deadlock.
-    pub fn scarcity(&self, snapshot: &ClusterSnapshot) -> Option<Problem> {
+    pub fn deadlock_risk(&self, snapshot: &ClusterSnapshot) -> Option<Problem> {
         let image = self.pods.iter().find_map(|pod| self.own_image(pod))?;
-        let lacking = nodes::those(&snapshot.nodes, |node| {
+        let lacking = nodes::names_where(&snapshot.nodes, |node| {
             nodes::is_ready(node) && !has_image(snapshot, node, image)
         })?;
         Some(Problem::new(

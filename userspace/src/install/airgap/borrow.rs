@@ -26,16 +26,16 @@ pub const ARCHITECTURE_LABEL: &str = "kubernetes.io/arch";
 
 /// The nodes that one DaemonSet serves.
 #[derive(Debug, PartialEq)]
-pub struct Group {
+pub struct NodeGroup {
     pub name: String,
     pub architecture: &'static str,
     pub image: String,
     pub nodes: Vec<String>,
     /// Whether it has pods on all other nodes of its architecture too, present and future.
-    pub is_everywhere: bool,
+    pub is_catch_all: bool,
 }
 
-pub struct Borrower<'a> {
+pub struct ImageChooser<'a> {
     snapshot: &'a ClusterSnapshot,
     /// What earlier installs left.
     installed: &'a [&'a DaemonSet],
@@ -43,10 +43,10 @@ pub struct Borrower<'a> {
     /// The administrator's choice.
     named: Option<&'a str>,
     /// Whether nodes pull at every start, so that they need not have that image.
-    pub is_pulled: bool,
+    pub always_pulls: bool,
 }
 
-impl<'a> Borrower<'a> {
+impl<'a> ImageChooser<'a> {
     pub fn new(
         snapshot: &'a ClusterSnapshot,
         installed: &'a [&'a DaemonSet],
@@ -65,11 +65,11 @@ impl<'a> Borrower<'a> {
             installed,
             candidates,
             named,
-            is_pulled: false,
+            always_pulls: false,
         })
     }
 
-    pub fn groups(&self, architectures: &[&'static str]) -> Result<Vec<Group>> {
+    pub fn groups(&self, architectures: &[&'static str]) -> Result<Vec<NodeGroup>> {
         let mut groups = Vec::new();
         for &architecture in architectures {
             // A node that has not told its architecture counts as of the first.
@@ -79,7 +79,7 @@ impl<'a> Borrower<'a> {
             let by_image = self.assign(self.snapshot.nodes.iter().filter(is_of_it))?;
             let coming = self.coming_image(architecture, &by_image)?;
             groups.extend(by_image.iter().map(|(&image, nodes)| {
-                Group {
+                NodeGroup {
                     name: self
                         .existing(architecture, image)
                         .map(ResourceExt::name_any)
@@ -87,7 +87,7 @@ impl<'a> Borrower<'a> {
                     architecture,
                     image: image.into(),
                     nodes: nodes.iter().map(|node| node.name_any()).collect(),
-                    is_everywhere: image == coming,
+                    is_catch_all: image == coming,
                 }
             }));
         }
@@ -123,7 +123,7 @@ impl<'a> Borrower<'a> {
 
     /// The named image wherever it is or may be; else what works on the node; else the best there.
     fn choose(&self, node: &'a Node) -> Option<&'a str> {
-        if self.is_pulled && self.named.is_some() {
+        if self.always_pulls && self.named.is_some() {
             return self.named;
         }
         let name = node.name_any();
@@ -212,7 +212,7 @@ impl<'a> Borrower<'a> {
     }
 
     /// A new group never takes over a DaemonSet that borrows: its pods serve until the new are ready.
-    fn name_new(&self, groups: &mut [Group]) {
+    fn name_new(&self, groups: &mut [NodeGroup]) {
         let borrows = |set: &&&DaemonSet| {
             pods::template_spec(set)
                 .and_then(pods::borrowed_image)
@@ -226,7 +226,7 @@ impl<'a> Borrower<'a> {
         let mut taken = Vec::new();
         for group in groups {
             if group.name.is_empty() || taken.contains(&group.name) {
-                group.name = if group.is_everywhere && std::mem::take(&mut is_plain_name_free) {
+                group.name = if group.is_catch_all && std::mem::take(&mut is_plain_name_free) {
                     "towline".into()
                 } else {
                     let identity = format!("{} {}", group.architecture, group.image);

@@ -108,5 +108,5 @@ pub fn sandbox_version(image: &str) -> Option<Vec<u32>> {
     let tag = image[repository.len()..]
         .strip_prefix(':')
         .unwrap_or_default();
-    is_sandbox.then(|| nodes::numbers(tag))
+    is_sandbox.then(|| nodes::version_numbers(tag))
 }

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail};
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
 
-use super::{manifests::InstallPlan, options::Options, platform::Platform};
+use super::{manifests::InstallPlan, options::InstallOptions, platform::Platform};
 use crate::{
     cluster::{
         api::{ApiError, Cluster, OWNER_LABEL, explain_rbac},
@@ -13,7 +13,7 @@ use crate::{
     config::ConfigError,
     install::airgap::{
         binaries::Binary,
-        borrow::{Borrower, Group},
+        borrow::{ImageChooser, NodeGroup},
         payload::Payload,
     },
     progress::progress,
@@ -51,7 +51,7 @@ impl ClusterInfo {
     }
 
     /// Decides what to apply, and says what the administrator should know about that.
-    pub fn plan(&self, namespace: &str, options: &Options) -> Result<InstallPlan> {
+    pub fn plan(&self, namespace: &str, options: &InstallOptions) -> Result<InstallPlan> {
         let mut values = options.values.clone();
         // The Pod Security level of someone else's namespace is its owner's decision.
         values.set("namespace.create", !self.has_foreign_namespace);
@@ -100,19 +100,19 @@ impl ClusterInfo {
     }
 
     /// Chooses the images to borrow, if any are, and says so unless they are as before.
-    pub fn borrow(&self, plan: &mut InstallPlan, options: &Options) -> Result<()> {
+    pub fn borrow(&self, plan: &mut InstallPlan, options: &InstallOptions) -> Result<()> {
         let Some(airgap) = &options.airgap else {
             return Ok(());
         };
         let installed = self.snapshot.installed_in(&plan.namespace);
         let routing = self.snapshot.routing(&options.config);
-        let mut borrower = Borrower::new(
+        let mut borrower = ImageChooser::new(
             &self.snapshot,
             &installed,
             routing,
             airgap.host_image.as_deref(),
         )?;
-        borrower.is_pulled = plan.values.get("image.pullPolicy") == "Always";
+        borrower.always_pulls = plan.values.get("image.pullPolicy") == "Always";
         let architectures: Vec<_> = plan
             .payloads
             .iter()
@@ -129,8 +129,8 @@ impl ClusterInfo {
     }
 }
 
-fn describe(group: &Group, all: &[Group]) -> String {
-    let Group {
+fn describe(group: &NodeGroup, all: &[NodeGroup]) -> String {
+    let NodeGroup {
         image,
         architecture,
         ..
@@ -144,10 +144,10 @@ fn describe(group: &Group, all: &[Group]) -> String {
     } else {
         "nodes".into()
     };
-    let own = nodes::enumerate(&group.nodes);
+    let own = nodes::format_names(&group.nodes);
     if peers == 1 {
         format!("Borrowing {image} on all {kind}.")
-    } else if !group.is_everywhere {
+    } else if !group.is_catch_all {
         format!("Borrowing {image} on {own}.")
     } else {
         let today = if own.is_empty() { "no node yet" } else { &own };

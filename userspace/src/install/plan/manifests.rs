@@ -16,13 +16,13 @@ use serde_json::json;
 
 use crate::{
     cluster::{
-        api::{Id, OWNER_LABEL, to_dynamic},
-        pods::{REVISION, SET_LABEL},
+        api::{OWNER_LABEL, ObjectId, to_dynamic},
+        pods::{DAEMON_SET_LABEL, REVISION_ANNOTATION},
     },
     hash,
     install::{
         airgap::{
-            borrow::{ARCHITECTURE_LABEL, Group},
+            borrow::{ARCHITECTURE_LABEL, NodeGroup},
             payload::Payload,
         },
         chart::{self, Values},
@@ -36,19 +36,19 @@ pub struct InstallPlan {
     pub image: Option<String>,
     /// Both are empty unless the install is air-gapped.
     pub payloads: Vec<Payload>,
-    pub groups: Vec<Group>,
+    pub groups: Vec<NodeGroup>,
 }
 
 /// In the order in which they are applied.
 #[derive(Default)]
 pub struct Manifests {
     /// What must exist before a pod can be tried.
-    pub foundation: Vec<DynamicObject>,
-    pub support: Vec<DynamicObject>,
-    pub daemon_sets: Vec<Planned>,
+    pub prerequisites: Vec<DynamicObject>,
+    pub supporting: Vec<DynamicObject>,
+    pub daemon_sets: Vec<PlannedDaemonSet>,
 }
 
-pub struct Planned {
+pub struct PlannedDaemonSet {
     pub set: DaemonSet,
     /// The nodes that other DaemonSets serve. A pod of this one only stands by there.
     pub stands_by_on: Vec<String>,
@@ -59,18 +59,18 @@ impl Manifests {
         let mut manifests = Self::default();
         let mut plain_set = None;
         for object in render(plan, &plan.values)? {
-            let id = Id::of(&object);
+            let id = ObjectId::of(&object);
             let admits_pods = id.is::<ServiceAccount>()
                 || id.is::<ResourceQuota>()
                 || id.kind.kind == "SecurityContextConstraints";
             if id.is::<Namespace>() {
-                manifests.foundation.insert(0, object);
+                manifests.prerequisites.insert(0, object);
             } else if admits_pods {
-                manifests.foundation.push(object);
+                manifests.prerequisites.push(object);
             } else if id.is::<DaemonSet>() {
                 plain_set = Some(object.try_parse::<DaemonSet>()?);
             } else {
-                manifests.support.push(object);
+                manifests.supporting.push(object);
             }
         }
         let mut plain_set = plain_set.context("the chart has no DaemonSet")?;
@@ -83,12 +83,12 @@ impl Manifests {
             if let Some(image) = &plan.image {
                 set_image(pod_spec(&mut plain_set), image);
             }
-            manifests.daemon_sets.push(Planned {
+            manifests.daemon_sets.push(PlannedDaemonSet {
                 set: plain_set,
                 stands_by_on: Vec::new(),
             });
         }
-        for Planned { set, .. } in &mut manifests.daemon_sets {
+        for PlannedDaemonSet { set, .. } in &mut manifests.daemon_sets {
             let template = &mut set.spec.get_or_insert_default().template;
             // With the settings in it, a finished rollout means that the new routes are live.
             let revision = hash::sha256(json!([template, settings]).to_string().as_bytes());
@@ -97,7 +97,7 @@ impl Manifests {
                 .get_or_insert_default()
                 .annotations
                 .get_or_insert_default();
-            annotations.insert(REVISION.into(), revision[..16].into());
+            annotations.insert(REVISION_ANNOTATION.into(), revision[..16].into());
         }
         Ok(manifests)
     }
@@ -107,9 +107,9 @@ impl Manifests {
             .daemon_sets
             .iter()
             .map(|planned| to_dynamic(&planned.set));
-        self.foundation
+        self.prerequisites
             .iter()
-            .chain(&self.support)
+            .chain(&self.supporting)
             .cloned()
             .chain(sets)
             .collect()
@@ -118,10 +118,10 @@ impl Manifests {
     /// The content of the ConfigMap and the Secret that pods mount.
     fn settings(&self) -> Vec<serde_json::Value> {
         let is_mounted = |object: &&DynamicObject| {
-            let id = Id::of(object);
+            let id = ObjectId::of(object);
             id.name == "towline" && (id.is::<ConfigMap>() || id.is::<Secret>())
         };
-        self.support
+        self.supporting
             .iter()
             .filter(is_mounted)
             .map(|object| object.data.clone())
@@ -136,7 +136,7 @@ impl Manifests {
         like: &ObjectMeta,
     ) -> Result<()> {
         for (name, files) in &payload.parts {
-            self.support.push(to_dynamic(&ConfigMap {
+            self.supporting.push(to_dynamic(&ConfigMap {
                 metadata: ObjectMeta {
                     name: Some(name.clone()),
                     ..like.clone()
@@ -157,7 +157,7 @@ impl Manifests {
         }
         let rendered = render(plan, &values)?
             .into_iter()
-            .find(|object| Id::of(object).is::<DaemonSet>());
+            .find(|object| ObjectId::of(object).is::<DaemonSet>());
         let set: DaemonSet = rendered
             .context("the chart has no DaemonSet")?
             .try_parse()?;
@@ -165,7 +165,7 @@ impl Manifests {
         let groups = plan.groups.iter();
         for group in groups.filter(|group| group.architecture == payload.architecture) {
             let others = plan.groups.iter().filter(|other| *other != group);
-            self.daemon_sets.push(Planned {
+            self.daemon_sets.push(PlannedDaemonSet {
                 set: for_group(set.clone(), group),
                 stands_by_on: others.flat_map(|other| other.nodes.clone()).collect(),
             });
@@ -198,7 +198,7 @@ fn set_image(pod: &mut PodSpec, image: &str) {
     }
 }
 
-fn for_group(mut set: DaemonSet, group: &Group) -> DaemonSet {
+fn for_group(mut set: DaemonSet, group: &NodeGroup) -> DaemonSet {
     set.metadata.name = Some(group.name.clone());
     let spec = set.spec.get_or_insert_default();
     for labels in [
@@ -207,11 +207,11 @@ fn for_group(mut set: DaemonSet, group: &Group) -> DaemonSet {
     ] {
         labels
             .get_or_insert_default()
-            .insert(SET_LABEL.into(), group.name.clone());
+            .insert(DAEMON_SET_LABEL.into(), group.name.clone());
     }
     let pod = pod_spec(&mut set);
     set_image(pod, &group.image);
-    if !group.is_everywhere {
+    if !group.is_catch_all {
         pin(pod, &group.nodes);
     }
     set

@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use crate::{
     cluster::{
-        api::{ApiError, Cluster, Id, kind},
+        api::{ApiError, Cluster, ObjectId, api_resource},
         nodes::{self, kubelet_version, runtime_version},
     },
     config::Config,
@@ -90,7 +90,7 @@ impl Platform {
             remarks.push("CRI-O wants TLS on loopback.".into());
         }
         if uses_ebpf
-            && let Some(names) = nodes::those(nodes, default_seccomp_denies_bpf)
+            && let Some(names) = nodes::names_where(nodes, default_seccomp_denies_bpf)
             && values.suggest("seccompProfile.type", "Unconfined")
         {
             remarks.push(format!(
@@ -168,12 +168,12 @@ impl Platform {
 }
 
 async fn openshift_settings(cluster: &Cluster, name: &str) -> Result<OpenShiftSpec, ApiError> {
-    let id = Id {
-        kind: kind("config.openshift.io/v1", name),
+    let id = ObjectId {
+        kind: api_resource("config.openshift.io/v1", name),
         namespace: None,
         name: "cluster".into(),
     };
-    let object = cluster.get_any(&id).await?;
+    let object = cluster.get_dynamic(&id).await?;
     let spec =
         object.and_then(|mut object| serde_json::from_value(object.data["spec"].take()).ok());
     Ok(spec.unwrap_or_default())

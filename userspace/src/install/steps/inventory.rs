@@ -4,8 +4,8 @@ use anyhow::Result;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use crate::cluster::{
-    api::{Cluster, Id, explain_rbac, kind},
-    pods::PRELOAD,
+    api::{Cluster, ObjectId, api_resource, explain_rbac},
+    pods::PRELOAD_NAME,
 };
 
 const RBAC: &str = "rbac.authorization.k8s.io/v1";
@@ -31,15 +31,15 @@ const KINDS: [(&str, &str); 14] = [
 
 #[derive(Default)]
 pub struct Inventory {
-    pub of_install: Vec<Id>,
-    pub of_preload: Vec<Id>,
+    pub of_install: Vec<ObjectId>,
+    pub of_preload: Vec<ObjectId>,
 }
 
 impl Inventory {
     pub async fn take(cluster: &Cluster) -> Result<Self> {
         let mut inventory = Self::default();
         for (api_version, name) in KINDS {
-            let owned = cluster.owned(&kind(api_version, name)).await;
+            let owned = cluster.owned(&api_resource(api_version, name)).await;
             for (id, metadata) in owned.map_err(explain_rbac)? {
                 if is_preload(&metadata) {
                     inventory.of_preload.push(id);
@@ -57,5 +57,5 @@ pub fn is_preload(metadata: &ObjectMeta) -> bool {
         .labels
         .as_ref()
         .and_then(|labels| labels.get("app.kubernetes.io/name"));
-    name.is_some_and(|name| name == PRELOAD)
+    name.is_some_and(|name| name == PRELOAD_NAME)
 }

@@ -9,7 +9,7 @@ use tokio::time::sleep;
 
 use crate::{
     cluster::{
-        api::{ApiError, Cluster, Id, explain_rbac},
+        api::{ApiError, Cluster, ObjectId, explain_rbac},
         pods,
     },
     problem::Problem,
@@ -23,8 +23,8 @@ pub async fn permissions(
 ) -> Result<Vec<DynamicObject>> {
     let mut existing = Vec::new();
     for object in objects {
-        let id = Id::of(object);
-        match cluster.get_any(&id).await.map_err(explain_rbac)? {
+        let id = ObjectId::of(object);
+        match cluster.get_dynamic(&id).await.map_err(explain_rbac)? {
             Some(old) if !cluster.owns(&old) => bail!(Problem::new(
                 format!(
                     "{id} exists, and was not made by `towline install --namespace {}`",
@@ -32,7 +32,7 @@ pub async fn permissions(
                 ),
                 "upgrade or remove it the way it was installed",
             )),
-            Some(old) if pods::is_leaving(&old) => {
+            Some(old) if pods::is_terminating(&old) => {
                 bail!(Problem::new(
                     format!("{id} is still being deleted"),
                     "try again in a moment"
@@ -50,7 +50,7 @@ pub async fn permissions(
 }
 
 /// Our namespace, or the role that a binding names, may be yet to be made. Nothing else is.
-async fn explain_absence(cluster: &Cluster, id: &Id) -> Result<()> {
+async fn explain_absence(cluster: &Cluster, id: &ObjectId) -> Result<()> {
     let is_custom = id.kind.group.contains('.') && !id.kind.group.ends_with(".k8s.io");
     if is_custom
         && cluster
@@ -88,7 +88,7 @@ async fn explain_absence(cluster: &Cluster, id: &Id) -> Result<()> {
 /// Submits a DaemonSet's pod to admission, and returns it as admitted. The DaemonSet itself would be
 /// accepted, and then never get a pod.
 pub async fn admission(cluster: &Cluster, set: &DaemonSet) -> Result<Pod> {
-    let pod = pods::pod_of(set);
+    let pod = pods::from_template(set);
     let mut outcome = cluster.create(&pod, true).await;
     // A new quota counts once its controller has seen it, and a new service account once cached.
     for _ in 0..20 {
@@ -96,7 +96,7 @@ pub async fn admission(cluster: &Cluster, set: &DaemonSet) -> Result<Pod> {
             ["quota", "serviceaccount"]
                 .iter()
                 .any(|word| error.message.contains(word))
-                && !error.is_by_rbac()
+                && !error.is_rbac_denial()
         };
         if !outcome.as_ref().is_err_and(is_early) {
             break;
@@ -111,7 +111,7 @@ pub async fn admission(cluster: &Cluster, set: &DaemonSet) -> Result<Pod> {
 
 fn explain_admission(error: ApiError, namespace: &str) -> anyhow::Error {
     let message = &error.message;
-    let (cause, remedy) = if error.is_by_rbac() {
+    let (cause, remedy) = if error.is_rbac_denial() {
         return explain_rbac(error);
     } else if message.contains("violates PodSecurity") {
         (

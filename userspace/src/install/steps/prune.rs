@@ -6,7 +6,7 @@ use kube::api::DynamicObject;
 
 use super::inventory::Inventory;
 use crate::cluster::{
-    api::{Cluster, Id},
+    api::{Cluster, ObjectId},
     pods,
 };
 
@@ -14,12 +14,12 @@ use crate::cluster::{
 /// back.
 pub async fn prune(cluster: &Cluster, wanted: &[DynamicObject]) -> Result<()> {
     let own: Vec<Pod> = cluster
-        .list(Some(&cluster.namespace), pods::TOWLINE)
+        .list(Some(&cluster.namespace), pods::TOWLINE_SELECTOR)
         .await?;
     // A ready pod that is not of the latest revision is about to be deleted, and so is one that
     // lacks its image.
     let stranded = own.iter().filter(|pod| {
-        !pods::is_leaving(*pod) && !pods::is_ready(pod) && pods::pull_failure(pod).is_none()
+        !pods::is_terminating(*pod) && !pods::is_ready(pod) && pods::pull_failure(pod).is_none()
     });
     let volumes = stranded
         .flat_map(|pod| &pod.spec)
@@ -42,8 +42,12 @@ pub async fn prune_preload(cluster: &Cluster, wanted: &[DynamicObject]) -> Resul
     delete_unwanted(cluster, &Inventory::take(cluster).await?.of_preload, wanted).await
 }
 
-async fn delete_unwanted(cluster: &Cluster, made: &[Id], wanted: &[DynamicObject]) -> Result<()> {
-    let wanted: Vec<Id> = wanted.iter().map(Id::of).collect();
+async fn delete_unwanted(
+    cluster: &Cluster,
+    made: &[ObjectId],
+    wanted: &[DynamicObject],
+) -> Result<()> {
+    let wanted: Vec<ObjectId> = wanted.iter().map(ObjectId::of).collect();
     for id in made.iter().filter(|id| !wanted.contains(id)) {
         cluster.delete(id).await?;
     }

@@ -23,7 +23,7 @@ use crate::{
         nodes, pods,
         routing::Routing,
     },
-    install::plan::manifests::Planned,
+    install::plan::manifests::PlannedDaemonSet,
     problem::Problem,
     progress::progress,
 };
@@ -38,12 +38,12 @@ const NO_WAY_AROUND: &str = "where nothing can be pulled no pod starts, Zarf's i
 
 pub async fn prove(
     cluster: &Cluster,
-    sets: &[Planned],
+    sets: &[PlannedDaemonSet],
     nodes: &[Node],
     routing: Routing<'_>,
 ) -> Result<()> {
     let mut probes = Vec::new();
-    for Planned { set, stands_by_on } in sets {
+    for PlannedDaemonSet { set, stands_by_on } in sets {
         let served = nodes
             .iter()
             .filter(|node| nodes::is_ready(node) && selects(set, node));
@@ -75,7 +75,7 @@ pub async fn prove(
     let why = by_node.values().next().cloned().unwrap_or_default();
     bail!(refusal(&format!(
         "{} cannot pull {image} ({why})",
-        nodes::enumerate(by_node.keys())
+        nodes::format_names(by_node.keys())
     )))
 }
 
@@ -98,7 +98,7 @@ fn selects(set: &DaemonSet, node: &Node) -> bool {
 }
 
 fn probe(cluster: &Cluster, set: &DaemonSet, node: &Node) -> Pod {
-    let mut pod = pods::pod_of(set);
+    let mut pod = pods::from_template(set);
     pod.metadata.generate_name = Some(format!("{NAME}-"));
     pod.metadata.annotations = None;
     let labels = pod.labels_mut();

@@ -14,9 +14,9 @@ use crate::{
     cluster::{
         api::{ApiError, Cluster},
         nodes,
-        pods::{self, REVISION, SET_LABEL},
+        pods::{self, DAEMON_SET_LABEL, REVISION_ANNOTATION},
     },
-    install::plan::manifests::Planned,
+    install::plan::manifests::PlannedDaemonSet,
     problem::Problem,
     progress::progress,
 };
@@ -81,7 +81,7 @@ impl Snapshot {
         }
         let faults = nodes_by_fault
             .into_iter()
-            .map(|(fault, names)| format!("{}: {fault}", nodes::enumerate(names)));
+            .map(|(fault, names)| format!("{}: {fault}", nodes::format_names(names)));
         faults.chain(self.refusals.clone()).collect()
     }
 
@@ -90,7 +90,7 @@ impl Snapshot {
             Some(NodeState::NodeNotReady(complaint)) => {
                 format!(
                     "no node is Ready ({}: {complaint})",
-                    nodes::enumerate(self.nodes.keys())
+                    nodes::format_names(self.nodes.keys())
                 )
             }
             _ => "no Linux node matches the nodeSelector, affinity and tolerations".into(),
@@ -118,16 +118,16 @@ impl<'a> Rollout<'a> {
     }
 
     /// Waits until the pods on all Ready nodes are ready, however few those are.
-    pub async fn await_settled(&mut self, sets: &[&Planned]) -> Result<()> {
+    pub async fn await_settled(&mut self, sets: &[&PlannedDaemonSet]) -> Result<()> {
         self.wait(sets, false).await.map(drop)
     }
 
     /// The same, but fails if there are none. Returns on how many nodes they are ready.
-    pub async fn await_ready(&mut self, sets: &[&Planned]) -> Result<usize> {
+    pub async fn await_ready(&mut self, sets: &[&PlannedDaemonSet]) -> Result<usize> {
         self.wait(sets, true).await
     }
 
-    async fn wait(&mut self, sets: &[&Planned], needs_a_node: bool) -> Result<usize> {
+    async fn wait(&mut self, sets: &[&PlannedDaemonSet], needs_a_node: bool) -> Result<usize> {
         let mut last_hopeful = Instant::now();
         loop {
             let snapshot = self.look(sets).await.unwrap_or_else(|error| Snapshot {
@@ -167,7 +167,7 @@ impl<'a> Rollout<'a> {
         }
     }
 
-    async fn look(&self, sets: &[&Planned]) -> Result<Snapshot, ApiError> {
+    async fn look(&self, sets: &[&PlannedDaemonSet]) -> Result<Snapshot, ApiError> {
         let cluster = self.cluster;
         let all_nodes = nodes::linux_nodes(cluster).await?;
         let all_nodes: BTreeMap<_, _> = all_nodes
@@ -178,21 +178,21 @@ impl<'a> Rollout<'a> {
             cluster_size: all_nodes.len(),
             ..Snapshot::default()
         };
-        for Planned { set, stands_by_on } in sets {
+        for PlannedDaemonSet { set, stands_by_on } in sets {
             let namespace = set.metadata.namespace.as_deref();
             let live: DaemonSet = cluster
                 .get(namespace, &set.name_any())
                 .await?
                 .unwrap_or_default();
             let own: Vec<Pod> = cluster
-                .list(namespace, &format!("{SET_LABEL}={}", set.name_any()))
+                .list(namespace, &format!("{DAEMON_SET_LABEL}={}", set.name_any()))
                 .await?;
             let events: Vec<Event> = cluster.list(namespace, "").await?;
 
             let mut by_node: BTreeMap<&str, Vec<&Pod>> = BTreeMap::new();
             for pod in own
                 .iter()
-                .filter(|pod| pods::belongs_to(pod, &live) && !pods::is_leaving(*pod))
+                .filter(|pod| pods::belongs_to(pod, &live) && !pods::is_terminating(*pod))
             {
                 by_node.entry(pods::node_of(pod)).or_default().push(pod);
             }
@@ -214,13 +214,13 @@ impl<'a> Rollout<'a> {
                     .as_ref()?
                     .annotations
                     .as_ref()?
-                    .get(REVISION)
+                    .get(REVISION_ANNOTATION)
             });
             by_node.retain(|node, _| !stands_by_on.iter().any(|other| other == node));
             for (node, here) in by_node {
                 let current = here
                     .into_iter()
-                    .find(|pod| pod.annotations().get(REVISION) == revision);
+                    .find(|pod| pod.annotations().get(REVISION_ANNOTATION) == revision);
                 let state = self.state_of(all_nodes.get(node).copied(), current);
                 if let (NodeState::Starting, Some(pod)) = (&state, current) {
                     snapshot.warnings.extend(latest_warning(&events, pod));
@@ -242,11 +242,11 @@ impl<'a> Rollout<'a> {
     fn state_of(&self, node: Option<&Node>, pod: Option<&Pod>) -> NodeState {
         match (node, pod) {
             (None, _) => NodeState::NodeNotReady("it is gone".into()),
-            (Some(node), Some(pod)) if pods::is_ready(pod) && !nodes::is_dead(node) => {
+            (Some(node), Some(pod)) if pods::is_ready(pod) && !nodes::is_unreachable(node) => {
                 NodeState::Ready
             }
             (Some(node), _) if !nodes::is_ready(node) => {
-                NodeState::NodeNotReady(nodes::complaint(node).into())
+                NodeState::NodeNotReady(nodes::not_ready_reason(node).into())
             }
             (_, Some(pod)) => (self.find_fault)(pod).map_or(NodeState::Starting, NodeState::Faulty),
             (_, None) => NodeState::AwaitsItsTurn,

@@ -20,7 +20,7 @@ fn node(name: &str, images: &[&str]) -> Node {
 }
 
 fn launcher_in(image: &str) -> Value {
-    json!([{ "name": "towline", "image": image, "command": [pods::LAUNCHER] }])
+    json!([{ "name": "towline", "image": image, "command": [pods::LAUNCHER_PATH] }])
 }
 
 /// An installed DaemonSet, with pods that work on some nodes and lack their image on others.
@@ -77,15 +77,15 @@ fn plan(snapshot: &ClusterSnapshot, named: Option<&str>) -> Result<Vec<String>> 
             .any(|node| node.name_any().starts_with("arm"))
             .then_some("arm64"),
     );
-    let groups = Borrower::new(snapshot, &installed, snapshot.routing(&config), named)?
+    let groups = ImageChooser::new(snapshot, &installed, snapshot.routing(&config), named)?
         .groups(&architectures)?;
-    let describe = |Group {
+    let describe = |NodeGroup {
                         name,
                         image,
                         nodes,
-                        is_everywhere,
+                        is_catch_all,
                         ..
-                    }: &Group| {
+                    }: &NodeGroup| {
         let name = if name.starts_with("towline-") {
             "new"
         } else {
@@ -94,7 +94,7 @@ fn plan(snapshot: &ClusterSnapshot, named: Option<&str>) -> Result<Vec<String>> 
         format!(
             "{name} {image} {}{}",
             nodes.join(","),
-            if *is_everywhere { "*" } else { "" }
+            if *is_catch_all { "*" } else { "" }
         )
     };
     Ok(groups.iter().map(describe).collect())
