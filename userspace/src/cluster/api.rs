@@ -1,4 +1,5 @@
-//! The API server, reached as kubectl would.
+//! The API client of the administrator's commands. The client finds its server and credentials as
+//! kubectl does.
 
 use std::{fmt, path::PathBuf, time::Duration};
 
@@ -21,9 +22,20 @@ use crate::{
     problem::Problem,
 };
 
-/// Marks what install made. Its value is the installation's namespace.
+/// The label on every object that `install` or `preload` creates. The label's value is the
+/// namespace that towline is installed in.
 pub const OWNER_LABEL: &str = "towline/installation";
 
+/// How long one read from the API server may wait. A longer timeout would tolerate a busier server,
+/// and a shorter one would report a hung server sooner.
+const READ_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// The most objects in one page of a list. Larger pages need fewer requests, and smaller pages keep
+/// each response from the API server small.
+const PAGE_SIZE: u32 = 500;
+
+/// Which cluster to connect to, and towline's namespace there. The command line fills this in from
+/// `--kubeconfig`, `--context` and `--namespace`, for [`Cluster::connect`].
 pub struct ConnectOptions {
     pub kubeconfig: Option<PathBuf>,
     pub context: Option<String>,
@@ -31,11 +43,14 @@ pub struct ConnectOptions {
 }
 
 impl ConnectOptions {
-    /// Never the context's namespace: towline needs one of its own.
+    /// The namespace that towline is installed in. The default is never the namespace of the
+    /// kubeconfig's context, because towline needs a namespace of its own.
     pub fn namespace(&self) -> &str {
         self.namespace.as_deref().unwrap_or("towline")
     }
 
+    /// Loads the kubeconfig. If that fails inside a pod, and neither `--kubeconfig` nor `--context`
+    /// was given, falls back to the pod's service account.
     async fn server(&self) -> Result<ApiServer, ConfigError> {
         let load = async {
             let file = match &self.kubeconfig {
@@ -45,7 +60,8 @@ impl ConnectOptions {
             ApiServer::from_kubeconfig(file, self.context.clone()).await
         };
         let in_pod = || {
-            ApiServer::in_cluster().filter(|_| self.kubeconfig.is_none() && self.context.is_none())
+            let uses_defaults = self.kubeconfig.is_none() && self.context.is_none();
+            ApiServer::in_cluster().filter(|_| uses_defaults)
         };
         load.await.or_else(|error| {
             // A parser's message may quote the file, which holds credentials.
@@ -63,17 +79,19 @@ impl ConnectOptions {
     }
 }
 
-/// One of k8s-openapi's types.
+/// A Kubernetes object whose kind is known from its Rust type, as with k8s-openapi's `Pod`.
+/// [`Cluster`]'s generic methods take these.
 pub trait TypedObject: Resource<DynamicType = ()> + Clone + Serialize + DeserializeOwned {}
 
 impl<K: Resource<DynamicType = ()> + Clone + Serialize + DeserializeOwned> TypedObject for K {}
 
-/// The same object, as one of any kind.
+/// Converts a typed object to a [`DynamicObject`], so that one list can hold objects of any kind.
 pub fn to_dynamic(object: &impl TypedObject) -> DynamicObject {
     serde_json::from_value(serde_json::json!(object)).expect("every object has a kind and metadata")
 }
 
-/// A kind by its names, for those that k8s-openapi lacks and for handling all alike.
+/// Describes a kind from its `apiVersion` and name. This serves kinds that k8s-openapi lacks, and
+/// code that handles all kinds alike.
 pub fn api_resource(api_version: &str, kind: &str) -> ApiResource {
     let (group, version) = api_version.rsplit_once('/').unwrap_or(("", api_version));
     let mut resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind));
@@ -83,7 +101,8 @@ pub fn api_resource(api_version: &str, kind: &str) -> ApiResource {
     resource
 }
 
-/// Names an object.
+/// Identifies an object of any kind. The install steps use it to get, compare and delete objects,
+/// and to name them in messages.
 #[derive(Clone, PartialEq)]
 pub struct ObjectId {
     pub kind: ApiResource,
@@ -101,6 +120,7 @@ impl ObjectId {
         }
     }
 
+    /// Whether the object is of the kind `K`.
     pub fn is<K: TypedObject>(&self) -> bool {
         self.kind.kind == K::kind(&())
     }
@@ -115,16 +135,17 @@ impl fmt::Display for ObjectId {
     }
 }
 
-/// A request that failed, in the API server's own words.
+/// A failed request to the API server. If the server responded, the message is the server's own.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct ApiError {
-    /// Zero if there was no answer.
+    /// The HTTP status, or zero if the request failed without a status from the API server.
     pub code: u16,
     pub message: String,
 }
 
 impl ApiError {
+    /// Whether RBAC refused the request, rather than admission or anything else.
     pub fn is_rbac_denial(&self) -> bool {
         self.message.contains("is forbidden: User") || self.message.contains("attempting to grant")
     }
@@ -145,7 +166,7 @@ impl From<kube::Error> for ApiError {
     }
 }
 
-/// Adds the remedy where it was RBAC that refused.
+/// Converts the error, and adds a remedy if RBAC refused the request.
 pub fn explain_rbac(error: ApiError) -> anyhow::Error {
     if error.is_rbac_denial() {
         let cause = format!("RBAC blocks it: {error}");
@@ -155,20 +176,23 @@ pub fn explain_rbac(error: ApiError) -> anyhow::Error {
     }
 }
 
+/// A client for one cluster's API server. `install` and `survey` make their requests through it.
 pub struct Cluster {
     pub client: Client,
+    /// The namespace that towline is, or will be, installed in.
     pub namespace: String,
 }
 
 impl Cluster {
+    /// Builds the client, and checks that the API server responds to it.
     pub async fn connect(connection: &ConnectOptions) -> Result<Self> {
         let server = connection.server().await?;
         let host = server.config.cluster_url.host().unwrap_or("").to_owned();
         let client = server
-            .client(Duration::from_secs(60))
+            .client(READ_TIMEOUT)
             .map_err(|problem| ConfigError::new("kubeconfig", problem))?;
-        let answer = client.apiserver_version().await;
-        answer.map_err(|error| {
+        let version = client.apiserver_version().await;
+        version.map_err(|error| {
             anyhow!(
                 "cannot use the API server at {host}: {}",
                 ApiError::from(error)
@@ -187,6 +211,7 @@ impl Cluster {
         }
     }
 
+    /// Returns `None` if the object does not exist.
     pub async fn get<K: TypedObject>(
         &self,
         namespace: Option<&str>,
@@ -199,11 +224,13 @@ impl Cluster {
         }
     }
 
+    /// Like [`Self::get`], for an object of any kind.
     pub async fn get_dynamic(&self, id: &ObjectId) -> Result<Option<DynamicObject>, ApiError> {
         Ok(self.api_of(id).get_opt(&id.name).await?)
     }
 
-    /// The objects with these labels, in `namespace` or anywhere.
+    /// Lists the objects that match the label selector `labels`, in `namespace` or else in the
+    /// whole cluster. An empty selector matches every object.
     pub async fn list<K: TypedObject>(
         &self,
         namespace: Option<&str>,
@@ -212,7 +239,7 @@ impl Cluster {
         self.list_at(K::url_path(&(), namespace), labels).await
     }
 
-    /// The objects of a kind that this installation made, in any namespace.
+    /// Lists the objects of one kind that this installation created, in any namespace.
     pub async fn owned(&self, kind: &ApiResource) -> Result<Vec<(ObjectId, ObjectMeta)>, ApiError> {
         let labels = format!("{OWNER_LABEL}={}", self.namespace);
         let path = DynamicObject::url_path(kind, None);
@@ -227,14 +254,15 @@ impl Cluster {
         Ok(objects.into_iter().map(identify).collect())
     }
 
-    /// Lists in pages. A kind that the cluster does not know has no objects.
+    /// Fetches every page of the list at `path`. A kind that the cluster does not know gives an
+    /// empty list.
     async fn list_at<K: Clone + DeserializeOwned>(
         &self,
         path: String,
         labels: &str,
     ) -> Result<Vec<K>, ApiError> {
         let request = Request::new(path);
-        let mut params = ListParams::default().labels(labels).limit(500);
+        let mut params = ListParams::default().labels(labels).limit(PAGE_SIZE);
         let mut all = Vec::new();
         loop {
             let page: ObjectList<K> = match self.send(request.list(&params)).await {
@@ -249,7 +277,7 @@ impl Cluster {
         }
     }
 
-    /// Returns the object as admitted.
+    /// Creates the object, and returns it with any changes that admission made.
     pub async fn create<K: TypedObject>(&self, object: &K, dry_run: bool) -> Result<K, ApiError> {
         let request = Request::new(K::url_path(&(), object.meta().namespace.as_deref()));
         let params = PostParams {
@@ -268,11 +296,12 @@ impl Cluster {
         Ok(self.client.request(request).await?)
     }
 
+    /// Whether this installation created the object, according to [`OWNER_LABEL`].
     pub fn owns(&self, object: &impl Resource) -> bool {
         object.labels().get(OWNER_LABEL) == Some(&self.namespace)
     }
 
-    /// Server-side apply.
+    /// Creates or updates the object by server-side apply, overriding other field managers.
     pub async fn apply(&self, object: &DynamicObject, dry_run: bool) -> Result<(), ApiError> {
         let id = ObjectId::of(object);
         let params = PatchParams {
@@ -285,6 +314,7 @@ impl Cluster {
         Ok(())
     }
 
+    /// Applies the objects in order, and stops at the first failure.
     pub async fn apply_all(&self, objects: &[DynamicObject]) -> Result<()> {
         for object in objects {
             let applied = self.apply(object, false).await.map_err(explain_rbac);
@@ -293,6 +323,7 @@ impl Cluster {
         Ok(())
     }
 
+    /// Starts deleting the object, without waiting for it to go. A missing object is not an error.
     pub async fn delete(&self, id: &ObjectId) -> Result<()> {
         let deleted = self
             .api_of(id)

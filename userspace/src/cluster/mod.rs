@@ -1,4 +1,5 @@
-//! A cluster as an administrator's commands see it, with the administrator's credentials.
+//! Access to a cluster for the administrator's commands (`install`, `preload`, `uninstall`, and
+//! `status` and `doctor` with `--cluster`), with the administrator's credentials.
 
 pub mod api;
 pub mod nodes;

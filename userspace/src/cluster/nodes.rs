@@ -1,11 +1,12 @@
-//! Reading nodes.
+//! Helpers that list Nodes, read their status, and format their names for messages.
 
 use k8s_openapi::api::core::v1::{ContainerImage, Node, NodeCondition, NodeSystemInfo};
 use kube::ResourceExt;
 
 use super::api::{ApiError, Cluster};
 
-/// A kubelet lists only its largest images, by default this many.
+/// The most images in a Node's status. A kubelet lists only its largest images, and this is the
+/// kubelet's default limit.
 const MAX_LISTED_IMAGES: usize = 50;
 
 pub async fn linux_nodes(cluster: &Cluster) -> Result<Vec<Node>, ApiError> {
@@ -21,12 +22,13 @@ pub fn is_ready(node: &Node) -> bool {
     ready_condition(node).is_some_and(|ready| ready.status == "True")
 }
 
-/// Whether its kubelet has stopped reporting, or never has. One that says "not ready" is alive.
+/// Whether the node's kubelet has stopped reporting, or has never reported. A kubelet that reports
+/// "not ready" is still reachable.
 pub fn is_unreachable(node: &Node) -> bool {
     ready_condition(node).is_none_or(|ready| ready.status == "Unknown")
 }
 
-/// Why it is not ready, in the words of Kubernetes.
+/// Why the node is not ready: the message of its `Ready` condition.
 pub fn not_ready_reason(node: &Node) -> &str {
     let message = ready_condition(node).and_then(|ready| ready.message.as_deref());
     message
@@ -38,29 +40,30 @@ fn info(node: &Node) -> Option<&NodeSystemInfo> {
     node.status.as_ref()?.node_info.as_ref()
 }
 
-/// `None` if it has not said.
+/// The node's CPU architecture, such as `amd64`, or `None` if the node has not reported it.
 pub fn architecture(node: &Node) -> Option<&str> {
     let architecture = &info(node)?.architecture;
     (!architecture.is_empty()).then_some(architecture)
 }
 
-/// Distributions put their name into it, as in `v1.34.1+k3s1`.
+/// The kubelet's version. Distributions add their name to the version, as in `v1.34.1+k3s1`.
 pub fn kubelet_version(node: &Node) -> &str {
     info(node).map_or("", |info| &info.kubelet_version)
 }
 
-/// The version of the node's container runtime, if that is the one of this name.
+/// The version of the node's container runtime, or `None` unless that runtime is `name`.
 pub fn runtime_version(node: &Node, name: &str) -> Option<Vec<u32>> {
     let (runtime, version) = info(node)?.container_runtime_version.split_once("://")?;
     (runtime == name).then(|| version_numbers(version))
 }
 
-/// The numbers in a version or a tag, which compare as versions do.
+/// Extracts the numbers from a version or an image tag. The results sort in version order.
 pub fn version_numbers(version: &str) -> Vec<u32> {
     let runs = version.split(|c: char| !c.is_ascii_digit());
     runs.filter_map(|digits| digits.parse().ok()).collect()
 }
 
+/// The images in the node's status. The node may have more: see [`lists_all_images`].
 pub fn images(node: &Node) -> &[ContainerImage] {
     let listed = node
         .status
@@ -77,27 +80,28 @@ pub fn lists_image(node: &Node, image: &str) -> bool {
     names.any(|name| name == image || name.ends_with(&format!("/{image}")))
 }
 
-/// Whether an image that the node does not list is sure to be absent.
+/// Whether the node's list of images is complete, so that an unlisted image is sure to be absent.
 pub fn lists_all_images(node: &Node) -> bool {
     (1..MAX_LISTED_IMAGES).contains(&images(node).len())
 }
 
-/// Names a few nodes, and counts the rest.
+/// Joins the first few names for a message, and counts the rest.
 pub fn format_names<S: AsRef<str>>(names: impl IntoIterator<Item = S>) -> String {
-    const SHOWN: usize = 5;
+    /// The most names in a message: enough for examples, while a large cluster's line stays short.
+    const MAX_SHOWN: usize = 5;
     let names: Vec<S> = names.into_iter().collect();
-    let shown: Vec<&str> = names.iter().take(SHOWN).map(AsRef::as_ref).collect();
-    match names.len().saturating_sub(SHOWN) {
+    let shown: Vec<&str> = names.iter().take(MAX_SHOWN).map(AsRef::as_ref).collect();
+    match names.len().saturating_sub(MAX_SHOWN) {
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),
     }
 }
 
-/// Those of `nodes` that pass the test, for people to read. `None` if there is none.
-pub fn names_where(nodes: &[Node], test: impl Fn(&Node) -> bool) -> Option<String> {
+/// The names of the nodes that match, formatted for a message. `None` if no node matches.
+pub fn names_where(nodes: &[Node], matches: impl Fn(&Node) -> bool) -> Option<String> {
     let names = nodes
         .iter()
-        .filter(|node| test(node))
+        .filter(|node| matches(node))
         .map(ResourceExt::name_any);
     Some(format_names(names)).filter(|names| !names.is_empty())
 }

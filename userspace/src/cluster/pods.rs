@@ -1,4 +1,4 @@
-//! Reading pods and DaemonSets.
+//! Helpers that read Pods and DaemonSets, and the labels and names that mark towline's own.
 
 use std::collections::BTreeMap;
 
@@ -19,19 +19,21 @@ use crate::{
     route::{Origin, Scheme, guard},
 };
 
-/// Selects towline's pods and DaemonSets, however they were installed.
+/// The label selector for towline's pods and DaemonSets, however they were installed.
 pub const TOWLINE_SELECTOR: &str = "app.kubernetes.io/name=towline";
 
-/// The name of what `towline preload` makes.
+/// The `app.kubernetes.io/name` of the objects that `towline preload` creates, and the start of
+/// their names.
 pub const PRELOAD_NAME: &str = "towline-preload";
 
-/// The label that tells one DaemonSet's pods from another's.
+/// The pod label that holds the name of the pod's DaemonSet.
 pub const DAEMON_SET_LABEL: &str = "towline/daemonset";
 
-/// On a pod, tells which install it stems from.
+/// The pod annotation that holds a hash of the pod's template and configuration. A rollout uses the
+/// hash to tell new pods from those of an earlier install.
 pub const REVISION_ANNOTATION: &str = "towline/revision";
 
-/// Where the launcher is, in a pod that borrows its image.
+/// The launcher's path in a pod that runs in a borrowed image.
 pub const LAUNCHER_PATH: &str = "/payload/launcher";
 
 pub fn template(set: &DaemonSet) -> Option<&PodTemplateSpec> {
@@ -43,8 +45,10 @@ pub fn template_spec(set: &DaemonSet) -> Option<&PodSpec> {
 }
 
 pub fn belongs_to(pod: &Pod, set: &DaemonSet) -> bool {
-    let is_it = |uid: &String| set.metadata.uid.as_ref() == Some(uid);
-    pod.owner_references().iter().any(|owner| is_it(&owner.uid))
+    let is_set_uid = |uid: &String| set.metadata.uid.as_ref() == Some(uid);
+    pod.owner_references()
+        .iter()
+        .any(|owner| is_set_uid(&owner.uid))
 }
 
 fn conditions(pod: &Pod) -> impl Iterator<Item = &PodCondition> {
@@ -58,11 +62,12 @@ pub fn is_ready(pod: &Pod) -> bool {
     conditions(pod).any(|condition| condition.type_ == "Ready" && condition.status == "True")
 }
 
+/// Whether the object is being deleted.
 pub fn is_terminating(object: &impl Resource) -> bool {
     object.meta().deletion_timestamp.is_some()
 }
 
-/// Whether it is ready, and stays.
+/// Whether the pod is ready and is not being deleted.
 pub fn is_serving(pod: &Pod) -> bool {
     is_ready(pod) && !is_terminating(pod)
 }
@@ -75,7 +80,8 @@ pub fn has_ended(pod: &Pod) -> bool {
     matches!(phase, Some("Succeeded" | "Failed"))
 }
 
-/// The node that a pod is on. A DaemonSet's pod is meant for one even before it is scheduled.
+/// The name of the pod's node, or an empty string. Before a DaemonSet's pod is scheduled, the name
+/// comes from the pod's node affinity.
 pub fn node_of(pod: &Pod) -> &str {
     let Some(spec) = &pod.spec else { return "" };
     let name = spec.node_name.as_ref().or_else(|| {
@@ -97,14 +103,15 @@ pub fn main_container(pod: &Pod) -> Option<&Container> {
     pod.spec.as_ref()?.containers.first()
 }
 
-/// The image that a pod or a template runs the launcher in.
+/// The image that a pod or a template runs the launcher in. `None` if its command is not the
+/// launcher.
 pub fn borrowed_image(spec: &PodSpec) -> Option<&str> {
     let container = spec.containers.first()?;
     let is_launcher = container.command.as_ref()?.first()? == LAUNCHER_PATH;
     is_launcher.then_some(container.image.as_deref()?)
 }
 
-/// Those of its init containers too.
+/// The images of the pod's containers, including init containers.
 pub fn images(pod: &Pod) -> impl Iterator<Item = &str> {
     let specs = pod.spec.iter();
     let containers = specs.flat_map(|spec| {
@@ -125,7 +132,7 @@ pub fn pull_secrets(pod: &Pod) -> impl Iterator<Item = &str> {
     references.map(|reference| reference.name.as_str())
 }
 
-/// Those of its init containers too.
+/// The statuses of the pod's containers, including init containers.
 pub fn statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
     let lists = pod
         .status
@@ -138,7 +145,7 @@ pub fn waiting(status: &ContainerStatus) -> Option<&ContainerStateWaiting> {
     status.state.as_ref()?.waiting.as_ref()
 }
 
-/// The runtime's reason, if one of the pod's images cannot be had.
+/// If one of the pod's images is missing or cannot be pulled, the message that says why.
 pub fn pull_failure(pod: &Pod) -> Option<&str> {
     const REASONS: [&str; 4] = [
         "ErrImageNeverPull",
@@ -155,12 +162,12 @@ pub fn pull_failure(pod: &Pod) -> Option<&str> {
     })
 }
 
-/// Why one of towline's pods will not become ready by waiting.
+/// Why one of towline's pods cannot start. `None` if the pod runs, or may only need more time.
 pub fn fault(pod: &Pod) -> Option<Problem> {
     let Some(status) = statuses(pod).next() else {
-        let refusal = conditions(pod)
+        let unschedulable = conditions(pod)
             .find(|condition| condition.reason.as_deref() == Some("Unschedulable"))?;
-        let message = refusal.message.as_deref().unwrap_or_default();
+        let message = unschedulable.message.as_deref().unwrap_or_default();
         return Some(Problem::caused_by(format!(
             "it cannot be scheduled: {message}"
         )));
@@ -188,19 +195,20 @@ pub fn fault(pod: &Pod) -> Option<Problem> {
             "its container cannot start: {message}"
         )));
     }
-    let earlier = || status.last_state.as_ref()?.terminated.as_ref();
-    let end = state.terminated.as_ref().or_else(earlier)?;
-    let last_line = end
+    let previous_exit = || status.last_state.as_ref()?.terminated.as_ref();
+    let exit = state.terminated.as_ref().or_else(previous_exit)?;
+    let last_line = exit
         .message
         .as_deref()
         .and_then(|message| message.lines().last());
-    let last_words = last_line.or(end.reason.as_deref()).unwrap_or_default();
+    let detail = last_line.or(exit.reason.as_deref()).unwrap_or_default();
     Some(Problem::caused_by(format!(
-        "it exits with code {}: {last_words}",
-        end.exit_code
+        "it exits with code {}: {detail}",
+        exit.exit_code
     )))
 }
 
+/// The problem to report for a pod of towline whose node cannot get its image.
 fn missing_image(pod: &Pod) -> Option<Problem> {
     let image = images(pod).next()?;
     Some(match borrowed_image(pod.spec.as_ref()?) {
@@ -215,13 +223,14 @@ fn missing_image(pod: &Pod) -> Option<Problem> {
     })
 }
 
-/// The loopback port that an image is pulled from, if it is.
+/// The port of the image's registry, if that registry is on a loopback address that towline
+/// redirects.
 pub fn loopback_port(image: &str) -> Option<u16> {
     let origin = Origin::from_authority(Scheme::Https, image.split_once('/')?.0).ok()?;
     guard::is_redirected_host(&origin.host).then_some(origin.port)
 }
 
-/// Whether the Service sends traffic to pods with these labels, if they are in its namespace.
+/// Whether the Service's selector matches a pod with these labels. The caller compares namespaces.
 pub fn selects_labels(service: &Service, labels: &BTreeMap<String, String>) -> bool {
     let selector = service
         .spec
@@ -235,7 +244,7 @@ pub fn selects_labels(service: &Service, labels: &BTreeMap<String, String>) -> b
     })
 }
 
-/// The pods behind a Service that are meant to keep running.
+/// The pods that the Service selects, except those that have ended or are being deleted.
 pub fn behind_service<'a>(service: &'a Service, all: &'a [Pod]) -> impl Iterator<Item = &'a Pod> {
     all.iter().filter(|pod| {
         let is_selected = pod.metadata.namespace == service.metadata.namespace
@@ -244,7 +253,7 @@ pub fn behind_service<'a>(service: &'a Service, all: &'a [Pod]) -> impl Iterator
     })
 }
 
-/// `namespace/name`.
+/// The object's name as `namespace/name`.
 pub fn full_name(object: &impl Resource) -> String {
     format!(
         "{}/{}",
@@ -253,7 +262,7 @@ pub fn full_name(object: &impl Resource) -> String {
     )
 }
 
-/// A pod as the DaemonSet would make it.
+/// Builds a pod from the DaemonSet's template, as the DaemonSet's controller would.
 pub fn from_template(set: &DaemonSet) -> Pod {
     let template = template(set).cloned().unwrap_or_default();
     Pod {
@@ -267,6 +276,7 @@ pub fn from_template(set: &DaemonSet) -> Pod {
     }
 }
 
+/// Whether the pod's main container has the pull policy `Always`.
 pub fn always_pulls(pod: &Pod) -> bool {
     main_container(pod)
         .is_some_and(|container| container.image_pull_policy.as_deref() == Some("Always"))

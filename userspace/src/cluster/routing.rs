@@ -1,4 +1,5 @@
-//! Which loopback ports a configuration routes in a cluster, and to which Services.
+//! Works out which loopback ports a configuration routes in a cluster, and to which Services. Also
+//! reads the configuration of an installed towline.
 
 use std::ops::RangeInclusive;
 
@@ -14,30 +15,33 @@ use super::{
 };
 use crate::config::{Config, Location, Sources};
 
-/// The API server's default range.
+/// The ports that discovery may route: the API server's default range for NodePorts.
 const NODE_PORTS: RangeInclusive<u16> = 30000..=32767;
 
+/// The key of towline's config file in the chart's ConfigMap or Secret.
 const CONFIG_FILE: &str = "config.yaml";
 
+/// A configuration together with a cluster's Services. `install` and `survey` use it to tell which
+/// ports and images go through towline.
 #[derive(Clone, Copy)]
 pub struct Routing<'a> {
     pub config: &'a Config,
-    /// All of the cluster's.
+    /// The Services of all namespaces.
     pub services: &'a [Service],
 }
 
 impl Routing<'_> {
-    /// The ports that lead to this Service.
+    /// The loopback ports that are routed to this Service, by a `service` route or by discovery.
     pub fn ports_of(&self, service: &Service) -> Vec<u16> {
         let namespace = service.namespace().unwrap_or_default();
-        let names_it = |location: &Location| match location {
+        let names_service = |location: &Location| match location {
             Location::Service(named) => {
                 named.namespace == namespace && named.name == service.name_any()
             }
             Location::Url(_) => false,
         };
         let routes = self.config.routes.iter();
-        let named = routes.filter(|route| names_it(&route.registry.location));
+        let named = routes.filter(|route| names_service(&route.registry.location));
         let mut ports: Vec<u16> = named.map(|route| route.port).collect();
         if self
             .config
@@ -50,6 +54,7 @@ impl Routing<'_> {
         ports
     }
 
+    /// Whether the port has a route, configured or discovered.
     pub fn is_routed(&self, port: u16) -> bool {
         let is_configured = self.config.routes.iter().any(|route| route.port == port);
         is_configured
@@ -59,7 +64,8 @@ impl Routing<'_> {
                 .any(|service| self.ports_of(service).contains(&port))
     }
 
-    /// Whether an image comes by way of towline, or did or will. Discovered ports come and go.
+    /// Whether the image is, was or may later be pulled through towline. Discovered ports come and
+    /// go, so with discovery every port in the NodePort range counts.
     pub fn serves_image(&self, image: &str) -> bool {
         pods::loopback_port(image).is_some_and(|port| {
             self.is_routed(port) || (!self.config.discover.is_empty() && NODE_PORTS.contains(&port))
@@ -72,16 +78,17 @@ pub fn node_ports(service: &Service) -> impl Iterator<Item = u16> {
     ports.filter_map(|port| port.node_port?.try_into().ok())
 }
 
-/// The routes of these DaemonSets together. `None` if a config file cannot be found or understood.
+/// Reads the config files of these DaemonSets, and combines their routes. Returns `None` if any of
+/// the files is missing or invalid.
 pub async fn installed_config<'a>(
     cluster: &Cluster,
     sets: impl IntoIterator<Item = &'a DaemonSet>,
 ) -> Result<Option<Config>, ApiError> {
-    let mut places: Vec<_> = sets.into_iter().filter_map(config_place).collect();
-    places.sort_unstable();
-    places.dedup();
+    let mut config_maps: Vec<_> = sets.into_iter().filter_map(config_map_of).collect();
+    config_maps.sort_unstable();
+    config_maps.dedup();
     let mut all = Config::default();
-    for (namespace, name) in places {
+    for (namespace, name) in config_maps {
         let content = config_file(cluster, namespace, name).await?;
         let Some(Ok(config)) = content.map(|content| Sources::default().combine(&content)) else {
             return Ok(None);
@@ -92,8 +99,9 @@ pub async fn installed_config<'a>(
     Ok(Some(all))
 }
 
-/// The namespace and name of the ConfigMap that the chart mounts. Its Secret has the same name.
-fn config_place(set: &DaemonSet) -> Option<(&str, &str)> {
+/// The namespace and name of the ConfigMap that the DaemonSet mounts as its configuration. The
+/// chart's Secret has the same name.
+fn config_map_of(set: &DaemonSet) -> Option<(&str, &str)> {
     let mut volumes = pods::template_spec(set)?.volumes.iter().flatten();
     let volume = volumes.find(|volume| volume.name == "config")?;
     let name = match (&volume.config_map, &volume.projected) {
@@ -112,6 +120,7 @@ fn config_place(set: &DaemonSet) -> Option<(&str, &str)> {
     Some((set.metadata.namespace.as_deref()?, name))
 }
 
+/// Reads the config file from the ConfigMap of this name, or else from the Secret.
 async fn config_file(
     cluster: &Cluster,
     namespace: &str,

@@ -1,4 +1,5 @@
-//! What the commands find out about a cluster before they change anything.
+//! Lists a cluster's nodes, pods, Services and towline's DaemonSets once, before a command changes
+//! anything.
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::{
@@ -15,14 +16,17 @@ use super::{
 };
 use crate::config::Config;
 
+/// The cluster's objects as a command found them. `install`, `preload`, `uninstall` and `survey`
+/// base their decisions on one of these.
 #[derive(Default)]
 pub struct ClusterSnapshot {
     /// The Linux nodes.
     pub nodes: Vec<Node>,
-    /// Those of all namespaces.
+    /// The pods of all namespaces.
     pub pods: Vec<Pod>,
+    /// The Services of all namespaces.
     pub services: Vec<Service>,
-    /// towline's, of all namespaces and however they were installed.
+    /// towline's DaemonSets in all namespaces, however they were installed.
     pub daemon_sets: Vec<DaemonSet>,
 }
 
@@ -57,12 +61,12 @@ impl ClusterSnapshot {
 
     /// The DaemonSets that `towline install` has made in this namespace.
     pub fn installed_in(&self, namespace: &str) -> Vec<&DaemonSet> {
-        let is_its = |set: &&DaemonSet| {
+        let is_owned = |set: &&DaemonSet| {
             set.labels()
                 .get(OWNER_LABEL)
                 .is_some_and(|owner| owner == namespace)
         };
-        self.daemon_sets.iter().filter(is_its).collect()
+        self.daemon_sets.iter().filter(is_owned).collect()
     }
 
     pub fn pods_of<'a>(&'a self, set: &'a DaemonSet) -> impl Iterator<Item = &'a Pod> {
