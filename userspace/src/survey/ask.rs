@@ -1,4 +1,5 @@
-//! Asks every node, by running a command in towline's pod there.
+//! Runs `towline status` or `towline doctor` in towline's pod on every node, as `kubectl exec`
+//! would, and collects the results.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -19,11 +20,28 @@ use crate::{
     text,
 };
 
-/// Each holds a connection through the API server to a kubelet.
-const AT_ONCE: usize = 32;
+/// The most nodes that run the command at once. Each holds a connection through the API server to a
+/// kubelet, so the number trades the survey's speed against load on the API server.
+const MAX_CONCURRENT_EXECS: usize = 32;
+
+/// The least time between progress lines. A quick survey prints none, and a slow one does not print
+/// a line for each node.
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
+
+/// The most bytes that are read from each of a pod's two output streams. The limit leaves room for
+/// a report on very many routes, and keeps a faulty pod from using up this machine's memory.
 const MAX_OUTPUT: u64 = 64 << 20;
 
+/// How long `towline status` may take on one node. The command only queries the local daemon, so
+/// this is mostly an allowance for a slow exec. A node that has just died delays the survey by this
+/// long.
+const STATUS_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// How long `towline doctor` may take on one node. This is longer than [`STATUS_TIMEOUT`] because
+/// `doctor` tests every route, and its steps may each wait for a timeout of their own.
+const DOCTOR_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// The subcommand of `towline` that a survey runs on each node.
 #[derive(Clone, Copy)]
 pub enum NodeCommand {
     Status,
@@ -31,26 +49,35 @@ pub enum NodeCommand {
 }
 
 impl NodeCommand {
-    /// The subcommand, and how long it may take.
-    fn terms(self) -> (&'static str, Duration) {
+    fn name(self) -> &'static str {
         match self {
-            Self::Status => ("status", Duration::from_secs(20)),
-            Self::Doctor => ("doctor", Duration::from_secs(120)),
+            Self::Status => "status",
+            Self::Doctor => "doctor",
+        }
+    }
+
+    fn timeout(self) -> Duration {
+        match self {
+            Self::Status => STATUS_TIMEOUT,
+            Self::Doctor => DOCTOR_TIMEOUT,
         }
     }
 }
 
+/// What a survey got from one node, for the command line to print.
 pub struct NodeResult<T> {
     pub node: String,
+    /// The name of towline's pod on the node, if there is one.
     pub pod: Option<String>,
+    /// The command's parsed output, or why there is none.
     pub outcome: Result<T, Problem>,
 }
 
-/// In the order of the nodes' names.
+/// Runs the command on every node. The results are sorted by node name.
 pub async fn all<T: DeserializeOwned>(
     cluster: &Cluster,
     snapshot: &ClusterSnapshot,
-    question: NodeCommand,
+    command: NodeCommand,
 ) -> Vec<NodeResult<T>> {
     let serving = serving_pods(snapshot);
     let total = snapshot.nodes.len();
@@ -58,40 +85,41 @@ pub async fn all<T: DeserializeOwned>(
         "Asking {total} {}.",
         if total == 1 { "node" } else { "nodes" }
     ));
-    let visit = |node| {
-        visit(
+    let ask = |node| {
+        ask_node(
             cluster,
             node,
             serving.get(Node::name_any(node).as_str()).copied(),
-            question,
+            command,
         )
     };
-    let mut visits = stream::iter(&snapshot.nodes)
-        .map(visit)
-        .buffer_unordered(AT_ONCE);
+    let mut pending = stream::iter(&snapshot.nodes)
+        .map(ask)
+        .buffer_unordered(MAX_CONCURRENT_EXECS);
 
-    let mut answers = Vec::with_capacity(total);
-    let mut last_told = Instant::now();
-    while let Some(answer) = visits.next().await {
-        answers.push(answer);
-        if last_told.elapsed() >= PROGRESS_INTERVAL && answers.len() < total {
-            progress(format_args!("  asked {} of {total}", answers.len()));
-            last_told = Instant::now();
+    let mut results = Vec::with_capacity(total);
+    let mut last_progress = Instant::now();
+    while let Some(result) = pending.next().await {
+        results.push(result);
+        if last_progress.elapsed() >= PROGRESS_INTERVAL && results.len() < total {
+            progress(format_args!("  asked {} of {total}", results.len()));
+            last_progress = Instant::now();
         }
     }
-    answers.sort_by(|one, other| one.node.cmp(&other.node));
-    answers
+    results.sort_by(|one, other| one.node.cmp(&other.node));
+    results
 }
 
-/// For each node, the pod that serves it or comes closest to that.
+/// Maps each node's name to the pod of towline that serves the node. Where no pod serves, the pod
+/// that is closest to serving stands in.
 pub fn serving_pods(snapshot: &ClusterSnapshot) -> HashMap<&str, &Pod> {
-    let mut own: Vec<&Pod> = snapshot
+    let mut towline_pods: Vec<&Pod> = snapshot
         .daemon_sets
         .iter()
         .flat_map(|set| snapshot.pods_of(set))
         .collect();
-    // During an upgrade, the older pod is the one that serves.
-    own.sort_by_key(|pod| {
+    // Best first. Age breaks ties because, during an upgrade, the older pod is the one that serves.
+    towline_pods.sort_by_key(|pod| {
         let stands_by = pods::pull_failure(pod).is_some();
         (
             pods::is_terminating(*pod),
@@ -100,17 +128,19 @@ pub fn serving_pods(snapshot: &ClusterSnapshot) -> HashMap<&str, &Pod> {
             pod.creation_timestamp(),
         )
     });
-    own.into_iter()
+    // Reversed, because the map keeps the last pod that it is given for a node.
+    towline_pods
+        .into_iter()
         .rev()
         .map(|pod| (pods::node_of(pod), pod))
         .collect()
 }
 
-async fn visit<T: DeserializeOwned>(
+async fn ask_node<T: DeserializeOwned>(
     cluster: &Cluster,
     node: &Node,
     pod: Option<&Pod>,
-    question: NodeCommand,
+    command: NodeCommand,
 ) -> NodeResult<T> {
     let outcome = async {
         if nodes::is_unreachable(node) {
@@ -129,15 +159,14 @@ async fn visit<T: DeserializeOwned>(
         if let Some(fault) = pods::fault(pod) {
             return Err(not_running(fault));
         }
-        let (subcommand, limit) = question.terms();
-        let cause = match timeout(limit, exec(cluster, pod, subcommand)).await {
-            Ok(Ok(answer)) => return Ok(answer),
+        let cause = match timeout(command.timeout(), exec(cluster, pod, command.name())).await {
+            Ok(Ok(result)) => return Ok(result),
             Ok(Err(error)) if !error.is::<kube::Error>() => {
                 format!("its pod cannot be asked: {error}")
             }
             Ok(Err(error)) => format!(
                 "its pod cannot be asked: {}",
-                reason(&text::explain(error.as_ref()))
+                root_cause(&text::explain(error.as_ref()))
             ),
             Err(_) => "its pod does not answer".into(),
         };
@@ -153,21 +182,23 @@ async fn visit<T: DeserializeOwned>(
     }
 }
 
-/// The last part of an error. The earlier ones name the pod and the node's address, and would keep
-/// equal findings apart.
-fn reason(error: &str) -> &str {
+/// The last part of an error message. The earlier parts name the pod and the node's address, and
+/// would prevent grouping the nodes that have the same problem.
+fn root_cause(error: &str) -> &str {
     error.rsplit(": ").next().unwrap_or(error)
 }
 
+/// Runs `towline <subcommand> --output json` in the pod, and parses the output.
 async fn exec<T: DeserializeOwned>(cluster: &Cluster, pod: &Pod, subcommand: &str) -> Result<T> {
     let container = pods::main_container(pod).context("it has no container")?;
-    // The probe knows where the binary is.
-    let probe = container
+    // The binary's path depends on how towline was installed. The readiness probe runs the same
+    // binary, so take the path from there.
+    let binary = container
         .readiness_probe
         .as_ref()
         .and_then(|probe| probe.exec.as_ref()?.command.as_ref()?.first());
     let command = [
-        probe.map_or("/towline", String::as_str),
+        binary.map_or("/towline", String::as_str),
         subcommand,
         "--output",
         "json",
@@ -176,24 +207,24 @@ async fn exec<T: DeserializeOwned>(cluster: &Cluster, pod: &Pod, subcommand: &st
     let params = AttachParams::default().container(&container.name);
     let mut process = api.exec(&pod.name_any(), command, &params).await?;
 
-    let (Some(stdout), Some(stderr), Some(ending)) =
+    let (Some(stdout), Some(stderr), Some(exit_status)) =
         (process.stdout(), process.stderr(), process.take_status())
     else {
         return Err(anyhow!("it has no output"));
     };
     let mut json = Vec::new();
-    let mut complaint = String::new();
+    let mut error_output = String::new();
     let (mut stdout, mut stderr) = (stdout.take(MAX_OUTPUT), stderr.take(MAX_OUTPUT));
     tokio::try_join!(
         stdout.read_to_end(&mut json),
-        stderr.read_to_string(&mut complaint)
+        stderr.read_to_string(&mut error_output)
     )?;
-    if let Ok(answer) = serde_json::from_slice(&json) {
-        return Ok(answer);
+    if let Ok(result) = serde_json::from_slice(&json) {
+        return Ok(result);
     }
-    let last_words = complaint.lines().last().map(str::to_owned);
-    let failure = ending.await.and_then(|status| status.message);
-    let why = last_words.or(failure.map(|message| reason(&message).to_owned()));
+    let last_error_line = error_output.lines().last().map(str::to_owned);
+    let failure = exit_status.await.and_then(|status| status.message);
+    let why = last_error_line.or(failure.map(|message| root_cause(&message).to_owned()));
     Err(anyhow!(why.unwrap_or_else(|| {
         "the connection ended without an answer".into()
     })))

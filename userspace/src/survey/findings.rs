@@ -1,4 +1,4 @@
-//! What is wrong that no single node can see.
+//! Finds the problems that no single node can see, from the cluster's objects alone.
 
 use anyhow::Result;
 use k8s_openapi::api::{
@@ -19,16 +19,19 @@ use crate::{
     problem::Problem,
 };
 
-/// From this version on, CRI-O no longer falls back to plain HTTP on loopback.
-const STRICT_CRI_O: [u32; 2] = [1, 35];
+/// The first version of CRI-O that does not fall back to plain HTTP on loopback.
+const FIRST_CRI_O_REQUIRING_TLS: [u32; 2] = [1, 35];
 
+/// The cluster-wide problems and warnings that `status --cluster` and `doctor --cluster` print.
 #[derive(Default)]
 pub struct Findings {
-    /// Pulls fail, or will at the next restart.
+    /// Faults that make pulls fail, either already or after the next restart.
     pub problems: Vec<Problem>,
+    /// Risks that do not fail pulls yet, and checks that could not run.
     pub warnings: Vec<Problem>,
 }
 
+/// Runs every check. The findings are sorted and have no duplicates.
 pub async fn gather(cluster: &Cluster, snapshot: &ClusterSnapshot) -> Result<Findings> {
     let mut findings = Findings::default();
     let config = installed_config(cluster, &snapshot.daemon_sets).await;
@@ -40,7 +43,8 @@ pub async fn gather(cluster: &Cluster, snapshot: &ClusterSnapshot) -> Result<Fin
     findings.problems.extend(zarf_proxy_mode(snapshot, &config));
     findings.check_node_trust(snapshot);
 
-    // These take more than the right to read, so they may have to be left out.
+    // These checks create a dry-run pod and access reviews, which read-only credentials do not
+    // allow. A failure to run them is therefore only a warning.
     for set in &snapshot.daemon_sets {
         let checks = async {
             findings.check_pull_policy(cluster, snapshot, set).await?;
@@ -61,7 +65,8 @@ pub async fn gather(cluster: &Cluster, snapshot: &ClusterSnapshot) -> Result<Fin
     Ok(findings)
 }
 
-/// In that mode Zarf's registry has no NodePort, and a proxy of its own that CRI-O cannot use.
+/// Reports Zarf's proxy mode if towline discovers the `zarf` namespace. In proxy mode Zarf's
+/// registry has no NodePort, and Zarf runs a proxy of its own that CRI-O cannot use.
 fn zarf_proxy_mode(snapshot: &ClusterSnapshot, config: &Config) -> Option<Problem> {
     let mut in_zarf = snapshot
         .pods
@@ -86,6 +91,7 @@ fn zarf_proxy_mode(snapshot: &ClusterSnapshot, config: &Config) -> Option<Proble
 }
 
 impl Findings {
+    /// Reports CRI-O nodes on which towline runs without node trust, and so without TLS.
     fn check_node_trust(&mut self, snapshot: &ClusterSnapshot) {
         const REMEDY: &str = "run `towline install` again, or set the chart's nodeTrust.dir to /etc/containers/certs.d";
         let serving = serving_pods(snapshot);
@@ -99,11 +105,12 @@ impl Findings {
                     .any(|variable| variable.name == "TOWLINE_NODE_TRUST_DIR")
             })
         };
-        let affected = |is_strict: bool| {
+        let affected = |requires_tls: bool| {
             nodes::names_where(&snapshot.nodes, |node| {
                 let version = nodes::runtime_version(node, "cri-o");
-                version.is_some_and(|version| (*version >= STRICT_CRI_O[..]) == is_strict)
-                    && lacks_trust(&node.name_any())
+                version.is_some_and(|version| {
+                    (*version >= FIRST_CRI_O_REQUIRING_TLS[..]) == requires_tls
+                }) && lacks_trust(&node.name_any())
             })
         };
         if let Some(names) = affected(true) {
@@ -120,22 +127,23 @@ impl Findings {
         }
     }
 
-    /// Pods from before `AlwaysPullImages` run on, and only their successors have to pull.
+    /// Reports `AlwaysPullImages` if it was turned on after the install. Pods from before the
+    /// plugin keep running, so the need to pull would only show when they are replaced.
     async fn check_pull_policy(
         &mut self,
         cluster: &Cluster,
         snapshot: &ClusterSnapshot,
         set: &DaemonSet,
     ) -> Result<(), ApiError> {
-        let next = pods::from_template(set);
+        let next_pod = pods::from_template(set);
         let has_unproven_pods = snapshot
             .pods_of(set)
             .any(|pod| !pods::always_pulls(pod) || pods::pull_failure(pod).is_some());
-        if pods::always_pulls(&next) || !has_unproven_pods {
+        if pods::always_pulls(&next_pod) || !has_unproven_pods {
             return Ok(());
         }
-        if pods::always_pulls(&cluster.create(&next, true).await?) {
-            let image: String = pods::images(&next).collect();
+        if pods::always_pulls(&cluster.create(&next_pod, true).await?) {
+            let image: String = pods::images(&next_pod).collect();
             self.problems.push(Problem::new(
                 format!("AlwaysPullImages has been turned on, so a new pod of towline starts only where {image} can be pulled"),
                 "run `towline install` again, which tries that on each node. With Helm, try it, and set image.pullPolicy to Always",
@@ -144,12 +152,14 @@ impl Findings {
         Ok(())
     }
 
+    /// Checks that the DaemonSet's service account may still list and watch Services and
+    /// EndpointSlices in the namespaces that its routes use.
     async fn check_permissions(
         &mut self,
         cluster: &Cluster,
         set: &DaemonSet,
     ) -> Result<(), ApiError> {
-        let home = set.namespace().unwrap_or_default();
+        let account_namespace = set.namespace().unwrap_or_default();
         let account =
             pods::template_spec(set).and_then(|spec| spec.service_account_name.as_deref());
         let account = account.unwrap_or("default");
@@ -158,35 +168,44 @@ impl Findings {
             .unwrap_or_default()
             .namespaces()
         {
-            let lost = |resource: &str| {
+            let lost_permission = |resource: &str| {
                 Problem::new(
                     format!(
-                        "towline's service account {home}/{account} may no longer list and watch {resource} in {namespace}"
+                        "towline's service account {account_namespace}/{account} may no longer list and watch {resource} in {namespace}"
                     ),
                     "run `towline install` or `helm upgrade` again, which restores its Role",
                 )
             };
-            if !may_watch(cluster, (&home, account), &namespace, ("", "services")).await? {
-                self.problems.push(lost("services"));
+            if !may_watch(
+                cluster,
+                (&account_namespace, account),
+                &namespace,
+                ("", "services"),
+            )
+            .await?
+            {
+                self.problems.push(lost_permission("services"));
             } else if !may_watch(
                 cluster,
-                (&home, account),
+                (&account_namespace, account),
                 &namespace,
                 ("discovery.k8s.io", "endpointslices"),
             )
             .await?
             {
                 self.warnings
-                    .push(lost("endpointslices").noting("using ClusterIPs instead"));
+                    .push(lost_permission("endpointslices").noting("using ClusterIPs instead"));
             }
         }
         Ok(())
     }
 }
 
+/// Asks the API server whether the service account may both list and watch a resource in
+/// `namespace`.
 async fn may_watch(
     cluster: &Cluster,
-    (home, account): (&str, &str),
+    (account_namespace, account): (&str, &str),
     namespace: &str,
     (group, resource): (&str, &str),
 ) -> Result<bool, ApiError> {
@@ -194,10 +213,12 @@ async fn may_watch(
         let groups = [
             "system:authenticated".into(),
             "system:serviceaccounts".into(),
-            format!("system:serviceaccounts:{home}"),
+            format!("system:serviceaccounts:{account_namespace}"),
         ];
         let spec = SubjectAccessReviewSpec {
-            user: Some(format!("system:serviceaccount:{home}:{account}")),
+            user: Some(format!(
+                "system:serviceaccount:{account_namespace}:{account}"
+            )),
             groups: Some(groups.into()),
             resource_attributes: Some(ResourceAttributes {
                 namespace: Some(namespace.into()),

@@ -1,4 +1,5 @@
-//! The view of a whole cluster, for `status --cluster`, `doctor --cluster` and the end of an install.
+//! Checks towline across a whole cluster, for `status --cluster`, `doctor --cluster` and the
+//! warnings at the end of an install.
 
 mod ask;
 mod findings;
@@ -21,13 +22,16 @@ use crate::{
     status::Status,
 };
 
+/// A connection to a cluster and a snapshot of it, from which `status --cluster` and
+/// `doctor --cluster` get their results.
 pub struct Survey {
     cluster: Cluster,
     snapshot: ClusterSnapshot,
 }
 
 impl Survey {
-    /// Looks at towline in the connection's namespace, or else in any.
+    /// Connects and takes the snapshot. The survey covers the towline in `--namespace` if that was
+    /// given, and otherwise every towline in the cluster.
     pub async fn begin(connection: &ConnectOptions) -> Result<Self> {
         let cluster = Cluster::connect(connection).await?;
         let mut snapshot = ClusterSnapshot::gather(&cluster).await?;
@@ -39,21 +43,19 @@ impl Survey {
         Ok(Self { cluster, snapshot })
     }
 
-    /// What only the cluster shows. It needs no answer from any node.
+    /// Finds the problems that show only at the level of the cluster. No node has to respond.
     pub async fn findings(&self) -> Result<Findings> {
         findings::gather(&self.cluster, &self.snapshot).await
     }
 
-    /// Runs a command in towline's pod on each node, and reads its JSON.
-    pub async fn ask_nodes<T: DeserializeOwned>(
-        &self,
-        question: NodeCommand,
-    ) -> Vec<NodeResult<T>> {
-        ask::all(&self.cluster, &self.snapshot, question).await
+    /// Runs the command in towline's pod on each node, and parses the JSON that it prints.
+    pub async fn ask_nodes<T: DeserializeOwned>(&self, command: NodeCommand) -> Vec<NodeResult<T>> {
+        ask::all(&self.cluster, &self.snapshot, command).await
     }
 }
 
-/// Says what the pods of an install warn of, such as a fallback to bind.
+/// Prints the warnings of this installation's pods, such as a fallback to bind. `install` calls
+/// this as its last step.
 pub async fn report_warnings(cluster: &Cluster) {
     let mut snapshot = match ClusterSnapshot::gather(cluster).await {
         Ok(snapshot) => snapshot,
@@ -64,22 +66,25 @@ pub async fn report_warnings(cluster: &Cluster) {
         }
     };
     snapshot.daemon_sets.retain(|set| cluster.owns(set));
-    let mut nodes_by_note: BTreeMap<String, Vec<String>> = BTreeMap::new();
+    let mut nodes_by_warning: BTreeMap<String, Vec<String>> = BTreeMap::new();
     for NodeResult { node, pod, outcome } in
         ask::all::<Status>(cluster, &snapshot, NodeCommand::Status).await
     {
-        let notes = match outcome {
+        let warnings = match outcome {
             Ok(status) => status.warnings,
             Err(problem) if pod.is_some() => vec![problem.to_string()],
             Err(_) => Vec::new(),
         };
-        for note in notes {
-            nodes_by_note.entry(note).or_default().push(node.clone());
+        for warning in warnings {
+            nodes_by_warning
+                .entry(warning)
+                .or_default()
+                .push(node.clone());
         }
     }
-    for (note, names) in nodes_by_note {
+    for (warning, names) in nodes_by_warning {
         progress(format_args!(
-            "warning on {}: {note}",
+            "warning on {}: {warning}",
             nodes::format_names(names)
         ));
     }

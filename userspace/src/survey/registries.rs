@@ -1,4 +1,5 @@
-//! Registries that pull their own image from themselves, and so can start only where it already is.
+//! Finds registries that serve their own image. Such a registry can start only on a node that
+//! already has the image, so it can deadlock when its pod moves.
 
 use k8s_openapi::api::core::v1::{Node, Pod, Service};
 use kube::ResourceExt;
@@ -12,13 +13,16 @@ use crate::{
     problem::Problem,
 };
 
+/// A registry whose pods pull an image from the registry itself. `findings` checks each of these
+/// for a deadlock.
 pub struct SelfHostedRegistry<'a> {
     service: &'a Service,
     pods: Vec<&'a Pod>,
-    /// The ports that lead to the Service.
+    /// The loopback ports that lead to the Service: its routes and its NodePorts.
     ports: Vec<u16>,
 }
 
+/// Finds every Service that has a pod whose image comes from one of the Service's own ports.
 pub fn self_hosted<'a>(
     snapshot: &'a ClusterSnapshot,
     routing: Routing,
@@ -45,7 +49,7 @@ pub fn self_hosted<'a>(
 }
 
 impl<'a> SelfHostedRegistry<'a> {
-    /// The pod's image that comes from this very registry.
+    /// The first of the pod's images that comes from this registry.
     fn own_image(&self, pod: &'a Pod) -> Option<&'a str> {
         let is_own = |image: &&str| {
             pods::loopback_port(image).is_some_and(|port| self.ports.contains(&port))
@@ -53,7 +57,8 @@ impl<'a> SelfHostedRegistry<'a> {
         pods::images(pod).find(is_own)
     }
 
-    /// It does not wait for the pull to fail, which takes a whole hold.
+    /// Reports a registry that has no ready pod, and a pod on a node that lacks the image. The
+    /// check does not wait for the pull to fail, because that takes a whole `holdTimeout`.
     pub fn deadlock(&self, snapshot: &ClusterSnapshot) -> Option<Problem> {
         if self.pods.iter().any(|pod| pods::is_ready(pod)) {
             return None;
@@ -67,13 +72,13 @@ impl<'a> SelfHostedRegistry<'a> {
             let is_stuck = pods::pull_failure(pod).is_some() || !has_image(snapshot, node, image);
             is_stuck.then_some((pod, image))
         })?;
-        let holders = nodes::names_where(&snapshot.nodes, |node| {
+        let nodes_with_image = nodes::names_where(&snapshot.nodes, |node| {
             nodes::is_ready(node) && has_image(snapshot, node, image)
         });
         let node = pods::node_of(pod);
-        let remedy = match holders {
-            Some(holders) => format!(
-                "{image} is on {holders}. Uncordon one of those, run `kubectl cordon {node}` and cordon any other node without it, \
+        let remedy = match nodes_with_image {
+            Some(nodes_with_image) => format!(
+                "{image} is on {nodes_with_image}. Uncordon one of those, run `kubectl cordon {node}` and cordon any other node without it, \
                  delete the pod, and once it runs, run `towline preload`"
             ),
             None => format!(
@@ -88,7 +93,8 @@ impl<'a> SelfHostedRegistry<'a> {
         Some(Problem::new(cause, remedy))
     }
 
-    /// Whether a drain or a lost node could lead to a deadlock.
+    /// Reports the ready nodes that lack the registry's image. Draining or losing the registry's
+    /// node could move its pod to one of them, and cause a deadlock.
     pub fn deadlock_risk(&self, snapshot: &ClusterSnapshot) -> Option<Problem> {
         let image = self.pods.iter().find_map(|pod| self.own_image(pod))?;
         let lacking = nodes::names_where(&snapshot.nodes, |node| {
@@ -104,10 +110,11 @@ impl<'a> SelfHostedRegistry<'a> {
     }
 }
 
-/// A node lists only its largest images, and is slow to, but a container that has started is proof.
+/// Whether the node is known to have the image. A node lists only its largest images, and updates
+/// the list slowly, so a container that has started from the image also counts.
 fn has_image(snapshot: &ClusterSnapshot, node: &Node, image: &str) -> bool {
     let name = node.name_any();
-    let mut here = snapshot
+    let mut pods_on_node = snapshot
         .pods
         .iter()
         .filter(|pod| pods::node_of(pod) == name);
@@ -116,5 +123,5 @@ fn has_image(snapshot: &ClusterSnapshot, node: &Node, image: &str) -> bool {
             && pods::statuses(pod).next().is_some()
     };
     nodes::lists_image(node, image)
-        || here.any(|pod| pods::images(pod).any(|used| used == image) && has_started(pod))
+        || pods_on_node.any(|pod| pods::images(pod).any(|used| used == image) && has_started(pod))
 }
