@@ -1,4 +1,5 @@
-//! `towline install`, step by step.
+//! `towline install`: plans the objects, checks that they can be applied, applies them, waits for
+//! the pods, and prunes what an earlier install left.
 
 use anyhow::Result;
 use kube::{ResourceExt, api::DynamicObject};
@@ -21,7 +22,8 @@ use crate::{
     survey,
 };
 
-/// What would be applied, as YAML. With `offline`, or no cluster to ask, nothing is detected.
+/// Returns the objects that an install would apply, as YAML. With `offline`, or if the cluster
+/// cannot be reached, the platform and the nodes' images are not detected.
 pub async fn dry_run(
     connection: &ConnectOptions,
     options: &InstallOptions,
@@ -44,19 +46,22 @@ pub fn to_yaml(objects: &[DynamicObject]) -> Result<String> {
     objects.iter().map(document).collect()
 }
 
+/// Installs or upgrades towline. If the check that its pods can start fails, the objects that were
+/// applied for the check are rolled back.
 pub async fn install(connection: &ConnectOptions, options: &InstallOptions) -> Result<()> {
     let cluster = Cluster::connect(connection).await?;
     let info = ClusterInfo::inspect(&cluster).await?;
     let mut plan = info.plan(&cluster.namespace, options)?;
     let manifests = Manifests::build(&plan)?;
-    let before = preflight::permissions(&cluster, &manifests.all()).await?;
+    let existing = preflight::permissions(&cluster, &manifests.all()).await?;
 
     let prerequisites = manifests.prerequisites.clone();
-    let manifests = match try_out(&cluster, &info, options, &mut plan, manifests).await {
+    let manifests = match check_pods_can_start(&cluster, &info, options, &mut plan, manifests).await
+    {
         Ok(manifests) => manifests,
-        Err(refusal) => {
-            undo::undo(&cluster, &prerequisites, &before).await;
-            return Err(refusal);
+        Err(error) => {
+            undo::undo(&cluster, &prerequisites, &existing).await;
+            return Err(error);
         }
     };
     cluster.apply_all(&manifests.supporting).await?;
@@ -76,8 +81,9 @@ pub async fn install(connection: &ConnectOptions, options: &InstallOptions) -> R
     Ok(())
 }
 
-/// Applies only what a pod needs in order to be admitted, and finds out whether one could start.
-async fn try_out(
+/// Applies only the objects that a pod needs in order to be admitted, and checks that a pod could
+/// start. Returns the manifests to apply, which are rebuilt if admission makes pods always pull.
+async fn check_pods_can_start(
     cluster: &Cluster,
     info: &ClusterInfo,
     options: &InstallOptions,
@@ -93,9 +99,10 @@ async fn try_out(
         return Ok(manifests);
     }
     progress("Pods here pull their image at every start, as under AlwaysPullImages.");
-    // The DaemonSet then says what its pods do, and so shows that this has been tried.
+    // With this value the DaemonSet states the policy that its pods get anyway. A survey takes that
+    // as the sign that the pull has been tested.
     plan.values.set("image.pullPolicy", "Always");
-    info.borrow(plan, options)?;
+    info.choose_images(plan, options)?;
     let manifests = Manifests::build(plan)?;
     let routing = info.snapshot.routing(&options.config);
     pull_proof::prove(
@@ -111,7 +118,8 @@ async fn try_out(
     Ok(manifests)
 }
 
-/// Returns on how many nodes towline is ready.
+/// Applies the DaemonSets and waits for their pods. Returns the number of nodes on which towline is
+/// ready.
 async fn roll_out(
     cluster: &Cluster,
     info: &ClusterInfo,
@@ -128,15 +136,16 @@ async fn roll_out(
     };
     let all: Vec<&PlannedDaemonSet> = manifests.daemon_sets.iter().collect();
 
-    // A node that moves to another DaemonSet keeps its old pod until the new one is ready.
+    // Apply the DaemonSets that may gain nodes first. A node that moves to another DaemonSet then
+    // keeps its old pod until the new pod is ready.
     let installed = info.snapshot.installed_in(&cluster.namespace);
-    let gains_nodes = |planned: &&PlannedDaemonSet| {
+    let may_gain_nodes = |planned: &&PlannedDaemonSet| {
         let is_new = !installed
             .iter()
             .any(|old| old.name_any() == planned.set.name_any());
         is_new || !is_pinned(&planned.set)
     };
-    let first: Vec<&PlannedDaemonSet> = all.iter().copied().filter(gains_nodes).collect();
+    let first: Vec<&PlannedDaemonSet> = all.iter().copied().filter(may_gain_nodes).collect();
     if first.len() < all.len() {
         apply(&first).await?;
         rollout.await_settled(&first).await?;

@@ -1,5 +1,5 @@
-//! `towline install`, `uninstall` and `preload`. These run on an administrator's machine, with the
-//! administrator's credentials.
+//! `towline install`, `uninstall` and `preload`. These commands run on an administrator's machine,
+//! with the administrator's credentials.
 
 mod airgap;
 mod apply;

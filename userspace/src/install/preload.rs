@@ -1,8 +1,9 @@
 //! `towline preload`: keeps the images of the routed registries' own pods on every node.
 //!
-//! A registry that serves its own image cannot start on a node without it. The kubelet pulls and
-//! keeps the image of any container, so a DaemonSet has one for each, in which towline's launcher
-//! waits and nothing of the image runs.
+//! A registry that serves its own image cannot start on a node that lacks the image. The kubelet
+//! pulls and keeps the image of any container, so `preload` creates a DaemonSet with one container
+//! for each image. Each container runs only towline's launcher, which waits for ever. No program
+//! from the image runs.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -40,37 +41,53 @@ use crate::{
     progress::progress,
 };
 
+/// The options of `towline preload`. The command line builds them from its flags, and then calls
+/// [`Self::apply`] or [`Self::dry_run`].
 pub struct Preload {
-    /// Static builds whose launchers to use, beside this program's own.
+    /// Static builds to take the launcher from, in place of the running program or for other
+    /// architectures.
     pub binaries: Vec<PathBuf>,
+    /// How long to wait for the images to reach every node.
     pub timeout: Duration,
 }
 
-/// What the registries of one namespace need.
+/// The images of the registries in one namespace, and the secrets for pulling them.
 #[derive(Default)]
-struct Needs<'a> {
+struct RegistryImages<'a> {
     images: BTreeSet<&'a str>,
     pull_secrets: BTreeSet<&'a str>,
 }
 
-/// How the objects are made.
-struct Blueprint<'a> {
-    /// The namespace of towline itself.
-    installation: &'a str,
-    is_mixed: bool,
-    /// OpenShift assigns user ids itself, and rejects others.
+/// Builds `preload`'s ConfigMaps and DaemonSets.
+struct ObjectBuilder<'a> {
+    /// The namespace that towline is installed in, for the owner label.
+    towline_namespace: &'a str,
+    /// Whether the nodes have several architectures, which each need a DaemonSet.
+    has_mixed_architectures: bool,
+    /// Whether to set the containers' user and group ids. OpenShift assigns user ids itself, and
+    /// rejects others.
     sets_user: bool,
 }
 
+/// The objects that `preload` applies.
+struct PreloadPlan {
+    /// Every object, including the DaemonSets.
+    objects: Vec<DynamicObject>,
+    sets: Vec<PlannedDaemonSet>,
+}
+
 impl Preload {
+    /// Returns the objects that [`Self::apply`] would apply, as YAML.
     pub async fn dry_run(&self, connection: &ConnectOptions) -> Result<String> {
-        let (objects, _) = self.plan(&Cluster::connect(connection).await?).await?;
-        to_yaml(&objects)
+        let plan = self.plan(&Cluster::connect(connection).await?).await?;
+        to_yaml(&plan.objects)
     }
 
+    /// Applies the objects, waits until the nodes have the images, and prunes what an earlier
+    /// `preload` left.
     pub async fn apply(&self, connection: &ConnectOptions) -> Result<()> {
         let cluster = Cluster::connect(connection).await?;
-        let (objects, sets) = self.plan(&cluster).await?;
+        let PreloadPlan { objects, sets } = self.plan(&cluster).await?;
         preflight::permissions(&cluster, &objects).await?;
         for PlannedDaemonSet { set, .. } in &sets {
             if pods::always_pulls(&preflight::admission(&cluster, set).await?) {
@@ -93,26 +110,25 @@ impl Preload {
         Ok(())
     }
 
-    /// All objects, and the DaemonSets among them.
-    async fn plan(&self, cluster: &Cluster) -> Result<(Vec<DynamicObject>, Vec<PlannedDaemonSet>)> {
+    async fn plan(&self, cluster: &Cluster) -> Result<PreloadPlan> {
         let snapshot = ClusterSnapshot::gather(cluster).await?;
-        let needs = needs(cluster, &snapshot).await?;
+        let by_namespace = images_by_namespace(cluster, &snapshot).await?;
         let binaries = Binary::for_nodes(&self.binaries, &snapshot.nodes)?;
-        let blueprint = Blueprint {
-            installation: &cluster.namespace,
-            is_mixed: binaries.len() > 1,
+        let builder = ObjectBuilder {
+            towline_namespace: &cluster.namespace,
+            has_mixed_architectures: binaries.len() > 1,
             sets_user: !Platform::detect(cluster).await?.is_openshift(),
         };
         let mut objects = Vec::new();
         let mut sets = Vec::new();
-        for (namespace, needs) in &needs {
+        for (namespace, registry) in &by_namespace {
             progress(format_args!(
                 "Keeping {} on every node, from the namespace {namespace}.",
-                nodes::format_names(&needs.images)
+                nodes::format_names(&registry.images)
             ));
             for binary in &binaries {
-                let launcher = blueprint.launcher(namespace, binary)?;
-                let set = blueprint.daemon_set(namespace, needs, binary, &launcher)?;
+                let launcher = builder.launcher_config_map(namespace, binary)?;
+                let set = builder.daemon_set(namespace, registry, binary, &launcher)?;
                 refuse_if_selected(&snapshot, &set)?;
                 objects.extend([to_dynamic(&launcher), to_dynamic(&set)]);
                 sets.push(PlannedDaemonSet {
@@ -121,22 +137,25 @@ impl Preload {
                 });
             }
         }
-        Ok((objects, sets))
+        Ok(PreloadPlan { objects, sets })
     }
 }
 
-/// By namespace. Images are spelled as the registries' pods spell them, since that is what the
-/// kubelet's records of credentials go by.
-async fn needs<'a>(
+/// Collects the images of the pods behind routed Services, by namespace. Each image is spelled as
+/// the registry's pod spells it, because the kubelet's records of pull credentials go by that
+/// spelling.
+async fn images_by_namespace<'a>(
     cluster: &Cluster,
     snapshot: &'a ClusterSnapshot,
-) -> Result<BTreeMap<String, Needs<'a>>> {
-    let here = snapshot.daemon_sets.iter();
-    let here: Vec<_> = here
+) -> Result<BTreeMap<String, RegistryImages<'a>>> {
+    let installed: Vec<_> = snapshot
+        .daemon_sets
+        .iter()
         .filter(|set| set.namespace().as_ref() == Some(&cluster.namespace))
         .collect();
-    let config = installed_config(cluster, here.iter().copied()).await?;
-    let Some(config) = config.filter(|_| !here.is_empty()) else {
+    let config = installed_config(cluster, installed.iter().copied()).await?;
+    let is_installed = !installed.is_empty();
+    let (true, Some(config)) = (is_installed, config) else {
         bail!(Problem::new(
             format!(
                 "there is no towline with readable routes in the namespace {}",
@@ -145,7 +164,7 @@ async fn needs<'a>(
             "install it first, or give --namespace",
         ));
     };
-    let mut all: BTreeMap<String, Needs> = BTreeMap::new();
+    let mut all: BTreeMap<String, RegistryImages> = BTreeMap::new();
     let routed: Vec<_> = snapshot
         .services
         .iter()
@@ -155,9 +174,9 @@ async fn needs<'a>(
         .into_iter()
         .flat_map(|service| pods::behind_service(service, &snapshot.pods))
     {
-        let needs = all.entry(pod.namespace().unwrap_or_default()).or_default();
-        needs.images.extend(pods::images(pod));
-        needs.pull_secrets.extend(pods::pull_secrets(pod));
+        let registry = all.entry(pod.namespace().unwrap_or_default()).or_default();
+        registry.images.extend(pods::images(pod));
+        registry.pull_secrets.extend(pods::pull_secrets(pod));
     }
     if all.is_empty() {
         bail!(Problem::new(
@@ -168,17 +187,17 @@ async fn needs<'a>(
     Ok(all)
 }
 
-impl Blueprint<'_> {
+impl ObjectBuilder<'_> {
     fn metadata(&self, namespace: &str, name: &str) -> Value {
         let labels = json!({
             "app.kubernetes.io/name": PRELOAD_NAME,
-            OWNER_LABEL: self.installation,
+            OWNER_LABEL: self.towline_namespace,
             "zarf.dev/agent": "ignore",
         });
         json!({ "name": name, "namespace": namespace, "labels": labels })
     }
 
-    fn launcher(&self, namespace: &str, binary: &Binary) -> Result<ConfigMap> {
+    fn launcher_config_map(&self, namespace: &str, binary: &Binary) -> Result<ConfigMap> {
         let name = format!("{PRELOAD_NAME}-{:.12}", hash::sha256(&binary.launcher));
         Ok(ConfigMap {
             metadata: serde_json::from_value(self.metadata(namespace, &name))?,
@@ -191,13 +210,13 @@ impl Blueprint<'_> {
     fn daemon_set(
         &self,
         namespace: &str,
-        needs: &Needs,
+        registry: &RegistryImages,
         binary: &Binary,
         launcher: &ConfigMap,
     ) -> Result<DaemonSet> {
         let mut name = PRELOAD_NAME.to_owned();
         let mut node_selector = json!({ "kubernetes.io/os": "linux" });
-        if self.is_mixed {
+        if self.has_mixed_architectures {
             name = format!("{PRELOAD_NAME}-{}", binary.architecture);
             node_selector[ARCHITECTURE_LABEL] = binary.architecture.into();
         }
@@ -223,15 +242,17 @@ impl Blueprint<'_> {
                 "volumeMounts": [{ "name": "payload", "mountPath": "/payload", "readOnly": true }],
             })
         };
-        // Unlike a plain ConfigMap volume, a projected one is in memory, which is never noexec.
+        // Unlike a plain ConfigMap volume, a projected volume is in memory, and so is never mounted
+        // noexec.
         let sources = json!([{ "configMap": { "name": launcher.name_any() } }]);
         let pod = json!({
-            "containers": needs.images.iter().enumerate().map(container).collect::<Vec<_>>(),
-            "imagePullSecrets": needs.pull_secrets.iter().map(|name| json!({ "name": name })).collect::<Vec<_>>(),
+            "containers": registry.images.iter().enumerate().map(container).collect::<Vec<_>>(),
+            "imagePullSecrets": registry.pull_secrets.iter().map(|name| json!({ "name": name })).collect::<Vec<_>>(),
             "volumes": [{ "name": "payload", "projected": { "defaultMode": 0o555, "sources": sources } }],
             "automountServiceAccountToken": false,
             "enableServiceLinks": false,
-            // As process 1 the launcher hears no signal but the last, and it has nothing to finish.
+            // As process 1, the launcher ignores the stop signal and ends only on SIGKILL. The
+            // launcher has no work to finish, so a grace period would only be a delay.
             "terminationGracePeriodSeconds": 0,
             "tolerations": [{ "operator": "Exists" }],
             "nodeSelector": node_selector,
@@ -252,14 +273,15 @@ impl Blueprint<'_> {
     }
 }
 
-/// Such a Service would send pulls to pods that serve nothing.
+/// Fails if a Service would select the DaemonSet's pods. That Service would send pulls to pods that
+/// serve nothing.
 fn refuse_if_selected(snapshot: &ClusterSnapshot, set: &DaemonSet) -> Result<()> {
     let pod = pods::from_template(set);
-    let mut neighbours = snapshot
+    let mut services_in_namespace = snapshot
         .services
         .iter()
         .filter(|service| service.namespace() == set.namespace());
-    match neighbours.find(|service| pods::selects_labels(service, pod.labels())) {
+    match services_in_namespace.find(|service| pods::selects_labels(service, pod.labels())) {
         Some(service) => bail!(Problem::new(
             format!(
                 "the Service {} would select the pods that keep the images",
@@ -271,6 +293,8 @@ fn refuse_if_selected(snapshot: &ClusterSnapshot, set: &DaemonSet) -> Result<()>
     }
 }
 
+/// Why a preload pod cannot start. A failed pull points to the registry, rather than to towline's
+/// image as in [`pods::fault`].
 fn fault(pod: &Pod) -> Option<Problem> {
     match pods::pull_failure(pod) {
         Some(why) => Some(Problem::new(

@@ -1,4 +1,4 @@
-//! `towline uninstall`: removes all that install and preload made.
+//! `towline uninstall`: removes the objects that `install` and `preload` created.
 
 use std::collections::BTreeSet;
 
@@ -27,20 +27,24 @@ use crate::{
     progress::progress,
 };
 
-/// Longer than a drain, by default.
+/// How long to wait for towline's pods to stop before the uninstall goes on regardless. This is
+/// longer than the default drain of two minutes.
 const STOP_TIMEOUT: Duration = Duration::from_secs(150);
 
+/// Deletes the installation's objects, and its namespace if `install` created that and nothing else
+/// is in it. If another towline takes over, `preload`'s objects are kept. Without `force`, refuses
+/// while pods use images that they could not pull again.
 pub async fn uninstall(connection: &ConnectOptions, force: bool, dry_run: bool) -> Result<()> {
     let cluster = Cluster::connect(connection).await?;
     let Inventory {
-        of_install: mut doomed,
+        of_install: mut to_delete,
         of_preload,
-    } = Inventory::take(&cluster).await?;
-    let home: Option<Namespace> = cluster.get(None, &cluster.namespace).await?;
-    let home = home
-        .filter(|home| cluster.owns(home))
-        .map(|home| ObjectId::of(&to_dynamic(&home)));
-    if doomed.is_empty() && of_preload.is_empty() && home.is_none() {
+    } = Inventory::list(&cluster).await?;
+    let namespace: Option<Namespace> = cluster.get(None, &cluster.namespace).await?;
+    let namespace = namespace
+        .filter(|namespace| cluster.owns(namespace))
+        .map(|namespace| ObjectId::of(&to_dynamic(&namespace)));
+    if to_delete.is_empty() && of_preload.is_empty() && namespace.is_none() {
         progress(format_args!(
             "`towline install` made nothing in the namespace {}.",
             cluster.namespace
@@ -59,7 +63,7 @@ pub async fn uninstall(connection: &ConnectOptions, force: bool, dry_run: bool) 
             "The DaemonSet {} takes over.",
             pods::full_name(*successor)
         )),
-        None => doomed.extend(of_preload),
+        None => to_delete.extend(of_preload),
     }
 
     let delete = async |id: &ObjectId| {
@@ -72,25 +76,26 @@ pub async fn uninstall(connection: &ConnectOptions, force: bool, dry_run: bool) 
         ));
         anyhow::Ok(())
     };
-    for id in &doomed {
+    for id in &to_delete {
         delete(id).await?;
     }
     if !dry_run {
         await_stop(&cluster, &own).await?;
     }
-    if let Some(home) = home {
-        match stranger(&cluster).await {
-            Ok(None) => delete(&home).await?,
-            Ok(Some(stranger)) => progress(format_args!("kept {home}, which holds {stranger}")),
+    if let Some(namespace) = namespace {
+        match find_foreign_object(&cluster).await {
+            Ok(None) => delete(&namespace).await?,
+            Ok(Some(foreign)) => progress(format_args!("kept {namespace}, which holds {foreign}")),
             Err(error) => progress(format_args!(
-                "kept {home}, as its content cannot be listed: {error:#}"
+                "kept {namespace}, as its content cannot be listed: {error:#}"
             )),
         }
     }
     Ok(())
 }
 
-/// The other DaemonSets of towline, such as Helm's, if they are ready wherever one of `own` is.
+/// towline's other DaemonSets, such as a Helm release's, if together they serve every node that
+/// `own` serves. Otherwise the result is empty.
 fn successors<'a>(snapshot: &'a ClusterSnapshot, own: &[&'a DaemonSet]) -> Vec<&'a DaemonSet> {
     let nodes_of = |sets: &[&'a DaemonSet]| -> BTreeSet<&str> {
         let all = sets.iter().flat_map(|set| snapshot.pods_of(set));
@@ -111,19 +116,25 @@ fn successors<'a>(snapshot: &'a ClusterSnapshot, own: &[&'a DaemonSet]) -> Vec<&
     }
 }
 
+/// Fails if a pod uses an image on a port that `own` routes and `successors` do not.
 async fn refuse_if_in_use(
     cluster: &Cluster,
     snapshot: &ClusterSnapshot,
     own: &[&DaemonSet],
     successors: &[&DaemonSet],
 ) -> Result<()> {
-    let ending = installed_config(cluster, own.iter().copied()).await?;
-    let staying = installed_config(cluster, successors.iter().copied()).await?;
-    let routes = |config: &Config, port| snapshot.routing(config).is_routed(port);
+    let own_config = installed_config(cluster, own.iter().copied()).await?;
+    let successor_config = installed_config(cluster, successors.iter().copied()).await?;
+    let is_routed = |config: &Config, port| snapshot.routing(config).is_routed(port);
     let is_lost = |port: u16| {
-        // If the config was edited into something unreadable, any port may be routed.
-        let was_routed = ending.as_ref().is_none_or(|config| routes(config, port));
-        was_routed && !staying.as_ref().is_some_and(|config| routes(config, port))
+        // If the installed config cannot be read, assume that every port was routed.
+        let was_routed = own_config
+            .as_ref()
+            .is_none_or(|config| is_routed(config, port));
+        was_routed
+            && !successor_config
+                .as_ref()
+                .is_some_and(|config| is_routed(config, port))
     };
     let users = snapshot
         .pods
@@ -152,14 +163,15 @@ async fn refuse_if_in_use(
     ))
 }
 
-/// Pods withdraw their certificates as they stop.
+/// Waits until the DaemonSets' pods are gone, or for [`STOP_TIMEOUT`]. The pods remove their
+/// certificates from the nodes as they stop.
 async fn await_stop(cluster: &Cluster, sets: &[&DaemonSet]) -> Result<()> {
     let deadline = Instant::now() + STOP_TIMEOUT;
     while Instant::now() < deadline {
-        let left: Vec<Pod> = cluster
+        let remaining: Vec<Pod> = cluster
             .list(Some(&cluster.namespace), pods::TOWLINE_SELECTOR)
             .await?;
-        if !left
+        if !remaining
             .iter()
             .any(|pod| sets.iter().any(|set| pods::belongs_to(pod, set)))
         {
@@ -170,9 +182,11 @@ async fn await_stop(cluster: &Cluster, sets: &[&DaemonSet]) -> Result<()> {
     Ok(())
 }
 
-/// An object in the namespace that neither install nor Kubernetes itself made.
-async fn stranger(cluster: &Cluster) -> Result<Option<String>> {
-    const AUTOMATIC: [&str; 5] = [
+/// Names an object in towline's namespace that neither `install` nor the cluster itself created, if
+/// there is one. Deleting the namespace would delete that object too.
+async fn find_foreign_object(cluster: &Cluster) -> Result<Option<String>> {
+    /// The names of objects that Kubernetes or OpenShift creates in every namespace.
+    const BUILT_IN_NAMES: [&str; 5] = [
         "default",
         "builder",
         "deployer",
@@ -181,9 +195,9 @@ async fn stranger(cluster: &Cluster) -> Result<Option<String>> {
     ];
     let discovery = Discovery::new(cluster.client.clone()).run().await?;
     let unowned = ListParams::default().labels(&format!("!{OWNER_LABEL}"));
-    for (resource, abilities) in discovery.groups().flat_map(ApiGroup::recommended_resources) {
-        let goes_with_namespace = abilities.scope == Scope::Namespaced
-            && abilities.supports_operation("deletecollection");
+    for (resource, capabilities) in discovery.groups().flat_map(ApiGroup::recommended_resources) {
+        let goes_with_namespace = capabilities.scope == Scope::Namespaced
+            && capabilities.supports_operation("deletecollection");
         if !goes_with_namespace || resource.kind == "Event" {
             continue;
         }
@@ -194,10 +208,10 @@ async fn stranger(cluster: &Cluster) -> Result<Option<String>> {
         );
         for object in api.list_metadata(&unowned).await? {
             let name = object.name_any();
-            let is_stock = ["ServiceAccount", "ConfigMap", "RoleBinding"]
+            let is_built_in = ["ServiceAccount", "ConfigMap", "RoleBinding"]
                 .contains(&resource.kind.as_str())
-                && (AUTOMATIC.contains(&name.as_str()) || name.starts_with("system:"));
-            if !is_stock && object.owner_references().is_empty() {
+                && (BUILT_IN_NAMES.contains(&name.as_str()) || name.starts_with("system:"));
+            if !is_built_in && object.owner_references().is_empty() {
                 return Ok(Some(format!("{} {name}", resource.kind)));
             }
         }

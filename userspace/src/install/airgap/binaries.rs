@@ -1,4 +1,5 @@
-//! The static builds that `cargo xtask dist` makes: the program, with its launcher appended.
+//! Reads the static builds that `cargo xtask dist` makes, and picks one for each architecture among
+//! the nodes. Each build is the program with its launcher appended.
 
 use std::{
     collections::BTreeSet,
@@ -16,20 +17,25 @@ use object::{
 
 use crate::{cluster::nodes, config::ConfigError};
 
-/// `cargo xtask dist` appends the launcher, its length in eight little-endian bytes, and this.
+/// The last bytes of a static build. `cargo xtask dist` appends the launcher to the program, then
+/// the launcher's length in eight little-endian bytes, and then this marker.
 const LAUNCHER_MARK: &[u8] = b"towline-launcher";
 
 const REMEDY: &str = "pass --binary with a static build from `cargo xtask dist`";
 
+/// A static build, split into its two parts. `install --airgap` sends both parts to the nodes, and
+/// `preload` sends only the launcher.
 pub struct Binary {
-    /// As Kubernetes calls it.
+    /// The architecture by its name in Kubernetes, such as `amd64`.
     pub architecture: &'static str,
     pub program: Vec<u8>,
+    /// The small program from `deploy/launcher`, which unpacks and starts `program` on a node.
     pub launcher: Vec<u8>,
 }
 
 impl Binary {
-    /// One for each architecture among the nodes, from those `given` or else this very program.
+    /// Picks one binary for each architecture among the nodes, from the `given` files or else the
+    /// running program. If no node reports an architecture, picks only the first binary.
     pub fn for_nodes(given: &[PathBuf], nodes: &[Node]) -> Result<Vec<Self>, ConfigError> {
         let read = |path: &PathBuf| Self::read(path, &path.display().to_string());
         let mut binaries = given.iter().map(read).collect::<Result<Vec<_>, _>>()?;
@@ -56,11 +62,13 @@ impl Binary {
         Ok(binaries)
     }
 
+    /// Reads and checks one build. Errors refer to the file as `name`.
     fn read(path: &Path, name: &str) -> Result<Self, ConfigError> {
-        let unfit = |problem: &str| ConfigError::new(name, format!("it {problem}; {REMEDY}"));
-        let file = fs::read(path).map_err(|error| unfit(&format!("cannot be read ({error})")))?;
-        let architecture = static_architecture(&file).map_err(unfit)?;
-        let (program, launcher) = split(&file).ok_or_else(|| unfit("carries no launcher"))?;
+        let unusable = |problem: &str| ConfigError::new(name, format!("it {problem}; {REMEDY}"));
+        let file =
+            fs::read(path).map_err(|error| unusable(&format!("cannot be read ({error})")))?;
+        let architecture = static_architecture(&file).map_err(unusable)?;
+        let (program, launcher) = split(&file).ok_or_else(|| unusable("carries no launcher"))?;
         Ok(Self {
             architecture,
             program: program.into(),
@@ -69,13 +77,15 @@ impl Binary {
     }
 }
 
-/// The program and its launcher.
+/// Splits a build into the program and the launcher, in that order.
 fn split(file: &[u8]) -> Option<(&[u8], &[u8])> {
     let (rest, length) = file.strip_suffix(LAUNCHER_MARK)?.split_last_chunk()?;
     let length = u64::from_le_bytes(*length).try_into().ok()?;
     rest.split_at_checked(rest.len().checked_sub(length)?)
 }
 
+/// The architecture of a statically linked 64-bit ELF file. The error says why the file is
+/// unusable.
 fn static_architecture(file: &[u8]) -> Result<&'static str, &'static str> {
     const UNKNOWN: &str = "is not a 64-bit Linux program";
     let header = FileHeader64::<Endianness>::parse(file).map_err(|_| UNKNOWN)?;
@@ -116,7 +126,8 @@ mod tests {
         file
     }
 
-    /// The architectures chosen from these files for such nodes, or why there are none.
+    /// The architectures that are chosen from these files for nodes of these architectures, or the
+    /// error's message.
     fn choose(files: &[&[u8]], architectures: &[&str]) -> String {
         let folder = tempfile::tempdir().unwrap();
         let write = |(number, content): (usize, &&[u8])| {

@@ -1,9 +1,10 @@
-//! Chooses, for each node, an image that it already has for the launcher to run in.
+//! Chooses, for each node, an image that the node already has, for the launcher to run in.
 //!
-//! Nodes with the same architecture and image share a DaemonSet. Nothing on a Node tells that it has
-//! been re-imaged, and nothing of towline's runs there to react. So for each architecture one
-//! DaemonSet, with the image that nodes are moving to, has a pod on every node. Where its image is
-//! still missing that pod stands by, and it starts when the node comes back with the image.
+//! Nodes with the same architecture and image share a DaemonSet. Nothing in a Node object shows
+//! that the node has been re-imaged, and no part of towline runs there to react. So each
+//! architecture has one catch-all DaemonSet, which uses the image that nodes are moving to and has
+//! a pod on every node. Where that image is still missing, the pod stands by, and starts when the
+//! node comes back with the image. The other DaemonSets are pinned to their nodes by name.
 
 use std::collections::BTreeMap;
 
@@ -24,36 +25,41 @@ use crate::{
 
 pub const ARCHITECTURE_LABEL: &str = "kubernetes.io/arch";
 
-/// The nodes that one DaemonSet serves.
+/// Nodes of one architecture that borrow the same image. `Manifests` builds one DaemonSet for each
+/// group.
 #[derive(Debug, PartialEq)]
 pub struct NodeGroup {
+    /// The name of the group's DaemonSet.
     pub name: String,
     pub architecture: &'static str,
     pub image: String,
     pub nodes: Vec<String>,
-    /// Whether it has pods on all other nodes of its architecture too, present and future.
+    /// Whether the DaemonSet also has pods on all other nodes of its architecture, including nodes
+    /// that join later.
     pub is_catch_all: bool,
 }
 
+/// Chooses an image for each node and groups the nodes, while `install --airgap` makes its plan.
 pub struct ImageChooser<'a> {
     snapshot: &'a ClusterSnapshot,
-    /// What earlier installs left.
+    /// The DaemonSets of earlier installs.
     installed: &'a [&'a DaemonSet],
     candidates: Candidates<'a>,
-    /// The administrator's choice.
-    named: Option<&'a str>,
-    /// Whether nodes pull at every start, so that they need not have that image.
+    /// The image that the administrator named with `--host-image`.
+    host_image: Option<&'a str>,
+    /// Whether nodes pull at every start of a container, and so need not have `host_image` already.
     pub always_pulls: bool,
 }
 
 impl<'a> ImageChooser<'a> {
+    /// Fails if `host_image` would be pulled through towline itself.
     pub fn new(
         snapshot: &'a ClusterSnapshot,
         installed: &'a [&'a DaemonSet],
         routing: Routing<'a>,
-        named: Option<&'a str>,
+        host_image: Option<&'a str>,
     ) -> Result<Self> {
-        if let Some(image) = named.filter(|image| routing.serves_image(image)) {
+        if let Some(image) = host_image.filter(|image| routing.serves_image(image)) {
             let problem = format!(
                 "{image} comes from a port that towline itself serves; name an image that nodes have without it"
             );
@@ -64,43 +70,46 @@ impl<'a> ImageChooser<'a> {
             snapshot,
             installed,
             candidates,
-            named,
+            host_image,
             always_pulls: false,
         })
     }
 
+    /// Groups the nodes by architecture and image. Each architecture gets one catch-all group.
     pub fn groups(&self, architectures: &[&'static str]) -> Result<Vec<NodeGroup>> {
         let mut groups = Vec::new();
         for &architecture in architectures {
-            // A node that has not told its architecture counts as of the first.
-            let is_of_it = |node: &&Node| {
+            // A node that has not reported its architecture counts as having the first one.
+            let has_architecture = |node: &&Node| {
                 nodes::architecture(node).unwrap_or(architectures[0]) == architecture
             };
-            let by_image = self.assign(self.snapshot.nodes.iter().filter(is_of_it))?;
-            let coming = self.coming_image(architecture, &by_image)?;
+            let by_image = self.assign(self.snapshot.nodes.iter().filter(has_architecture))?;
+            let upcoming = self.upcoming_image(architecture, &by_image)?;
             groups.extend(by_image.iter().map(|(&image, nodes)| {
                 NodeGroup {
                     name: self
-                        .existing(architecture, image)
+                        .installed_set(architecture, image)
                         .map(ResourceExt::name_any)
                         .unwrap_or_default(),
                     architecture,
                     image: image.into(),
                     nodes: nodes.iter().map(|node| node.name_any()).collect(),
-                    is_catch_all: image == coming,
+                    is_catch_all: image == upcoming,
                 }
             }));
         }
-        self.name_new(&mut groups);
+        self.name_new_groups(&mut groups);
         Ok(groups)
     }
 
+    /// Maps each chosen image to its nodes. `host_image` gets an entry even if no node has it. A
+    /// node without a usable image is an error if the node is ready, and is otherwise skipped.
     fn assign(
         &self,
         nodes: impl Iterator<Item = &'a Node>,
     ) -> Result<BTreeMap<&'a str, Vec<&'a Node>>> {
         let mut by_image: BTreeMap<_, Vec<_>> = self
-            .named
+            .host_image
             .map(|image| (image, Vec::new()))
             .into_iter()
             .collect();
@@ -121,19 +130,23 @@ impl<'a> ImageChooser<'a> {
         Ok(by_image)
     }
 
-    /// The named image wherever it is or may be; else what works on the node; else the best there.
+    /// Chooses the node's image. The order of preference is: `host_image` if the node has it or may
+    /// have it, an image that towline already runs in there, the best image that the node lists,
+    /// and last `host_image` anyway.
     fn choose(&self, node: &'a Node) -> Option<&'a str> {
-        if self.always_pulls && self.named.is_some() {
-            return self.named;
+        if self.always_pulls && self.host_image.is_some() {
+            return self.host_image;
         }
         let name = node.name_any();
-        let own = self
+        let installed_pods = self
             .installed
             .iter()
             .flat_map(|set| self.snapshot.pods_of(set));
-        let here: Vec<&Pod> = own.filter(|pod| pods::node_of(pod) == name).collect();
+        let pods_on_node: Vec<&Pod> = installed_pods
+            .filter(|pod| pods::node_of(pod) == name)
+            .collect();
         let images_of = |test: fn(&Pod) -> bool| -> Vec<&'a str> {
-            let pods = here.iter().filter(|pod| test(pod));
+            let pods = pods_on_node.iter().filter(|pod| test(pod));
             pods.filter_map(|pod| pods::borrowed_image(pod.spec.as_ref()?))
                 .collect()
         };
@@ -141,10 +154,10 @@ impl<'a> ImageChooser<'a> {
         let mut working = images_of(pods::is_serving);
         working.retain(|image| !missing.contains(image) && self.candidates.allows(image));
 
-        let named = self.named.filter(|image| !missing.contains(image));
-        let is_there = |image: &&str| working.contains(image) || nodes::lists_image(node, image);
+        let host_image = self.host_image.filter(|image| !missing.contains(image));
+        let is_on_node = |image: &&str| working.contains(image) || nodes::lists_image(node, image);
         let may_be_unlisted = working.is_empty() && !nodes::lists_all_images(node);
-        if let Some(image) = named.filter(|image| is_there(image) || may_be_unlisted) {
+        if let Some(image) = host_image.filter(|image| is_on_node(image) || may_be_unlisted) {
             return Some(image);
         }
         let newest_working = working
@@ -153,32 +166,32 @@ impl<'a> ImageChooser<'a> {
             .copied();
         newest_working
             .or_else(|| self.candidates.best_on(node, &missing))
-            .or(named)
+            .or(host_image)
     }
 
-    /// The image that replaced and new nodes are likeliest to have.
-    fn coming_image(
+    /// The image that replaced and new nodes are likeliest to have, which the catch-all group uses.
+    fn upcoming_image(
         &self,
         architecture: &str,
         by_image: &BTreeMap<&'a str, Vec<&Node>>,
     ) -> Result<&'a str> {
         let likelihood = |&(&image, nodes): &(&&'a str, &Vec<&Node>)| {
-            let set = self.existing(architecture, image);
+            let set = self.installed_set(architecture, image);
             let has_just_appeared = set.is_none();
-            let was_coming = set.is_some_and(|set| !is_pinned(set));
-            let youngest = nodes.iter().map(|node| node.creation_timestamp()).max();
+            let was_catch_all = set.is_some_and(|set| !is_pinned(set));
+            let newest_node = nodes.iter().map(|node| node.creation_timestamp()).max();
             (
                 has_just_appeared,
-                was_coming,
+                was_catch_all,
                 sandbox_version(image),
-                youngest,
+                newest_node,
             )
         };
         let likeliest = by_image
             .iter()
             .max_by_key(likelihood)
             .map(|(&image, _)| image);
-        match self.named.or(likeliest) {
+        match self.host_image.or(likeliest) {
             Some(image) => Ok(image),
             None => bail!(Problem::new(
                 "there is no node to find an image on",
@@ -187,7 +200,8 @@ impl<'a> ImageChooser<'a> {
         }
     }
 
-    fn existing(&self, architecture: &str, image: &str) -> Option<&'a DaemonSet> {
+    /// The installed DaemonSet that borrows this image on this architecture.
+    fn installed_set(&self, architecture: &str, image: &str) -> Option<&'a DaemonSet> {
         self.installed.iter().copied().find(|set| {
             let borrowed = pods::template_spec(set).and_then(pods::borrowed_image);
             borrowed == Some(image)
@@ -197,7 +211,8 @@ impl<'a> ImageChooser<'a> {
         })
     }
 
-    /// One from a cluster of one architecture does not say which, but its working pods show it.
+    /// The architecture that an installed DaemonSet is for. A DaemonSet that was installed on a
+    /// cluster of one architecture has no selector for it, so the node of a serving pod decides.
     fn architecture_of(&self, set: &'a DaemonSet) -> Option<&'a str> {
         let selector = pods::template_spec(set)?.node_selector.as_ref();
         if let Some(architecture) = selector.and_then(|labels| labels.get(ARCHITECTURE_LABEL)) {
@@ -211,8 +226,10 @@ impl<'a> ImageChooser<'a> {
         nodes::architecture(nodes.find(|node| node.name_any() == pods::node_of(working))?)
     }
 
-    /// A new group never takes over a DaemonSet that borrows: its pods serve until the new are ready.
-    fn name_new(&self, groups: &mut [NodeGroup]) {
+    /// Names the groups that have no DaemonSet yet. A new group never takes the name of a DaemonSet
+    /// that borrows an image, because that DaemonSet's pods must serve until the new pods are
+    /// ready.
+    fn name_new_groups(&self, groups: &mut [NodeGroup]) {
         let borrows = |set: &&&DaemonSet| {
             pods::template_spec(set)
                 .and_then(pods::borrowed_image)
@@ -238,7 +255,7 @@ impl<'a> ImageChooser<'a> {
     }
 }
 
-/// Whether it is for named nodes alone.
+/// Whether the DaemonSet's node affinity restricts it to nodes listed by name.
 pub fn is_pinned(set: &DaemonSet) -> bool {
     let affinity =
         pods::template_spec(set).and_then(|spec| spec.affinity.as_ref()?.node_affinity.as_ref());

@@ -1,4 +1,4 @@
-//! Which of a node's images may be borrowed, and which is best.
+//! Decides which of a node's images may be borrowed, and ranks them.
 
 use std::{
     cmp::Reverse,
@@ -9,30 +9,37 @@ use k8s_openapi::api::core::v1::Node;
 
 use crate::cluster::{nodes, pods, routing::Routing, snapshot::ClusterSnapshot};
 
-/// OpenShift gives every pod a secret with this in its name, for its own internal registry alone.
+/// Part of the name of the pull secret that OpenShift gives every pod. That secret is only for
+/// OpenShift's internal registry, so it does not show that a pod's images are private.
 const AUTOMATIC_SECRET: &str = "-dockercfg-";
+
+/// OpenShift's internal registry. Its images need the automatic secret, and so are never borrowed.
 const INTERNAL_REGISTRY: &str = "image-registry.openshift-image-registry.svc";
 
+/// What the cluster's pods and nodes show about each image. `ImageChooser` uses this to rule out
+/// and rank images.
 pub struct Candidates<'a> {
     routing: Routing<'a>,
-    /// The images of pods without a pull secret, and of those with one.
-    used_openly: HashSet<&'a str>,
+    /// The images that pods without a pull secret have pulled.
+    used_without_secret: HashSet<&'a str>,
+    /// The images of pods that have a pull secret.
     used_with_secret: HashSet<&'a str>,
-    /// On how many nodes each name is listed.
-    holders: HashMap<&'a str, usize>,
+    /// The number of nodes that list each image name.
+    node_counts: HashMap<&'a str, usize>,
 }
 
 impl<'a> Candidates<'a> {
     pub fn new(snapshot: &'a ClusterSnapshot, routing: Routing<'a>) -> Self {
         let mut candidates = Self {
             routing,
-            used_openly: HashSet::new(),
+            used_without_secret: HashSet::new(),
             used_with_secret: HashSet::new(),
-            holders: HashMap::new(),
+            node_counts: HashMap::new(),
         };
         for pod in &snapshot.pods {
             let has_secret = pods::pull_secrets(pod).any(|name| !name.contains(AUTOMATIC_SECRET));
-            // The runtime's spelling is the one that the node lists.
+            // A container's status has the runtime's spelling of the image, which the node lists
+            // too.
             let as_pulled = pods::statuses(pod).filter(|status| !status.image_id.is_empty());
             let as_pulled = as_pulled.flat_map(|status| [&*status.image, &status.image_id]);
             if has_secret {
@@ -40,52 +47,57 @@ impl<'a> Candidates<'a> {
                     .used_with_secret
                     .extend(pods::images(pod).chain(as_pulled));
             } else {
-                candidates.used_openly.extend(as_pulled);
+                candidates.used_without_secret.extend(as_pulled);
             }
         }
         for image in snapshot.nodes.iter().flat_map(nodes::images) {
             for name in image.names.iter().flatten() {
-                *candidates.holders.entry(name).or_default() += 1;
+                *candidates.node_counts.entry(name).or_default() += 1;
             }
         }
         candidates
     }
 
-    /// An image from a routed port could not be pulled again without towline. One that was pulled
-    /// with a secret is, from Kubernetes 1.35, kept from pods that lack it.
+    /// Whether the image may be borrowed. An image from a routed port may not, because it could not
+    /// be pulled again without towline. Nor may an image that was pulled with a secret: from
+    /// Kubernetes 1.35, pods that lack the secret cannot use it.
     pub fn allows(&self, image: &str) -> bool {
         let needs_secret =
-            self.used_with_secret.contains(image) && !self.used_openly.contains(image);
+            self.used_with_secret.contains(image) && !self.used_without_secret.contains(image);
         !needs_secret && !image.starts_with(INTERNAL_REGISTRY) && !self.routing.serves_image(image)
     }
 
-    /// The newest sandbox image is best, because the kubelet never collects it. A node lists only
-    /// its largest images, so that may be out of sight. Then one that is known to need no secret
-    /// and that most nodes have will do, which is kept for as long as towline's container uses it.
+    /// The best image to borrow among those that the node lists, leaving out the `missing` ones.
+    ///
+    /// The newest sandbox (pause) image is best, because the kubelet never garbage-collects it. A
+    /// node lists only its largest images, so the sandbox image may be unlisted. The next best is
+    /// an image that is known to need no secret and that most nodes have. The kubelet keeps that
+    /// image for as long as towline's container uses it.
     pub fn best_on(&self, node: &'a Node, missing: &[&str]) -> Option<&'a str> {
         let usable = nodes::images(node).iter().filter_map(|image| {
             let names = image.names.iter().flatten().map(String::as_str);
             let names = names.filter(|name| !name.contains('<') && !name.starts_with("sha256:"));
-            // A digest is only another name for what its repository's tags are.
-            let is_barred = |name: &str| {
+            // An image's digest and tags in one repository name the same thing, so if any of those
+            // names may not be borrowed, none may.
+            let is_excluded = |name: &str| {
                 names
                     .clone()
                     .any(|other| repository(other) == repository(name) && !self.allows(other))
             };
             let names = names
                 .clone()
-                .filter(|name| !is_barred(name) && !missing.contains(name));
+                .filter(|name| !is_excluded(name) && !missing.contains(name));
             Some((
                 names.min_by_key(|name| name.contains('@'))?,
                 image.size_bytes,
             ))
         });
         let rank = |&(name, size): &(&str, Option<i64>)| {
-            let is_known_to_work = self.used_openly.contains(name);
+            let is_known_to_work = self.used_without_secret.contains(name);
             (
                 sandbox_version(name),
                 is_known_to_work,
-                self.holders.get(name).copied(),
+                self.node_counts.get(name).copied(),
                 Reverse(size),
             )
         };
@@ -100,7 +112,8 @@ fn repository(image: &str) -> &str {
     end.map_or(image, |end| &image[..last_part + end])
 }
 
-/// `None` unless it is a sandbox image by its name.
+/// The version in a sandbox (pause) image's tag. `None` unless the image's name shows that it is a
+/// sandbox image.
 pub fn sandbox_version(image: &str) -> Option<Vec<u32>> {
     let repository = repository(image);
     let name = repository.rsplit('/').next()?;

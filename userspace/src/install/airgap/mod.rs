@@ -1,5 +1,5 @@
-//! `--airgap`: runs towline without its image. The binary travels in ConfigMaps, and starts in an
-//! image that the node already has.
+//! `--airgap`: runs towline without its own image. The binary is stored in ConfigMaps, and a small
+//! launcher starts it inside a "borrowed" image, which is one that the node already has.
 
 pub mod binaries;
 pub mod borrow;

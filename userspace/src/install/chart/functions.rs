@@ -1,4 +1,4 @@
-//! Those of Helm's template functions that the chart uses.
+//! Implements those of Helm's template functions that the chart uses.
 
 use std::{
     collections::BTreeMap,
@@ -13,10 +13,13 @@ use crate::hash;
 
 type Map = BTreeMap<Arc<str>, Value>;
 
+/// The functions that [`call`] implements.
 const NAMES: &str = "add append b64enc base compact concat contains default dict dig dir empty fail \
     fromJsonArray fromYaml hasPrefix indent int list lookup merge nindent omit pick quote replace \
     required set sha256sum sortAlpha ternary toJson toYaml trim uniq";
 
+/// Builds the table of functions for the template engine. `include` runs templates of `chart`, and
+/// `file`, which stands in for `.Files.Get`, reads from `files`.
 pub fn all(chart: Weak<Template>, files: &'static [(&str, &str)]) -> FuncMap {
     let mut functions = FuncMap::new();
     for name in NAMES.split_whitespace() {
@@ -29,23 +32,23 @@ pub fn all(chart: Weak<Template>, files: &'static [(&str, &str)]) -> FuncMap {
         (Some(chart), [name, scope]) => chart
             .execute_template_to_string(&text(name), scope)
             .map(string),
-        _ => Err(misused("include")),
+        _ => Err(bad_arguments("include")),
     };
     functions.insert("include".into(), Arc::new(include));
     let file = move |arguments: &[Value]| {
         let found = files.iter().find(|(name, _)| arguments == [string(*name)]);
         found
             .map(|(_, content)| string(*content))
-            .ok_or_else(|| misused("file"))
+            .ok_or_else(|| bad_arguments("file"))
     };
     functions.insert("file".into(), Arc::new(file));
     functions
 }
 
 fn call(name: &str, arguments: &[Value]) -> Result<Value> {
-    let value = on_text(name, arguments)
-        .or_else(|| on_lists(name, arguments))
-        .or_else(|| on_maps(name, arguments));
+    let value = call_string_function(name, arguments)
+        .or_else(|| call_list_function(name, arguments))
+        .or_else(|| call_map_function(name, arguments));
     match (name, arguments) {
         ("fail", [message]) => Err(TemplateError::Exec(text(message))),
         ("required", [message, value]) if !value.is_truthy() => {
@@ -60,13 +63,14 @@ fn call(name: &str, arguments: &[Value]) -> Result<Value> {
             Ok(if condition.is_truthy() { yes } else { no }.clone())
         }
         ("int" | "add", terms) => Ok(Value::Int(terms.iter().filter_map(Value::as_int).sum())),
-        // As in `helm template`, there is no cluster to look into.
+        // As in `helm template`, `lookup` has no cluster to query and finds nothing.
         ("lookup", _) => Ok(Value::Map(Arc::default())),
-        _ => value.ok_or_else(|| misused(name)),
+        _ => value.ok_or_else(|| bad_arguments(name)),
     }
 }
 
-fn on_text(name: &str, arguments: &[Value]) -> Option<Value> {
+/// Calls a function on strings. `None` if `name` is not one, or the arguments do not fit.
+fn call_string_function(name: &str, arguments: &[Value]) -> Option<Value> {
     let indent = |width: &Value, lines: &Value| {
         let margin = " ".repeat(width.as_int()?.try_into().ok()?);
         Some(format!(
@@ -102,7 +106,8 @@ fn on_text(name: &str, arguments: &[Value]) -> Option<Value> {
     Some(string(result))
 }
 
-fn on_lists(name: &str, arguments: &[Value]) -> Option<Value> {
+/// Calls a function on lists. `None` if `name` is not one, or the arguments do not fit.
+fn call_list_function(name: &str, arguments: &[Value]) -> Option<Value> {
     let mut list = arguments.first().map(items).unwrap_or_default();
     match (name, arguments) {
         ("list", all) => list = all.to_vec(),
@@ -119,8 +124,11 @@ fn on_lists(name: &str, arguments: &[Value]) -> Option<Value> {
     Some(Value::List(list.into()))
 }
 
-/// Unlike Helm's, `set` and `merge` leave their first argument as it is. The chart uses their results.
-fn on_maps(name: &str, arguments: &[Value]) -> Option<Value> {
+/// Calls a function on maps. `None` if `name` is not one, or the arguments do not fit.
+///
+/// Unlike Helm's, `set` and `merge` do not modify their first argument. The chart uses only their
+/// results.
+fn call_map_function(name: &str, arguments: &[Value]) -> Option<Value> {
     let mut map = arguments.first().map(entries).unwrap_or_default();
     match (name, arguments) {
         ("dig", [keys @ .., default, root]) => {
@@ -145,7 +153,7 @@ fn on_maps(name: &str, arguments: &[Value]) -> Option<Value> {
     Some(Value::Map(Arc::new(map)))
 }
 
-fn misused(name: &str) -> TemplateError {
+fn bad_arguments(name: &str) -> TemplateError {
     TemplateError::Exec(format!("`{name}` cannot take these arguments"))
 }
 
@@ -153,6 +161,7 @@ fn string(text: impl Into<Arc<str>>) -> Value {
     Value::String(text.into())
 }
 
+/// The value as a string, where nil is the empty string.
 fn text(value: &Value) -> String {
     match value {
         Value::Nil => String::new(),

@@ -1,5 +1,5 @@
-//! The Helm chart, embedded and rendered here, so that it alone says what an object looks like and
-//! an air-gapped install needs no Helm.
+//! Embeds the Helm chart and renders it without Helm. The chart thus stays the only definition of
+//! towline's objects, and an air-gapped install needs no Helm.
 
 mod functions;
 mod values;
@@ -14,26 +14,29 @@ pub use values::Values;
 
 use crate::config::ConfigError;
 
+/// Embeds files from a folder of the chart, as an array of names and contents.
 macro_rules! embed {
     ($folder:literal: $($name:literal),*) => {
         [$(($name, include_str!(concat!("../../../../deploy/chart/", $folder, $name)))),*]
     };
 }
 
-/// Those that start with `_` only define helpers.
+/// The chart's templates. A template whose name starts with `_` only defines helpers.
 const TEMPLATES: [(&str, &str); 11] = embed!("templates/":
     "_env.tpl", "_helpers.tpl", "_volumes.tpl", "config.yaml", "daemonset.yaml", "monitoring.yaml",
     "namespace.yaml", "networkpolicy.yaml", "openshift.yaml", "quota.yaml", "rbac.yaml");
 
+/// The files that templates read with `.Files.Get`.
 const FILES: [(&str, &str); 2] = embed!("": "files/alerts.yaml", "files/dashboard.json");
 
-/// The objects that `helm template towline --namespace NAMESPACE` gives.
+/// Renders the objects that `helm template towline --namespace NAMESPACE` would give.
 pub fn render(namespace: &str, values: &Values) -> Result<Vec<DynamicObject>> {
     let helpers = TEMPLATES.iter().filter(|(name, _)| name.starts_with('_'));
     let mut source: String = helpers.map(|(_, text)| *text).collect();
     for (_, text) in TEMPLATES.iter().filter(|(name, _)| !name.starts_with('_')) {
-        // Each gets a scope for its variables. The library has no methods, so one becomes a function.
+        // The template library has no methods, so `.Files.Get` becomes the function `file`.
         let text = text.replace(".Files.Get", "file");
+        // The `if` gives each template its own scope for variables.
         source.extend(["{{ if true }}", &text, "{{ end }}\n---\n"]);
     }
     let mut parse_error = None;
@@ -55,7 +58,7 @@ pub fn render(namespace: &str, values: &Values) -> Result<Vec<DynamicObject>> {
     });
     let yaml = chart.execute_to_string(&functions::from_json(&scope));
     let yaml = yaml.map_err(|error| ConfigError::new("the chart's values", error))?;
-    // The parser's message might quote a Secret.
+    // Drop the parser's message, because it might quote a Secret.
     serde_saphyr::from_multiple(&yaml)
         .map_err(|_| anyhow!("with these values, the chart gives no valid YAML"))
 }
@@ -90,16 +93,17 @@ mod tests {
     }
 
     #[test]
-    fn it_gives_the_objects_that_helm_rendered() {
+    fn render_gives_the_objects_that_helm_rendered() {
         for (name, values) in xtask::renders::RENDERS {
             let file = xtask::root().join(format!("deploy/manifests/{name}.yaml"));
-            let helms = serde_saphyr::from_multiple(&fs::read_to_string(file).unwrap()).unwrap();
+            let from_helm =
+                serde_saphyr::from_multiple(&fs::read_to_string(file).unwrap()).unwrap();
             let mut given = Values::default();
             given.merge(serde_saphyr::from_str(values).unwrap());
             given.set("namespace.create", true);
             assert_eq!(
                 sorted(&render("towline", &given).unwrap()),
-                sorted(&helms),
+                sorted(&from_helm),
                 "{name}"
             );
         }

@@ -1,4 +1,5 @@
-//! The chart's values: its defaults, what the administrator gives, and what install finds out.
+//! The chart's values: its defaults, overridden by what the administrator gives and by what
+//! `install` detects.
 
 use std::path::Path;
 
@@ -9,27 +10,31 @@ use crate::{config::ConfigError, text_file};
 const DEFAULTS: &str = include_str!("../../../../deploy/chart/values.yaml");
 const SCHEMA: &str = include_str!("../../../../deploy/chart/values.schema.json");
 
-/// As much as a ConfigMap holds.
+/// The largest `--values` file that is read. The limit matches the 1 MiB that a ConfigMap holds.
 const MAX_FILE_SIZE: u64 = 1 << 20;
 
-/// Paths are keys with dots between them, as for Helm's `--set`.
+/// The values that the chart is rendered with. The command line sets the administrator's values,
+/// and the install plan adds what the cluster needs. A `path` is a list of keys joined by dots, as
+/// for Helm's `--set`.
 #[derive(Clone)]
 pub struct Values {
+    /// The defaults, with every override merged in.
     all: Value,
-    /// Each change to the defaults.
-    given: Vec<Value>,
+    /// Each override of the defaults, kept so that [`Self::suggest`] can tell what has been set.
+    overrides: Vec<Value>,
 }
 
 impl Default for Values {
     fn default() -> Self {
         Self {
             all: serde_saphyr::from_str(DEFAULTS).expect("the chart's values are valid YAML"),
-            given: Vec::new(),
+            overrides: Vec::new(),
         }
     }
 }
 
 impl Values {
+    /// Merges a `--values` file, and validates the result.
     pub fn merge_file(&mut self, path: &Path) -> Result<(), ConfigError> {
         let refuse = |problem: String| ConfigError::new(path.display(), problem);
         let content = text_file::read_limited(path, MAX_FILE_SIZE)
@@ -43,10 +48,10 @@ impl Values {
         self.validate().map_err(refuse)
     }
 
-    /// Takes `path=value`. As for Helm, a value is text unless it is a whole number, `true`,
-    /// `false` or `null`.
+    /// Applies one `--set path=value`, and validates the result. As in Helm, the value is a string
+    /// unless it is a whole number, `true`, `false` or `null`.
     pub fn assign(&mut self, assignment: &str) -> Result<(), ConfigError> {
-        // Not quoted, as it might hold a password.
+        // The error does not quote the assignment, because the value might hold a password.
         let parts = assignment
             .split_once('=')
             .filter(|(path, _)| !path.contains('['));
@@ -65,7 +70,7 @@ impl Values {
 
     pub fn merge(&mut self, more: Value) {
         merge(&mut self.all, &more);
-        self.given.push(more);
+        self.overrides.push(more);
     }
 
     pub fn set(&mut self, path: &str, value: impl Into<Value>) {
@@ -73,21 +78,23 @@ impl Values {
         self.merge(path.rsplit('.').fold(value.into(), nest));
     }
 
-    /// Sets a value unless it has been set, and returns whether it did.
+    /// Sets a value unless its default has already been overridden. Returns whether the value was
+    /// set.
     pub fn suggest(&mut self, path: &str, value: impl Into<Value>) -> bool {
-        let is_open = !self.is_given(path);
-        if is_open {
+        let is_unset = !self.is_overridden(path);
+        if is_unset {
             self.set(path, value);
         }
-        is_open
+        is_unset
     }
 
-    fn is_given(&self, path: &str) -> bool {
-        self.given
+    fn is_overridden(&self, path: &str) -> bool {
+        self.overrides
             .iter()
             .any(|layer| layer.pointer(&pointer(path)).is_some())
     }
 
+    /// The value at `path`, or null if there is none.
     pub fn get(&self, path: &str) -> &Value {
         self.all.pointer(&pointer(path)).unwrap_or(&Value::Null)
     }
@@ -96,7 +103,8 @@ impl Values {
         &self.all
     }
 
-    /// The problem names the key, and never its value.
+    /// Checks the values against the chart's schema. The error names the key but never its value,
+    /// which might hold a password.
     fn validate(&self) -> Result<(), String> {
         let mut schemas = boon::Schemas::new();
         let mut compiler = boon::Compiler::new();
@@ -122,11 +130,13 @@ impl Values {
     }
 }
 
+/// Converts a dotted path to a JSON pointer.
 fn pointer(path: &str) -> String {
     format!("/{}", path.replace('.', "/"))
 }
 
-/// As in Helm, maps are merged, a null removes its key, and all else replaces.
+/// Merges `more` into `target` as Helm does: maps are merged, a null removes its key, and any other
+/// value replaces the old one.
 fn merge(target: &mut Value, more: &Value) {
     let (Value::Object(target), Value::Object(more)) = (&mut *target, more) else {
         return target.clone_from(more);

@@ -1,4 +1,5 @@
-//! From what the administrator asks and what the cluster is like, to what install will apply.
+//! Inspects the cluster, and combines the result with the administrator's options into an
+//! [`InstallPlan`].
 
 use anyhow::{Context, Result, bail};
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
@@ -19,14 +20,15 @@ use crate::{
     progress::progress,
 };
 
-/// What install knows of a cluster. By default that is nothing, as for a dry run without one.
+/// What `install` knows about a cluster before changing it. The default is empty, for a dry run
+/// without a cluster.
 #[derive(Default)]
 pub struct ClusterInfo {
     pub snapshot: ClusterSnapshot,
     platform: Platform,
-    /// Whether the namespace exists and is not install's own.
+    /// Whether towline's namespace exists and was not created by `install`.
     has_foreign_namespace: bool,
-    /// Those of earlier installs.
+    /// The ConfigMaps of earlier installs, whose payload may be reused.
     config_maps: Vec<ConfigMap>,
 }
 
@@ -34,33 +36,35 @@ impl ClusterInfo {
     pub async fn inspect(cluster: &Cluster) -> Result<Self> {
         let snapshot = ClusterSnapshot::gather(cluster).await?;
         let namespace = cluster.namespace.as_str();
-        let rest = async {
-            let home: Option<Namespace> = cluster.get(None, namespace).await?;
+        let inspect = async {
+            let existing_namespace: Option<Namespace> = cluster.get(None, namespace).await?;
             Ok::<_, ApiError>(Self {
                 snapshot,
                 platform: Platform::detect(cluster).await?,
-                has_foreign_namespace: home.is_some_and(|home| !cluster.owns(&home)),
+                has_foreign_namespace: existing_namespace
+                    .is_some_and(|found| !cluster.owns(&found)),
                 config_maps: cluster
                     .list(Some(namespace), &format!("{OWNER_LABEL}={namespace}"))
                     .await?,
             })
         };
-        rest.await
+        inspect
+            .await
             .map_err(explain_rbac)
             .context("cannot inspect the cluster")
     }
 
-    /// Decides what to apply, and says what the administrator should know about that.
+    /// Decides what to apply, and prints what the administrator should know about those decisions.
     pub fn plan(&self, namespace: &str, options: &InstallOptions) -> Result<InstallPlan> {
         let mut values = options.values.clone();
-        // The Pod Security level of someone else's namespace is its owner's decision.
+        // Leave someone else's namespace alone: its Pod Security level is its owner's decision.
         values.set("namespace.create", !self.has_foreign_namespace);
         self.platform
             .adapt(&self.snapshot.nodes, &mut values)?
             .iter()
             .for_each(progress);
 
-        if let Some(folder) = values
+        if let Some(trust_dir) = values
             .get("nodeTrust.dir")
             .as_str()
             .filter(|dir| !dir.is_empty())
@@ -69,12 +73,12 @@ impl ClusterInfo {
                 let problem = "it cannot speak TLS to the runtime; use `mode: proxy`, or pass --no-node-trust";
                 bail!(ConfigError::new("mode: direct", problem));
             }
-            let state = values
+            let state_dir = values
                 .get("nodeTrust.stateDir")
                 .as_str()
                 .unwrap_or_default();
             progress(format_args!(
-                "Mounting each node's {folder} and {state} writable, for towline's certificate."
+                "Mounting each node's {trust_dir} and {state_dir} writable, for towline's certificate."
             ));
         }
         self.platform
@@ -95,30 +99,31 @@ impl ClusterInfo {
                     .push(Payload::pack(&binary, &self.config_maps)?);
             }
         }
-        self.borrow(&mut plan, options)?;
+        self.choose_images(&mut plan, options)?;
         Ok(plan)
     }
 
-    /// Chooses the images to borrow, if any are, and says so unless they are as before.
-    pub fn borrow(&self, plan: &mut InstallPlan, options: &InstallOptions) -> Result<()> {
+    /// For `--airgap`, chooses the images to borrow and stores them in `plan.groups`. Prints the
+    /// choice unless `plan` already had the same one.
+    pub fn choose_images(&self, plan: &mut InstallPlan, options: &InstallOptions) -> Result<()> {
         let Some(airgap) = &options.airgap else {
             return Ok(());
         };
         let installed = self.snapshot.installed_in(&plan.namespace);
         let routing = self.snapshot.routing(&options.config);
-        let mut borrower = ImageChooser::new(
+        let mut chooser = ImageChooser::new(
             &self.snapshot,
             &installed,
             routing,
             airgap.host_image.as_deref(),
         )?;
-        borrower.always_pulls = plan.values.get("image.pullPolicy") == "Always";
+        chooser.always_pulls = plan.values.get("image.pullPolicy") == "Always";
         let architectures: Vec<_> = plan
             .payloads
             .iter()
             .map(|payload| payload.architecture)
             .collect();
-        let groups = borrower.groups(&architectures)?;
+        let groups = chooser.groups(&architectures)?;
         if groups != plan.groups {
             for group in &groups {
                 progress(describe(group, &groups));
@@ -129,30 +134,35 @@ impl ClusterInfo {
     }
 }
 
+/// The progress line that says which image a group borrows, and on which nodes.
 fn describe(group: &NodeGroup, all: &[NodeGroup]) -> String {
     let NodeGroup {
         image,
         architecture,
         ..
     } = group;
-    let peers = all
+    let groups_of_architecture = all
         .iter()
         .filter(|other| other.architecture == *architecture)
         .count();
-    let kind = if peers < all.len() {
+    let node_kind = if groups_of_architecture < all.len() {
         format!("{architecture} nodes")
     } else {
         "nodes".into()
     };
-    let own = nodes::format_names(&group.nodes);
-    if peers == 1 {
-        format!("Borrowing {image} on all {kind}.")
+    let names = nodes::format_names(&group.nodes);
+    if groups_of_architecture == 1 {
+        format!("Borrowing {image} on all {node_kind}.")
     } else if !group.is_catch_all {
-        format!("Borrowing {image} on {own}.")
+        format!("Borrowing {image} on {names}.")
     } else {
-        let today = if own.is_empty() { "no node yet" } else { &own };
+        let current_nodes = if names.is_empty() {
+            "no node yet"
+        } else {
+            &names
+        };
         format!(
-            "Borrowing {image} on {today}. On all other {kind} a pod stands by, as ErrImageNeverPull, until they have it."
+            "Borrowing {image} on {current_nodes}. On all other {node_kind} a pod stands by, as ErrImageNeverPull, until they have it."
         )
     }
 }

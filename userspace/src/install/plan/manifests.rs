@@ -1,4 +1,6 @@
-//! The objects to apply: what the chart renders, with install's marks and its payload.
+//! Builds the objects to apply: renders the chart, adds `install`'s owner label and revision
+//! annotation, and for `--airgap` adds the payload's ConfigMaps and a DaemonSet for each node
+//! group.
 
 use anyhow::{Context, Result};
 use k8s_openapi::{
@@ -23,41 +25,47 @@ use crate::{
     install::{
         airgap::{
             borrow::{ARCHITECTURE_LABEL, NodeGroup},
-            payload::Payload,
+            payload::{Payload, PayloadPart},
         },
         chart::{self, Values},
     },
 };
 
-/// All that decides what is applied.
+/// Every input that decides which objects are applied. `ClusterInfo::plan` makes the plan, and
+/// [`Manifests::build`] turns it into objects.
 pub struct InstallPlan {
     pub namespace: String,
     pub values: Values,
+    /// towline's image from `--image`, which overrides the image in `values`.
     pub image: Option<String>,
-    /// Both are empty unless the install is air-gapped.
+    /// The packed binary for each architecture. Empty without `--airgap`.
     pub payloads: Vec<Payload>,
+    /// Which image each node borrows. Empty without `--airgap`.
     pub groups: Vec<NodeGroup>,
 }
 
-/// In the order in which they are applied.
+/// The objects of one install. `install` applies the fields in the order of their declaration.
 #[derive(Default)]
 pub struct Manifests {
-    /// What must exist before a pod can be tried.
+    /// The objects that must exist before a pod can be admitted, with the namespace first.
     pub prerequisites: Vec<DynamicObject>,
+    /// All other objects except the DaemonSets, such as configuration and RBAC.
     pub supporting: Vec<DynamicObject>,
     pub daemon_sets: Vec<PlannedDaemonSet>,
 }
 
+/// A DaemonSet that `install` or `preload` will apply, and whose rollout it waits for.
 pub struct PlannedDaemonSet {
     pub set: DaemonSet,
-    /// The nodes that other DaemonSets serve. A pod of this one only stands by there.
+    /// The nodes that other DaemonSets serve. If this DaemonSet has a pod on such a node, the pod
+    /// only stands by for its image, and is not waited for.
     pub stands_by_on: Vec<String>,
 }
 
 impl Manifests {
     pub fn build(plan: &InstallPlan) -> Result<Self> {
         let mut manifests = Self::default();
-        let mut plain_set = None;
+        let mut chart_set = None;
         for object in render(plan, &plan.values)? {
             let id = ObjectId::of(&object);
             let admits_pods = id.is::<ServiceAccount>()
@@ -68,30 +76,31 @@ impl Manifests {
             } else if admits_pods {
                 manifests.prerequisites.push(object);
             } else if id.is::<DaemonSet>() {
-                plain_set = Some(object.try_parse::<DaemonSet>()?);
+                chart_set = Some(object.try_parse::<DaemonSet>()?);
             } else {
                 manifests.supporting.push(object);
             }
         }
-        let mut plain_set = plain_set.context("the chart has no DaemonSet")?;
-        let settings = manifests.settings();
+        let mut chart_set = chart_set.context("the chart has no DaemonSet")?;
+        let mounted_config = manifests.mounted_config();
 
         for payload in &plan.payloads {
-            manifests.add_payload(plan, payload, &plain_set.metadata)?;
+            manifests.add_payload(plan, payload, &chart_set.metadata)?;
         }
         if plan.payloads.is_empty() {
             if let Some(image) = &plan.image {
-                set_image(pod_spec(&mut plain_set), image);
+                set_image(pod_spec(&mut chart_set), image);
             }
             manifests.daemon_sets.push(PlannedDaemonSet {
-                set: plain_set,
+                set: chart_set,
                 stands_by_on: Vec::new(),
             });
         }
         for PlannedDaemonSet { set, .. } in &mut manifests.daemon_sets {
             let template = &mut set.spec.get_or_insert_default().template;
-            // With the settings in it, a finished rollout means that the new routes are live.
-            let revision = hash::sha256(json!([template, settings]).to_string().as_bytes());
+            // The revision covers the mounted configuration too. New routes therefore replace the
+            // pods, and a finished rollout means that those routes are live.
+            let revision = hash::sha256(json!([template, mounted_config]).to_string().as_bytes());
             let annotations = template
                 .metadata
                 .get_or_insert_default()
@@ -102,6 +111,7 @@ impl Manifests {
         Ok(manifests)
     }
 
+    /// Every object, in the order in which `install` applies them.
     pub fn all(&self) -> Vec<DynamicObject> {
         let sets = self
             .daemon_sets
@@ -116,7 +126,7 @@ impl Manifests {
     }
 
     /// The content of the ConfigMap and the Secret that pods mount.
-    fn settings(&self) -> Vec<serde_json::Value> {
+    fn mounted_config(&self) -> Vec<serde_json::Value> {
         let is_mounted = |object: &&DynamicObject| {
             let id = ObjectId::of(object);
             id.name == "towline" && (id.is::<ConfigMap>() || id.is::<Secret>())
@@ -128,18 +138,19 @@ impl Manifests {
             .collect()
     }
 
-    /// Adds one architecture's ConfigMaps and DaemonSets.
+    /// Adds one architecture's payload ConfigMaps and DaemonSets. The ConfigMaps copy all their
+    /// metadata except the name from `base_metadata`.
     fn add_payload(
         &mut self,
         plan: &InstallPlan,
         payload: &Payload,
-        like: &ObjectMeta,
+        base_metadata: &ObjectMeta,
     ) -> Result<()> {
-        for (name, files) in &payload.parts {
+        for PayloadPart { name, files } in &payload.parts {
             self.supporting.push(to_dynamic(&ConfigMap {
                 metadata: ObjectMeta {
                     name: Some(name.clone()),
-                    ..like.clone()
+                    ..base_metadata.clone()
                 },
                 immutable: Some(true),
                 binary_data: Some(files.clone()),
@@ -147,7 +158,7 @@ impl Manifests {
             }));
         }
         let mut values = plan.values.clone();
-        let names: Vec<_> = payload.parts.iter().map(|(name, _)| name).collect();
+        let names: Vec<_> = payload.parts.iter().map(|part| &part.name).collect();
         values.set(
             "payload",
             json!({ "configMaps": names, "sha256": payload.sha256 }),
@@ -174,6 +185,7 @@ impl Manifests {
     }
 }
 
+/// Renders the chart, and puts the owner label on every object.
 fn render(plan: &InstallPlan, values: &Values) -> Result<Vec<DynamicObject>> {
     let mut objects = chart::render(&plan.namespace, values)?;
     for object in &mut objects {
@@ -198,6 +210,7 @@ fn set_image(pod: &mut PodSpec, image: &str) {
     }
 }
 
+/// Adapts the chart's DaemonSet to one node group: its name, selector, image and nodes.
 fn for_group(mut set: DaemonSet, group: &NodeGroup) -> DaemonSet {
     set.metadata.name = Some(group.name.clone());
     let spec = set.spec.get_or_insert_default();
@@ -217,8 +230,9 @@ fn for_group(mut set: DaemonSet, group: &NodeGroup) -> DaemonSet {
     set
 }
 
-/// Narrows the pod's node affinity to these nodes. A node matches if any term matches, a term
-/// matches if all its requirements do, and a requirement on a field takes one value.
+/// Narrows the pod's node affinity to these nodes. A node matches if any term matches, and a term
+/// matches if all its requirements do. A requirement on a field takes only one value, so every
+/// existing term is repeated for each node.
 fn pin(pod: &mut PodSpec, nodes: &[String]) {
     let affinity = pod
         .affinity

@@ -1,4 +1,5 @@
-//! Works out the objects to apply, from the administrator's options and what the cluster is like.
+//! Works out the objects that `install` applies, from the administrator's options and the state of
+//! the cluster.
 
 pub mod cluster_info;
 pub mod manifests;

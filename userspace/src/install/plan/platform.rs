@@ -1,4 +1,5 @@
-//! What particular distributions and runtimes need, as values for the chart.
+//! Detects the Kubernetes distribution and container runtimes, and sets the chart's values that
+//! they need.
 
 use anyhow::{Result, bail};
 use k8s_openapi::api::core::v1::Node;
@@ -14,18 +15,21 @@ use crate::{
     problem::Problem,
 };
 
+/// The address that nodes pull from for Zarf's registry, at its default NodePort.
 const ZARF_REGISTRY: &str = "127.0.0.1:31999";
 
-/// What the API server tells of the distribution. The nodes tell the rest.
+/// What the API server reveals about the distribution. `install` combines this with the nodes'
+/// versions to adapt the chart's values, and `preload` uses it to detect OpenShift.
 #[derive(Default)]
 pub struct Platform {
     api_groups: Vec<String>,
-    /// From OpenShift's cluster-wide settings.
+    /// The only registries that OpenShift's cluster-wide settings allow. Empty means no such list.
     allowed_registries: Vec<String>,
+    /// Whether OpenShift's cluster-wide settings put the nodes on cgroup v1.
     has_cgroup_v1: bool,
 }
 
-/// The parts that matter of OpenShift's `Image` and `Node` settings.
+/// The fields that towline reads from the `spec` of OpenShift's `Image` and `Node` settings.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct OpenShiftSpec {
@@ -58,14 +62,15 @@ impl Platform {
         self.api_groups.iter().any(|group| group == name)
     }
 
+    /// Whether the cluster is OpenShift or a variant of it, going by OpenShift's security API.
     pub fn is_openshift(&self) -> bool {
         self.has_group("security.openshift.io")
     }
 
-    /// Sets the values that this cluster needs, except where the administrator has set them.
-    /// Returns what to say about that.
+    /// Sets the values that this cluster needs, except those that the administrator has set.
+    /// Returns lines that tell the administrator about the changes.
     pub fn adapt(&self, nodes: &[Node], values: &mut Values) -> Result<Vec<String>> {
-        let mut remarks = Vec::new();
+        let mut messages = Vec::new();
         let uses_ebpf = values.get("redirect") != "bind";
         if self.has_cgroup_v1 && uses_ebpf {
             bail!(Problem::new(
@@ -76,7 +81,7 @@ impl Platform {
             ));
         }
         if self.is_openshift() && values.suggest("openshift.enabled", true) {
-            remarks.push(if self.has_group("config.openshift.io") {
+            messages.push(if self.has_group("config.openshift.io") {
                 "Found OpenShift: adding the SecurityContextConstraints `towline`, and the cluster's CA bundle.".into()
             } else {
                 values.suggest("openshift.trustedCA", false);
@@ -87,34 +92,34 @@ impl Platform {
             .iter()
             .any(|node| runtime_version(node, "cri-o").is_some());
         if runs_cri_o && values.suggest("nodeTrust.dir", "/etc/containers/certs.d") {
-            remarks.push("CRI-O wants TLS on loopback.".into());
+            messages.push("CRI-O wants TLS on loopback.".into());
         }
         if uses_ebpf
             && let Some(names) = nodes::names_where(nodes, default_seccomp_denies_bpf)
             && values.suggest("seccompProfile.type", "Unconfined")
         {
-            remarks.push(format!(
+            messages.push(format!(
                 "The runtime's default seccomp profile denies bpf() on {names}, so towline's pods \
                  run with seccomp Unconfined. Install again once all nodes have CRI-O 1.31 or \
                  containerd 1.6.9."
             ));
         }
-        let is_named = |name| {
+        let any_kubelet_version_contains = |name| {
             nodes
                 .iter()
                 .any(|node| kubelet_version(node).contains(name))
         };
         if uses_ebpf
-            && (is_named("+k3s") || is_named("+rke2"))
+            && (any_kubelet_version_contains("+k3s") || any_kubelet_version_contains("+rke2"))
             && values.suggest("seLinuxType", "spc_t")
         {
-            remarks.push("Found k3s or RKE2: using the SELinux type spc_t, which bpf() needs where SELinux enforces.".into());
+            messages.push("Found k3s or RKE2: using the SELinux type spc_t, which bpf() needs where SELinux enforces.".into());
         }
-        if is_named("-gke.")
+        if any_kubelet_version_contains("-gke.")
             && values.get("priorityClassName") != ""
             && values.suggest("priorityQuota", true)
         {
-            remarks.push(
+            messages.push(
                 "Found GKE: adding the ResourceQuota that towline's priority class needs there."
                     .into(),
             );
@@ -124,26 +129,26 @@ impl Platform {
             && self.has_group("cilium.io")
             && values.suggest("networkPolicy.cilium", true)
         {
-            remarks.push(
+            messages.push(
                 "Found Cilium, where no address range matches a node: using a CiliumNetworkPolicy."
                     .into(),
             );
         }
-        Ok(remarks)
+        Ok(messages)
     }
 
-    /// What OpenShift's administrator has to do that install does not.
+    /// Returns lines about the steps on OpenShift that `install` leaves to the administrator.
     pub fn advise(&self, config: &Config, is_for_zarf: bool, values: &Values) -> Vec<String> {
-        let mut remarks = Vec::new();
+        let mut messages = Vec::new();
         if self.is_openshift() && is_for_zarf && values.get("openshift.zarfGrant") != true {
-            remarks.push("Zarf's own pods have fixed user ids, which OpenShift rejects. Pass --grant-zarf-scc, or run:".into());
-            remarks.push(
+            messages.push("Zarf's own pods have fixed user ids, which OpenShift rejects. Pass --grant-zarf-scc, or run:".into());
+            messages.push(
                 "  oc adm policy add-scc-to-group nonroot-v2 system:serviceaccounts:zarf".into(),
             );
         }
         let allowed = &self.allowed_registries;
         if allowed.is_empty() {
-            return remarks;
+            return messages;
         }
         let mut blocked: Vec<_> = config
             .routes
@@ -158,18 +163,19 @@ impl Platform {
             blocked.push("the injector's port, which `zarf init --injector-port` fixes".into());
         }
         if !blocked.is_empty() {
-            remarks.push(format!(
+            messages.push(format!(
                 "warning: allowedRegistries in image.config.openshift.io/cluster would block pulls; add {}",
                 blocked.join(" and ")
             ));
         }
-        remarks
+        messages
     }
 }
 
-async fn openshift_settings(cluster: &Cluster, name: &str) -> Result<OpenShiftSpec, ApiError> {
+/// Reads OpenShift's cluster-wide settings of one kind. Missing or unreadable settings are empty.
+async fn openshift_settings(cluster: &Cluster, kind: &str) -> Result<OpenShiftSpec, ApiError> {
     let id = ObjectId {
-        kind: api_resource("config.openshift.io/v1", name),
+        kind: api_resource("config.openshift.io/v1", kind),
         namespace: None,
         name: "cluster".into(),
     };
@@ -179,7 +185,8 @@ async fn openshift_settings(cluster: &Cluster, name: &str) -> Result<OpenShiftSp
     Ok(spec.unwrap_or_default())
 }
 
-/// These allow `bpf()` only to a container with `CAP_SYS_ADMIN`.
+/// Whether the node's runtime is old enough that its default seccomp profile allows `bpf()` only to
+/// containers with `CAP_SYS_ADMIN`.
 fn default_seccomp_denies_bpf(node: &Node) -> bool {
     let is_before = |runtime, first: &[u32]| {
         runtime_version(node, runtime).is_some_and(|version| *version < *first)

@@ -1,4 +1,5 @@
-//! Turns route flags and a config file into the chart's values, with the files that they name.
+//! Turns the route flags and the config file into the chart's values. The certificates and keys
+//! that the routes name are copied into the values too.
 
 use std::path::Path;
 
@@ -16,21 +17,23 @@ use crate::{
     trust::pem::{self, PemError},
 };
 
-/// As much as a ConfigMap holds.
+/// The largest certificate or key file that is read. The content goes into a ConfigMap or a Secret,
+/// which holds at most 1 MiB.
 const MAX_FILE_SIZE: u64 = 1 << 20;
 
 /// The config file's two lists, with each entry as it was written.
 #[derive(Default, Deserialize)]
-struct Lists {
+struct RawConfig {
     routes: Option<Vec<Value>>,
     discover: Option<Vec<Value>>,
 }
 
-/// Adds the routes of `sources` to any that `values` has, and returns all of them.
+/// Appends the routes of `sources` to those in `values`. Returns the combined configuration.
 pub fn add_routes(sources: &Sources, values: &mut Values) -> Result<Config, ConfigError> {
     let content = sources.read()?;
     let config = sources.combine(&content)?;
-    // The entries are written anew, so the daemon will not see what these are about.
+    // The daemon gets a regenerated file rather than the original, and so would not repeat these
+    // warnings.
     for warning in &config.warnings {
         progress(format_args!("warning: {warning}"));
     }
@@ -45,26 +48,27 @@ pub fn add_routes(sources: &Sources, values: &mut Values) -> Result<Config, Conf
     let mut discover: Vec<_> = flag_namespaces
         .map(|entry| json!({ "namespace": entry.namespace }))
         .collect();
-    for lists in config::parse_yaml::<Lists>(Path::new("--config"), &content)? {
-        routes.extend(lists.routes.into_iter().flatten());
-        discover.extend(lists.discover.into_iter().flatten());
+    for raw in config::parse_yaml::<RawConfig>(Path::new("--config"), &content)? {
+        routes.extend(raw.routes.into_iter().flatten());
+        discover.extend(raw.discover.into_iter().flatten());
     }
 
     for (entry, route) in routes.iter_mut().zip(&config.routes) {
-        embed(entry, route.registry.tls.as_ref(), values)?;
+        embed_tls(entry, route.registry.tls.as_ref(), values)?;
         if let Some(realm) = &route.realm {
-            embed(&mut entry["realm"], realm.tls.as_ref(), values)?;
+            embed_tls(&mut entry["realm"], realm.tls.as_ref(), values)?;
         }
     }
     for (entry, parsed) in discover.iter_mut().zip(&config.discover) {
-        embed(entry, parsed.tls.as_ref(), values)?;
+        embed_tls(entry, parsed.tls.as_ref(), values)?;
     }
     append(values, "routes", routes);
     append(values, "discover", discover);
     config_of(values)
 }
 
-/// Makes sure that a namespace is discovered, and returns all routes.
+/// Adds a `discover` entry for the namespace, unless `values` has one. Returns the combined
+/// configuration.
 pub fn add_discovery(namespace: &str, values: &mut Values) -> Result<Config, ConfigError> {
     let discovered = config_of(values)?.discover;
     if !discovered.iter().any(|entry| entry.namespace == namespace) {
@@ -78,6 +82,7 @@ fn append(values: &mut Values, list: &str, more: Vec<Value>) {
     values.set(list, [given, more].concat());
 }
 
+/// Parses and validates the routes in `values`, as the daemon will.
 fn config_of(values: &Values) -> Result<Config, ConfigError> {
     let file = json!({ "routes": values.get("routes"), "discover": values.get("discover") });
     let sources = Sources {
@@ -87,9 +92,10 @@ fn config_of(values: &Values) -> Result<Config, ConfigError> {
     sources.combine(file.to_string().as_bytes())
 }
 
-/// Writes an entry's `tls`, with its files beside the config file. Only what is needed is copied,
-/// so a key that shares a file with a CA never reaches the ConfigMap.
-fn embed(
+/// Rewrites an entry's `tls` to name files that the chart mounts beside the config file, and adds
+/// those files to `values`. Only the needed PEM blocks are copied, so a key that shares a file with
+/// a CA never reaches the ConfigMap.
+fn embed_tls(
     entry: &mut Value,
     tls: Option<&TlsSettings>,
     values: &mut Values,
@@ -100,24 +106,30 @@ fn embed(
         keys["serverName"] = name.as_str().into();
     }
     if let Some(ca) = &tls.files.ca {
-        keys["caFile"] = add_file(values, "files", "ca-N.crt", &read(ca, certificates)?).into();
+        keys["caFile"] = add_file(values, "files", "ca-N.crt", &read_pem(ca, certificates)?).into();
     }
     if let Some((certificate, key)) = &tls.files.identity {
         keys["certFile"] = add_file(
             values,
             "secretFiles",
             "tls-N.crt",
-            &read(certificate, certificates)?,
+            &read_pem(certificate, certificates)?,
         )
         .into();
-        keys["keyFile"] =
-            add_file(values, "secretFiles", "tls-N.key", &read(key, private_key)?).into();
+        keys["keyFile"] = add_file(
+            values,
+            "secretFiles",
+            "tls-N.key",
+            &read_pem(key, private_key)?,
+        )
+        .into();
     }
     entry["tls"] = keys;
     Ok(())
 }
 
-/// Puts `content` among the chart's `trust.<list>`, unless it is there. Returns its name.
+/// Adds `content` to the chart's `trust.<list>`, and returns its file name. The name is `pattern`
+/// with `N` replaced by the lowest number that is unused or already has this content.
 fn add_file(values: &mut Values, list: &str, pattern: &str, content: &str) -> String {
     let files = values
         .get(&format!("trust.{list}"))
@@ -131,7 +143,11 @@ fn add_file(values: &mut Values, list: &str, pattern: &str, content: &str) -> St
     name
 }
 
-fn read(path: &Path, to_pem: fn(&[u8]) -> Result<String, PemError>) -> Result<String, ConfigError> {
+/// Reads a file, and returns the PEM blocks that `to_pem` extracts from it.
+fn read_pem(
+    path: &Path,
+    to_pem: fn(&[u8]) -> Result<String, PemError>,
+) -> Result<String, ConfigError> {
     let content = text_file::read_limited(path, MAX_FILE_SIZE)
         .map_err(|error| ConfigError::new(path.display(), format!("cannot read it: {error}")))?;
     to_pem(&content).map_err(|error| ConfigError::new(path.display(), Problem::from(error)))

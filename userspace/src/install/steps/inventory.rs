@@ -1,4 +1,4 @@
-//! Finds the objects that install and preload have made.
+//! Finds the objects that `install` and `preload` have created, by their owner label.
 
 use anyhow::Result;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -11,7 +11,8 @@ use crate::cluster::{
 const RBAC: &str = "rbac.authorization.k8s.io/v1";
 const MONITORING: &str = "monitoring.coreos.com/v1";
 
-/// Every kind that install or preload makes but the namespace, with the DaemonSets first.
+/// The `apiVersion` and name of every kind that `install` or `preload` creates, except Namespace.
+/// Objects are deleted in this order, so DaemonSets come first.
 const KINDS: [(&str, &str); 14] = [
     ("apps/v1", "DaemonSet"),
     ("v1", "ConfigMap"),
@@ -29,6 +30,8 @@ const KINDS: [(&str, &str); 14] = [
     ("v1", "ServiceAccount"),
 ];
 
+/// The objects in the cluster that belong to one installation, split by the command that created
+/// them. Pruning and `uninstall` delete from these lists.
 #[derive(Default)]
 pub struct Inventory {
     pub of_install: Vec<ObjectId>,
@@ -36,10 +39,10 @@ pub struct Inventory {
 }
 
 impl Inventory {
-    pub async fn take(cluster: &Cluster) -> Result<Self> {
+    pub async fn list(cluster: &Cluster) -> Result<Self> {
         let mut inventory = Self::default();
-        for (api_version, name) in KINDS {
-            let owned = cluster.owned(&api_resource(api_version, name)).await;
+        for (api_version, kind) in KINDS {
+            let owned = cluster.owned(&api_resource(api_version, kind)).await;
             for (id, metadata) in owned.map_err(explain_rbac)? {
                 if is_preload(&metadata) {
                     inventory.of_preload.push(id);
@@ -52,6 +55,7 @@ impl Inventory {
     }
 }
 
+/// Whether `towline preload` created the object or, for a pod, its DaemonSet.
 pub fn is_preload(metadata: &ObjectMeta) -> bool {
     let name = metadata
         .labels

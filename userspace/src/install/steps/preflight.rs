@@ -1,4 +1,4 @@
-//! Finds out by dry runs what would block the install, while nothing is running yet.
+//! Uses server-side dry runs to find what would block an install, before any pod is started.
 
 use std::time::Duration;
 
@@ -15,8 +15,17 @@ use crate::{
     problem::Problem,
 };
 
-/// Checks that every object may be applied, and that none is someone else's. Returns those that
-/// exist, as they are now.
+/// How many times a pod's dry run is retried while the error may be due to a new quota or service
+/// account. The retries take about ten seconds in all. More would tolerate a slower cluster, and
+/// would delay the report of a real refusal by a quota.
+const ADMISSION_RETRIES: usize = 20;
+
+/// The pause before each retry of a pod's dry run. The pause is short so that an install goes on
+/// soon after the cluster has caught up.
+const ADMISSION_RETRY_INTERVAL: Duration = Duration::from_millis(500);
+
+/// Checks that every object may be applied, and that none belongs to someone else. Returns the
+/// current state of the objects that already exist, for a rollback.
 pub async fn permissions(
     cluster: &Cluster,
     objects: &[DynamicObject],
@@ -42,15 +51,17 @@ pub async fn permissions(
         }
         match cluster.apply(object, true).await {
             Ok(()) => {}
-            Err(ApiError { code: 404, .. }) => explain_absence(cluster, &id).await?,
+            Err(ApiError { code: 404, .. }) => check_not_found(cluster, &id).await?,
             Err(error) => return Err(explain_rbac(error).context(format!("cannot apply {id}"))),
         }
     }
     Ok(existing)
 }
 
-/// Our namespace, or the role that a binding names, may be yet to be made. Nothing else is.
-async fn explain_absence(cluster: &Cluster, id: &ObjectId) -> Result<()> {
+/// Decides whether a 404 from an object's dry run is an error. A 404 is expected if the install has
+/// yet to create towline's namespace, or the role that a binding names. An unknown kind or any
+/// other missing namespace is an error.
+async fn check_not_found(cluster: &Cluster, id: &ObjectId) -> Result<()> {
     let is_custom = id.kind.group.contains('.') && !id.kind.group.ends_with(".k8s.io");
     if is_custom
         && cluster
@@ -85,23 +96,24 @@ async fn explain_absence(cluster: &Cluster, id: &ObjectId) -> Result<()> {
     }
 }
 
-/// Submits a DaemonSet's pod to admission, and returns it as admitted. The DaemonSet itself would be
-/// accepted, and then never get a pod.
+/// Submits a DaemonSet's pod to admission as a dry run, and returns the pod as admitted. A dry run
+/// of the DaemonSet is not enough: the DaemonSet would be accepted, and then never get a pod.
 pub async fn admission(cluster: &Cluster, set: &DaemonSet) -> Result<Pod> {
     let pod = pods::from_template(set);
     let mut outcome = cluster.create(&pod, true).await;
-    // A new quota counts once its controller has seen it, and a new service account once cached.
-    for _ in 0..20 {
-        let is_early = |error: &ApiError| {
+    // A new quota takes effect only once its controller has seen it, and a new service account only
+    // once the API server has cached it. Retry errors that mention either.
+    for _ in 0..ADMISSION_RETRIES {
+        let may_be_transient = |error: &ApiError| {
             ["quota", "serviceaccount"]
                 .iter()
                 .any(|word| error.message.contains(word))
                 && !error.is_rbac_denial()
         };
-        if !outcome.as_ref().is_err_and(is_early) {
+        if !outcome.as_ref().is_err_and(may_be_transient) {
             break;
         }
-        sleep(Duration::from_millis(500)).await;
+        sleep(ADMISSION_RETRY_INTERVAL).await;
         outcome = cluster.create(&pod, true).await;
     }
     outcome.map_err(|error| {
@@ -109,6 +121,7 @@ pub async fn admission(cluster: &Cluster, set: &DaemonSet) -> Result<Pod> {
     })
 }
 
+/// Turns admission's refusal of a pod into a cause and a remedy.
 fn explain_admission(error: ApiError, namespace: &str) -> anyhow::Error {
     let message = &error.message;
     let (cause, remedy) = if error.is_rbac_denial() {

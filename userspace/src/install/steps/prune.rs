@@ -1,4 +1,5 @@
-//! Deletes the objects that an earlier install or preload made and the present one does not want.
+//! Deletes the objects that an earlier `install` or `preload` created and the current one does not
+//! need.
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Pod;
@@ -10,15 +11,15 @@ use crate::cluster::{
     pods,
 };
 
-/// Deletes what an install made and no longer wants, but for what a pod would need if its node came
-/// back.
+/// Deletes `install`'s objects that are not in `wanted`. Keeps the ConfigMaps that a pod on an
+/// unavailable node mounts, because the pod needs them if its node comes back.
 pub async fn prune(cluster: &Cluster, wanted: &[DynamicObject]) -> Result<()> {
-    let own: Vec<Pod> = cluster
+    let towline_pods: Vec<Pod> = cluster
         .list(Some(&cluster.namespace), pods::TOWLINE_SELECTOR)
         .await?;
-    // A ready pod that is not of the latest revision is about to be deleted, and so is one that
-    // lacks its image.
-    let stranded = own.iter().filter(|pod| {
+    // Only pods that are not ready can be stranded: a ready pod of an earlier revision is about to
+    // be deleted. So is a pod that lacks its image.
+    let stranded = towline_pods.iter().filter(|pod| {
         !pods::is_terminating(*pod) && !pods::is_ready(pod) && pods::pull_failure(pod).is_none()
     });
     let volumes = stranded
@@ -33,22 +34,23 @@ pub async fn prune(cluster: &Cluster, wanted: &[DynamicObject]) -> Result<()> {
         .filter_map(|source| Some(&source.config_map.as_ref()?.name))
         .collect();
 
-    let mut made = Inventory::take(cluster).await?.of_install;
-    made.retain(|id| id.kind.kind != "ConfigMap" || !mounted.contains(&&id.name));
-    delete_unwanted(cluster, &made, wanted).await
+    let mut existing = Inventory::list(cluster).await?.of_install;
+    existing.retain(|id| id.kind.kind != "ConfigMap" || !mounted.contains(&&id.name));
+    delete_unwanted(cluster, &existing, wanted).await
 }
 
+/// Deletes `preload`'s objects that are not in `wanted`.
 pub async fn prune_preload(cluster: &Cluster, wanted: &[DynamicObject]) -> Result<()> {
-    delete_unwanted(cluster, &Inventory::take(cluster).await?.of_preload, wanted).await
+    delete_unwanted(cluster, &Inventory::list(cluster).await?.of_preload, wanted).await
 }
 
 async fn delete_unwanted(
     cluster: &Cluster,
-    made: &[ObjectId],
+    existing: &[ObjectId],
     wanted: &[DynamicObject],
 ) -> Result<()> {
     let wanted: Vec<ObjectId> = wanted.iter().map(ObjectId::of).collect();
-    for id in made.iter().filter(|id| !wanted.contains(id)) {
+    for id in existing.iter().filter(|id| !wanted.contains(id)) {
         cluster.delete(id).await?;
     }
     Ok(())

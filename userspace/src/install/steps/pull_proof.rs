@@ -1,7 +1,8 @@
-//! Where the kubelet pulls at every start, proves that each node can pull towline's image.
+//! Proves that each node can pull towline's image, on clusters where the kubelet pulls at every
+//! start of a container (`AlwaysPullImages`).
 //!
-//! A pod on each node asks for the image, under the same admission as any other pod. Its command
-//! does not exist, so nothing of the image runs.
+//! A probe pod on each node asks for the image, under the same admission as any other pod. The
+//! probe's command does not exist, so no program from the image runs.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -28,14 +29,24 @@ use crate::{
     progress::progress,
 };
 
-const NAME: &str = "towline-pull-proof";
-const AT_ONCE: usize = 16;
+/// The `app.kubernetes.io/name` of the probe pods, and the start of their names.
+const PROBE_NAME: &str = "towline-pull-proof";
+
+/// The most requests to create a probe pod that are in flight at once. The number trades speed on a
+/// large cluster against load on the API server.
+const MAX_CONCURRENT_CREATES: usize = 16;
+
+/// How long the nodes get to pull the image, after which an unfinished pull counts as failed. A
+/// longer timeout would tolerate slower registries, and a shorter one would report a hung pull
+/// sooner.
 const PULL_TIMEOUT: Duration = Duration::from_secs(180);
 
-const NO_WAY_AROUND: &str = "where nothing can be pulled no pod starts, Zarf's injector included. \
+const REMEDY: &str = "where nothing can be pulled no pod starts, Zarf's injector included. \
     Give the nodes a registry to pull from and name an image there (--host-image with --airgap, or \
     else --image), or turn the plugin off";
 
+/// Runs a probe on each ready node that a DaemonSet is to serve, and removes the probes afterwards.
+/// Fails if a node cannot pull its image, or if the image would come through towline itself.
 pub async fn prove(
     cluster: &Cluster,
     sets: &[PlannedDaemonSet],
@@ -46,9 +57,9 @@ pub async fn prove(
     for PlannedDaemonSet { set, stands_by_on } in sets {
         let served = nodes
             .iter()
-            .filter(|node| nodes::is_ready(node) && selects(set, node));
+            .filter(|node| nodes::is_ready(node) && node_selector_matches(set, node));
         let served = served.filter(|node| !stands_by_on.contains(&node.name_any()));
-        probes.extend(served.map(|node| probe(cluster, set, node)));
+        probes.extend(served.map(|node| probe_pod(cluster, set, node)));
     }
     if let Some(image) = probes
         .iter()
@@ -64,9 +75,9 @@ pub async fn prove(
         probes.len()
     ));
 
-    // An interrupted install may have left some.
+    // An interrupted install may have left probe pods behind.
     remove_probes(cluster).await?;
-    let outcome = run(cluster, &probes).await;
+    let outcome = run_probes(cluster, &probes).await;
     remove_probes(cluster).await?;
     let failures = outcome?;
     let Some((image, by_node)) = failures.first_key_value() else {
@@ -85,11 +96,12 @@ fn refusal(what: &str) -> Problem {
             "the AlwaysPullImages admission plugin (MicroK8s's cis-hardening turns it on) makes nodes \
              pull an image even if they have it, and {what}"
         ),
-        NO_WAY_AROUND,
+        REMEDY,
     )
 }
 
-fn selects(set: &DaemonSet, node: &Node) -> bool {
+/// Whether the DaemonSet's `nodeSelector` matches the node.
+fn node_selector_matches(set: &DaemonSet, node: &Node) -> bool {
     let selector = pods::template_spec(set).and_then(|spec| spec.node_selector.as_ref());
     selector
         .into_iter()
@@ -97,12 +109,13 @@ fn selects(set: &DaemonSet, node: &Node) -> bool {
         .all(|(key, value)| node.labels().get(key) == Some(value))
 }
 
-fn probe(cluster: &Cluster, set: &DaemonSet, node: &Node) -> Pod {
+/// Builds the probe pod for one node from the DaemonSet's template.
+fn probe_pod(cluster: &Cluster, set: &DaemonSet, node: &Node) -> Pod {
     let mut pod = pods::from_template(set);
-    pod.metadata.generate_name = Some(format!("{NAME}-"));
+    pod.metadata.generate_name = Some(format!("{PROBE_NAME}-"));
     pod.metadata.annotations = None;
     let labels = pod.labels_mut();
-    labels.insert("app.kubernetes.io/name".into(), NAME.into());
+    labels.insert("app.kubernetes.io/name".into(), PROBE_NAME.into());
     labels.insert(OWNER_LABEL.into(), cluster.namespace.clone());
 
     let spec = pod.spec.get_or_insert_default();
@@ -117,7 +130,7 @@ fn probe(cluster: &Cluster, set: &DaemonSet, node: &Node) -> Pod {
             name: container.name.clone(),
             image: container.image.take(),
             image_pull_policy: Some("Always".into()),
-            command: Some(vec![format!("/{NAME}")]),
+            command: Some(vec![format!("/{PROBE_NAME}")]),
             security_context: container.security_context.take(),
             resources: container.resources.take(),
             ..Default::default()
@@ -126,26 +139,29 @@ fn probe(cluster: &Cluster, set: &DaemonSet, node: &Node) -> Pod {
     pod
 }
 
-/// Why each image that failed did so, by node.
+/// The reason for each failed pull, by image and then by node.
 type Failures = BTreeMap<String, BTreeMap<String, String>>;
 
-async fn run(cluster: &Cluster, probes: &[Pod]) -> Result<Failures> {
+/// Creates the probe pods, and waits until each has pulled or failed, or for [`PULL_TIMEOUT`].
+async fn run_probes(cluster: &Cluster, probes: &[Pod]) -> Result<Failures> {
     let creations = stream::iter(probes).map(|probe| cluster.create(probe, false));
     let created = creations
-        .buffer_unordered(AT_ONCE)
+        .buffer_unordered(MAX_CONCURRENT_CREATES)
         .try_for_each(async |_| Ok(()));
     created.await.map_err(explain_rbac)?;
 
     let deadline = Instant::now() + PULL_TIMEOUT;
     loop {
-        let running: Vec<Pod> = cluster
+        let probe_pods: Vec<Pod> = cluster
             .list(Some(&cluster.namespace), &selector(cluster))
             .await?;
-        let open: Vec<&Pod> = running.iter().filter(|pod| !has_pulled(pod)).collect();
-        let is_settled = open.iter().all(|pod| pods::pull_failure(pod).is_some());
+        let not_pulled: Vec<&Pod> = probe_pods.iter().filter(|pod| !has_pulled(pod)).collect();
+        let is_settled = not_pulled
+            .iter()
+            .all(|pod| pods::pull_failure(pod).is_some());
         if is_settled || Instant::now() >= deadline {
             let mut failures = Failures::new();
-            for pod in open {
+            for pod in not_pulled {
                 let image = pods::images(pod).collect();
                 let why = pods::pull_failure(pod).unwrap_or("the pull did not end in time");
                 failures
@@ -159,7 +175,8 @@ async fn run(cluster: &Cluster, probes: &[Pod]) -> Result<Failures> {
     }
 }
 
-/// Whatever goes wrong after the pull shows that the pull went right.
+/// Whether the probe's node has pulled the image. A failure to create or run the container counts
+/// as success, because those steps come after the pull.
 fn has_pulled(pod: &Pod) -> bool {
     pods::statuses(pod).any(|status| {
         let reason = pods::waiting(status).and_then(|waiting| waiting.reason.as_deref());
@@ -170,15 +187,15 @@ fn has_pulled(pod: &Pod) -> bool {
 
 fn selector(cluster: &Cluster) -> String {
     format!(
-        "app.kubernetes.io/name={NAME},{OWNER_LABEL}={}",
+        "app.kubernetes.io/name={PROBE_NAME},{OWNER_LABEL}={}",
         cluster.namespace
     )
 }
 
 async fn remove_probes(cluster: &Cluster) -> Result<()> {
     let api = Api::<Pod>::namespaced(cluster.client.clone(), &cluster.namespace);
-    let which = ListParams::default().labels(&selector(cluster));
-    api.delete_collection(&DeleteParams::default().grace_period(0), &which)
+    let params = ListParams::default().labels(&selector(cluster));
+    api.delete_collection(&DeleteParams::default().grace_period(0), &params)
         .await?;
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Waits for DaemonSets' pods, and tells what happens on each node.
+//! Waits for the pods of DaemonSets to become ready, and prints the progress on each node.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -21,57 +21,70 @@ use crate::{
     progress::progress,
 };
 
-/// How long a fault must last before it ends the wait.
+/// How long faults, or the lack of any usable node, must last before the wait fails. The delay lets
+/// a brief fault clear, without making the administrator wait for all of `--timeout`.
 const FAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// On more nodes than this, only faults get a line of their own.
-const FEW_NODES: usize = 20;
+/// The largest cluster in which every node's progress gets its own lines. A larger cluster would
+/// flood the terminal, so it gets a count of ready nodes, and lines only for faults and for nodes
+/// that are not ready.
+const MAX_NODES_SHOWN: usize = 20;
 
+/// Polls the cluster until the DaemonSets' pods are ready, for `install` and `preload`. All waits
+/// on one `Rollout` share one deadline.
 pub struct Rollout<'a> {
     cluster: &'a Cluster,
     deadline: Instant,
-    /// Why a pod will not become ready by waiting.
+    /// Returns why a pod cannot start, or `None` if the pod may only need more time.
     find_fault: fn(&Pod) -> Option<Problem>,
-    /// What was last said of each node, and of all together.
-    told: BTreeMap<String, String>,
-    told_count: usize,
+    /// The last progress message for each node, so that only changes are printed.
+    last_printed: BTreeMap<String, String>,
+    /// The last count of ready nodes that was printed, in a large cluster.
+    last_printed_count: usize,
 }
 
+/// How far the rollout has come on one node.
 #[derive(Clone, PartialEq)]
 enum NodeState {
     Ready,
     Starting,
-    AwaitsItsTurn,
-    /// It is not waited for.
+    /// The node has only a pod of an earlier revision, which the rolling update has yet to replace.
+    AwaitingUpdate,
+    /// The node itself is not ready, for the given reason. The rollout does not wait for it.
     NodeNotReady(String),
+    /// The node's pod cannot start.
     Faulty(Problem),
 }
 
+/// The state of the rollout at one poll.
 #[derive(Default)]
-struct Snapshot {
+struct RolloutState {
+    /// The state of each node that has a pod, by name.
     nodes: BTreeMap<String, NodeState>,
-    /// Also those that have no pod yet.
+    /// The number of Linux nodes, including those that have no pod yet.
     cluster_size: usize,
-    /// Whether the controller has yet to act, or the API server did not answer.
+    /// Whether the DaemonSet controller has yet to act, or the poll failed.
     is_unsettled: bool,
-    /// What keeps pods from being made at all.
-    refusals: Vec<String>,
-    /// The latest warning about each pod that is waited for.
+    /// The controller's errors from failing to create pods at all.
+    creation_errors: Vec<String>,
+    /// The latest warning event of each pod that is starting, or the error of a failed poll.
     warnings: Vec<String>,
 }
 
-impl Snapshot {
-    fn count(&self, wanted: fn(&NodeState) -> bool) -> usize {
-        self.nodes.values().filter(|state| wanted(state)).count()
+impl RolloutState {
+    fn count(&self, matches: fn(&NodeState) -> bool) -> usize {
+        self.nodes.values().filter(|state| matches(state)).count()
     }
 
+    /// Whether nothing is left to wait for. This also holds when no node is ready.
     fn is_finished(&self) -> bool {
         let awaited =
             self.count(|state| !matches!(state, NodeState::Ready | NodeState::NodeNotReady(_)));
         awaited == 0 && !self.is_unsettled
     }
 
-    /// Equal ones together.
+    /// One message for each distinct fault, with the nodes that have it, and then the errors from
+    /// creating pods.
     fn faults(&self) -> Vec<String> {
         let mut nodes_by_fault: BTreeMap<&Problem, Vec<&str>> = BTreeMap::new();
         for (node, state) in &self.nodes {
@@ -82,14 +95,14 @@ impl Snapshot {
         let faults = nodes_by_fault
             .into_iter()
             .map(|(fault, names)| format!("{}: {fault}", nodes::format_names(names)));
-        faults.chain(self.refusals.clone()).collect()
+        faults.chain(self.creation_errors.clone()).collect()
     }
 
     fn why_none_is_ready(&self) -> Problem {
         let cause = match self.nodes.values().next() {
-            Some(NodeState::NodeNotReady(complaint)) => {
+            Some(NodeState::NodeNotReady(reason)) => {
                 format!(
-                    "no node is Ready ({}: {complaint})",
+                    "no node is Ready ({}: {reason})",
                     nodes::format_names(self.nodes.keys())
                 )
             }
@@ -112,71 +125,75 @@ impl<'a> Rollout<'a> {
             cluster,
             deadline: Instant::now() + timeout,
             find_fault,
-            told: BTreeMap::new(),
-            told_count: 0,
+            last_printed: BTreeMap::new(),
+            last_printed_count: 0,
         }
     }
 
-    /// Waits until the pods on all Ready nodes are ready, however few those are.
+    /// Waits until the pods on all ready nodes are ready. Succeeds even if there is no such node.
     pub async fn await_settled(&mut self, sets: &[&PlannedDaemonSet]) -> Result<()> {
         self.wait(sets, false).await.map(drop)
     }
 
-    /// The same, but fails if there are none. Returns on how many nodes they are ready.
+    /// Like [`Self::await_settled`], but fails if no pod is ready. Returns the number of nodes
+    /// whose pods are ready.
     pub async fn await_ready(&mut self, sets: &[&PlannedDaemonSet]) -> Result<usize> {
         self.wait(sets, true).await
     }
 
     async fn wait(&mut self, sets: &[&PlannedDaemonSet], needs_a_node: bool) -> Result<usize> {
-        let mut last_hopeful = Instant::now();
+        // The last time at which the rollout was still under way and had no fault.
+        let mut last_progressing = Instant::now();
         loop {
-            let snapshot = self.look(sets).await.unwrap_or_else(|error| Snapshot {
+            let rollout = self.poll(sets).await.unwrap_or_else(|error| RolloutState {
                 is_unsettled: true,
                 warnings: vec![error.message],
-                ..Snapshot::default()
+                ..RolloutState::default()
             });
-            self.tell(&snapshot);
-            let ready = snapshot.count(|state| *state == NodeState::Ready);
-            if snapshot.is_finished() && (ready > 0 || !needs_a_node) {
+            self.print_progress(&rollout);
+            let ready = rollout.count(|state| *state == NodeState::Ready);
+            if rollout.is_finished() && (ready > 0 || !needs_a_node) {
                 return Ok(ready);
             }
-            let faults = snapshot.faults();
-            if faults.is_empty() && !snapshot.is_finished() {
-                last_hopeful = Instant::now();
+            let faults = rollout.faults();
+            if faults.is_empty() && !rollout.is_finished() {
+                last_progressing = Instant::now();
             }
             let is_out_of_time = Instant::now() >= self.deadline;
-            if snapshot.is_finished() && (is_out_of_time || last_hopeful.elapsed() >= FAULT_TIMEOUT)
+            if rollout.is_finished()
+                && (is_out_of_time || last_progressing.elapsed() >= FAULT_TIMEOUT)
             {
                 bail!(
-                    snapshot
+                    rollout
                         .why_none_is_ready()
                         .prefixed("it is ready on no node, because")
                 );
-            } else if last_hopeful.elapsed() >= FAULT_TIMEOUT {
+            } else if last_progressing.elapsed() >= FAULT_TIMEOUT {
                 bail!("the pods cannot start: {}", faults.join(". "));
             } else if is_out_of_time {
-                let reasons = faults.iter().chain(&snapshot.warnings).take(5);
+                let reasons = faults.iter().chain(&rollout.warnings).take(5);
                 let reasons: Vec<_> = reasons.map(|reason| format!(" ({reason})")).collect();
                 bail!(Problem::new(
                     format!("--timeout ran out{}", reasons.concat()),
                     "the rollout goes on, and `towline status --cluster` shows it",
                 ));
             }
-            // Each look lists all nodes and pods, which a large cluster should be spared.
-            sleep(Duration::from_secs(1 + snapshot.nodes.len() as u64 / 200)).await;
+            // Each poll lists all nodes and the DaemonSets' pods, so poll a large cluster less
+            // often.
+            sleep(Duration::from_secs(1 + rollout.nodes.len() as u64 / 200)).await;
         }
     }
 
-    async fn look(&self, sets: &[&PlannedDaemonSet]) -> Result<Snapshot, ApiError> {
+    async fn poll(&self, sets: &[&PlannedDaemonSet]) -> Result<RolloutState, ApiError> {
         let cluster = self.cluster;
         let all_nodes = nodes::linux_nodes(cluster).await?;
         let all_nodes: BTreeMap<_, _> = all_nodes
             .iter()
             .map(|node| (node.name_any(), node))
             .collect();
-        let mut snapshot = Snapshot {
+        let mut rollout = RolloutState {
             cluster_size: all_nodes.len(),
-            ..Snapshot::default()
+            ..RolloutState::default()
         };
         for PlannedDaemonSet { set, stands_by_on } in sets {
             let namespace = set.metadata.namespace.as_deref();
@@ -184,13 +201,13 @@ impl<'a> Rollout<'a> {
                 .get(namespace, &set.name_any())
                 .await?
                 .unwrap_or_default();
-            let own: Vec<Pod> = cluster
+            let set_pods: Vec<Pod> = cluster
                 .list(namespace, &format!("{DAEMON_SET_LABEL}={}", set.name_any()))
                 .await?;
             let events: Vec<Event> = cluster.list(namespace, "").await?;
 
             let mut by_node: BTreeMap<&str, Vec<&Pod>> = BTreeMap::new();
-            for pod in own
+            for pod in set_pods
                 .iter()
                 .filter(|pod| pods::belongs_to(pod, &live) && !pods::is_terminating(*pod))
             {
@@ -199,10 +216,10 @@ impl<'a> Rollout<'a> {
             let status = live.status.clone().unwrap_or_default();
             let lacks_pods =
                 by_node.len() < status.desired_number_scheduled.try_into().unwrap_or(0);
-            snapshot.is_unsettled |=
+            rollout.is_unsettled |=
                 lacks_pods || status.observed_generation != live.metadata.generation;
             if lacks_pods {
-                snapshot.refusals.extend(
+                rollout.creation_errors.extend(
                     latest_warning(&events, &live)
                         .filter(|message| message.contains("Error creating")),
                 );
@@ -217,28 +234,26 @@ impl<'a> Rollout<'a> {
                     .get(REVISION_ANNOTATION)
             });
             by_node.retain(|node, _| !stands_by_on.iter().any(|other| other == node));
-            for (node, here) in by_node {
-                let current = here
+            for (node, pods_on_node) in by_node {
+                let current = pods_on_node
                     .into_iter()
                     .find(|pod| pod.annotations().get(REVISION_ANNOTATION) == revision);
                 let state = self.state_of(all_nodes.get(node).copied(), current);
                 if let (NodeState::Starting, Some(pod)) = (&state, current) {
-                    snapshot.warnings.extend(latest_warning(&events, pod));
+                    rollout.warnings.extend(latest_warning(&events, pod));
                 }
-                // Of several DaemonSets on a node, the one that is behind counts.
-                let known = snapshot
-                    .nodes
-                    .entry(node.into())
-                    .or_insert(NodeState::Ready);
+                // A node with pods of several DaemonSets is ready only if all those pods are.
+                let known = rollout.nodes.entry(node.into()).or_insert(NodeState::Ready);
                 if *known == NodeState::Ready {
                     *known = state;
                 }
             }
         }
-        Ok(snapshot)
+        Ok(rollout)
     }
 
-    /// A node without its network plugin is not Ready, but a pod on the host's network can be.
+    /// Classifies a node, given its pod of the current revision. A ready pod is checked for first:
+    /// a node without its network plugin is not ready, but a pod on the host's network can be.
     fn state_of(&self, node: Option<&Node>, pod: Option<&Pod>) -> NodeState {
         match (node, pod) {
             (None, _) => NodeState::NodeNotReady("it is gone".into()),
@@ -249,40 +264,41 @@ impl<'a> Rollout<'a> {
                 NodeState::NodeNotReady(nodes::not_ready_reason(node).into())
             }
             (_, Some(pod)) => (self.find_fault)(pod).map_or(NodeState::Starting, NodeState::Faulty),
-            (_, None) => NodeState::AwaitsItsTurn,
+            (_, None) => NodeState::AwaitingUpdate,
         }
     }
 
-    fn tell(&mut self, snapshot: &Snapshot) {
-        let (total, is_large) = (snapshot.nodes.len(), snapshot.cluster_size > FEW_NODES);
-        for (node, state) in &snapshot.nodes {
-            let news = match state {
+    /// Prints what has changed since the last poll.
+    fn print_progress(&mut self, rollout: &RolloutState) {
+        let (total, is_large) = (rollout.nodes.len(), rollout.cluster_size > MAX_NODES_SHOWN);
+        for (node, state) in &rollout.nodes {
+            let message = match state {
                 NodeState::Faulty(fault) => fault.to_string(),
                 NodeState::NodeNotReady(_) => "the node is not ready; not waiting for it".into(),
                 _ if is_large => continue,
                 NodeState::Ready => "ready".into(),
                 NodeState::Starting => "starting".into(),
-                NodeState::AwaitsItsTurn => "waiting for its turn".into(),
+                NodeState::AwaitingUpdate => "waiting for its turn".into(),
             };
-            if self.told.get(node) != Some(&news) {
-                progress(format_args!("  {node}: {news}"));
-                self.told.insert(node.clone(), news);
+            if self.last_printed.get(node) != Some(&message) {
+                progress(format_args!("  {node}: {message}"));
+                self.last_printed.insert(node.clone(), message);
             }
         }
-        let ready = snapshot.count(|state| *state == NodeState::Ready);
-        if is_large && self.told_count != ready {
+        let ready = rollout.count(|state| *state == NodeState::Ready);
+        if is_large && self.last_printed_count != ready {
             progress(format_args!("  ready on {ready} of {total} nodes"));
-            self.told_count = ready;
+            self.last_printed_count = ready;
         }
     }
 }
 
 /// The message of the object's latest event, if that is a warning.
 fn latest_warning(events: &[Event], object: &impl Resource) -> Option<String> {
-    let about_it = events
+    let of_object = events
         .iter()
         .filter(|event| event.involved_object.uid == object.meta().uid);
-    let latest = about_it.max_by_key(|event| &event.last_timestamp)?;
+    let latest = of_object.max_by_key(|event| &event.last_timestamp)?;
     let message = latest.message.as_deref().unwrap_or_default().trim();
     (latest.type_.as_deref() == Some("Warning"))
         .then(|| format!("{}: {message}", object.name_any()))

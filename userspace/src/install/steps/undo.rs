@@ -1,4 +1,4 @@
-//! Takes back what an install has applied.
+//! Rolls back the objects that an install applied before it found that its pods could not start.
 
 use anyhow::Result;
 use kube::api::DynamicObject;
@@ -9,8 +9,12 @@ use crate::{
     progress::progress,
 };
 
-/// Takes back the objects that were `applied`: those that existed `before` are as they were, and
-/// the others are gone.
+/// How long to wait for a deleted object to go. A namespace needs some time, but one that is stuck
+/// must not hold back the install's error for long.
+const DELETE_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Rolls back the `applied` objects, in reverse order: restores those that are in `before`, and
+/// deletes the others. A failure only prints a warning.
 pub async fn undo(cluster: &Cluster, applied: &[DynamicObject], before: &[DynamicObject]) {
     for id in applied.iter().rev().map(ObjectId::of) {
         let outcome = match before.iter().find(|old| ObjectId::of(old) == id) {
@@ -23,7 +27,7 @@ pub async fn undo(cluster: &Cluster, applied: &[DynamicObject], before: &[Dynami
     }
 }
 
-/// An object that was read, without what the API server adds.
+/// Copies a stored object without the fields that the API server adds, so that it can be applied.
 fn for_applying(stored: &DynamicObject) -> DynamicObject {
     let mut object = stored.clone();
     object.metadata.managed_fields = None;
@@ -35,10 +39,11 @@ fn for_applying(stored: &DynamicObject) -> DynamicObject {
     object
 }
 
-/// A namespace takes a moment to go, and would block an install that follows at once.
+/// Deletes the object and waits for it to go. A namespace takes a moment to go, and until then
+/// would block the next install.
 async fn delete_and_wait(cluster: &Cluster, id: &ObjectId) -> Result<()> {
     cluster.delete(id).await?;
-    let deadline = Instant::now() + Duration::from_secs(60);
+    let deadline = Instant::now() + DELETE_TIMEOUT;
     while Instant::now() < deadline && cluster.get_dynamic(id).await?.is_some() {
         sleep(Duration::from_millis(250)).await;
     }

@@ -1,3 +1,5 @@
+//! Tests of which image each node borrows, and of how the nodes are grouped into DaemonSets.
+
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -8,7 +10,8 @@ fn typed<T: DeserializeOwned>(object: Value) -> T {
     serde_json::from_value(object).unwrap()
 }
 
-/// A name that starts with `arm` is of an arm64 node. Each image's names are separated by spaces.
+/// A ready node, which is arm64 if its name starts with `arm`. Each entry of `images` holds one
+/// image's names, separated by spaces.
 fn node(name: &str, images: &[&str]) -> Node {
     let image = |names: &&str| json!({ "names": names.split(' ').collect::<Vec<_>>(), "sizeBytes": names.len() });
     let status = json!({
@@ -23,7 +26,8 @@ fn launcher_in(image: &str) -> Value {
     json!([{ "name": "towline", "image": image, "command": [pods::LAUNCHER_PATH] }])
 }
 
-/// An installed DaemonSet, with pods that work on some nodes and lack their image on others.
+/// Adds an installed DaemonSet, whose pods are ready on the `working` nodes and lack their image on
+/// the `lacking` nodes.
 fn install(
     snapshot: &mut ClusterSnapshot,
     name: &str,
@@ -45,6 +49,7 @@ fn install(
     }
 }
 
+/// A pod that has pulled `image`, with the pull secret `secret` unless that is empty.
 fn workload(image: &str, secret: &str) -> Pod {
     let secrets: Vec<_> = secret
         .split_terminator(' ')
@@ -63,8 +68,9 @@ fn cluster(nodes: &[Node]) -> ClusterSnapshot {
     }
 }
 
-/// Each group as `name image nodes`, with `*` if it is everywhere and `new` for a hashed name.
-fn plan(snapshot: &ClusterSnapshot, named: Option<&str>) -> Result<Vec<String>> {
+/// Chooses the groups, and formats each as `name image nodes`. A `*` marks a catch-all group, and
+/// `new` stands for a hashed name.
+fn plan(snapshot: &ClusterSnapshot, host_image: Option<&str>) -> Result<Vec<String>> {
     let config = Sources::default().combine(
         b"{routes: [{port: 5000, upstream: 'http://a'}], discover: [{namespace: zarf}]}",
     )?;
@@ -77,7 +83,7 @@ fn plan(snapshot: &ClusterSnapshot, named: Option<&str>) -> Result<Vec<String>> 
             .any(|node| node.name_any().starts_with("arm"))
             .then_some("arm64"),
     );
-    let groups = ImageChooser::new(snapshot, &installed, snapshot.routing(&config), named)?
+    let groups = ImageChooser::new(snapshot, &installed, snapshot.routing(&config), host_image)?
         .groups(&architectures)?;
     let describe = |NodeGroup {
                         name,
