@@ -1,4 +1,4 @@
-//! `towline doctor`.
+//! `towline doctor`: runs the checks on this node or on every node, and prints the results.
 
 use serde_json::json;
 
@@ -13,6 +13,7 @@ use crate::{
     text::one_line,
 };
 
+/// Checks this node, and returns whether no step failed. Text output shows each step as it ends.
 pub async fn show(args: &RunArgs, output: Output) -> anyhow::Result<bool> {
     let mut steps: Vec<Step> = Vec::new();
     let report = |step: Step| {
@@ -21,7 +22,7 @@ pub async fn show(args: &RunArgs, output: Output) -> anyhow::Result<bool> {
             if let (true, Some(port)) = (starts_route, step.route) {
                 print(format_args!("\nroute {port}"));
             }
-            describe(&step);
+            print_step(&step);
         }
         steps.push(step);
     };
@@ -33,38 +34,40 @@ pub async fn show(args: &RunArgs, output: Output) -> anyhow::Result<bool> {
     Ok(ok)
 }
 
+/// Checks the cluster and every node, for `--cluster`. Returns whether there is a node and no check
+/// failed.
 pub async fn show_cluster(connection: &ConnectOptions, output: Output) -> anyhow::Result<bool> {
     let survey = Survey::begin(connection).await?;
-    let of_cluster = survey.findings().await?;
-    let problems = of_cluster
+    let cluster_findings = survey.findings().await?;
+    let problems = cluster_findings
         .problems
         .into_iter()
         .map(|problem| Finding::of_cluster(StepVerdict::Fail, problem));
-    let warnings = of_cluster
+    let warnings = cluster_findings
         .warnings
         .into_iter()
         .map(|problem| Finding::of_cluster(StepVerdict::Warn, problem));
     let mut findings: Vec<_> = problems.chain(warnings).collect();
     if output == Output::Text {
-        findings.iter().for_each(describe_finding);
+        findings.iter().for_each(print_finding);
     }
 
-    let answers = survey.ask_nodes::<Report>(NodeCommand::Doctor).await;
-    let total = answers.len();
-    let passed = answers
+    let results = survey.ask_nodes::<Report>(NodeCommand::Doctor).await;
+    let total = results.len();
+    let passed = results
         .iter()
-        .filter(|answer| answer.outcome.as_ref().is_ok_and(|report| report.ok))
+        .filter(|result| result.outcome.as_ref().is_ok_and(|report| report.ok))
         .count();
-    let of_nodes = doctor::group(
-        answers
+    let node_findings = doctor::group(
+        results
             .into_iter()
-            .map(|answer| (answer.node, answer.outcome)),
+            .map(|result| (result.node, result.outcome)),
     );
     if output == Output::Text {
-        of_nodes.iter().for_each(describe_finding);
+        node_findings.iter().for_each(print_finding);
         print(format_args!("{passed} of {total} nodes pass"));
     }
-    findings.extend(of_nodes);
+    findings.extend(node_findings);
     let ok = total > 0
         && findings
             .iter()
@@ -77,8 +80,9 @@ pub async fn show_cluster(connection: &ConnectOptions, output: Output) -> anyhow
     Ok(ok)
 }
 
-fn describe_finding(Finding { step, nodes }: &Finding) {
-    describe(step);
+/// Prints a step, and below it the nodes that reported it.
+fn print_finding(Finding { step, nodes }: &Finding) {
+    print_step(step);
     if !nodes.is_empty() {
         let route = step
             .route
@@ -92,8 +96,9 @@ fn describe_finding(Finding { step, nodes }: &Finding) {
     }
 }
 
-/// A step from a pod is text from outside.
-fn describe(
+/// Prints a step and its remedy. The step may come from a pod, so its text is untrusted and is
+/// escaped.
+fn print_step(
     Step {
         name,
         verdict,

@@ -1,4 +1,5 @@
-//! The flags of `install`, `preload` and `uninstall`.
+//! The flags of `install`, `preload` and `uninstall`, and their conversion to calls into the
+//! `install` module.
 
 use std::{path::PathBuf, time::Duration};
 
@@ -13,6 +14,8 @@ use crate::{
     route::Policy,
 };
 
+/// The flags that choose a cluster and towline's namespace, shared by every command that talks to
+/// the API server as an administrator.
 #[derive(Args)]
 #[command(next_help_heading = "Cluster")]
 pub struct ClusterArgs {
@@ -69,6 +72,7 @@ struct DryRunArgs {
     dry_run: DryRun,
 }
 
+/// The flags of `towline install`.
 #[derive(Args)]
 #[expect(clippy::struct_excessive_bools, reason = "they are independent flags")]
 pub struct InstallArgs {
@@ -179,7 +183,8 @@ impl InstallArgs {
         }
     }
 
-    /// As for Helm, a later source beats an earlier one: files, `--set`, and then the other flags.
+    /// Builds the chart's values from the flags. As in Helm, a later source overrides an earlier
+    /// one: first `--values` files, then `--set`, then the other flags.
     fn chart_values(&self, is_for_zarf: bool) -> Result<Values, ConfigError> {
         let mut values = Values::default();
         for file in &self.values {
@@ -207,6 +212,7 @@ impl InstallArgs {
     }
 }
 
+/// The flags of `towline preload`.
 #[derive(Args)]
 pub struct PreloadArgs {
     /// A static binary whose launcher to use in place of this one's, or for another architecture; repeatable
@@ -238,6 +244,7 @@ impl PreloadArgs {
     }
 }
 
+/// The flags of `towline uninstall`.
 #[derive(Args)]
 pub struct UninstallArgs {
     /// Go ahead although pods use images on routed ports

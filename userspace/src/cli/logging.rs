@@ -1,4 +1,4 @@
-//! Sets up the log, which goes to standard error.
+//! The logging flags, and the setup of the log, which goes to standard error.
 
 use std::io::IsTerminal;
 
@@ -22,6 +22,7 @@ enum Level {
     Debug,
 }
 
+/// The logging flags of `towline run`.
 #[derive(Args)]
 pub struct LogArgs {
     /// The format of log lines
@@ -51,8 +52,8 @@ pub struct LogArgs {
 }
 
 impl LogArgs {
+    /// Installs the global `tracing` subscriber. A second call would panic.
     pub fn start(&self) {
-        // Libraries stay silent: their errors come back to us, and their lines may hold URLs.
         let access = if self.access_log {
             LevelFilter::INFO
         } else {
@@ -63,6 +64,8 @@ impl LogArgs {
             Level::Info => LevelFilter::INFO,
             Level::Debug => LevelFilter::DEBUG,
         };
+        // Libraries are not logged: their errors are returned to towline, and their log lines may
+        // hold URLs.
         let targets = Targets::new()
             .with_target("towline", level)
             .with_target("access", access);
@@ -72,7 +75,7 @@ impl LogArgs {
             .log_internal_errors(false);
         let lines = match self.log_format {
             Format::Text => lines
-                .with_ansi(super::paint::wanted(std::io::stderr().is_terminal()))
+                .with_ansi(super::paint::use_colour(std::io::stderr().is_terminal()))
                 .boxed(),
             Format::Json => lines.json().flatten_event(true).boxed(),
         };

@@ -1,4 +1,6 @@
-//! The command line.
+//! The command line: parses the arguments, runs the subcommand and chooses the exit code.
+//!
+//! In this folder, the doc comments on clap's fields and variants are the text of `--help`.
 
 mod doctor;
 mod install;
@@ -122,6 +124,8 @@ enum Probe {
     Ready,
 }
 
+/// Runs the program. The exit code is 0 for success, 2 for bad usage or config, and 1 for any other
+/// failure.
 pub fn main() -> ExitCode {
     sys::use_built_in_name_services();
     trust::install_for_libraries();
@@ -139,7 +143,7 @@ pub fn main() -> ExitCode {
     }
 }
 
-/// Returns whether all is well.
+/// Runs the subcommand. `Ok(false)` means that the subcommand ran, and has printed a failed check.
 fn execute(command: Command) -> anyhow::Result<bool> {
     match command {
         Command::Run(args) if args.routes.is_empty() => {
@@ -187,12 +191,13 @@ fn execute(command: Command) -> anyhow::Result<bool> {
     }
 }
 
+/// Runs a subcommand's future on a single-threaded runtime.
 fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
     let outcome = runtime.block_on(work);
-    // A DNS lookup may still be hanging.
+    // Dropping the runtime would wait for its blocking threads, where a DNS lookup may be hanging.
     runtime.shutdown_background();
     outcome
 }

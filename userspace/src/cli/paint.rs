@@ -1,4 +1,4 @@
-//! Output for people: colour on a terminal only, and tables.
+//! Formats and prints the commands' results: colour (on a terminal only), tables, sizes and JSON.
 
 use std::io::{self, IsTerminal, Write};
 
@@ -6,12 +6,14 @@ use anstyle::{AnsiColor, Style};
 
 use crate::text;
 
+/// The format that `--output` chooses for `status` and `doctor`.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Output {
     Text,
     Json,
 }
 
+/// The colour of a word or a table cell in the text output of `status` and `doctor`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Colour {
     Plain,
@@ -20,14 +22,16 @@ pub enum Colour {
     Red,
 }
 
-pub fn wanted(is_terminal: bool) -> bool {
+/// Whether to colour a stream: only if it is a terminal, and `NO_COLOR` does not forbid it.
+pub fn use_colour(is_terminal: bool) -> bool {
     is_terminal && !anstyle_query::no_color()
 }
 
 impl Colour {
+    /// Wraps the text in this colour's escape codes, if standard output takes colour.
     pub fn paint(self, text: &str) -> String {
         let style = match self {
-            _ if !wanted(io::stdout().is_terminal()) => Style::new(),
+            _ if !use_colour(io::stdout().is_terminal()) => Style::new(),
             Self::Plain => Style::new(),
             Self::Green => AnsiColor::Green.on_default(),
             Self::Yellow => AnsiColor::Yellow.on_default(),
@@ -61,7 +65,8 @@ pub fn table<const N: usize>(
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }
 
-/// Prints a line. A reader that has gone away, like `head`, is no error.
+/// Prints a line to standard output. Write errors are ignored, because a reader such as `head` may
+/// close the pipe early.
 pub fn print(text: impl std::fmt::Display) {
     let _ = writeln!(io::stdout(), "{text}");
 }
@@ -70,6 +75,7 @@ pub fn print_json(value: &impl serde::Serialize) {
     print(serde_json::to_string_pretty(value).unwrap_or_default());
 }
 
+/// Formats a byte count in binary units, as in `1.5 MiB`.
 #[expect(clippy::cast_precision_loss, reason = "one decimal is shown")]
 pub fn bytes(count: u64) -> String {
     match count.checked_ilog2().unwrap_or(0) / 10 {

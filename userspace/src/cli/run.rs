@@ -1,4 +1,5 @@
-//! The flags of `run`, which `doctor` shares, and `install` in part.
+//! The flags of `towline run`, and their conversion to the daemon's settings. `doctor` takes the
+//! same flags, and `install` takes those that define routes.
 
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
@@ -13,6 +14,7 @@ use crate::{
     route::{Host, Policy, Scheme, TlsSettings, TrustFiles},
 };
 
+/// The flags of `run` and `doctor`.
 #[derive(Args)]
 pub struct RunArgs {
     #[command(flatten)]
@@ -92,6 +94,8 @@ pub struct RunArgs {
     ebpf_log: bool,
 }
 
+/// The flags that say where the daemon's admin server listens. `status`, `probe` and `doctor` use
+/// the same flags to find that server.
 #[derive(Args)]
 pub struct AdminArgs {
     /// The address of /healthz, /readyz, /status and /metrics
@@ -109,6 +113,7 @@ pub struct AdminArgs {
 }
 
 impl AdminArgs {
+    /// The address at which to query the daemon: the Unix socket if one is given, or else TCP.
     pub fn address(&self) -> admin::Address {
         self.admin_socket
             .clone()
@@ -116,6 +121,7 @@ impl AdminArgs {
     }
 }
 
+/// The flags that define routes, shared by `run`, `doctor` and `install`.
 #[derive(Args)]
 pub struct RouteArgs {
     /// A YAML file of routes, reloaded when it changes
@@ -181,6 +187,8 @@ impl RouteArgs {
         self.config.is_none() && self.route.is_empty() && self.discover.is_empty()
     }
 
+    /// Parses the routes that the flags define, and pairs them with the config file's path.
+    /// `node_trust` says whether towline also speaks TLS to the runtime.
     pub fn sources(&self, defaults: Policy, node_trust: bool) -> Result<Sources, ConfigError> {
         let identity = self.cert_file.clone().zip(self.key_file.clone());
         let tls = TlsSettings {
@@ -193,7 +201,7 @@ impl RouteArgs {
 
         let mut flags = Config::default();
         for (index, text) in self.route.iter().enumerate() {
-            // Not quoted, as the URL might hold a password.
+            // Errors do not quote the flag's value, because the URL might hold a password.
             let (port, url) = text.split_once('=').unwrap_or(("", ""));
             let port = config::parse_port(port).map_err(|problem| {
                 ConfigError::new(
@@ -266,8 +274,8 @@ impl RunArgs {
     }
 }
 
-/// Also reads `:9731` and `localhost:9731`, and an IPv6 address without brackets, as the downward
-/// API gives it.
+/// Parses a listen address. Besides `IP:PORT`, accepts `:9731`, `localhost:9731`, and an IPv6
+/// address without brackets, which is how the downward API gives one.
 fn parse_listen(text: &str) -> Result<SocketAddr, &'static str> {
     let parsed = text.trim().rsplit_once(':').and_then(|(host, port)| {
         let host = match host.trim_matches(['[', ']']) {

@@ -1,4 +1,4 @@
-//! `towline status`.
+//! `towline status`: prints the status of the daemon on this node.
 
 use super::paint::{self, Colour, Output, print};
 use crate::{
@@ -8,16 +8,17 @@ use crate::{
     text::one_line,
 };
 
+/// Queries the daemon and prints its status. Returns `true` even if the daemon is not ready.
 pub async fn show(address: &admin::Address, output: Output) -> anyhow::Result<bool> {
     let status = address.status().await?;
     match output {
         Output::Json => paint::print_json(&status),
-        Output::Text => describe(&status),
+        Output::Text => print_status(&status),
     }
     Ok(true)
 }
 
-fn describe(status: &Status) {
+fn print_status(status: &Status) {
     let state = if status.ready {
         Colour::Green.paint("ready")
     } else {

@@ -1,4 +1,4 @@
-//! `towline status --cluster`.
+//! `towline status --cluster`: prints the cluster-wide findings, and a row of status for each node.
 
 use std::collections::BTreeMap;
 
@@ -13,34 +13,39 @@ use crate::{
     text::one_line,
 };
 
+/// The document that `--output json` prints.
 #[derive(Serialize)]
 struct ClusterStatus {
     nodes: Vec<NodeStatus>,
-    /// What is wrong beyond towline's own pods.
+    /// The cluster-wide problems, which no single pod of towline can see.
     problems: Vec<String>,
     warnings: Vec<String>,
 }
 
+/// One node's entry in the JSON document, and its row in the table.
 #[derive(Serialize)]
 struct NodeStatus {
     name: String,
     pod: Option<String>,
     status: Option<Status>,
-    /// Why there is no status.
+    /// Why `status` is `None`.
     problem: Option<String>,
 }
 
+/// Prints the status. Returns whether there is a node, every node is healthy, and the cluster has
+/// no problem.
 pub async fn show(connection: &ConnectOptions, output: Output) -> anyhow::Result<bool> {
     let survey = Survey::begin(connection).await?;
     let findings = survey.findings().await?;
     let messages = |list: &[Problem]| {
         list.iter()
-            .map(|one| one_line(&one.to_string()))
+            .map(|problem| one_line(&problem.to_string()))
             .collect::<Vec<_>>()
     };
     let problems = messages(&findings.problems);
     let warnings = messages(&findings.warnings);
-    // These come first, since a node that has just died keeps the rest waiting.
+    // Print the findings before asking the nodes. A node that has just died delays the table until
+    // the request to that node times out.
     if output == Output::Text {
         for problem in &problems {
             print(format_args!("{} {problem}", Colour::Red.paint("problem:")));
@@ -53,12 +58,12 @@ pub async fn show(connection: &ConnectOptions, output: Output) -> anyhow::Result
         }
     }
 
-    let answers = survey.ask_nodes(NodeCommand::Status).await;
-    let nodes: Vec<_> = answers.into_iter().map(NodeStatus::from).collect();
+    let results = survey.ask_nodes(NodeCommand::Status).await;
+    let nodes: Vec<_> = results.into_iter().map(NodeStatus::from).collect();
     let is_healthy =
         problems.is_empty() && !nodes.is_empty() && nodes.iter().all(NodeStatus::is_healthy);
     match output {
-        Output::Text => describe(&nodes),
+        Output::Text => print_nodes(&nodes),
         Output::Json => paint::print_json(&ClusterStatus {
             nodes,
             problems,
@@ -68,7 +73,8 @@ pub async fn show(connection: &ConnectOptions, output: Output) -> anyhow::Result
     Ok(is_healthy)
 }
 
-fn describe(nodes: &[NodeStatus]) {
+/// Prints the table, and then each distinct note with the nodes that it applies to.
+fn print_nodes(nodes: &[NodeStatus]) {
     let heading = [
         "NODE",
         "STATE",
@@ -105,7 +111,7 @@ impl From<NodeResult<Status>> for NodeStatus {
     }
 }
 
-fn failing(status: &Status) -> impl Iterator<Item = &RouteStatus> {
+fn failing_routes(status: &Status) -> impl Iterator<Item = &RouteStatus> {
     status
         .routes
         .iter()
@@ -116,9 +122,11 @@ impl NodeStatus {
     fn is_healthy(&self) -> bool {
         self.status
             .as_ref()
-            .is_some_and(|status| status.ready && failing(status).count() == 0)
+            .is_some_and(|status| status.ready && failing_routes(status).count() == 0)
     }
 
+    /// The lines about this node that go below the table: what the daemon waits for, its warnings
+    /// and its failing routes, or else why there is no status.
     fn notes(&self) -> Vec<String> {
         let Some(status) = &self.status else {
             return self.problem.iter().cloned().collect();
@@ -127,7 +135,7 @@ impl NodeStatus {
             .waiting_for
             .iter()
             .map(|reason| format!("waiting for {reason}"));
-        let errors = failing(status).map(|route| {
+        let errors = failing_routes(status).map(|route| {
             let message = route
                 .last_error
                 .as_ref()
@@ -148,7 +156,7 @@ impl NodeStatus {
                 self.status.as_ref().map_or_else(|| "-".into(), text),
             )
         };
-        let state = match &self.status {
+        let (colour, state) = match &self.status {
             Some(_) if self.is_healthy() => (Colour::Green, "ready"),
             Some(status) if status.ready => (Colour::Red, "failing"),
             Some(_) => (Colour::Red, "not ready"),
@@ -156,10 +164,10 @@ impl NodeStatus {
         };
         [
             (Colour::Plain, self.name.clone()),
-            (state.0, state.1.into()),
+            (colour, state.into()),
             cell(|status| status.version.clone()),
             cell(|status| status.redirect.clone()),
-            cell(|status| match failing(status).count() {
+            cell(|status| match failing_routes(status).count() {
                 0 => status.routes.len().to_string(),
                 count => format!("{} ({count} failing)", status.routes.len()),
             }),
