@@ -1,4 +1,5 @@
-//! One route in the table, and the states that it goes through.
+//! One route in the route table: its listeners, its entry in the eBPF maps, and the phases that it
+//! goes through.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -9,37 +10,48 @@ use crate::{
     discovery::DesiredRoute,
     node_trust::Publication,
     problem::Problem,
-    redirect::{Direct, Method, Redirect},
+    redirect::{DirectOutcome, Method, Redirect},
     route::{Backend, Mode},
     serve::{Frontend, Listener},
 };
 
-/// How long a listener that has been replaced stays open, for connections on their way to it.
+/// How long a replaced listener stays open, for connections that the kernel has already redirected
+/// to it. Those arrive over loopback, so a second is ample, and the wait costs only a file
+/// descriptor.
 const REPLACEMENT_GRACE: Duration = Duration::from_secs(1);
 
+/// Whether a route serves. The route's checks set the phase, and readiness follows from it.
 #[derive(Clone, Debug, PartialEq)]
 pub enum RoutePhase {
-    /// It lacks something to serve with. It is closed, so another instance keeps the port's pulls.
+    /// The route lacks its Service's first list or its published certificate. It has no listeners,
+    /// so any other instance on the node keeps the port's pulls.
     Waiting(Problem),
-    /// Its first self-test has yet to pass.
+    /// The route has yet to pass its first self-test.
     Opening,
     Serving,
-    /// Connections to the port do not get served. It keeps what it has, and is tried again.
+    /// Connections to the port are not served. The route keeps its listeners and its kernel entry,
+    /// and is checked again.
     Failing(Problem),
 }
 
+/// A route that the daemon serves or is trying to serve. `RouteTable` holds one for each port.
 pub struct ActiveRoute {
     pub desired: Arc<DesiredRoute>,
     pub frontend: Arc<Frontend>,
     pub phase: RoutePhase,
+    /// Whether the route still has to wait for the runtime to trust the node's certificate.
     pub publication: Publication,
+    /// The IPv4 listener, and then any IPv6 one. Empty until the route opens.
     pub listeners: Vec<Listener>,
+    /// What the previous check learnt, for the next one.
     experience: Experience,
+    /// Where the kernel is to send connections in direct mode. Empty in proxy mode.
     direct_endpoints: Vec<SocketAddr>,
-    /// Whether the kernel took them.
-    direct: Direct,
-    /// Whether the kernel's entry differs from the listeners and those endpoints.
-    is_entry_stale: bool,
+    /// Whether `direct_endpoints` fitted in the eBPF map.
+    direct_outcome: DirectOutcome,
+    /// Whether `listeners` or `direct_endpoints` have changed since the eBPF maps were written.
+    is_kernel_entry_stale: bool,
+    /// Whether the latest check found that `[::1]` has stopped receiving, while IPv4 works.
     has_lost_ipv6: bool,
 }
 
@@ -53,38 +65,43 @@ impl ActiveRoute {
             listeners: Vec::new(),
             experience: Experience::default(),
             direct_endpoints: Vec::new(),
-            direct: Direct::AsAsked,
-            is_entry_stale: false,
+            direct_outcome: DirectOutcome::Stored,
+            is_kernel_entry_stale: false,
             has_lost_ipv6: false,
         }
     }
 
-    /// The next check, unless it is closed and has to wait.
-    pub fn check(&mut self, context: &CheckContext) -> Option<Check> {
-        if let Some(lack) = self.lack().filter(|_| self.listeners.is_empty()) {
-            self.phase = RoutePhase::Waiting(Problem::caused_by(lack));
+    /// Returns the route's next check. A route that is not open and lacks a prerequisite gets none,
+    /// and enters `Waiting`.
+    pub fn prepare_check(&mut self, context: &CheckContext) -> Option<Check> {
+        if self.listeners.is_empty()
+            && let Some(reason) = self.missing_prerequisite()
+        {
+            self.phase = RoutePhase::Waiting(Problem::caused_by(reason));
             return None;
         }
         Some(Check {
             context: context.clone(),
             frontend: self.frontend.clone(),
-            listening: self.addresses(),
+            listening: self.listener_addresses(),
             experience: self.experience,
         })
     }
 
-    /// Why it does not serve.
+    /// Why the route does not serve, if it does not.
     pub fn problem(&self) -> Option<Problem> {
         match &self.phase {
             RoutePhase::Waiting(problem) | RoutePhase::Failing(problem) => Some(problem.clone()),
             RoutePhase::Opening => Some(Problem::caused_by("it is starting")),
             RoutePhase::Serving if self.desired.is_known => None,
-            // An edit has led it to a namespace that is new, and its requests are held.
-            RoutePhase::Serving => self.lack().map(Problem::caused_by),
+            // A config change has pointed the route at a namespace that has not been listed yet.
+            // The route stays open, and its requests are held.
+            RoutePhase::Serving => self.missing_prerequisite().map(Problem::caused_by),
         }
     }
 
-    fn lack(&self) -> Option<&'static str> {
+    /// What the route still needs before it may open.
+    fn missing_prerequisite(&self) -> Option<&'static str> {
         if !self.desired.is_known {
             Some("its Service has not been listed yet")
         } else if self.publication == Publication::Pending {
@@ -94,7 +111,9 @@ impl ActiveRoute {
         }
     }
 
-    pub fn conclude(&mut self, finding: Finding, redirect: &mut Redirect) {
+    /// Takes over a finished check's listeners and direct endpoints, and sets the phase by its
+    /// outcome.
+    pub fn apply_finding(&mut self, finding: Finding, redirect: &mut Redirect) {
         let port = self.desired.route.port;
         self.experience = finding.experience;
         self.has_lost_ipv6 = finding.outcome == CheckOutcome::LostIpv6;
@@ -105,12 +124,11 @@ impl ActiveRoute {
             .direct
             .filter(|direct| *direct != self.direct_endpoints)
         {
-            (self.direct_endpoints, self.is_entry_stale) = (direct, true);
+            (self.direct_endpoints, self.is_kernel_entry_stale) = (direct, true);
         }
-        let phase = match (self.update_entry(redirect), finding.outcome) {
+        let phase = match (self.update_kernel_entry(redirect), finding.outcome) {
             (Err(problem), _) | (_, CheckOutcome::Fails(problem)) => RoutePhase::Failing(problem),
             (_, CheckOutcome::Works | CheckOutcome::LostIpv6) => RoutePhase::Serving,
-
             (_, CheckOutcome::Opened) if self.phase != RoutePhase::Serving => RoutePhase::Opening,
             (_, CheckOutcome::Opened | CheckOutcome::Unknown) => return,
         };
@@ -128,7 +146,7 @@ impl ActiveRoute {
 
     fn replace_listeners(&mut self, listeners: Vec<Listener>) {
         let old = std::mem::replace(&mut self.listeners, listeners);
-        self.is_entry_stale = true;
+        self.is_kernel_entry_stale = true;
         if let Some(first) = old.first() {
             let (port, from) = (self.desired.route.port, first.address.port());
             tracing::warn!(
@@ -141,30 +159,32 @@ impl ActiveRoute {
         }
     }
 
-    /// Lets the kernel send connections here.
-    fn update_entry(&mut self, redirect: &mut Redirect) -> Result<(), Problem> {
-        let is_due = self.is_entry_stale || self.direct == Direct::NoRoom;
+    /// Writes the listeners and direct endpoints to the eBPF maps, if they have changed or the
+    /// endpoints did not fit last time. Bind mode has no maps to write.
+    fn update_kernel_entry(&mut self, redirect: &mut Redirect) -> Result<(), Problem> {
+        let is_due = self.is_kernel_entry_stale || self.direct_outcome == DirectOutcome::MapFull;
         if let Some(ebpf) = redirect.ebpf()
             && is_due
             && !self.listeners.is_empty()
         {
-            self.direct = ebpf.route(
+            self.direct_outcome = ebpf.route(
                 self.desired.route.port,
-                &self.addresses(),
+                &self.listener_addresses(),
                 &self.direct_endpoints,
             )?;
-            self.is_entry_stale = false;
+            self.is_kernel_entry_stale = false;
         }
         Ok(())
     }
 
-    fn addresses(&self) -> Vec<SocketAddr> {
+    fn listener_addresses(&self) -> Vec<SocketAddr> {
         self.listeners
             .iter()
             .map(|listener| listener.address)
             .collect()
     }
 
+    /// The route's Service or upstream URL, for the log.
     fn destination(&self) -> String {
         let Backend {
             origin, service, ..
@@ -174,6 +194,7 @@ impl ActiveRoute {
             .map_or_else(|| origin.to_string(), |name| format!("the Service {name}"))
     }
 
+    /// Discovery's warnings about the route, and those that arise from serving it on this node.
     pub fn warnings(&self, method: Method) -> Vec<Problem> {
         let DesiredRoute {
             route, warnings, ..
@@ -191,7 +212,7 @@ impl ActiveRoute {
                 "use eBPF, or `mode: proxy`",
             );
         }
-        if self.direct == Direct::NoRoom {
+        if self.direct_outcome == DirectOutcome::MapFull {
             let cause = format!(
                 "there is no room for its direct endpoints, of at most {MAX_DIRECT_SLOTS} in all, so the forwarder serves it"
             );

@@ -1,4 +1,5 @@
-//! What the control loop publishes, and the probes, `/status` and `/metrics` are answered from.
+//! The status board: the control loop writes the daemon's state here, and the `admin` thread
+//! answers the probes, `/status` and `/metrics` from it without waiting for the loop.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -19,38 +20,58 @@ use crate::{
     sys, text,
 };
 
-/// A control loop that has posted nothing for this long is stuck.
-const STUCK: Duration = Duration::from_secs(60);
+/// How long the control loop may go without a heartbeat before `/healthz` fails. The loop gives one
+/// each second, but a failed probe restarts the pod, so a busy node must not be taken for a stuck
+/// loop.
+const LIVENESS_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// How often a drain looks for requests in flight. A request that begins and ends between two polls
+/// is missed, so they are close together.
+const IDLE_POLL_INTERVAL: Duration = Duration::from_millis(20);
+
+/// How many polls in a row must find no request in flight. One is not enough, because a pull has
+/// none for a moment between two layers. More would delay the handover to the other instance.
+const IDLE_POLLS: u32 = 10;
+
+/// The daemon's state as operators and probes see it. The control loop writes it, and the `admin`
+/// thread reads it.
 pub struct StatusBoard {
+    /// The name of the redirect in use: `ebpf` or `bind`.
     redirect: &'static str,
+    /// The kernel's connection counts. `None` in bind mode.
     counters: Option<Counters>,
     metrics: Arc<Metrics>,
-    posted: Mutex<Posted>,
+    state: Mutex<BoardState>,
 }
 
+/// The part of the board that changes.
 #[derive(Default)]
-struct Posted {
-    phase: Phase,
+struct BoardState {
+    phase: DaemonPhase,
     routes: BTreeMap<u16, RouteReport>,
-    /// The ports whose notices have a problem.
+    /// The ports whose reports in `routes` have a problem.
     not_serving: BTreeSet<u16>,
-    /// By who reports them.
+    /// The warnings that concern no single route, by the part of the daemon that reports them.
     warnings: BTreeMap<&'static str, BTreeSet<Problem>>,
+    /// The cgroups that the eBPF programs are attached to.
     cgroups: Vec<String>,
     attach_error: Option<Problem>,
-    shortage: Option<Problem>,
-    /// When that was last looked at, which the control loop does each second.
-    looked_at: Option<Instant>,
+    descriptor_shortage: Option<Problem>,
+    /// When the control loop last called `set_descriptor_shortage`, which it does each second.
+    last_heartbeat: Option<Instant>,
+    /// When the node's certificate expires, in seconds since the Unix epoch.
     node_expiry: Option<i64>,
+    /// Whether "ready" has been logged.
     was_ready: bool,
 }
 
+/// Where the daemon is between start and exit. Only a `Running` daemon can be ready.
 #[derive(Default)]
-enum Phase {
+enum DaemonPhase {
     #[default]
     Starting,
-    /// Waiting for these first lists, without which routes are missing.
+    /// Routes may be missing, because some namespaces have not been listed yet. Holds the reason
+    /// for each.
     Listing(Vec<Problem>),
     Running,
     Draining,
@@ -62,125 +83,135 @@ impl StatusBoard {
             redirect: redirect.name(),
             counters: redirect.ebpf().map(|ebpf| ebpf.maps.counters.clone()),
             metrics,
-            posted: Mutex::default(),
+            state: Mutex::default(),
         };
         match redirect {
             Redirect::Ebpf(ebpf) => board.set_cgroups(ebpf.cgroups(), None),
-            Redirect::Bind { fallback } => board.warn("redirect", fallback.clone()),
+            Redirect::Bind { fallback } => board.set_warnings("redirect", fallback.clone()),
         }
         board
     }
 
-    pub fn post(&self, report: RouteReport) {
+    /// Replaces a route's report, and logs those of its warnings that are new.
+    pub fn set_route(&self, report: RouteReport) {
         let port = report.desired.route.port;
-        let mut posted = self.posted.lock();
-        let old = posted
-            .routes
-            .get(&port)
-            .map_or(&[][..], |old| &old.warnings);
+        let mut state = self.state.lock();
+        let old = state.routes.get(&port).map_or(&[][..], |old| &old.warnings);
         report
             .warnings
             .iter()
             .filter(|new| !old.contains(new))
-            .for_each(log);
+            .for_each(log_warning);
         if report.problem.is_some() {
-            posted.not_serving.insert(port);
+            state.not_serving.insert(port);
         } else {
-            posted.not_serving.remove(&port);
+            state.not_serving.remove(&port);
         }
-        posted.routes.insert(port, report);
+        state.routes.insert(port, report);
     }
 
     pub fn remove(&self, port: u16) {
-        let mut posted = self.posted.lock();
-        posted.routes.remove(&port);
-        posted.not_serving.remove(&port);
+        let mut state = self.state.lock();
+        state.routes.remove(&port);
+        state.not_serving.remove(&port);
     }
 
     /// Replaces one reporter's warnings, and logs those that are new.
-    pub fn warn(&self, reporter: &'static str, warnings: impl IntoIterator<Item = Problem>) {
+    pub fn set_warnings(
+        &self,
+        reporter: &'static str,
+        warnings: impl IntoIterator<Item = Problem>,
+    ) {
         let new = BTreeSet::from_iter(warnings);
-        let mut posted = self.posted.lock();
-        let old = posted.warnings.entry(reporter).or_default();
-        new.difference(old).for_each(log);
+        let mut state = self.state.lock();
+        let old = state.warnings.entry(reporter).or_default();
+        new.difference(old).for_each(log_warning);
         *old = new;
     }
 
-    /// A namespace that is added later does not take readiness away, unless a route waits for it.
+    /// Records the namespaces whose first list is outstanding. They delay readiness only at the
+    /// start: a namespace that is added later does not take readiness away, unless a route waits
+    /// for it.
     pub fn set_unlisted(&self, namespaces: BTreeMap<String, Problem>) {
         let reason = |(name, why): (String, Problem)| {
             why.prefixed(format_args!("the first list of the namespace {name}:"))
         };
-        let phase = &mut self.posted.lock().phase;
+        let phase = &mut self.state.lock().phase;
         match phase {
-            Phase::Running | Phase::Draining => {}
-            _ if namespaces.is_empty() => *phase = Phase::Running,
-            _ => *phase = Phase::Listing(namespaces.into_iter().map(reason).collect()),
+            DaemonPhase::Running | DaemonPhase::Draining => {}
+            _ if namespaces.is_empty() => *phase = DaemonPhase::Running,
+            _ => *phase = DaemonPhase::Listing(namespaces.into_iter().map(reason).collect()),
         }
     }
 
     pub fn set_draining(&self) {
-        let mut posted = self.posted.lock();
-        posted.phase = Phase::Draining;
-        posted.cgroups.clear();
+        let mut state = self.state.lock();
+        state.phase = DaemonPhase::Draining;
+        state.cgroups.clear();
     }
 
+    /// Records the attached cgroups, and why attaching to another failed. Such an error takes
+    /// readiness away.
     pub fn set_cgroups<'a>(
         &self,
         attached: impl Iterator<Item = &'a PathBuf>,
         error: Option<Problem>,
     ) {
-        self.warn("attach", error.clone());
-        let mut posted = self.posted.lock();
-        posted.cgroups = attached.map(|path| path.display().to_string()).collect();
-        posted.attach_error = error;
+        self.set_warnings("attach", error.clone());
+        let mut state = self.state.lock();
+        state.cgroups = attached.map(|path| path.display().to_string()).collect();
+        state.attach_error = error;
     }
 
-    /// Posts whether connections are being refused for lack of descriptors.
-    pub fn set_shortage(&self, shortage: Option<Problem>) {
-        self.warn("descriptors", shortage.clone());
-        let mut posted = self.posted.lock();
-        (posted.shortage, posted.looked_at) = (shortage, Some(Instant::now()));
+    /// Records whether connections are being refused for lack of file descriptors. The call is also
+    /// the control loop's heartbeat for `/healthz`.
+    pub fn set_descriptor_shortage(&self, descriptor_shortage: Option<Problem>) {
+        self.set_warnings("descriptors", descriptor_shortage.clone());
+        let mut state = self.state.lock();
+        (state.descriptor_shortage, state.last_heartbeat) =
+            (descriptor_shortage, Some(Instant::now()));
     }
 
     pub fn set_node_expiry(&self, time: i64) {
-        self.posted.lock().node_expiry = Some(time);
+        self.state.lock().node_expiry = Some(time);
     }
 
-    /// Logs the first time that the daemon is ready.
+    /// The first time that the daemon is ready, logs that and gives back the heap that start-up
+    /// used.
     pub fn announce_when_ready(&self) {
-        let mut posted = self.posted.lock();
-        if !posted.was_ready && posted.not_serving.is_empty() && posted.waiting_for().is_empty() {
-            posted.was_ready = true;
+        let mut state = self.state.lock();
+        if !state.was_ready && state.not_serving.is_empty() && state.waiting_for().is_empty() {
+            state.was_ready = true;
             sys::trim_heap();
             tracing::info!("ready");
         }
     }
 
+    /// Waits until no route has had a request in flight for `IDLE_POLLS` polls in a row.
     pub async fn no_requests_in_flight(&self) {
         let is_busy = |report: &RouteReport| report.route_state.metrics.in_flight.get() > 0;
-        // A pull has none for a moment between two layers.
-        let mut quiet_looks = 0;
-        while quiet_looks < 10 {
-            tokio::time::sleep(Duration::from_millis(20)).await;
-            let is_any_busy = self.posted.lock().routes.values().any(is_busy);
-            quiet_looks = if is_any_busy { 0 } else { quiet_looks + 1 };
+        let mut idle_polls = 0;
+        while idle_polls < IDLE_POLLS {
+            tokio::time::sleep(IDLE_POLL_INTERVAL).await;
+            let is_any_busy = self.state.lock().routes.values().any(is_busy);
+            idle_polls = if is_any_busy { 0 } else { idle_polls + 1 };
         }
     }
 }
 
-fn log(warning: &Problem) {
+fn log_warning(warning: &Problem) {
     tracing::warn!("{}", text::one_line(&warning.to_string()));
 }
 
-impl Posted {
-    /// What keeps this instance from being ready. No registry has to be up.
+impl BoardState {
+    /// What keeps this instance from being ready. Readiness does not depend on any registry being
+    /// up.
     fn waiting_for(&self) -> Vec<Problem> {
         let mut reasons = match &self.phase {
-            Phase::Starting => vec![Problem::caused_by("the routes")],
-            Phase::Listing(reasons) => reasons.clone(),
-            Phase::Running => Vec::new(),
-            Phase::Draining => {
+            DaemonPhase::Starting => vec![Problem::caused_by("the routes")],
+            DaemonPhase::Listing(reasons) => reasons.clone(),
+            DaemonPhase::Running => Vec::new(),
+            DaemonPhase::Draining => {
                 return vec![Problem::caused_by(
                     "pulls in flight to finish, to shut down",
                 )];
@@ -188,7 +219,7 @@ impl Posted {
         };
         reasons.extend(self.attach_error.clone());
         reasons.extend(
-            self.shortage
+            self.descriptor_shortage
                 .clone()
                 .map(|problem| problem.prefixed("descriptors:")),
         );
@@ -206,48 +237,48 @@ fn messages(problems: &[Problem]) -> Vec<String> {
 
 impl admin::Subject for StatusBoard {
     fn is_alive(&self) -> bool {
-        self.posted
+        self.state
             .lock()
-            .looked_at
-            .is_none_or(|time| time.elapsed() < STUCK)
+            .last_heartbeat
+            .is_none_or(|time| time.elapsed() < LIVENESS_TIMEOUT)
     }
 
     fn waiting_for(&self) -> Vec<String> {
-        messages(&self.posted.lock().waiting_for())
+        messages(&self.state.lock().waiting_for())
     }
 
     fn status(&self) -> Status {
-        // Held throughout, so that no series of a route comes back after it has been retired.
-        let posted = self.posted.lock();
-        let waiting_for = posted.waiting_for();
-        let of_routes: BTreeSet<_> = posted
+        // The lock is held throughout. Otherwise a route could be removed meanwhile, and
+        // `RouteReport::status` would bring back its retired metric series.
+        let state = self.state.lock();
+        let waiting_for = state.waiting_for();
+        let route_warnings: BTreeSet<_> = state
             .routes
             .values()
             .flat_map(|report| &report.warnings)
             .collect();
-        let warnings: Vec<_> = posted
+        let warnings: Vec<_> = state
             .warnings
             .values()
             .flatten()
-            .chain(of_routes)
+            .chain(route_warnings)
             .cloned()
             .collect();
-        let route =
-            |report: &RouteReport| report.status(self.counters.as_ref(), posted.node_expiry);
+        let route = |report: &RouteReport| report.status(self.counters.as_ref(), state.node_expiry);
         self.metrics.ready.set(waiting_for.is_empty().into());
         self.metrics
             .warnings
             .set(warnings.len().try_into().unwrap_or(i64::MAX));
         Status {
             version: crate::VERSION.into(),
-            cgroups: posted.cgroups.clone(),
+            cgroups: state.cgroups.clone(),
             redirect: self.redirect.into(),
             ready: waiting_for.is_empty(),
             waiting_for: messages(&waiting_for),
             warnings: messages(&warnings),
             waiting_for_details: waiting_for,
             warning_details: warnings,
-            routes: posted.routes.values().map(route).collect(),
+            routes: state.routes.values().map(route).collect(),
         }
     }
 }

@@ -1,4 +1,5 @@
-//! Node trust as file work: publishes the certificate for the ports that the control loop names.
+//! Runs node trust on the `node-trust` thread: publishes the node's certificate in the runtime's
+//! trust folder for the ports that the control loop names, and keeps it renewed.
 
 use std::{
     sync::Arc,
@@ -13,21 +14,28 @@ use crate::{
     problem::Problem,
 };
 
+/// The work of the `node-trust` thread. The control loop drives it through a `FileThread`.
 pub struct Certificates {
     node_trust: NodeTrust,
+    /// When renewal and the published files were last checked.
     maintained_at: Instant,
 }
 
-pub enum Order {
+/// What the control loop asks for when the route on a port is added or removed.
+pub enum CertificateCommand {
     Publish(u16),
     Withdraw(u16),
 }
 
-pub struct Published {
+/// The state of node trust after one step, for the control loop.
+pub struct CertificateReport {
+    /// The TLS configuration that presents the node's certificate to clients.
     pub server: Arc<ServerConfig>,
+    /// When the node's certificate expires, in seconds since the Unix epoch.
     pub expiry: i64,
-    /// The ports of which there is news.
+    /// The ports that this step added, or whose publication it changed.
     pub ports: Vec<(u16, Publication)>,
+    /// Whether another instance, with another key, serves our ports too.
     pub is_beside_another_key: bool,
     pub warnings: Vec<Problem>,
 }
@@ -42,28 +50,30 @@ impl Certificates {
 }
 
 impl FileWork for Certificates {
-    type Order = Order;
-    type Report = Published;
+    type Command = CertificateCommand;
+    type Report = CertificateReport;
 
     const NAME: &str = "node-trust";
     const ACTIVITY: &str = "writing the node's key and certificates";
+    /// How often renewal and the published files are checked. Pulls over TLS fail while a deleted
+    /// certificate has not been restored, but each check visits the folders of every port.
     const INTERVAL: Duration = Duration::from_secs(1);
 
-    fn step(&mut self, orders: Vec<Order>) -> Published {
+    fn step(&mut self, commands: Vec<CertificateCommand>) -> CertificateReport {
         let node_trust = &mut self.node_trust;
         let _locks = node_trust.lock();
         let mut ports = Vec::new();
-        for order in orders {
-            match order {
-                Order::Publish(port) => ports.push((port, node_trust.add(port))),
-                Order::Withdraw(port) => node_trust.remove(port),
+        for command in commands {
+            match command {
+                CertificateCommand::Publish(port) => ports.push((port, node_trust.add(port))),
+                CertificateCommand::Withdraw(port) => node_trust.remove(port),
             }
         }
         if self.maintained_at.elapsed() >= Self::INTERVAL {
             ports.extend(node_trust.maintain());
             self.maintained_at = Instant::now();
         }
-        Published {
+        CertificateReport {
             server: node_trust.server(),
             expiry: node_trust.expiry(),
             ports,

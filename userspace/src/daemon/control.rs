@@ -1,6 +1,8 @@
-//! The control loop. It alone changes the routes, and it waits for no file.
+//! The control loop, which applies changes from discovery and from the file threads to the route
+//! table, and drains at the end. Nothing else changes the routes, and the loop never waits for a
+//! file.
 //!
-//! One rule holds for all that it hears of: a failure keeps the last good state, and is reported.
+//! One rule holds for every input: a failure keeps the last good state, and is reported.
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
@@ -11,32 +13,40 @@ use tokio::{
 
 use super::{
     board::StatusBoard,
-    certificates::{Certificates, Order, Published},
+    certificates::{CertificateCommand, CertificateReport, Certificates},
     file_thread::FileThread,
-    inputs::{ReloadNow, Reloaded, Reloader},
+    inputs::{ReloadNow, ReloadReport, Reloader},
     signals::StopSignals,
-    table::Table,
+    table::RouteTable,
 };
 use crate::{discovery::Discovery, log_queue, serve::Workers};
 
-/// A `connect` that the old program has just rewritten needs this long, at most, to arrive.
+/// How long the listeners stay open after the eBPF programs are detached. A `connect` that the
+/// programs have just rewritten needs at most this long to arrive, and would be refused by a closed
+/// listener. Every shutdown takes this much longer.
 const DETACH_GRACE: Duration = Duration::from_millis(200);
 
+/// How often `maintain` runs. This bounds how long a new top-level cgroup goes without the
+/// redirect, at the cost of listing the cgroups each time.
 const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(1);
 
-pub struct Control {
-    pub table: Table,
+/// Everything that the control loop owns. `daemon::start` builds it, and the main thread runs it.
+pub struct ControlLoop {
+    pub table: RouteTable,
     pub discovery: Discovery,
     pub reloader: FileThread<Reloader>,
+    /// The `node-trust` thread, if node trust is on.
     pub certificates: Option<FileThread<Certificates>>,
     /// Whether another instance, with another key, serves our ports too.
     pub is_beside_another_key: bool,
+    /// SIGHUP, which forces a reload.
     pub hangups: Signal,
     pub workers: Arc<Workers>,
     pub board: Arc<StatusBoard>,
 }
 
-impl Control {
+impl ControlLoop {
+    /// Serves until a stop signal arrives, and then drains for up to `drain_timeout`.
     pub async fn run(mut self, mut signals: StopSignals, drain_timeout: Duration) {
         self.work_until(signals.any()).await;
         let has_drained = tokio::select! {
@@ -51,23 +61,26 @@ impl Control {
             );
         }
         if let Some(certificates) = self.certificates {
-            // This withdraws the node's certificate, unless a successor relies on it.
+            // Ending the thread withdraws the node's certificate, unless a successor relies on it.
             certificates.finish().await;
         }
     }
 
-    async fn drain(&mut self, limit: Duration) {
+    /// Stops taking connections, and waits for the open ones to end. The caller enforces
+    /// `drain_timeout`.
+    async fn drain(&mut self, drain_timeout: Duration) {
         let (board, workers) = (self.board.clone(), self.workers.clone());
         if self.is_beside_another_key {
-            // A long pull may have read the trust folder before the other key was there.
+            // A runtime reads its trust folder once per pull, so a long pull may not trust the
+            // other instance's key. Stay attached for such pulls, for up to half of the timeout.
             tracing::info!("the other instance has another key, so pulls in flight finish here");
             let _ = self
-                .work_until(timeout(limit / 2, board.no_requests_in_flight()))
+                .work_until(timeout(drain_timeout / 2, board.no_requests_in_flight()))
                 .await;
         }
         let listeners = self.table.begin_drain();
         tracing::info!(connections = workers.connections(), "detached; draining");
-        // Pulls in flight still want current endpoints and trust.
+        // The loop keeps running, because pulls in flight still need current endpoints and trust.
         self.work_until(async {
             sleep(DETACH_GRACE).await;
             for listener in listeners {
@@ -78,21 +91,22 @@ impl Control {
         .await;
     }
 
+    /// Runs the loop until `end` completes, and returns the output of `end`.
     async fn work_until<T>(&mut self, end: impl Future<Output = T>) -> T {
         let mut end = pin!(end);
         let mut next_maintenance = Instant::now();
         loop {
             self.apply_changes();
-            let published = async { self.certificates.as_mut()?.report().await };
+            let certificate_report = async { self.certificates.as_mut()?.report().await };
             tokio::select! {
                 output = &mut end => return output,
                 () = self.discovery.learn() => {}
                 () = self.table.check_routes() => {}
-                Some(report) = self.reloader.report() => self.take_reloaded(report),
-                Some(report) = published => self.take_published(report),
+                Some(report) = self.reloader.report() => self.apply_reload_report(report),
+                Some(report) = certificate_report => self.apply_certificate_report(report),
                 _ = self.hangups.recv() => {
                     tracing::info!("reloading, on SIGHUP");
-                    self.reloader.order(ReloadNow);
+                    self.reloader.send(ReloadNow);
                 }
                 () = sleep_until(next_maintenance) => {
                     self.maintain();
@@ -102,51 +116,67 @@ impl Control {
         }
     }
 
-    /// Brings the table in line with the catalog.
+    /// Applies the catalog's changes to the route table, and has the node's certificate published
+    /// or withdrawn for the ports that were added or removed.
     fn apply_changes(&mut self) {
         for (port, desired) in self.discovery.catalog.take_changes() {
-            let order = match desired {
-                Some(desired) => self.table.set(desired).then_some(Order::Publish(port)),
-                None => self.table.remove(port).then_some(Order::Withdraw(port)),
+            let command = match desired {
+                Some(desired) => self
+                    .table
+                    .set(desired)
+                    .then_some(CertificateCommand::Publish(port)),
+                None => self
+                    .table
+                    .remove(port)
+                    .then_some(CertificateCommand::Withdraw(port)),
             };
-            if let Some((certificates, order)) = self.certificates.as_ref().zip(order) {
-                certificates.order(order);
+            if let Some((certificates, command)) = self.certificates.as_ref().zip(command) {
+                certificates.send(command);
             }
         }
         if let Some(summary) = self.discovery.catalog.take_summary() {
-            self.board.warn("discovery", summary.warnings);
+            self.board.set_warnings("discovery", summary.warnings);
             self.board.set_unlisted(summary.unlisted);
         }
         self.board.announce_when_ready();
     }
 
-    fn take_reloaded(&mut self, Reloaded { checked, warnings }: Reloaded) {
+    fn apply_reload_report(&mut self, ReloadReport { checked, warnings }: ReloadReport) {
         if let Some(checked) = checked {
             self.table.trust = checked.trust;
             self.discovery.configure(checked.config);
         }
-        self.board.warn("files", warnings);
+        self.board.set_warnings("files", warnings);
     }
 
-    fn take_published(&mut self, report: Published) {
+    fn apply_certificate_report(&mut self, report: CertificateReport) {
         self.table.set_tls(report.server);
         for (port, publication) in report.ports {
             self.table.set_publication(port, publication);
         }
         self.is_beside_another_key = report.is_beside_another_key;
         self.board.set_node_expiry(report.expiry);
-        self.board.warn("node trust", report.warnings);
+        self.board.set_warnings("node trust", report.warnings);
     }
 
-    /// Looks at what changes without telling.
+    /// Polls what sends no event when it changes: the cgroups, free file descriptors, hung file
+    /// threads and the log queue.
     fn maintain(&mut self) {
-        self.table.follow_cgroups();
-        self.board.set_shortage(self.workers.shortage());
-        let publishing_hangs = self.certificates.as_ref().and_then(FileThread::hang);
-        if publishing_hangs.is_some() {
-            self.table.give_up_publications();
+        self.table.attach_new_cgroups();
+        self.board.set_descriptor_shortage(self.workers.shortage());
+        let certificates_hang = self
+            .certificates
+            .as_ref()
+            .and_then(FileThread::hang_problem);
+        if certificates_hang.is_some() {
+            self.table.stop_waiting_for_certificates();
         }
-        let problems = [self.reloader.hang(), publishing_hangs, log_queue::problem()];
-        self.board.warn("process", problems.into_iter().flatten());
+        let problems = [
+            self.reloader.hang_problem(),
+            certificates_hang,
+            log_queue::problem(),
+        ];
+        self.board
+            .set_warnings("process", problems.into_iter().flatten());
     }
 }

@@ -1,4 +1,5 @@
-//! Blocking file work, on a thread of its own. A disk that hangs then stops only that work.
+//! Runs blocking file work on a thread of its own, so that a hung disk stops only that work and not
+//! the control loop.
 
 use std::{
     io,
@@ -14,37 +15,47 @@ use tokio::time::timeout;
 
 use crate::problem::Problem;
 
-/// A step that takes longer than this hangs.
+/// How long a step may take before it is reported as hung, and how long shutdown waits for the
+/// thread. A shorter time would take a slow disk for a hung one. A longer one would delay the
+/// routes that wait for their certificate, and the exit.
 const HANG_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Each may take a sync to disk, and a long step would look like a hang.
-const ORDERS_AT_ONCE: usize = 16;
+/// How many queued commands a step takes besides the one that woke the thread. Each command may
+/// sync to disk, so a step that took them all could exceed `HANG_TIMEOUT` on a healthy disk.
+const MAX_EXTRA_COMMANDS: usize = 16;
 
+/// A job that a `FileThread` runs in steps. `Reloader` and `Certificates` implement it.
 pub trait FileWork: Send + 'static {
-    type Order: Send;
+    /// What the control loop can ask of the job.
+    type Command: Send;
+    /// What each step returns to the control loop.
     type Report: Send;
 
-    /// The thread's name, and what it does.
+    /// The thread's name.
     const NAME: &str;
+    /// What the thread does, as the subject of the warning that it hangs.
     const ACTIVITY: &str;
-    /// How often it takes a step without orders.
+    /// How long the thread waits for a command before it takes a step without one.
     const INTERVAL: Duration;
 
-    fn step(&mut self, orders: Vec<Self::Order>) -> Self::Report;
+    /// Carries out `commands`, of which there may be none, and does the job's periodic work.
+    fn step(&mut self, commands: Vec<Self::Command>) -> Self::Report;
 }
 
+/// The control loop's handle to a thread that runs a `FileWork`.
 pub struct FileThread<W: FileWork> {
-    orders: mpsc::Sender<W::Order>,
+    commands: mpsc::Sender<W::Command>,
     reports: tokio::sync::mpsc::Receiver<W::Report>,
+    /// When the current step began. `None` between steps.
     busy_since: Arc<Mutex<Option<Instant>>>,
 }
 
 impl<W: FileWork> FileThread<W> {
     pub fn start(mut work: W) -> io::Result<Self> {
-        let (orders, inbox) = mpsc::channel();
+        let (commands, inbox) = mpsc::channel();
         let (outbox, reports) = tokio::sync::mpsc::channel(1);
         let thread = Self {
-            orders,
+            commands,
             reports,
             busy_since: Arc::default(),
         };
@@ -52,35 +63,38 @@ impl<W: FileWork> FileThread<W> {
         std::thread::Builder::new()
             .name(W::NAME.into())
             .spawn(move || {
-                let mut first = Err(RecvTimeoutError::Timeout);
-                while !matches!(first, Err(RecvTimeoutError::Disconnected)) {
+                let mut received = Err(RecvTimeoutError::Timeout);
+                while !matches!(received, Err(RecvTimeoutError::Disconnected)) {
                     *busy_since.lock() = Some(Instant::now());
                     let report = work.step(
-                        first
+                        received
                             .into_iter()
-                            .chain(inbox.try_iter().take(ORDERS_AT_ONCE))
+                            .chain(inbox.try_iter().take(MAX_EXTRA_COMMANDS))
                             .collect(),
                     );
                     *busy_since.lock() = None;
                     let _ = outbox.blocking_send(report);
-                    first = inbox.recv_timeout(W::INTERVAL);
+                    received = inbox.recv_timeout(W::INTERVAL);
                 }
-                // The end of the reports tells that this, too, is done.
+                // The job cleans up as it is dropped. That must come before `outbox` closes, which
+                // tells `finish` that the thread is done.
                 drop(work);
             })?;
         Ok(thread)
     }
 
-    pub fn order(&self, order: W::Order) {
-        let _ = self.orders.send(order);
+    /// Queues a command, without blocking.
+    pub fn send(&self, command: W::Command) {
+        let _ = self.commands.send(command);
     }
 
-    /// It can be cancelled without loss.
+    /// Waits for the next step's report, or returns `None` if the thread has ended. Cancel-safe.
     pub async fn report(&mut self) -> Option<W::Report> {
         self.reports.recv().await
     }
 
-    pub fn hang(&self) -> Option<Problem> {
+    /// The warning to show, if the current step has taken longer than `HANG_TIMEOUT`.
+    pub fn hang_problem(&self) -> Option<Problem> {
         let hangs = self
             .busy_since
             .lock()
@@ -94,9 +108,9 @@ impl<W: FileWork> FileThread<W> {
         })
     }
 
-    /// Lets the work end and clean up, unless it hangs.
+    /// Stops the thread, and waits up to `HANG_TIMEOUT` for the job to clean up.
     pub async fn finish(mut self) {
-        drop(self.orders);
+        drop(self.commands);
         let _ = timeout(HANG_TIMEOUT, async {
             while self.reports.recv().await.is_some() {}
         })

@@ -1,4 +1,5 @@
-//! What the administrator supplies in files: read at the start, and again when it changes.
+//! Reads what the administrator supplies: the config file, the trust files and the environment.
+//! `Inputs` reads them at the start, and `Reloader` reads the files again when they change.
 
 use std::{sync::Arc, time::Duration};
 
@@ -12,13 +13,15 @@ use crate::{
     upstream::{Egress, Network},
 };
 
-/// A configuration whose trust files have all been read.
-pub struct Checked {
+/// A configuration whose trust files have all been read. Discovery takes the configuration, and the
+/// route table takes the trust.
+pub struct CheckedConfig {
     pub config: Arc<Config>,
+    /// The CAs and client certificates that `config` names, and the system roots.
     pub trust: TrustSet,
 }
 
-impl Checked {
+impl CheckedConfig {
     fn new(config: Config, store: &mut TrustStore) -> Result<Self, ConfigError> {
         let system_roots = TrustFiles::default();
         let named = config
@@ -37,10 +40,13 @@ impl Checked {
     }
 }
 
-/// Everything that the administrator supplied, read and found usable.
+/// Everything that the administrator supplied, read and found usable. The daemon and `doctor` both
+/// start from it.
 pub struct Inputs {
-    pub checked: Checked,
+    pub checked: CheckedConfig,
+    /// The trust files that have been read, for the `Reloader` to follow.
     pub store: TrustStore,
+    /// How upstream servers are reached, with the proxy settings of the environment.
     pub network: Arc<Network>,
 }
 
@@ -50,7 +56,7 @@ impl Inputs {
         let network = Arc::new(Network::new(Egress::from_environment()));
         let mut store = TrustStore::new();
         check_environment(&config, &network, &store)?;
-        let checked = Checked::new(config, &mut store)?;
+        let checked = CheckedConfig::new(config, &mut store)?;
         Ok(Self {
             checked,
             store,
@@ -59,7 +65,8 @@ impl Inputs {
     }
 }
 
-/// A variable that cannot be used is an error only if a route's own server depends on it.
+/// Fails if the URL of a route's registry or token service depends on an unusable environment
+/// variable: a proxy variable, or `SSL_CERT_FILE`. Unusable variables are otherwise no error.
 fn check_environment(
     config: &Config,
     network: &Network,
@@ -75,7 +82,7 @@ fn check_environment(
             let proxy = network.proxy_for(&backend, &route.policy.proxy);
             proxy.map_err(|problem| refuse(&problem))?;
             let needs_roots = host.origin.scheme == Scheme::Https && backend.tls.files.ca.is_none();
-            if let Some(problem) = trust.lacks_system_roots().filter(|_| needs_roots) {
+            if needs_roots && let Some(problem) = trust.lacks_system_roots() {
                 return Err(refuse(&problem.clone().prefixed("SSL_CERT_FILE:")));
             }
         }
@@ -83,26 +90,30 @@ fn check_environment(
     Ok(())
 }
 
-/// Follows the config file and the trust files.
+/// Polls the config file and the trust files for changes, on the `reload` thread.
 pub struct Reloader {
     sources: Sources,
-    /// The last good one.
+    /// The last good configuration.
     config: Arc<Config>,
     store: TrustStore,
     metrics: Arc<Metrics>,
-    /// The config file at the previous step.
+    /// The config file as the previous step read it.
     content: Result<Vec<u8>, ConfigError>,
-    is_content_dealt_with: bool,
-    /// Why that content is not in use.
-    broken: Option<ConfigError>,
+    /// Whether `content` has been accepted or rejected for good, and so need not be parsed again.
+    is_content_handled: bool,
+    /// Why the config file was last rejected. `None` once a version of it has been accepted.
+    config_error: Option<ConfigError>,
 }
 
-/// Asks for the files to be taken as they are now.
+/// The command that the control loop sends on SIGHUP: reload the files as they are, without waiting
+/// for them to stop changing.
 pub struct ReloadNow;
 
-pub struct Reloaded {
+/// What one step of the `Reloader` found, for the control loop.
+pub struct ReloadReport {
     /// The configuration, if it has changed.
-    pub checked: Option<Checked>,
+    pub checked: Option<CheckedConfig>,
+    /// All current problems with the config file and the trust files.
     pub warnings: Vec<Problem>,
 }
 
@@ -119,35 +130,40 @@ impl Reloader {
             store,
             metrics,
             content: Ok(Vec::new()),
-            is_content_dealt_with: false,
-            broken: None,
+            is_content_handled: false,
+            config_error: None,
         }
     }
 
-    /// Content counts once two steps in a row have seen it, so a half-written file does not.
-    fn poll_config(&mut self, is_urgent: bool) -> Option<Checked> {
+    /// Reads the config file, and returns the configuration if it is to be applied.
+    ///
+    /// New content is parsed only once two steps in a row have read the same, so that a
+    /// half-written file is not used. `is_forced` skips that wait, and returns even an unchanged
+    /// configuration.
+    fn poll_config(&mut self, is_forced: bool) -> Option<CheckedConfig> {
         let content = self.sources.read();
         let has_changed = content != self.content;
         if has_changed {
-            (self.content, self.is_content_dealt_with) = (content, false);
+            (self.content, self.is_content_handled) = (content, false);
         }
-        if !is_urgent && (has_changed || self.is_content_dealt_with) {
+        if !is_forced && (has_changed || self.is_content_handled) {
             return None;
         }
         let config = self.parse();
-        // A trust file that it names may yet appear, so that kind of failure is tried again.
-        self.is_content_dealt_with = config.is_err();
-        let checked = match config.and_then(|config| Checked::new(config, &mut self.store)) {
+        // A parse error is final for this content. A trust file that the config names may yet
+        // appear, so a failure to load one is retried at the next step.
+        self.is_content_handled = config.is_err();
+        let checked = match config.and_then(|config| CheckedConfig::new(config, &mut self.store)) {
             Ok(checked) => checked,
             Err(error) => {
-                if self.broken.replace(error.clone()) != Some(error) {
+                if self.config_error.replace(error.clone()) != Some(error) {
                     self.metrics.count_reload("config", false);
                 }
                 return None;
             }
         };
-        self.is_content_dealt_with = true;
-        if self.broken.take().is_none() && checked.config == self.config && !is_urgent {
+        self.is_content_handled = true;
+        if self.config_error.take().is_none() && checked.config == self.config && !is_forced {
             return None;
         }
         tracing::info!("reloaded the config file");
@@ -156,6 +172,7 @@ impl Reloader {
         Some(checked)
     }
 
+    /// Parses `content`. A file that has become empty is rejected, so that it removes no routes.
     fn parse(&self) -> Result<Config, ConfigError> {
         let config = self
             .sources
@@ -173,27 +190,30 @@ impl Reloader {
 }
 
 impl FileWork for Reloader {
-    type Order = ReloadNow;
-    type Report = Reloaded;
+    type Command = ReloadNow;
+    type Report = ReloadReport;
 
     const NAME: &str = "reload";
     const ACTIVITY: &str = "reading the config file and the trust files";
+    /// How often the files are read. A change takes two steps to count, so it applies within about
+    /// a second. Polling is needed because file watchers miss the symlink swap that updates a
+    /// mounted ConfigMap.
     const INTERVAL: Duration = Duration::from_millis(500);
 
-    fn step(&mut self, orders: Vec<ReloadNow>) -> Reloaded {
-        let is_urgent = !orders.is_empty();
-        if is_urgent {
+    fn step(&mut self, commands: Vec<ReloadNow>) -> ReloadReport {
+        let is_forced = !commands.is_empty();
+        if is_forced {
             self.store.hasten();
         }
         for is_good in self.store.refresh() {
             self.metrics.count_reload("trust", is_good);
         }
-        let checked = self.poll_config(is_urgent && self.sources.file.is_some());
+        let checked = self.poll_config(is_forced && self.sources.file.is_some());
         let mut warnings = self.store.warnings();
-        warnings.extend(self.broken.iter().map(|error| {
+        warnings.extend(self.config_error.iter().map(|error| {
             let cause = format!("{error} (keeping the last good config)");
             Problem::new(cause, "mend the file, no restart needed")
         }));
-        Reloaded { checked, warnings }
+        ReloadReport { checked, warnings }
     }
 }

@@ -1,4 +1,5 @@
-//! `towline run`: the order in which the daemon starts. `control` is what it does from then on.
+//! The daemon, `towline run`. This file starts its parts in the order that they need, and then
+//! hands over to the control loop in `control`.
 
 mod active;
 mod board;
@@ -18,12 +19,12 @@ use anyhow::Context;
 use board::StatusBoard;
 use certificates::Certificates;
 use check::CheckContext;
-use control::Control;
+use control::ControlLoop;
 use file_thread::FileThread;
 pub use inputs::Inputs;
 use inputs::Reloader;
 use signals::StopSignals;
-use table::Table;
+use table::RouteTable;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
@@ -38,19 +39,30 @@ use crate::{
     sys,
 };
 
+/// The flags of `towline run`. `cli` builds them for the daemon, and for `doctor`, which examines
+/// the node as a daemon with those flags would find it.
 pub struct Settings {
+    /// The flags and the config file that the routes come from.
     pub sources: Sources,
     pub redirect: redirect::Choice,
+    /// The cgroups to attach to. If there are none, towline covers the whole node.
     pub cgroups: Vec<PathBuf>,
+    /// Whether the kernel programs log each redirect.
     pub ebpf_log: bool,
+    /// The runtime's trust folder, in which the node's certificate is published. `None` turns node
+    /// trust off.
     pub node_trust_dir: Option<PathBuf>,
+    /// Where the key of the node's certificate is kept.
     pub state_dir: PathBuf,
     pub admin_listen: SocketAddr,
     pub admin_socket: Option<PathBuf>,
+    /// A second address, which serves only `/metrics`.
     pub metrics_listen: Option<SocketAddr>,
+    /// How long pulls in flight get to finish after a stop signal.
     pub drain_timeout: Duration,
 }
 
+/// Runs the daemon until a stop signal has arrived and the drain has ended.
 pub fn run(settings: &Settings) -> anyhow::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
@@ -62,13 +74,14 @@ pub fn run(settings: &Settings) -> anyhow::Result<()> {
             .await;
         Ok(())
     });
-    // A DNS lookup may still be hanging.
+    // Dropping the runtime would wait for its blocking tasks, and a DNS lookup may be hanging.
     runtime.shutdown_background();
     outcome
 }
 
-fn start(settings: &Settings) -> anyhow::Result<Control> {
-    // First of all, since this signal would otherwise end the process.
+/// Reads the inputs, sets up the redirect, drops capabilities and starts the other threads.
+fn start(settings: &Settings) -> anyhow::Result<ControlLoop> {
+    // SIGHUP ends a process that has no handler for it, so the handler comes first.
     let hangups = signal(SignalKind::hangup())?;
     let Inputs {
         checked,
@@ -85,12 +98,13 @@ fn start(settings: &Settings) -> anyhow::Result<Control> {
         .map(open_trust)
         .transpose()?;
 
-    // No thread exists yet, so all of them inherit the reduced capabilities.
+    // Capabilities are per thread. No other thread exists yet, so every later one inherits the
+    // reduced set.
     sys::raise_file_limit();
     let mut redirect = Redirect::start(settings.redirect, &settings.cgroups, settings.ebpf_log)?;
     sys::drop_capabilities().context("cannot drop capabilities")?;
     log_queue::start_writing();
-    // The loader parsed the kernel's BTF, which is megabytes.
+    // Gives back the megabytes that the eBPF loader used to parse the kernel's BTF.
     sys::trim_heap();
     tracing::info!(
         version = crate::VERSION,
@@ -98,12 +112,12 @@ fn start(settings: &Settings) -> anyhow::Result<Control> {
         "starting"
     );
     if let Some(ebpf) = redirect.ebpf() {
-        ebpf.relay_log()?;
+        ebpf.forward_log()?;
     }
 
     let metrics = Metrics::new(redirect.name());
     let board = Arc::new(StatusBoard::new(&mut redirect, metrics.clone()));
-    board.warn("proxies", network.warnings());
+    board.set_warnings("proxies", network.warnings());
     start_admin(settings, board.clone(), metrics.clone())?;
     let workers = Workers::start(metrics.refused.clone())?;
     let context = CheckContext {
@@ -118,9 +132,9 @@ fn start(settings: &Settings) -> anyhow::Result<Control> {
         store,
         metrics.clone(),
     );
-    Ok(Control {
+    Ok(ControlLoop {
         discovery: Discovery::start(checked.config),
-        table: Table::new(
+        table: RouteTable::new(
             redirect,
             context,
             checked.trust,
@@ -140,6 +154,7 @@ fn start(settings: &Settings) -> anyhow::Result<Control> {
     })
 }
 
+/// Starts the thread that serves the probes, `/status` and `/metrics`.
 fn start_admin(
     settings: &Settings,
     board: Arc<StatusBoard>,

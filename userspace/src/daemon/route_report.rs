@@ -1,4 +1,4 @@
-//! What the control loop posts of one route, and the status and metrics that follow from it.
+//! One route as the status board holds it, and the `/status` entry and metrics derived from that.
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -11,17 +11,20 @@ use crate::{
     status::{EndpointStatus, Health, RouteStatus},
 };
 
-/// What is posted of one route.
+/// The control loop's latest view of one route. `RouteTable` puts it on the status board.
 pub struct RouteReport {
     pub desired: Arc<DesiredRoute>,
+    /// The live state that the route's requests share, with their health and metrics.
     pub route_state: Arc<RouteState>,
-    /// Why it does not serve.
+    /// Why the route does not serve, if it does not.
     pub problem: Option<Problem>,
     pub warnings: Vec<Problem>,
 }
 
 impl RouteReport {
-    /// Taking it also brings the metrics up to date that nothing else sets.
+    /// Builds the route's entry in `/status`. Also updates the metrics that nothing else sets:
+    /// redirect counts, certificate expiry, whether the route is failing, and its number of
+    /// endpoints.
     pub fn status(&self, counters: Option<&Counters>, node_expiry: Option<i64>) -> RouteStatus {
         let Route {
             port,

@@ -1,4 +1,4 @@
-//! Which routes are being checked, and when the others will be.
+//! Schedules the routes' checks: tracks which are running, and when the others are due.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -10,34 +10,43 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-/// Each check takes descriptors, so the rest follow as these finish.
-const AT_ONCE: usize = 32;
+/// How many checks run at once. Each opens sockets, so checking thousands of routes together could
+/// use up the file descriptors, while one at a time would let a slow check delay all others.
+/// Further checks start as these finish.
+const MAX_RUNNING_CHECKS: usize = 32;
 
-/// At most one check runs for each port, and comes to a `T`.
+/// The checks of `RouteTable`'s routes. Each port has at most one, due or running, whose result is
+/// a `T`.
 pub struct Schedule<T> {
-    turns: HashMap<u16, Turn>,
+    states: HashMap<u16, CheckState>,
+    /// The ports in the state `DueAt`, earliest first.
     queue: BTreeSet<(Instant, u16)>,
     running: JoinSet<(u16, T)>,
 }
 
-enum Turn {
+/// Whether a port's check is waiting for its time or running.
+enum CheckState {
     DueAt(Instant),
     Running {
         task: AbortHandle,
-        /// Whether something has changed that this check may not have seen.
+        /// Whether something has changed that this check may not have seen. If so, another check
+        /// follows at once.
         is_outdated: bool,
     },
 }
 
-pub enum Next<T> {
+/// What `Schedule::next` asks its caller to handle.
+pub enum ScheduleEvent<T> {
+    /// This port's check is due and has left the schedule. The caller may start it with `run`.
     Due(u16),
+    /// This port's check has ended with this result.
     Finished(u16, T),
 }
 
 impl<T> Default for Schedule<T> {
     fn default() -> Self {
         Self {
-            turns: HashMap::new(),
+            states: HashMap::new(),
             queue: BTreeSet::new(),
             running: JoinSet::new(),
         }
@@ -45,15 +54,16 @@ impl<T> Default for Schedule<T> {
 }
 
 impl<T: Send + 'static> Schedule<T> {
-    /// Makes a check due after `delay`, unless one is due sooner, or after the one that is running.
-    pub fn plan(&mut self, port: u16, delay: Duration) {
+    /// Makes the port's check due after `delay`, unless it is due sooner already. If a check is
+    /// running, the next is due as soon as that ends, whatever `delay` is.
+    pub fn make_due(&mut self, port: u16, delay: Duration) {
         let due = Instant::now() + delay;
-        match self.turns.get_mut(&port) {
-            Some(Turn::Running { is_outdated, .. }) => *is_outdated = true,
-            Some(Turn::DueAt(planned)) if *planned <= due => {}
+        match self.states.get_mut(&port) {
+            Some(CheckState::Running { is_outdated, .. }) => *is_outdated = true,
+            Some(CheckState::DueAt(scheduled)) if *scheduled <= due => {}
             _ => {
                 self.cancel(port);
-                self.turns.insert(port, Turn::DueAt(due));
+                self.states.insert(port, CheckState::DueAt(due));
                 self.queue.insert((due, port));
             }
         }
@@ -62,28 +72,33 @@ impl<T: Send + 'static> Schedule<T> {
     /// Runs the check of a port that has come due.
     pub fn run(&mut self, port: u16, check: impl Future<Output = T> + Send + 'static) {
         let task = self.running.spawn(async move { (port, check.await) });
-        self.turns.insert(
+        self.states.insert(
             port,
-            Turn::Running {
+            CheckState::Running {
                 task,
                 is_outdated: false,
             },
         );
     }
 
+    /// Forgets the port's check, and aborts it if it is running.
     pub fn cancel(&mut self, port: u16) {
-        match self.turns.remove(&port) {
-            Some(Turn::DueAt(due)) => _ = self.queue.remove(&(due, port)),
-            Some(Turn::Running { task, .. }) => task.abort(),
+        match self.states.remove(&port) {
+            Some(CheckState::DueAt(due)) => _ = self.queue.remove(&(due, port)),
+            Some(CheckState::Running { task, .. }) => task.abort(),
             None => {}
         }
     }
 
-    /// It can be cancelled without loss.
-    pub async fn next(&mut self) -> Next<T> {
+    /// Waits until a check finishes, or until one is due and there is room to run it. Cancel-safe.
+    pub async fn next(&mut self) -> ScheduleEvent<T> {
         loop {
-            let has_room = self.running.len() < AT_ONCE;
-            let first = self.queue.first().copied().filter(|_| has_room);
+            let has_room = self.running.len() < MAX_RUNNING_CHECKS;
+            let first = if has_room {
+                self.queue.first().copied()
+            } else {
+                None
+            };
             let due = async {
                 let Some((due, port)) = first else {
                     return std::future::pending().await;
@@ -98,20 +113,21 @@ impl<T: Send + 'static> Schedule<T> {
                 Some(joined) = self.running.join_next_with_id() => joined,
                 port = due => {
                     self.cancel(port);
-                    return Next::Due(port);
+                    return ScheduleEvent::Due(port);
                 }
             };
-            // A check that was cancelled as it finished counts for nothing.
+            // A check may have finished just before it was cancelled. Its task is then not the
+            // port's current one, and its result is dropped.
             if let Ok((id, (port, finding))) = joined
-                && let Some(Turn::Running { task, is_outdated }) = self.turns.get(&port)
+                && let Some(CheckState::Running { task, is_outdated }) = self.states.get(&port)
                 && task.id() == id
             {
                 let is_outdated = *is_outdated;
-                self.turns.remove(&port);
+                self.states.remove(&port);
                 if is_outdated {
-                    self.plan(port, Duration::ZERO);
+                    self.make_due(port, Duration::ZERO);
                 }
-                return Next::Finished(port, finding);
+                return ScheduleEvent::Finished(port, finding);
             }
         }
     }
@@ -129,10 +145,16 @@ mod tests {
     async fn a_change_during_a_check_brings_another_at_once() {
         let mut schedule = Schedule::default();
         schedule.run(1, async {});
-        schedule.plan(1, Duration::ZERO);
-        assert!(matches!(schedule.next().await, Next::Finished(1, ())));
-        schedule.plan(1, HOUR);
-        assert!(matches!(schedule.next().now_or_never(), Some(Next::Due(1))));
+        schedule.make_due(1, Duration::ZERO);
+        assert!(matches!(
+            schedule.next().await,
+            ScheduleEvent::Finished(1, ())
+        ));
+        schedule.make_due(1, HOUR);
+        assert!(matches!(
+            schedule.next().now_or_never(),
+            Some(ScheduleEvent::Due(1))
+        ));
     }
 
     #[tokio::test(start_paused = true)]
@@ -142,6 +164,9 @@ mod tests {
         tokio::task::yield_now().await;
         schedule.cancel(1);
         schedule.run(1, async { "new" });
-        assert!(matches!(schedule.next().await, Next::Finished(1, "new")));
+        assert!(matches!(
+            schedule.next().await,
+            ScheduleEvent::Finished(1, "new")
+        ));
     }
 }

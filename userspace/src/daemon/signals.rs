@@ -5,8 +5,11 @@ use std::{fs::File, io};
 use futures_util::future::select_all;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-/// A runtime stops a container with its image's `STOPSIGNAL`, and that of a borrowed image may be
-/// anything: nginx has QUIT, HAProxy USR1, Apache WINCH, and images with systemd a real-time one.
+/// The handlers of all signals that make the control loop drain and exit.
+///
+/// A runtime stops a container with its image's `STOPSIGNAL`. An air-gapped install runs towline in
+/// another program's image, whose signal may be anything: nginx has QUIT, HAProxy USR1, Apache
+/// WINCH, and images with systemd a real-time signal.
 pub struct StopSignals {
     interrupt: Signal,
     others: Vec<Signal>,
@@ -22,7 +25,7 @@ impl StopSignals {
             libc::SIGPWR,
         ];
         numbers.extend(libc::SIGRTMIN()..=libc::SIGRTMIN() + 15);
-        // On a terminal this one only tells of a new window size.
+        // On a terminal, SIGWINCH only means that the window was resized.
         if File::open("/dev/tty").is_err() {
             numbers.push(libc::SIGWINCH);
         }
@@ -33,12 +36,13 @@ impl StopSignals {
         })
     }
 
+    /// Waits for any stop signal, SIGINT included.
     pub async fn any(&mut self) {
         let all = self.others.iter_mut().chain([&mut self.interrupt]);
         select_all(all.map(|signal| Box::pin(signal.recv()))).await;
     }
 
-    /// Ctrl-C, which during a drain means "now".
+    /// Waits for SIGINT (Ctrl-C), which ends a drain at once.
     pub async fn interrupt(&mut self) {
         self.interrupt.recv().await;
     }

@@ -1,4 +1,5 @@
-//! The routes in service. Each change touches only its own route, and goes on the board.
+//! The route table: adds, changes and removes the routes in service, and runs their checks. Each
+//! change touches only its own route, and is reported to the status board.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -9,7 +10,7 @@ use super::{
     board::StatusBoard,
     check::{CheckContext, CheckOutcome, Finding},
     route_report::RouteReport,
-    schedule::{Next, Schedule},
+    schedule::{Schedule, ScheduleEvent},
 };
 use crate::{
     discovery::DesiredRoute,
@@ -24,19 +25,28 @@ use crate::{
     trust::TrustSet,
 };
 
-/// How often a route is checked. With many routes that is less often, so that the checks of all
-/// are at least `CHECK_SPACING` apart.
+/// The average time between two checks of a route. It balances how long a port that has stopped
+/// receiving goes unnoticed against the cost of the self-test connections.
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
+
+/// The least average time between the routine checks of all routes together, which keeps their cost
+/// to 20 checks a second. With more than 40 routes, each is thus checked less often than
+/// `CHECK_INTERVAL`.
 const CHECK_SPACING: Duration = Duration::from_millis(50);
 
-/// The longest interval for a route that does not serve, or whose check follows DNS for the kernel.
-const URGENT_INTERVAL: Duration = Duration::from_secs(5);
+/// The longest average interval, however many routes there are, for a route that does not serve, or
+/// a direct route whose check resolves DNS for the kernel. Pulls may fail until the next check of
+/// such a route, which outweighs the cost that `CHECK_SPACING` saves.
+const MAX_URGENT_INTERVAL: Duration = Duration::from_secs(5);
 
-pub struct Table {
+/// The routes in service, by port, with the redirect that leads connections to them. The control
+/// loop owns the table.
+pub struct RouteTable {
+    /// The CAs and client certificates of the current configuration.
     pub trust: TrustSet,
     redirect: Redirect,
     context: CheckContext,
-    /// For clients that start with TLS, under node trust.
+    /// Presents the node's certificate to clients that start with TLS. `None` without node trust.
     tls: Option<Arc<ServerConfig>>,
     metrics: Arc<Metrics>,
     board: Arc<StatusBoard>,
@@ -45,7 +55,7 @@ pub struct Table {
     is_draining: bool,
 }
 
-impl Table {
+impl RouteTable {
     pub fn new(
         redirect: Redirect,
         context: CheckContext,
@@ -67,7 +77,7 @@ impl Table {
         }
     }
 
-    /// Changes a route, or adds it. Returns whether it is new.
+    /// Changes a route, or adds it unless the daemon is draining. Returns whether it was added.
     pub fn set(&mut self, desired: DesiredRoute) -> bool {
         let port = desired.route.port;
         let Some(active) = self.routes.get_mut(&port) else {
@@ -86,14 +96,15 @@ impl Table {
             &self.trust,
             &self.context.network,
         ));
-        let concerns_kernel = [&desired, &*active.desired]
+        let is_or_was_direct = [&desired, &*active.desired]
             .iter()
-            .any(|one| one.route.policy.mode == Mode::Direct);
+            .any(|version| version.route.policy.mode == Mode::Direct);
         active.desired = Arc::new(desired);
-        if concerns_kernel || active.phase != RoutePhase::Serving {
+        // Only a check updates the kernel's direct endpoints, or opens a route that was waiting.
+        if is_or_was_direct || active.phase != RoutePhase::Serving {
             self.check_now(port);
         }
-        self.post(port);
+        self.report(port);
         false
     }
 
@@ -111,12 +122,12 @@ impl Table {
         self.routes
             .insert(port, ActiveRoute::new(desired, frontend, publication));
         self.check_now(port);
-        self.post(port);
+        self.report(port);
     }
 
-    /// Returns whether there was such a route.
+    /// Closes the route on `port`. Returns whether there was one.
     pub fn remove(&mut self, port: u16) -> bool {
-        let Some(gone) = self.routes.remove(&port) else {
+        let Some(removed) = self.routes.remove(&port) else {
             return false;
         };
         if let Some(ebpf) = self.redirect.ebpf() {
@@ -125,12 +136,13 @@ impl Table {
         self.checks.cancel(port);
         self.context.network.routed.write().remove(&port);
         self.board.remove(port);
-        gone.frontend.close();
-        gone.frontend.route_state.metrics.retire();
+        removed.frontend.close();
+        removed.frontend.route_state.metrics.retire();
         tracing::info!("route {port}: released");
         true
     }
 
+    /// Gives all routes the TLS configuration with the node's current certificate.
     pub fn set_tls(&mut self, config: Arc<ServerConfig>) {
         if !self
             .tls
@@ -144,6 +156,8 @@ impl Table {
         }
     }
 
+    /// Records whether a route has to wait for its certificate, and checks the route so that it can
+    /// open.
     pub fn set_publication(&mut self, port: u16, publication: Publication) {
         if let Some(active) = self.routes.get_mut(&port) {
             active.publication = publication;
@@ -151,8 +165,9 @@ impl Table {
         }
     }
 
-    /// Lets the routes that wait for their certificate open without it.
-    pub fn give_up_publications(&mut self) {
+    /// Lets the routes that wait for their certificate open without it. The control loop calls this
+    /// while the `node-trust` thread hangs, so that plain HTTP at least works.
+    pub fn stop_waiting_for_certificates(&mut self) {
         let pending = self
             .routes
             .iter()
@@ -164,50 +179,53 @@ impl Table {
 
     fn check_now(&mut self, port: u16) {
         if !self.is_draining {
-            self.checks.plan(port, Duration::ZERO);
+            self.checks.make_due(port, Duration::ZERO);
         }
     }
 
-    /// Starts or concludes one route's check, when that is due. It can be cancelled without loss.
+    /// Waits until one route's check is due or has finished, and starts it or applies its finding.
+    /// Cancel-safe.
     pub async fn check_routes(&mut self) {
         match self.checks.next().await {
-            Next::Due(port) => {
+            ScheduleEvent::Due(port) => {
                 let active = self.routes.get_mut(&port);
-                match active.and_then(|active| active.check(&self.context)) {
+                match active.and_then(|active| active.prepare_check(&self.context)) {
                     Some(check) => self.checks.run(port, check.run()),
-                    None => self.post(port),
+                    None => self.report(port),
                 }
             }
-            Next::Finished(port, finding) => self.conclude(port, finding),
+            ScheduleEvent::Finished(port, finding) => self.apply_finding(port, finding),
         }
     }
 
-    fn conclude(&mut self, port: u16, finding: Finding) {
-        let count = u32::try_from(self.routes.len()).unwrap_or(u32::MAX);
+    /// Applies a finished check to its route, and schedules the route's next check.
+    fn apply_finding(&mut self, port: u16, finding: Finding) {
+        let route_count = u32::try_from(self.routes.len()).unwrap_or(u32::MAX);
         let Some(active) = self.routes.get_mut(&port) else {
             return;
         };
         let has_opened = finding.outcome == CheckOutcome::Opened;
-        active.conclude(finding, &mut self.redirect);
+        active.apply_finding(finding, &mut self.redirect);
 
         let route = &active.desired.route;
         let follows_dns =
             route.policy.mode == Mode::Direct && route.registry.addresses == Addresses::Resolve;
-        let mut interval = CHECK_INTERVAL.max(CHECK_SPACING * count);
+        let mut interval = CHECK_INTERVAL.max(CHECK_SPACING * route_count);
         if has_opened && active.phase == RoutePhase::Opening {
             interval = Duration::ZERO;
         } else if follows_dns || active.phase != RoutePhase::Serving {
-            interval = interval.min(URGENT_INTERVAL);
+            interval = interval.min(MAX_URGENT_INTERVAL);
         }
-        // Routes that opened together drift apart.
+        // Jitter spreads out the checks of routes that opened together.
         self.checks
-            .plan(port, interval.mul_f64(0.5 + fastrand::f64()));
-        self.post(port);
+            .make_due(port, interval.mul_f64(0.5 + fastrand::f64()));
+        self.report(port);
     }
 
-    fn post(&self, port: u16) {
+    /// Puts the route's current state on the status board.
+    fn report(&self, port: u16) {
         if let Some(active) = self.routes.get(&port) {
-            self.board.post(RouteReport {
+            self.board.set_route(RouteReport {
                 desired: active.desired.clone(),
                 route_state: active.frontend.route_state.clone(),
                 problem: active.problem(),
@@ -217,12 +235,16 @@ impl Table {
     }
 
     /// Attaches to the cgroups that have appeared.
-    pub fn follow_cgroups(&mut self) {
-        let Some(ebpf) = self.redirect.ebpf().filter(|_| !self.is_draining) else {
+    pub fn attach_new_cgroups(&mut self) {
+        if self.is_draining {
+            return;
+        }
+        let Some(ebpf) = self.redirect.ebpf() else {
             return;
         };
         let error = match ebpf.attach() {
-            // The shortage is reported as such, and what is attached stays so.
+            // A lack of descriptors or memory is not an attach error. The descriptor shortage has
+            // its own warning, and the cgroups that are attached stay so.
             Err(error) if error.downcast_ref().is_some_and(sys::is_shortage) => return,
             attached => attached.err(),
         };

@@ -24,33 +24,45 @@ use towline_common::Scope;
 
 use super::{
     cgroup::Placement,
-    maps::{Direct, Maps},
+    maps::{DirectOutcome, Maps},
     memlock,
 };
 use crate::{problem::Problem, sys};
 
+/// The compiled programs of the `ebpf` crate.
 static OBJECT: &[u8] = aya::include_bytes_aligned!("towline.bpf.o");
 
-// `getpeername` comes first, so that no socket is redirected without it.
-const QUIET: [&str; 4] = [
+/// The programs to load, in the order of attaching. The `getpeername` programs come first, so that
+/// no socket is redirected without them.
+const QUIET_PROGRAMS: [&str; 4] = [
     "towline_peer4",
     "towline_peer6",
     "towline_conn4",
     "towline_conn6",
 ];
-const LOGGING: [&str; 4] = [
+
+/// The programs for `--ebpf-log`, in the same order. The `connect` programs that log are separate
+/// ones, because some kernels load them only with `CAP_PERFMON`.
+const LOGGING_PROGRAMS: [&str; 4] = [
     "towline_peer4",
     "towline_peer6",
     "towline_log4",
     "towline_log6",
 ];
 
-/// The programs, verified by the kernel and not attached yet.
+/// How long the test connection at start-up may take. Over loopback it succeeds or is refused at
+/// once, so this only bounds the delay where a firewall drops it, with room for a busy node.
+const TEST_CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The eBPF programs, loaded and verified by the kernel. `Ebpf` attaches them, and `doctor` loads
+/// them only to see whether the kernel accepts them.
 pub struct Programs {
     object: aya::Ebpf,
+    /// Which of the object's programs are loaded.
     names: [&'static str; 4],
+    /// The reader of the programs' log, under `--ebpf-log`, until `Ebpf::forward_log` takes it.
     log: Option<aya_log::EbpfLogger<&'static dyn log::Log>>,
-    /// Whether the locked-memory limit left room for small maps alone.
+    /// Whether the locked-memory limit left room only for small maps.
     has_small_maps: bool,
 }
 
@@ -58,7 +70,9 @@ impl Programs {
     pub fn load(log: bool) -> anyhow::Result<Self> {
         check_kernel()?;
         check_capabilities()?;
-        memlock::within_limit(|loader, has_small_maps| Self::load_with(loader, has_small_maps, log))
+        memlock::load_within_limit(|loader, has_small_maps| {
+            Self::load_with(loader, has_small_maps, log)
+        })
     }
 
     fn load_with(
@@ -66,7 +80,11 @@ impl Programs {
         has_small_maps: bool,
         log: bool,
     ) -> anyhow::Result<Self> {
-        let names = if log { LOGGING } else { QUIET };
+        let names = if log {
+            LOGGING_PROGRAMS
+        } else {
+            QUIET_PROGRAMS
+        };
         let mut object = loader.load(OBJECT).map_err(|error| {
             Problem::new(
                 format!(
@@ -79,7 +97,7 @@ impl Programs {
         let log = log
             .then(|| aya_log::EbpfLogger::init(&mut object))
             .transpose()?;
-        // Without a logger nothing needs the ring, and its pages may be short.
+        // Without a logger nothing needs the log's ring buffer, and locked memory may be scarce.
         drop(object.take_map("AYA_LOGS"));
         let mut programs = Self {
             object,
@@ -112,11 +130,12 @@ impl Programs {
         Ok(program.try_into()?)
     }
 
+    /// Attaches all programs to `cgroup`. They stay attached until the returned links are dropped.
     fn attach(&mut self, cgroup: &File) -> anyhow::Result<Vec<CgroupSockAddrLink>> {
         let names = self.names;
         let attach = |name| {
             let program = self.get(name)?;
-            // Links always share their hook, whatever this mode is called.
+            // Despite the name `Single`, a link always shares its hook with other programs.
             let link = program.attach(cgroup, CgroupAttachMode::Single)?;
             Ok(program.take_link(link)?)
         };
@@ -124,8 +143,9 @@ impl Programs {
     }
 }
 
-/// Before 5.7 aya attaches without a link, and that would outlive the process. Anything later is
-/// simply tried, since distributions backport.
+/// Fails on a kernel before 5.7, where aya would attach without a link and the programs would
+/// outlive the process. The programs need 5.8, but 5.7 is still tried, since distributions
+/// backport.
 pub fn check_kernel() -> anyhow::Result<()> {
     let too_old =
         KernelVersion::current().map_or(true, |kernel| kernel < KernelVersion::new(5, 7, 0));
@@ -137,6 +157,7 @@ pub fn check_kernel() -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Fails unless this thread has `CAP_BPF` and `CAP_NET_ADMIN`, or else `CAP_SYS_ADMIN`.
 pub fn check_capabilities() -> anyhow::Result<()> {
     let held = sys::capabilities();
     let needed = [
@@ -158,17 +179,29 @@ pub fn check_capabilities() -> anyhow::Result<()> {
     Ok(())
 }
 
+/// The programs' attachment to one cgroup. Dropping it detaches them.
+struct Attachment {
+    /// The cgroup's inode, which changes if the cgroup is removed and created again.
+    inode: u64,
+    _links: Vec<CgroupSockAddrLink>,
+}
+
+/// The running eBPF redirect: the programs, their maps and their attachments. The route table
+/// steers it, through `Redirect`.
 pub struct Ebpf {
-    /// By cgroup, with its inode, which tells when it was made anew.
-    links: BTreeMap<PathBuf, (u64, Vec<CgroupSockAddrLink>)>,
+    /// The attached cgroups, by path.
+    attachments: BTreeMap<PathBuf, Attachment>,
     programs: Programs,
     pub maps: Maps,
     placement: Placement,
-    /// Whether this process is in one of those cgroups.
+    /// Whether this process's own connections are redirected, as they are if it runs in an attached
+    /// cgroup.
     pub redirects_us: bool,
 }
 
 impl Ebpf {
+    /// Loads, attaches and tests the programs. If those that log do not load, the quiet ones are
+    /// used.
     pub fn start(cgroups: &[PathBuf], log: bool) -> anyhow::Result<Self> {
         let mut programs = match Programs::load(log) {
             Err(_) if log => Programs::load(false).inspect(|_| {
@@ -179,19 +212,19 @@ impl Ebpf {
             loaded => loaded?,
         };
         if programs.has_small_maps {
-            tracing::warn!("{}", memlock::shortage());
+            tracing::warn!("{}", memlock::small_maps_problem());
         }
         let maps = Maps::take(&mut programs.object)?;
         let placement = Placement::find(cgroups)?;
         let mut ebpf = Self {
-            links: BTreeMap::new(),
+            attachments: BTreeMap::new(),
             programs,
             maps,
             placement,
             redirects_us: false,
         };
         ebpf.attach()?;
-        ebpf.learn_namespace()?;
+        ebpf.confine_and_test()?;
         Ok(ebpf)
     }
 
@@ -201,11 +234,12 @@ impl Ebpf {
             .placement
             .cgroups()
             .context("cannot list the node's cgroups")?;
-        self.links.retain(|path, _| paths.contains(path));
+        self.attachments.retain(|path, _| paths.contains(path));
         let mut outcome = Ok(());
         for path in paths {
             match self.attach_to(&path) {
                 Ok(()) => {}
+                // The top-level cgroup has been removed since it was listed.
                 Err(_) if matches!(self.placement, Placement::TopLevel(_)) && !path.exists() => {}
                 Err(error) => {
                     outcome = Err(error.context(format!("cannot attach to {}", path.display())));
@@ -215,42 +249,52 @@ impl Ebpf {
         outcome
     }
 
+    /// Attaches to the cgroup at `path`, unless the programs are attached to it already.
     fn attach_to(&mut self, path: &Path) -> anyhow::Result<()> {
         let inode = path.metadata()?.ino();
         if self
-            .links
+            .attachments
             .get(path)
-            .is_none_or(|(attached, _)| *attached != inode)
+            .is_none_or(|attachment| attachment.inode != inode)
         {
             let links = self.programs.attach(&File::open(path)?)?;
-            self.links.insert(path.to_owned(), (inode, links));
+            self.attachments.insert(
+                path.to_owned(),
+                Attachment {
+                    inode,
+                    _links: links,
+                },
+            );
         }
         Ok(())
     }
 
-    /// Confines the redirect to our network namespace, and tries it on a port of our own.
-    fn learn_namespace(&mut self) -> anyhow::Result<()> {
+    /// Confines the redirect to this process's network namespace, and tests it by redirecting a
+    /// port on which nothing listens.
+    fn confine_and_test(&mut self) -> anyhow::Result<()> {
         let any = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
         let socket = || Socket::new(Domain::IPV4, Type::STREAM, None);
-        let (dead, client) = (socket()?, socket()?);
+        let (unlistened, client) = (socket()?, socket()?);
         let listener =
             TcpListener::bind(any).context("cannot listen on 127.0.0.1, as when lo is down")?;
-        dead.bind(&any.into())?;
-        let dialled = dead.local_addr()?;
+        unlistened.bind(&any.into())?;
+        let dialled = unlistened.local_addr()?;
         let port = dialled.as_socket().map_or(0, |address| address.port());
 
+        // Before Linux 5.14 only a program can read the namespace's cookie. `netns` is then 0, and
+        // the program fills it in when `client` connects.
         let netns = sys::netns_cookie(&client).unwrap_or(0);
-        let probe_socket = rustix::net::sockopt::socket_cookie(&client)?;
+        let client_cookie = rustix::net::sockopt::socket_cookie(&client)?;
         self.maps.scope.set(
             0,
             Scope {
                 netns,
-                teacher: probe_socket,
+                teacher: client_cookie,
             },
             0,
         )?;
         self.maps.set(port, &[listener.local_addr()?], &[])?;
-        let redirected = client.connect_timeout(&dialled, Duration::from_secs(2));
+        let redirected = client.connect_timeout(&dialled, TEST_CONNECT_TIMEOUT);
         self.maps.remove(port);
 
         ensure!(
@@ -258,7 +302,7 @@ impl Ebpf {
             "before Linux 5.14, towline must itself run in a cgroup that it attaches to"
         );
         self.redirects_us = redirected.is_ok();
-        if self.placement.covers_us() {
+        if self.placement.covers_this_process() {
             redirected
                 .context("the programs are attached, but a test connection was not redirected")?;
         }
@@ -271,26 +315,29 @@ impl Ebpf {
         port: u16,
         listeners: &[SocketAddr],
         direct: &[SocketAddr],
-    ) -> Result<Direct, Problem> {
+    ) -> Result<DirectOutcome, Problem> {
         self.maps.set(port, listeners, direct).map_err(|error| {
             if self.programs.has_small_maps {
-                memlock::shortage()
+                memlock::small_maps_problem()
             } else {
                 Problem::of(&error)
             }
         })
     }
 
+    /// Detaches the programs from all cgroups, so that this instance redirects no new connection.
     pub fn detach(&mut self) {
-        self.links.clear();
+        self.attachments.clear();
     }
 
+    /// The cgroups that the programs are attached to.
     pub fn cgroups(&self) -> impl Iterator<Item = &PathBuf> {
-        self.links.keys()
+        self.attachments.keys()
     }
 
-    /// Passes on what the programs log. Needs a runtime.
-    pub fn relay_log(&mut self) -> anyhow::Result<()> {
+    /// Starts a task that copies what the programs log to towline's log, under `--ebpf-log`. Must
+    /// be called inside a Tokio runtime.
+    pub fn forward_log(&mut self) -> anyhow::Result<()> {
         if let Some(mut logger) = self.programs.log.take() {
             let ring = sys::watch_readable(logger.as_fd().try_clone_to_owned()?)?;
             tokio::spawn(async move {

@@ -1,4 +1,4 @@
-//! The maps that steer the kernel programs.
+//! Reads and writes the eBPF maps, which tell the kernel programs where each port leads.
 
 use std::{
     net::{IpAddr, SocketAddr},
@@ -13,27 +13,36 @@ use aya::{
 use parking_lot::Mutex;
 use towline_common::{Address, Counts, EndpointKey, MAX_DIRECT_ENDPOINTS, Route, RouteKey, Scope};
 
+/// The handles to the programs' maps, which `Ebpf` owns. `towline_common` defines the entries.
 pub struct Maps {
+    /// One entry, which names the network namespace whose connections are redirected.
     pub scope: Array<MapData, Scope>,
+    /// For each port and address family, the listener's port and the number of direct endpoints.
     routes: HashMap<MapData, RouteKey, Route>,
+    /// The direct endpoints of each route, in slots that are numbered from 0 without gaps.
     endpoints: HashMap<MapData, EndpointKey, Address>,
     pub counters: Counters,
+    /// The number of possible CPUs, which is how many values a per-CPU entry has.
     cpus: usize,
 }
 
-/// The programs' counts of connections, which any thread may read.
+/// The programs' counts of redirected connections, by port. Any thread may read them, and the
+/// status board does for `/status` and `/metrics`.
 #[derive(Clone)]
 pub struct Counters(Arc<Mutex<PerCpuHashMap<MapData, u16, Counts>>>);
 
-/// What became of a route's direct endpoints.
+/// Whether a route's direct endpoints fitted in the map. The daemon warns and retries if they did
+/// not.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Direct {
-    AsAsked,
+pub enum DirectOutcome {
+    /// The endpoints were stored, or there were none.
+    Stored,
     /// The map is full, so the listener gets the connections.
-    NoRoom,
+    MapFull,
 }
 
 impl Maps {
+    /// Takes the maps out of the loaded eBPF object.
     pub fn take(object: &mut Ebpf) -> anyhow::Result<Self> {
         fn take<M: TryFrom<Map, Error = MapError>>(
             object: &mut Ebpf,
@@ -55,24 +64,28 @@ impl Maps {
         })
     }
 
-    /// Sends `port` to the listener of each address family, or to that family's `direct` endpoints.
+    /// Sends connections to `port` to the `direct` endpoints of their address family or, if there
+    /// are none, to that family's listener. A family without a listener is not redirected.
     pub fn set(
         &mut self,
         port: u16,
         listeners: &[SocketAddr],
         direct: &[SocketAddr],
-    ) -> anyhow::Result<Direct> {
+    ) -> anyhow::Result<DirectOutcome> {
         self.counters.add(port, self.cpus)?;
-        let mut outcome = Direct::AsAsked;
+        let mut outcome = DirectOutcome::Stored;
         for (family, is_ipv4) in [(4, true), (6, false)] {
             let key = RouteKey { port, family };
-            let Some(listener) = listeners.iter().find(|one| one.is_ipv4() == is_ipv4) else {
+            let Some(listener) = listeners
+                .iter()
+                .find(|address| address.is_ipv4() == is_ipv4)
+            else {
                 self.remove_family(key);
                 continue;
             };
-            let usable = direct.iter().filter(|one| one.is_ipv4() == is_ipv4);
+            let usable = direct.iter().filter(|address| address.is_ipv4() == is_ipv4);
             let endpoints = self.fill_slots(key, usable).unwrap_or_else(|_| {
-                outcome = Direct::NoRoom;
+                outcome = DirectOutcome::MapFull;
                 0
             });
             self.routes.insert(
@@ -83,13 +96,14 @@ impl Maps {
                 },
                 0,
             )?;
-            // A connection that draws a slot in the moment it is emptied goes to the listener.
+            // A connection that picks a slot just as it is cleared goes to the listener.
             self.clear_slots(key, endpoints.into());
         }
         Ok(outcome)
     }
 
-    /// Returns how many it filled.
+    /// Stores up to `MAX_DIRECT_ENDPOINTS` endpoints from slot 0 on, and returns how many it
+    /// stored.
     fn fill_slots<'a>(
         &mut self,
         route: RouteKey,
@@ -98,12 +112,13 @@ impl Maps {
         let mut filled = 0;
         for (slot, endpoint) in (0..MAX_DIRECT_ENDPOINTS).zip(endpoints) {
             self.endpoints
-                .insert(EndpointKey { route, slot }, address(*endpoint), 0)?;
+                .insert(EndpointKey { route, slot }, to_map_address(*endpoint), 0)?;
             filled += 1;
         }
         Ok(filled)
     }
 
+    /// Stops redirecting `port`, and drops its counts.
     pub fn remove(&mut self, port: u16) {
         for family in [4, 6] {
             self.remove_family(RouteKey { port, family });
@@ -116,6 +131,7 @@ impl Maps {
         self.clear_slots(key, 0);
     }
 
+    /// Removes the route's endpoints from `slot` on.
     fn clear_slots(&mut self, route: RouteKey, mut slot: u32) {
         while self.endpoints.remove(&EndpointKey { route, slot }).is_ok() {
             slot += 1;
@@ -124,6 +140,7 @@ impl Maps {
 }
 
 impl Counters {
+    /// Creates zeroed counts for `port`, unless it has counts already.
     fn add(&self, port: u16, cpus: usize) -> anyhow::Result<()> {
         let mut map = self.0.lock();
         if map.get(&port, 0).is_err() {
@@ -136,19 +153,20 @@ impl Counters {
         Ok(())
     }
 
+    /// The counts of `port`, summed over all CPUs. They are zero for a port that is not routed.
     pub fn get(&self, port: u16) -> Counts {
         let per_cpu = self.0.lock().get(&port, 0);
         per_cpu
             .iter()
             .flat_map(|values| values.iter())
-            .fold(Counts::default(), |sum, one| Counts {
-                proxied: sum.proxied + one.proxied,
-                direct: sum.direct + one.direct,
+            .fold(Counts::default(), |sum, cpu| Counts {
+                proxied: sum.proxied + cpu.proxied,
+                direct: sum.direct + cpu.direct,
             })
     }
 }
 
-fn address(from: SocketAddr) -> Address {
+fn to_map_address(from: SocketAddr) -> Address {
     let octets = match from.ip() {
         IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
         IpAddr::V6(ip) => ip.octets(),

@@ -1,8 +1,9 @@
-//! Before Linux 5.11, maps and programs count as locked memory.
+//! Fits the eBPF maps and programs into the locked-memory limit, which applies to them before Linux
+//! 5.11.
 //!
 //! The kernel adds up what all of user 0's processes have loaded, charges each map for its full
-//! capacity, and compares the sum with our own limit. That is often 64 KiB, and raising it takes
-//! `CAP_SYS_RESOURCE`.
+//! capacity, and compares the sum with this process's limit. The limit is often 64 KiB, and raising
+//! it takes `CAP_SYS_RESOURCE`.
 
 use std::{thread::sleep, time::Duration};
 
@@ -11,33 +12,40 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::problem::Problem;
 
-/// How many routes fit in maps of one page each.
-const FEW_ROUTES: u32 = 15;
+/// How many routes the small maps are sized for: as many as fit in maps of one page each.
+const SMALL_MAP_ROUTES: u32 = 15;
+
+/// How often loading with small maps is tried. Together the attempts give the kernel a second to
+/// release memory, which is also how long they delay a start that fails anyway.
+const SMALL_MAP_ATTEMPTS: u32 = 5;
+
+/// The pause before each attempt with small maps. The kernel takes a moment to release what the
+/// previous attempt had loaded, and until then that counts against the limit.
+const RELEASE_DELAY: Duration = Duration::from_millis(200);
 
 const REMEDY: &str = "set the chart's raiseMemlock, or LimitMEMLOCK=infinity for the runtime";
 
-/// What to tell the operator of small maps.
-pub fn shortage() -> Problem {
-    let cause = format!("the locked-memory limit leaves room for {FEW_ROUTES} routes");
+/// The warning that only small maps could be loaded, which also explains why a route does not fit.
+pub fn small_maps_problem() -> Problem {
+    let cause = format!("the locked-memory limit leaves room for {SMALL_MAP_ROUTES} routes");
     Problem::new(cause, REMEDY)
 }
 
-/// Calls `load` for full-sized maps or, where the limit may be why that fails, for small ones.
-/// Its second argument says whether they are small.
-pub fn within_limit<T>(
+/// Calls `load` for full-sized maps. If that fails and the limit may be why, calls it again for
+/// small maps. The second argument of `load` says whether the maps are small.
+pub fn load_within_limit<T>(
     load: impl Fn(&mut EbpfLoader, bool) -> anyhow::Result<T>,
 ) -> anyhow::Result<T> {
-    let limit = raise();
+    let limit = raise_limit();
     let mut outcome = load(&mut EbpfLoader::new(), false);
     let Some(limit) = limit else { return outcome };
 
-    let entries = FEW_ROUTES + 1;
-    for _ in 0..5 {
+    let entries = SMALL_MAP_ROUTES + 1;
+    for _ in 0..SMALL_MAP_ATTEMPTS {
         if outcome.is_ok() {
             break;
         }
-        // The kernel takes a moment to release what the last attempt had loaded.
-        sleep(Duration::from_millis(200));
+        sleep(RELEASE_DELAY);
         let mut small = EbpfLoader::new();
         small
             .map_max_entries("ROUTES", 2 * entries)
@@ -54,8 +62,9 @@ pub fn within_limit<T>(
     })
 }
 
-/// Lifts the limit as far as we may, and returns what then still applies to eBPF.
-fn raise() -> Option<u64> {
+/// Raises the limit as far as this process may. Returns the limit in bytes that then applies to
+/// eBPF, or `None` if none does.
+fn raise_limit() -> Option<u64> {
     let maximum = getrlimit(Resource::Memlock).maximum;
     let set = |to| {
         setrlimit(
@@ -67,6 +76,11 @@ fn raise() -> Option<u64> {
         )
     };
     let _ = set(None).or_else(|_| set(maximum));
-    let counts = KernelVersion::current().is_ok_and(|kernel| kernel < KernelVersion::new(5, 11, 0));
-    getrlimit(Resource::Memlock).current.filter(|_| counts)
+    let applies_to_ebpf =
+        KernelVersion::current().is_ok_and(|kernel| kernel < KernelVersion::new(5, 11, 0));
+    if applies_to_ebpf {
+        getrlimit(Resource::Memlock).current
+    } else {
+        None
+    }
 }

@@ -1,4 +1,5 @@
-//! Makes loopback ports reach given addresses: by eBPF, or by binding the port itself.
+//! The redirect: makes connections to a routed loopback port reach towline, either by rewriting
+//! them with eBPF or by binding the port itself.
 
 pub mod cgroup;
 pub mod ebpf;
@@ -12,11 +13,16 @@ use std::{
 };
 
 use ebpf::Ebpf;
-pub use maps::{Counters, Direct};
+pub use maps::{Counters, DirectOutcome};
 use socket2::{Domain, Socket, Type};
 
 use crate::problem::Problem;
 
+/// How many connections may wait for `accept` on one listener. It is generous, so that a burst of
+/// pulls is queued and not dropped. The kernel caps it at `net.core.somaxconn`.
+const LISTEN_BACKLOG: i32 = 4096;
+
+/// The value of `--redirect`, which `run` and `install` take. The variants' docs are its help text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Choice {
     /// eBPF where it loads, and otherwise bind
@@ -27,15 +33,18 @@ pub enum Choice {
     Bind,
 }
 
+/// The redirect that is in use. The daemon starts it, and the route table then owns it.
 pub enum Redirect {
     Ebpf(Box<Ebpf>),
     Bind {
-        /// Why eBPF is not used, if it was wanted.
+        /// Why eBPF is unavailable, if `--redirect auto` fell back to bind.
         fallback: Option<Problem>,
     },
 }
 
 impl Redirect {
+    /// Starts the chosen redirect. `cgroups` and `log` are the values of `--cgroup` and
+    /// `--ebpf-log`.
     pub fn start(choice: Choice, cgroups: &[PathBuf], log: bool) -> anyhow::Result<Self> {
         if choice == Choice::Bind {
             return Ok(Self::Bind { fallback: None });
@@ -79,7 +88,8 @@ impl Redirect {
     }
 }
 
-/// How connections to a routed port come to a listener.
+/// How connections to a routed port reach a listener. This is the copyable part of `Redirect`, with
+/// which a route's check opens and tests listeners.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Method {
     Ebpf {
@@ -90,14 +100,15 @@ pub enum Method {
 }
 
 impl Method {
-    /// The sockets at which connections to `port` will arrive: IPv4, then IPv6 if the node has it.
+    /// Opens the sockets at which connections to `port` will arrive: IPv4, then IPv6 if the node
+    /// has it. `is_routed` tells which ports a private listener must avoid.
     pub fn listen(
         self,
         port: u16,
         is_routed: impl Fn(u16) -> bool,
     ) -> Result<Vec<TcpListener>, Problem> {
         let open = |ip: IpAddr| match self {
-            Self::Ebpf { .. } => private(ip, &is_routed),
+            Self::Ebpf { .. } => bind_private(ip, &is_routed),
             Self::Bind => bind((ip, port).into()),
         };
         let v4 = open(Ipv4Addr::LOCALHOST.into()).map_err(|error| self.explain(port, &error))?;
@@ -106,6 +117,7 @@ impl Method {
             .collect())
     }
 
+    /// Explains to the operator why the IPv4 listener could not be opened.
     fn explain(self, port: u16, error: &io::Error) -> Problem {
         if self != Self::Bind {
             return Problem::caused_by(format!(
@@ -120,28 +132,29 @@ impl Method {
     }
 }
 
-/// A listener on a port that the kernel picks. It must not be a routed one, where it would get that
-/// route's connections while the route is closed.
-fn private(ip: IpAddr, is_routed: impl Fn(u16) -> bool) -> io::Result<TcpListener> {
-    // Held, so that the kernel does not offer them again.
-    let mut refused = Vec::new();
+/// Opens a private listener, on a port that the kernel picks. A routed port is rejected, because
+/// the listener would get that route's connections while the route is closed.
+fn bind_private(ip: IpAddr, is_routed: impl Fn(u16) -> bool) -> io::Result<TcpListener> {
+    // Rejected listeners stay open until the end, so that the kernel does not pick their ports
+    // again.
+    let mut rejected = Vec::new();
     loop {
         let listener = bind((ip, 0).into())?;
         if !is_routed(listener.local_addr()?.port()) {
             return Ok(listener);
         }
-        refused.push(listener);
+        rejected.push(listener);
     }
 }
 
 fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     if address.port() != 0 {
-        // A successor binds while we still serve.
+        // During an upgrade, the next instance binds the port while this one still serves it.
         socket.set_reuse_port(true)?;
         socket.set_reuse_address(true)?;
     }
     socket.bind(&address.into())?;
-    socket.listen(4096)?;
+    socket.listen(LISTEN_BACKLOG)?;
     Ok(socket.into())
 }
