@@ -1,7 +1,7 @@
-//! A client for the API server that treats proxy settings as kubectl does.
+//! Builds a client for the API server that treats proxy settings as kubectl does.
 //!
-//! kube's own support sends no login to a SOCKS proxy, applies `NO_PROXY` to a kubeconfig's
-//! `proxy-url`, and quotes passwords in errors. So the way through a proxy is towline's.
+//! kube's own proxy support sends no login to a SOCKS proxy, applies `NO_PROXY` to a kubeconfig's
+//! `proxy-url`, and quotes passwords in errors. So towline opens the tunnel through a proxy itself.
 
 use std::{error::Error, sync::Arc, time::Duration};
 
@@ -32,43 +32,59 @@ use crate::{
     },
 };
 
-/// Where the API server is, and how it is reached.
+/// How long a connection to the API server may take to open. A shorter time would fail on a slow
+/// network or proxy, and a longer one would delay the error when the server is unreachable.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Where the API server is, and how it is reached. Discovery and the administrator's commands
+/// (through `cluster`) build their clients from it.
 pub struct ApiServer {
     pub config: Config,
-    via: Via,
+    proxy_source: ProxySource,
 }
 
-enum Via {
+/// Which setting decides whether the API server is reached through a proxy.
+enum ProxySource {
     NoProxy,
+    /// The proxy variables of the environment, with the exemptions of `NO_PROXY`.
     Environment,
     /// The kubeconfig's `proxy-url`, to which no exemption applies.
     Url(String),
 }
 
 impl ApiServer {
-    /// By a pod's service account.
+    /// The API server of the pod's own cluster, reached with its service account and without a
+    /// proxy. `None` if there is no usable service account.
     pub fn in_cluster() -> Option<Self> {
         let config = Config::incluster().ok()?;
         Some(Self {
             config,
-            via: Via::NoProxy,
+            proxy_source: ProxySource::NoProxy,
         })
     }
 
+    /// The API server of a kubeconfig's `context`, or of its current context.
     pub async fn from_kubeconfig(
         mut file: Kubeconfig,
         context: Option<String>,
     ) -> Result<Self, KubeconfigError> {
         let name = context.as_ref().or(file.current_context.as_ref());
-        let found = file.contexts.iter().find(|one| Some(&one.name) == name);
-        let name = found.and_then(|one| Some(&one.context.as_ref()?.cluster));
-        let found = file.clusters.iter_mut().find(|one| Some(&one.name) == name);
-        let mut via = Via::Environment;
-        if let Some(cluster) = found.and_then(|one| one.cluster.as_mut()) {
+        let found = file.contexts.iter().find(|entry| Some(&entry.name) == name);
+        let name = found.and_then(|entry| Some(&entry.context.as_ref()?.cluster));
+        let found = file
+            .clusters
+            .iter_mut()
+            .find(|entry| Some(&entry.name) == name);
+        let mut proxy_source = ProxySource::Environment;
+        if let Some(cluster) = found.and_then(|entry| entry.cluster.as_mut()) {
             match cluster.proxy_url.clone().filter(|url| !url.is_empty()) {
-                Some(url) => via = Via::Url(url),
-                // kube would fail on a variable that it cannot parse, even where none applies.
-                None if has_unparsable_variable() => cluster.proxy_url = Some("unused".into()),
+                Some(url) => proxy_source = ProxySource::Url(url),
+                // kube would fail on a proxy variable that it cannot parse, even one that does not
+                // apply. A placeholder keeps kube from reading the variable, and `client` discards
+                // the placeholder.
+                None if has_unparsable_proxy_variable() => {
+                    cluster.proxy_url = Some("unused".into());
+                }
                 None => {}
             }
         }
@@ -77,40 +93,49 @@ impl ApiServer {
             ..KubeConfigOptions::default()
         };
         let config = Config::from_custom_kubeconfig(file, &options).await?;
-        Ok(Self { config, via })
+        Ok(Self {
+            config,
+            proxy_source,
+        })
     }
 
+    /// Builds a client whose requests fail when the server sends nothing for `read_timeout`.
     pub fn client(self, read_timeout: Duration) -> Result<Client, Problem> {
-        let Self { mut config, via } = self;
-        config.connect_timeout = Some(Duration::from_secs(10));
+        let Self {
+            mut config,
+            proxy_source,
+        } = self;
+        config.connect_timeout = Some(CONNECT_TIMEOUT);
         config.read_timeout = Some(read_timeout);
         config.proxy_url = None;
         let url = config.cluster_url.to_string();
         let server = Url::parse(&url).ok().map(|url| url.origin);
-        let proxy = match (via, &server) {
-            (Via::Url(url), _) => {
+        let proxy = match (proxy_source, &server) {
+            (ProxySource::Url(url), _) => {
                 let unusable = |why| Problem::new(format!("proxy-url: {why}"), "mend it");
                 Some(url.parse().map_err(unusable)?)
             }
-            (Via::Environment, Some(server)) => Egress::from_environment().proxy_for(server)?,
+            (ProxySource::Environment, Some(server)) => {
+                Egress::from_environment().proxy_for(server)?
+            }
             _ => None,
         };
         let client = match proxy.zip(server) {
-            Some((proxy, server)) => through(proxy, &server, &config),
+            Some((proxy, server)) => client_through_proxy(proxy, &server, &config),
             None => Client::try_from(config),
         };
         client.map_err(|error| Problem::caused_by(explain(&error)))
     }
 }
 
-fn has_unparsable_variable() -> bool {
+fn has_unparsable_proxy_variable() -> bool {
     let mut values = ["HTTPS_PROXY", "https_proxy"]
         .into_iter()
         .flat_map(std::env::var);
     values.any(|url| !url.is_empty() && url.parse::<http::Uri>().is_err())
 }
 
-/// Why a request got no answer.
+/// Says on one line why a request to the API server got no response.
 pub fn explain(error: &(dyn Error + 'static)) -> String {
     match tls_failure::find(error) {
         Some(problem) => problem.prefixed("the API server").to_string(),
@@ -118,14 +143,14 @@ pub fn explain(error: &(dyn Error + 'static)) -> String {
     }
 }
 
-/// The client that kube would build, over a tunnel.
-fn through(proxy: Proxy, server: &Origin, config: &Config) -> kube::Result<Client> {
+/// Builds the client that kube would build, but over towline's own tunnel through `proxy`.
+fn client_through_proxy(proxy: Proxy, server: &Origin, config: &Config) -> kube::Result<Client> {
     let tls = trust::for_api_proxy(config.root_cert.as_deref().unwrap_or_default());
-    let way = Arc::new((proxy, tls, server.host_and_port()));
+    let tunnel_settings = Arc::new((proxy, tls, server.host_and_port()));
     let dial = tower::service_fn(move |_: http::Uri| {
-        let way = way.clone();
+        let tunnel_settings = tunnel_settings.clone();
         Box::pin(async move {
-            let (proxy, tls, target) = &*way;
+            let (proxy, tls, target) = &*tunnel_settings;
             let tcp = TcpStream::connect((proxy.origin.host.as_str(), proxy.origin.port)).await;
             let tcp = tcp.map_err(|error| tunnel::explain_io(proxy, &error).problem)?;
             let opened = tunnel::open(tcp, proxy, tls, target).await;

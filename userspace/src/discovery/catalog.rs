@@ -1,6 +1,7 @@
-//! The routes that should exist, kept up to date one change at a time. It does no I/O.
+//! The catalog: the routes that should exist, kept up to date one change at a time. It makes no API
+//! calls and reads no files.
 //!
-//! A change marks the ports that it concerns as stale, and only those are worked out again.
+//! A change marks the ports that it concerns as stale, and only their routes are computed again.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -11,8 +12,8 @@ use std::{
 use towline_common::MAX_ROUTES;
 
 use super::{
-    objects::{Event, Namespace, Replaced, Service, Slice},
-    resolve::View,
+    objects::{Event, NamespaceState, Replaced, Service, Slice},
+    resolve::NamespaceView,
 };
 use crate::{
     config::{Config, DiscoverConfig, Location, RouteConfig, Target},
@@ -20,15 +21,18 @@ use crate::{
     route::{Backend, Route},
 };
 
+/// A route that should exist, as the catalog hands it to the daemon's route table and to `doctor`.
 #[derive(Debug, PartialEq)]
 pub struct DesiredRoute {
     pub route: Route,
-    /// Whether its namespaces have been listed. Until then its endpoints are unknown.
+    /// Whether the namespaces of the route's Services have been listed. Until then the route's
+    /// endpoints are unknown.
     pub is_known: bool,
+    /// Problems with the route's Services, such as an ambiguous port or a refused endpoint.
     pub warnings: Vec<Problem>,
 }
 
-/// What concerns no single route.
+/// The part of discovery's state that concerns no single route, for the status board and `doctor`.
 #[derive(Debug, Default)]
 pub struct Summary {
     /// The namespaces that have not been listed yet, each with the reason.
@@ -36,40 +40,49 @@ pub struct Summary {
     pub warnings: Vec<Problem>,
 }
 
+/// The configuration and the watched objects, from which the desired routes follow. `Discovery`
+/// feeds it, and the control loop and `doctor` take its changes.
 #[derive(Default)]
 pub struct Catalog {
     config: Arc<Config>,
-    /// The index in the config of each port that it names.
+    /// For each configured port, the index of its route in `config.routes`.
     configured: HashMap<u16, usize>,
-    namespaces: BTreeMap<String, Followed>,
-    /// The Services, by namespace and name, that have each NodePort. When a port moves, two watches
-    /// may disagree for a moment.
-    exposed: HashMap<u16, BTreeSet<(String, String)>>,
-    /// The NodePorts that have routes, and those for which the limit leaves no room.
+    namespaces: BTreeMap<String, WatchedNamespace>,
+    /// For each NodePort in the discovered namespaces, the Services that have it, as namespace and
+    /// name. There may be two for a moment, when a port moves and two watches disagree.
+    node_ports: HashMap<u16, BTreeSet<(String, String)>>,
+    /// The NodePorts that have discovered routes.
     discovered: BTreeSet<u16>,
+    /// The NodePorts that have no route because `MAX_ROUTES` leaves no room.
     over_limit: BTreeSet<u16>,
-    /// towline may not read its Node, but any endpoint on it tells the zone.
+    /// This node's zone. towline has no permission to read its Node, so it takes the zone from the
+    /// first endpoint that it sees on this node.
     zone: Option<String>,
+    /// The ports whose routes `take_changes` has to compute again.
     stale: BTreeSet<u16>,
     is_summary_stale: bool,
 }
 
+/// A watched namespace: its objects, and what the configuration wants from them.
 #[derive(Default)]
-struct Followed {
-    state: Namespace,
-    /// The configured ports that lead to each Service.
+struct WatchedNamespace {
+    state: NamespaceState,
+    /// For each Service's name, the configured ports that lead to it.
     named_by: HashMap<String, Vec<u16>>,
+    /// The namespace's `discover` entry, if its NodePorts become routes.
     discover: Option<DiscoverConfig>,
 }
 
-impl Followed {
+impl WatchedNamespace {
     /// The ports that depend on a Service.
     fn ports_of(&self, service: &str) -> impl Iterator<Item = u16> {
-        let named = self.named_by.get(service).into_iter().flatten().copied();
-        let found = self.state.services.items.get(service);
-        let is_discovered = self.discover.is_some();
-        let exposed = found.into_iter().flat_map(Service::node_ports);
-        named.chain(exposed.filter(move |_| is_discovered))
+        let configured = self.named_by.get(service).into_iter().flatten().copied();
+        let discovered = if self.discover.is_some() {
+            self.state.services.items.get(service)
+        } else {
+            None
+        };
+        configured.chain(discovered.into_iter().flat_map(Service::node_ports))
     }
 
     fn all_ports(&self) -> impl Iterator<Item = u16> {
@@ -79,6 +92,8 @@ impl Followed {
 }
 
 impl Catalog {
+    /// Replaces the configuration, and keeps the objects of the namespaces that are still watched.
+    /// The ports of both the old and the new configuration become stale.
     pub(super) fn configure(&mut self, config: Arc<Config>) {
         self.mark_all_stale();
         let mut old = std::mem::take(&mut self.namespaces);
@@ -86,9 +101,9 @@ impl Catalog {
             let state = old.remove(&name).unwrap_or_default().state;
             self.namespaces.insert(
                 name,
-                Followed {
+                WatchedNamespace {
                     state,
-                    ..Followed::default()
+                    ..WatchedNamespace::default()
                 },
             );
         }
@@ -97,11 +112,11 @@ impl Catalog {
             self.configured.insert(route.port, index);
             for target in route.targets() {
                 if let Location::Service(service) = &target.location {
-                    let followed = self
+                    let watched = self
                         .namespaces
                         .entry(service.namespace.clone())
                         .or_default();
-                    followed
+                    watched
                         .named_by
                         .entry(service.name.clone())
                         .or_default()
@@ -109,13 +124,13 @@ impl Catalog {
                 }
             }
         }
-        self.exposed.clear();
+        self.node_ports.clear();
         for entry in &config.discover {
-            let followed = self.namespaces.entry(entry.namespace.clone()).or_default();
-            followed.discover = Some(entry.clone());
-            for (name, service) in &followed.state.services.items {
+            let watched = self.namespaces.entry(entry.namespace.clone()).or_default();
+            watched.discover = Some(entry.clone());
+            for (name, service) in &watched.state.services.items {
                 for port in service.node_ports() {
-                    self.exposed
+                    self.node_ports
                         .entry(port)
                         .or_default()
                         .insert((entry.namespace.clone(), name.clone()));
@@ -128,12 +143,14 @@ impl Catalog {
 
     fn mark_all_stale(&mut self) {
         self.stale
-            .extend(self.configured.keys().chain(self.exposed.keys()));
+            .extend(self.configured.keys().chain(self.node_ports.keys()));
         self.is_summary_stale = true;
     }
 
+    /// Applies a watcher's event. An event from a namespace that is not watched any more is
+    /// ignored.
     pub(super) fn apply(&mut self, namespace: &str, event: Event) {
-        let Some(Followed { state, .. }) = self.namespaces.get_mut(namespace) else {
+        let Some(WatchedNamespace { state, .. }) = self.namespaces.get_mut(namespace) else {
             return;
         };
         let is_about_one_object;
@@ -141,13 +158,13 @@ impl Catalog {
             Event::Services(update) => {
                 is_about_one_object = update.is_about_one_object();
                 for replaced in state.services.apply(update) {
-                    self.note_service(namespace, &replaced);
+                    self.index_service(namespace, &replaced);
                 }
             }
             Event::Slices(update) => {
                 is_about_one_object = update.is_about_one_object();
                 for replaced in state.slices.apply(update) {
-                    self.note_slice(namespace, &replaced);
+                    self.index_slice(namespace, &replaced);
                 }
             }
         }
@@ -157,44 +174,47 @@ impl Catalog {
         }
     }
 
-    fn note_service(&mut self, namespace: &str, Replaced { name, old }: &Replaced<Service>) {
-        let followed = &self.namespaces[namespace];
-        self.stale.extend(followed.ports_of(name));
-        if followed.discover.is_none() {
+    /// Updates `node_ports` for a changed Service, and marks its old and new ports as stale.
+    fn index_service(&mut self, namespace: &str, Replaced { name, old }: &Replaced<Service>) {
+        let watched = &self.namespaces[namespace];
+        self.stale.extend(watched.ports_of(name));
+        if watched.discover.is_none() {
             return;
         }
         let key = (namespace.to_owned(), name.clone());
         for port in old.iter().flat_map(Service::node_ports) {
             self.stale.insert(port);
-            let services = self.exposed.entry(port).or_default();
+            let services = self.node_ports.entry(port).or_default();
             services.remove(&key);
             if services.is_empty() {
-                self.exposed.remove(&port);
+                self.node_ports.remove(&port);
             }
         }
-        let new = followed.state.services.items.get(name);
+        let new = watched.state.services.items.get(name);
         for port in new.into_iter().flat_map(Service::node_ports) {
-            self.exposed.entry(port).or_default().insert(key.clone());
+            self.node_ports.entry(port).or_default().insert(key.clone());
         }
     }
 
-    fn note_slice(&mut self, namespace: &str, Replaced { name, old }: &Replaced<Slice>) {
-        let Some(followed) = self.namespaces.get_mut(namespace) else {
+    /// Files a changed slice under its Service, and marks the ports of its old and new Service as
+    /// stale. Also learns this node's zone, if the slice shows it.
+    fn index_slice(&mut self, namespace: &str, Replaced { name, old }: &Replaced<Slice>) {
+        let Some(watched) = self.namespaces.get_mut(namespace) else {
             return;
         };
-        let new = followed.state.slices.items.get(name);
+        let new = watched.state.slices.items.get(name);
         let endpoints = new.into_iter().flat_map(|slice| &slice.endpoints);
         let zone = endpoints
-            .filter(|one| one.is_on_this_node)
-            .find_map(|one| one.zone.clone());
+            .filter(|endpoint| endpoint.is_on_this_node)
+            .find_map(|endpoint| endpoint.zone.clone());
         let to = new.map(|slice| slice.service.clone());
         let (from, to) = (
             old.as_ref().map(|slice| slice.service.as_str()),
             to.as_deref(),
         );
-        followed.state.move_slice(name, from, to);
+        watched.state.move_slice(name, from, to);
         for service in from.into_iter().chain(to) {
-            self.stale.extend(followed.ports_of(service));
+            self.stale.extend(watched.ports_of(service));
         }
         if self.zone.is_none() && zone.is_some() {
             self.zone = zone;
@@ -204,7 +224,7 @@ impl Catalog {
 
     /// The ports that may have changed since the last call, each with its route if it has one.
     pub fn take_changes(&mut self) -> Vec<(u16, Option<DesiredRoute>)> {
-        self.keep_to_limit();
+        self.enforce_route_limit();
         let stale = std::mem::take(&mut self.stale);
         let desired = |port| match self.configured.get(&port) {
             Some(&index) => Some(self.configured_route(&self.config.routes[index])),
@@ -216,11 +236,13 @@ impl Catalog {
             .collect()
     }
 
-    /// Configured routes come first, and then the NodePorts that have routes already.
-    fn keep_to_limit(&mut self) {
+    /// Sorts the NodePorts into `discovered` and `over_limit`, so that there are at most
+    /// `MAX_ROUTES` routes. Configured routes come first, and then the NodePorts that have routes
+    /// already.
+    fn enforce_route_limit(&mut self) {
         self.is_summary_stale |= !self.over_limit.is_empty();
         for port in &self.stale {
-            if self.configured.contains_key(port) || !self.exposed.contains_key(port) {
+            if self.configured.contains_key(port) || !self.node_ports.contains_key(port) {
                 self.discovered.remove(port);
                 self.over_limit.remove(port);
             } else if !self.discovered.contains(port) {
@@ -243,8 +265,8 @@ impl Catalog {
         self.is_summary_stale |= !self.over_limit.is_empty();
     }
 
-    fn view<'a>(&'a self, name: &'a str) -> View<'a> {
-        View {
+    fn view<'a>(&'a self, name: &'a str) -> NamespaceView<'a> {
+        NamespaceView {
             name,
             state: &self.namespaces[name].state,
             zone: self.zone.as_deref(),
@@ -256,10 +278,10 @@ impl Catalog {
         let mut is_known = true;
         let mut backend = |Target { location, tls }: &Target| match location {
             Location::Url(host) => Backend::at(host.clone(), tls.clone().unwrap_or_default()),
-            Location::Service(desired) => {
-                let view = self.view(&desired.namespace);
+            Location::Service(reference) => {
+                let view = self.view(&reference.namespace);
                 is_known &= view.state.unlisted().is_none();
-                view.named(desired, tls.as_ref(), &mut warnings)
+                view.named_backend(reference, tls.as_ref(), &mut warnings)
             }
         };
         let route = Route {
@@ -276,24 +298,31 @@ impl Catalog {
         }
     }
 
-    /// A tenant can only ever get the NodePort that the API server gave it.
+    /// The route for a discovered NodePort, if the port has one. The port comes from the Service's
+    /// `nodePort` alone, so a tenant can only ever get a port that the API server gave it.
     fn discovered_route(&self, port: u16) -> Option<DesiredRoute> {
         if !self.discovered.contains(&port) {
             return None;
         }
-        let (namespace, name) = self.exposed.get(&port)?.first()?;
+        let (namespace, name) = self.node_ports.get(&port)?.first()?;
         let entry = self.namespaces[namespace].discover.as_ref()?;
         let view = self.view(namespace);
         let service = view.state.services.items.get(name)?;
-        let exposed = service
+        let service_port = service
             .ports
             .iter()
-            .find(|one| one.on_nodes == Some(port))?;
+            .find(|candidate| candidate.node_port == Some(port))?;
         let mut warnings = Vec::new();
         let route = Route {
             port,
             source: format!("Service {namespace}/{name}"),
-            registry: view.backend(name, service, exposed, entry.tls.as_ref(), &mut warnings),
+            registry: view.backend(
+                name,
+                service,
+                service_port,
+                entry.tls.as_ref(),
+                &mut warnings,
+            ),
             realm: None,
             policy: entry.policy.clone(),
         };
@@ -304,7 +333,8 @@ impl Catalog {
         })
     }
 
-    /// The summary, if it may have changed since the last call. It follows `take_changes`.
+    /// The summary, if it may have changed since the last call. Call `take_changes` first, which
+    /// decides the NodePorts that are over the limit.
     pub fn take_summary(&mut self) -> Option<Summary> {
         if !std::mem::take(&mut self.is_summary_stale) {
             return None;
@@ -313,7 +343,7 @@ impl Catalog {
             warnings: self.config.warnings.clone(),
             ..Summary::default()
         };
-        for (name, Followed { state, .. }) in &self.namespaces {
+        for (name, WatchedNamespace { state, .. }) in &self.namespaces {
             summary
                 .unlisted
                 .extend(state.unlisted().map(|why| (name.clone(), why)));
@@ -321,7 +351,7 @@ impl Catalog {
             summary
                 .warnings
                 .extend(state.slices.problem.clone().map(|problem| {
-                    if state.slices.forbidden {
+                    if state.slices.is_forbidden {
                         problem.noting("using ClusterIPs instead")
                     } else {
                         problem
@@ -331,7 +361,7 @@ impl Catalog {
         let first_left_out = self
             .over_limit
             .first()
-            .and_then(|port| self.exposed.get(port)?.first());
+            .and_then(|port| self.node_ports.get(port)?.first());
         if let Some((namespace, name)) = first_left_out {
             let cause =
                 format!("Service {namespace}/{name} gets no route: the limit is {MAX_ROUTES}");
@@ -345,19 +375,20 @@ impl Catalog {
 
     /// Whether some list has neither arrived nor failed yet.
     pub fn is_pending(&self) -> bool {
-        let mut states = self.namespaces.values().map(|followed| &followed.state);
+        let mut states = self.namespaces.values().map(|watched| &watched.state);
         states.any(|state| state.services.is_pending() || state.slices.is_pending())
     }
 
+    /// The addresses of all watched endpoints that run on this node, for `doctor`.
     pub fn endpoints_on_this_node(&self) -> BTreeSet<IpAddr> {
         let slices = self
             .namespaces
             .values()
-            .flat_map(|followed| followed.state.slices.items.values());
+            .flat_map(|watched| watched.state.slices.items.values());
         let endpoints = slices.flat_map(|slice| &slice.endpoints);
         endpoints
-            .filter(|one| one.is_on_this_node)
-            .map(|one| one.ip)
+            .filter(|endpoint| endpoint.is_on_this_node)
+            .map(|endpoint| endpoint.ip)
             .collect()
     }
 }

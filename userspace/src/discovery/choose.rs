@@ -1,47 +1,66 @@
-//! Which of a Service's endpoints are used, by kube-proxy's rules.
+//! Chooses which of a Service's endpoints are used, by kube-proxy's rules.
 
 use std::net::SocketAddr;
 
-use super::objects::{Endpoint, EndpointCondition, Slice};
+use super::objects::{Endpoint, EndpointCondition, NodeHint, Slice};
 
+/// The endpoints of one Service port that a route may use. `resolve` puts them in a backend.
 #[derive(Debug, Default, PartialEq)]
-pub struct Chosen {
+pub struct ChosenEndpoints {
     pub all: Vec<SocketAddr>,
-    /// Those among them that topology hints give to this node.
+    /// The endpoints in `all` that topology hints assign to this node or its zone. They are tried
+    /// first.
     pub near: Vec<SocketAddr>,
 }
 
-/// `zone` is this node's, if that is known.
-pub fn choose(slices: &[&Slice], port_name: &str, zone: Option<&str>) -> Chosen {
+/// Chooses the ready endpoints of the Service port `port_name` or, if none is ready, those that are
+/// terminating and still serve. `zone` is this node's zone, if that is known.
+pub fn choose(slices: &[&Slice], port_name: &str, zone: Option<&str>) -> ChosenEndpoints {
     let in_state = |state: EndpointCondition| {
         let mut found: Vec<(SocketAddr, &Endpoint)> = Vec::new();
         for slice in slices {
-            for (_, port) in slice.ports.iter().filter(|(name, _)| name == port_name) {
-                let endpoints = slice.endpoints.iter().filter(|one| one.state == state);
-                found.extend(endpoints.map(|one| ((one.ip, *port).into(), one)));
+            for port in slice.ports.iter().filter(|port| port.name == port_name) {
+                let endpoints = slice
+                    .endpoints
+                    .iter()
+                    .filter(|endpoint| endpoint.state == state);
+                found.extend(
+                    endpoints.map(|endpoint| ((endpoint.ip, port.number).into(), endpoint)),
+                );
             }
         }
         found
     };
     let ready = in_state(EndpointCondition::Ready);
     if ready.is_empty() {
-        return Chosen {
-            all: addresses(&in_state(EndpointCondition::Leaving), |_| true),
+        return ChosenEndpoints {
+            all: addresses(&in_state(EndpointCondition::Terminating), |_| true),
             near: Vec::new(),
         };
     }
 
-    // Hints count only if every endpoint has them, since they are otherwise being changed.
+    // Hints count only if every ready endpoint has them, since they are otherwise being changed.
+    // Node hints take precedence over zone hints.
     let mut near = Vec::new();
-    if ready.iter().all(|(_, one)| one.is_for_this_node.is_some()) {
-        near = addresses(&ready, |one| one.is_for_this_node == Some(true));
+    if ready
+        .iter()
+        .all(|(_, endpoint)| endpoint.node_hint != NodeHint::Absent)
+    {
+        near = addresses(&ready, |endpoint| endpoint.node_hint == NodeHint::ThisNode);
     }
-    if near.is_empty() && ready.iter().all(|(_, one)| !one.for_zones.is_empty()) {
-        near = addresses(&ready, |one| {
-            one.for_zones.iter().any(|name| Some(name.as_str()) == zone)
+    if near.is_empty()
+        && ready
+            .iter()
+            .all(|(_, endpoint)| !endpoint.for_zones.is_empty())
+    {
+        near = addresses(&ready, |endpoint| {
+            endpoint
+                .for_zones
+                .iter()
+                .any(|name| Some(name.as_str()) == zone)
         });
     }
-    Chosen {
+    ChosenEndpoints {
         all: addresses(&ready, |_| true),
         near,
     }
@@ -51,8 +70,8 @@ fn addresses(
     endpoints: &[(SocketAddr, &Endpoint)],
     is_wanted: impl Fn(&Endpoint) -> bool,
 ) -> Vec<SocketAddr> {
-    let desired = endpoints.iter().filter(|(_, one)| is_wanted(one));
-    desired.map(|(address, _)| *address).collect()
+    let wanted = endpoints.iter().filter(|(_, endpoint)| is_wanted(endpoint));
+    wanted.map(|(address, _)| *address).collect()
 }
 
 #[cfg(test)]
@@ -72,7 +91,7 @@ mod tests {
         let slice = serde_json::from_value::<EndpointSlice>(slice)
             .unwrap()
             .into();
-        let Chosen { all, near } = choose(&[&slice], "web", zone);
+        let ChosenEndpoints { all, near } = choose(&[&slice], "web", zone);
         let index = |address: &SocketAddr| address.ip().to_string()[6..].parse().unwrap_or(0);
         (
             all.iter().map(index).collect(),

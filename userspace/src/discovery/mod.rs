@@ -1,4 +1,5 @@
-//! From the configuration and Kubernetes to the routes that should exist.
+//! Discovery: works out the routes that should exist, from the configuration and from the Services
+//! and EndpointSlices that it watches in Kubernetes.
 
 pub mod api;
 mod calls;
@@ -12,24 +13,30 @@ use std::{collections::BTreeMap, sync::Arc};
 
 pub use catalog::{Catalog, DesiredRoute};
 use tokio::sync::mpsc;
-use watch::{Message, Watch};
+use watch::{Message, NamespaceWatch};
 
 use crate::config::Config;
 
-/// How many of the API server's events may wait. The rest stay in its connections.
-const QUEUE: usize = 256;
+/// How many watch events may wait for the catalog, and how many it takes in one batch. A burst is
+/// thus applied together, while memory stays bounded: further events stay unread in the connections
+/// to the API server.
+const MAX_QUEUED_EVENTS: usize = 256;
 
+/// The namespace watches, and the catalog that they feed. The control loop and `doctor` each drive
+/// one by calling `learn`.
 pub struct Discovery {
     pub catalog: Catalog,
-    watches: BTreeMap<String, Watch>,
+    /// The running watches, by namespace.
+    watches: BTreeMap<String, NamespaceWatch>,
+    /// The sending side of `events`, which each new watch clones.
     sender: mpsc::Sender<Message>,
     events: mpsc::Receiver<Message>,
 }
 
 impl Discovery {
-    /// Needs a runtime.
+    /// Starts watching the namespaces that `config` needs. Must be called inside a Tokio runtime.
     pub fn start(config: Arc<Config>) -> Self {
-        let (sender, events) = mpsc::channel(QUEUE);
+        let (sender, events) = mpsc::channel(MAX_QUEUED_EVENTS);
         let mut discovery = Self {
             catalog: Catalog::default(),
             watches: BTreeMap::new(),
@@ -40,21 +47,23 @@ impl Discovery {
         discovery
     }
 
+    /// Applies a new configuration. Watches of namespaces that it still needs keep running.
     pub fn configure(&mut self, config: Arc<Config>) {
-        let desired = config.namespaces();
-        self.watches.retain(|name, _| desired.contains(name));
-        for name in desired {
-            let start = |name: &String| Watch::start(name, &self.sender);
+        let namespaces = config.namespaces();
+        self.watches.retain(|name, _| namespaces.contains(name));
+        for name in namespaces {
+            let start = |name: &String| NamespaceWatch::start(name, &self.sender);
             self.watches.entry(name).or_insert_with_key(start);
         }
         self.catalog.configure(config);
     }
 
-    /// Waits for news from the API server, and enters it in the catalog. It can be cancelled
-    /// without loss.
+    /// Waits for events from the watches, and applies them to the catalog. Cancel-safe.
     pub async fn learn(&mut self) {
         let mut messages = Vec::new();
-        self.events.recv_many(&mut messages, QUEUE).await;
+        self.events
+            .recv_many(&mut messages, MAX_QUEUED_EVENTS)
+            .await;
         for (namespace, event) in messages {
             self.catalog.apply(&namespace, event);
         }

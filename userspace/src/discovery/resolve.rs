@@ -1,10 +1,11 @@
-//! Turns a Service into the backend of a route. Pure functions.
+//! Turns a Service into the backend of a route: its origin, its names and its endpoints. These are
+//! pure functions.
 
 use std::net::IpAddr;
 
 use super::{
-    choose::{Chosen, choose},
-    objects::{Namespace, Port, Service},
+    choose::{ChosenEndpoints, choose},
+    objects::{NamespaceState, Service, ServicePort},
 };
 use crate::{
     config::ServiceRef,
@@ -13,17 +14,21 @@ use crate::{
     text,
 };
 
-/// A namespace, as seen from this node.
-pub struct View<'a> {
+/// A namespace's Services and EndpointSlices, as seen from this node. The catalog builds routes'
+/// backends from it.
+pub struct NamespaceView<'a> {
     pub name: &'a str,
-    pub state: &'a Namespace,
+    pub state: &'a NamespaceState,
+    /// This node's zone, if that is known.
     pub zone: Option<&'a str>,
 }
 
-impl View<'_> {
-    pub fn named(
+impl NamespaceView<'_> {
+    /// The backend for a Service that the configuration names. If the Service or its port cannot be
+    /// used, the backend's addresses are `Missing`, with the reason.
+    pub fn named_backend(
         &self,
-        desired: &ServiceRef,
+        reference: &ServiceRef,
         tls: Option<&TlsSettings>,
         warnings: &mut Vec<Problem>,
     ) -> Backend {
@@ -31,19 +36,19 @@ impl View<'_> {
             namespace,
             name,
             port,
-        } = desired;
+        } = reference;
         let missing = |why: Problem| Backend {
             addresses: Addresses::Missing(why),
             service: Some(format!("{namespace}/{name}")),
             ..Backend::at(
-                self.origin(name, &Port::default(), tls).into(),
+                self.origin(name, &ServicePort::default(), tls).into(),
                 tls.cloned().unwrap_or_default(),
             )
         };
         let services = &self.state.services;
         let Some(service) = services.items.get(name) else {
             return missing(match &services.problem {
-                Some(problem) if !services.synced => problem.clone(),
+                Some(problem) if !services.is_listed => problem.clone(),
                 _ => Problem::caused_by(format!("the Service {namespace}/{name} does not exist")),
             });
         };
@@ -58,7 +63,7 @@ impl View<'_> {
             warnings.push(problem.clone());
             return missing(problem);
         }
-        let matches = |p: &&Port| {
+        let matches = |p: &&ServicePort| {
             port.as_ref()
                 .is_none_or(|port| *port == p.name || *port == p.number.to_string())
         };
@@ -79,7 +84,9 @@ impl View<'_> {
         missing(problem)
     }
 
-    fn origin(&self, name: &str, port: &Port, tls: Option<&TlsSettings>) -> Origin {
+    /// The scheme, host and port by which a Service is addressed. A `port` with the number 0 stands
+    /// for one that is not known, and gives the scheme's default.
+    fn origin(&self, name: &str, port: &ServicePort, tls: Option<&TlsSettings>) -> Origin {
         let scheme = if tls.is_some() || port.https {
             Scheme::Https
         } else {
@@ -87,33 +94,36 @@ impl View<'_> {
         };
         let host = tls.and_then(|tls| tls.server_name.clone());
         let host = host.unwrap_or_else(|| format!("{name}.{}.svc", self.name));
-        let unknown = if scheme == Scheme::Https { 443 } else { 80 };
+        let default_port = if scheme == Scheme::Https { 443 } else { 80 };
         Origin {
             scheme,
             host,
             port: if port.number == 0 {
-                unknown
+                default_port
             } else {
                 port.number
             },
         }
     }
 
+    /// The backend for one port of a Service. Where RBAC denies EndpointSlices, the ClusterIPs
+    /// stand in for the endpoints. An endpoint that the address guard refuses is left out, with a
+    /// warning.
     pub fn backend(
         &self,
         name: &str,
         service: &Service,
-        port: &Port,
+        port: &ServicePort,
         tls: Option<&TlsSettings>,
         warnings: &mut Vec<Problem>,
     ) -> Backend {
         let namespace = self.name;
-        let Chosen {
+        let ChosenEndpoints {
             all: mut endpoints,
             near,
-        } = if self.state.slices.forbidden {
+        } = if self.state.slices.is_forbidden {
             let ips = service.cluster_ips.iter();
-            Chosen {
+            ChosenEndpoints {
                 all: ips.map(|&ip| (ip, port.number).into()).collect(),
                 near: Vec::new(),
             }

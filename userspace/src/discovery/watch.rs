@@ -1,6 +1,7 @@
-//! Follows one namespace's Services and EndpointSlices, as every node of the cluster does at once.
+//! Watches one namespace's Services and EndpointSlices, and sends their changes to the catalog.
 //!
-//! So it lists once, resumes its watch from where it was, and pauses after anything that went wrong.
+//! Every node of the cluster watches the same objects. To spare the API server, a watcher lists
+//! once, resumes each watch from the last resource version, and backs off after any failure.
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
@@ -16,61 +17,80 @@ use tokio::{
 };
 
 use super::{
-    calls::{Calls, Failure, MAX_WATCH_SECONDS},
+    calls::{CallError, MAX_WATCH_SECONDS, ResourceClient},
     objects::{Event, Update},
 };
 use crate::problem::Problem;
 
-/// Jitter lengthens each pause by up to as much again, which keeps the nodes of a cluster from
-/// returning all at once.
-const PAUSES: ExponentialBuilder = ExponentialBuilder::new()
+/// The pauses between retries. The first is short, so that a brief failure costs little, and the
+/// cap bounds how long endpoints stay stale after the API server is back. Jitter lengthens each
+/// pause by up to as much again, to at most 15 s, which keeps the nodes of a cluster from returning
+/// all at once.
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_millis(250))
     .with_max_delay(Duration::from_millis(7500))
     .without_max_times()
     .with_jitter();
 
-/// The longest `Retry-After` that is honoured.
-const MAX_ASKED_PAUSE: Duration = Duration::from_secs(300);
+/// The longest `Retry-After` that is honoured. It gives an overloaded API server minutes of relief,
+/// but keeps an absurd value from stopping discovery for good.
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(300);
 
-/// A watch that has lasted this long works, and one that has lasted the second is followed by
-/// the next without a pause.
-const WORKING: Duration = Duration::from_secs(1);
-const STEADY: Duration = Duration::from_secs(5);
+/// How long a watch must stay open to count as working, which clears a reported problem. A watch
+/// that is accepted and then ends at once must not clear it, but a recovery should show quickly.
+const WORKING_WATCH_DURATION: Duration = Duration::from_secs(1);
 
-/// How long an answer may be overdue before that is reported.
-const SILENCE: Duration = Duration::from_secs(10);
+/// How long a watch must last to reset the backoff and, if it ends normally, to be followed by the
+/// next without a pause. This is well below the duration that a watch asks for, yet keeps watches
+/// that are cut short from being repeated in a tight loop.
+const STEADY_WATCH_DURATION: Duration = Duration::from_secs(5);
 
-/// A restarting API server answers 403 until it has read the RBAC rules.
+/// How many watches must end before they count as working, with no steady one between them, for
+/// that to be reported. A single one may just have met an expired resource version.
+const BRIEF_WATCHES_TO_REPORT: u32 = 3;
+
+/// How long a response, or the end of a watch, may be overdue before the API server is reported as
+/// silent. A shorter time would warn of a server that is merely busy, and a longer one would hide
+/// that endpoints may be stale.
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// How long 403s must last, after access had been granted, to count as a denial. A restarting API
+/// server answers 403 until it has read the RBAC rules, and that must not switch routes to
+/// ClusterIPs. A real revocation takes this long to be acted on.
 const DENIAL_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// An event, and its namespace.
+/// What a watcher sends to `Discovery`: the name of its namespace, and an event.
 pub type Message = (Arc<str>, Event);
 
-/// Watches until dropped.
-pub struct Watch {
+/// The two tasks that watch a namespace's Services and EndpointSlices. `Discovery` holds one for
+/// each namespace, and stops the tasks by dropping it.
+pub struct NamespaceWatch {
     _tasks: JoinSet<()>,
 }
 
-impl Watch {
+impl NamespaceWatch {
     pub fn start(namespace: &str, sender: &mpsc::Sender<Message>) -> Self {
         let mut tasks = JoinSet::new();
-        tasks.spawn(Follower::<Service, _>::new(namespace, sender, Event::Services).run());
-        tasks.spawn(Follower::<EndpointSlice, _>::new(namespace, sender, Event::Slices).run());
+        tasks.spawn(Watcher::<Service, _>::new(namespace, sender, Event::Services).run());
+        tasks.spawn(Watcher::<EndpointSlice, _>::new(namespace, sender, Event::Slices).run());
         Self { _tasks: tasks }
     }
 }
 
-/// Follows the objects of the kind `K`, and tells of them as `T`.
-struct Follower<K, T> {
+/// Lists and watches the objects of the Kubernetes kind `K` in one namespace, and sends them on as
+/// towline's smaller type `T`.
+struct Watcher<K, T> {
     namespace: Arc<str>,
     sender: mpsc::Sender<Message>,
-    event: fn(Update<T>) -> Event,
-    /// Dropped after a failure, so that a rotated CA or token is taken up.
-    calls: Option<Calls<K>>,
-    /// The resource version up to which all has been told.
-    position: Option<String>,
+    /// The variant of `Event` for this kind.
+    to_event: fn(Update<T>) -> Event,
+    /// The client of the previous watch. It is dropped after a failure, so that the next one reads
+    /// a rotated CA or token.
+    client: Option<ResourceClient<K>>,
+    /// The resource version up to which all changes have been sent. `None` if a list is needed.
+    resource_version: Option<String>,
     access: Access,
-    /// The problem that has been told, and still stands.
+    /// The problem that was last sent to the catalog, until the watch works again.
     problem: Option<Problem>,
 }
 
@@ -79,154 +99,173 @@ struct Follower<K, T> {
 enum Access {
     Untried,
     Granted,
-    /// It was granted, and all answers since then have been 403.
+    /// Access had been granted, but every response since this time has been a 403.
     InDoubtSince(Instant),
     Denied,
 }
 
-impl<K, T> Follower<K, T>
+impl<K, T> Watcher<K, T>
 where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned,
     T: From<K>,
 {
-    fn new(namespace: &str, sender: &mpsc::Sender<Message>, event: fn(Update<T>) -> Event) -> Self {
+    fn new(
+        namespace: &str,
+        sender: &mpsc::Sender<Message>,
+        to_event: fn(Update<T>) -> Event,
+    ) -> Self {
         Self {
             namespace: namespace.into(),
             sender: sender.clone(),
-            event,
-            calls: None,
-            position: None,
+            to_event,
+            client: None,
+            resource_version: None,
             access: Access::Untried,
             problem: None,
         }
     }
 
+    /// Lists, watches and retries until the task is aborted.
     async fn run(mut self) {
-        let mut pauses = PAUSES.build();
+        let mut backoff = BACKOFF.build();
         let mut brief_watches = 0_u32;
         loop {
             let mut watched_since = None;
             let outcome = self.list_and_watch(&mut watched_since).await;
             let lasted = watched_since.map_or(Duration::ZERO, |since| since.elapsed());
-            if lasted >= STEADY {
-                (pauses, brief_watches) = (PAUSES.build(), 0);
+            if lasted >= STEADY_WATCH_DURATION {
+                (backoff, brief_watches) = (BACKOFF.build(), 0);
                 if outcome.is_ok() {
                     continue;
                 }
             }
-            let mut pause = pauses.next().unwrap_or_default();
-            if !matches!(outcome, Err(Failure::Forbidden))
+            let mut pause = backoff.next().unwrap_or_default();
+            if !matches!(outcome, Err(CallError::Forbidden))
                 && matches!(self.access, Access::InDoubtSince(_))
             {
                 self.access = Access::Granted;
             }
             match outcome {
-                Ok(()) | Err(Failure::Expired) => {
+                Ok(()) | Err(CallError::Expired) => {
                     if outcome.is_err() {
-                        self.position = None;
+                        self.resource_version = None;
                     }
-                    brief_watches += u32::from(lasted < WORKING);
-                    if brief_watches >= 3 && lasted < WORKING {
+                    brief_watches += u32::from(lasted < WORKING_WATCH_DURATION);
+                    if brief_watches >= BRIEF_WATCHES_TO_REPORT && lasted < WORKING_WATCH_DURATION {
                         let remedy = "check any proxy or load balancer before the API server";
-                        self.interrupted(Problem::new("its watches end at once", remedy))
+                        self.report_interrupted(Problem::new("its watches end at once", remedy))
                             .await;
                     }
                 }
-                Err(Failure::Forbidden) => pause = pause.min(self.denied().await),
-                Err(Failure::Other {
+                Err(CallError::Forbidden) => pause = pause.min(self.handle_forbidden().await),
+                Err(CallError::Other {
                     problem,
                     retry_after,
                 }) => {
-                    pause += retry_after.unwrap_or_default().min(MAX_ASKED_PAUSE);
-                    self.interrupted(problem).await;
+                    pause += retry_after.unwrap_or_default().min(MAX_RETRY_AFTER);
+                    self.report_interrupted(problem).await;
                 }
             }
             sleep(pause).await;
         }
     }
 
-    /// Lists if that is needed, and watches once.
-    async fn list_and_watch(&mut self, watched_since: &mut Option<Instant>) -> Result<(), Failure> {
+    /// Lists if there is no resource version to resume from, and then watches once. Sets
+    /// `watched_since` when the watch is accepted, so that the caller can tell how long it lasted.
+    async fn list_and_watch(
+        &mut self,
+        watched_since: &mut Option<Instant>,
+    ) -> Result<(), CallError> {
         let namespace = self.namespace.clone();
-        let calls = match self.calls.take() {
-            Some(calls) => calls,
-            None => self.answer(Calls::new(&namespace)).await?,
+        let client = match self.client.take() {
+            Some(client) => client,
+            None => {
+                self.await_reporting_silence(ResourceClient::new(&namespace))
+                    .await?
+            }
         };
-        let is_fresh = self.position.is_none();
-        let position = match self.position.clone() {
-            Some(position) => position,
-            None => self.list(&calls).await?,
+        let needs_list = self.resource_version.is_none();
+        let resource_version = match self.resource_version.clone() {
+            Some(resource_version) => resource_version,
+            None => self.list(&client).await?,
         };
         let seconds = fastrand::u32(MAX_WATCH_SECONDS / 2..=MAX_WATCH_SECONDS);
-        let mut events = pin!(self.answer(calls.watch(&position, seconds)).await?);
-        if self.access == Access::Denied && !is_fresh {
-            // What was known before the denial is too old to be used again.
-            return Err(Failure::Expired);
+        let mut events = pin!(
+            self.await_reporting_silence(client.watch(&resource_version, seconds))
+                .await?
+        );
+        if self.access == Access::Denied && !needs_list {
+            // Access is back, but the objects from before the denial are too old to use. `Expired`
+            // forces a new list.
+            return Err(CallError::Expired);
         }
         if self.access != Access::Denied {
             self.access = Access::Granted;
         }
         *watched_since = Some(Instant::now());
 
-        let mut working = pin!(sleep(WORKING));
-        let mut overdue = pin!(sleep(Duration::from_secs(seconds.into()) + SILENCE));
+        let mut working = pin!(sleep(WORKING_WATCH_DURATION));
+        let mut overdue = pin!(sleep(Duration::from_secs(seconds.into()) + SILENCE_TIMEOUT));
         loop {
             tokio::select! {
                 event = events.try_next() => match event? {
-                    Some(event) => self.pass_on(event).await?,
+                    Some(event) => self.handle_event(event).await?,
                     None => break,
                 },
-                () = &mut working, if self.problem.is_some() => self.restored().await,
-                () = &mut overdue => return Err(silent().into()),
+                () = &mut working, if self.problem.is_some() => self.report_restored().await,
+                () = &mut overdue => return Err(silence_problem().into()),
             }
         }
-        self.calls = Some(calls);
+        self.client = Some(client);
         Ok(())
     }
 
-    /// Returns the position of the list.
-    async fn list(&mut self, calls: &Calls<K>) -> Result<String, Failure> {
-        let list = self.answer(calls.list()).await?;
+    /// Sends a full list to the catalog, and returns the list's resource version.
+    async fn list(&mut self, client: &ResourceClient<K>) -> Result<String, CallError> {
+        let list = self.await_reporting_silence(client.list()).await?;
         let items = list
             .items
             .into_iter()
             .map(|object| (object.name_any(), object.into()));
-        self.tell(Update::Listed(items.collect())).await;
-        let position = list.metadata.resource_version.unwrap_or_default();
-        Ok(self.position.insert(position).clone())
+        self.send(Update::Listed(items.collect())).await;
+        let resource_version = list.metadata.resource_version.unwrap_or_default();
+        Ok(self.resource_version.insert(resource_version).clone())
     }
 
-    /// Waits for a call, and reports if that takes long. Asking again would only add to the load.
-    async fn answer<A>(&mut self, call: impl Future<Output = A>) -> A {
+    /// Waits for `call`, and reports if that takes longer than `SILENCE_TIMEOUT`. The call is not
+    /// retried, since that would only add to a slow server's load.
+    async fn await_reporting_silence<A>(&mut self, call: impl Future<Output = A>) -> A {
         let mut call = pin!(call);
-        if let Ok(answer) = timeout(SILENCE, &mut call).await {
-            return answer;
+        if let Ok(output) = timeout(SILENCE_TIMEOUT, &mut call).await {
+            return output;
         }
-        self.interrupted(silent()).await;
+        self.report_interrupted(silence_problem()).await;
         call.await
     }
 
-    async fn pass_on(&mut self, event: WatchEvent<K>) -> Result<(), Failure> {
-        let position = match event {
+    /// Sends a watch event's change to the catalog, and advances the resource version.
+    async fn handle_event(&mut self, event: WatchEvent<K>) -> Result<(), CallError> {
+        let resource_version = match event {
             WatchEvent::Added(object) | WatchEvent::Modified(object) => {
-                let position = object.resource_version();
-                self.tell(Update::Applied(object.name_any(), object.into()))
+                let resource_version = object.resource_version();
+                self.send(Update::Applied(object.name_any(), object.into()))
                     .await;
-                position
+                resource_version
             }
             WatchEvent::Deleted(object) => {
-                self.tell(Update::Deleted(object.name_any())).await;
+                self.send(Update::Deleted(object.name_any())).await;
                 object.resource_version()
             }
             WatchEvent::Bookmark(bookmark) => Some(bookmark.metadata.resource_version),
-            WatchEvent::Error(status) => return Err(Failure::of_status(&status, None)),
+            WatchEvent::Error(status) => return Err(CallError::from_status(&status, None)),
         };
-        self.position = position;
+        self.resource_version = resource_version;
         Ok(())
     }
 
-    /// Deals with a 403, and returns the time by which to ask again.
-    async fn denied(&mut self) -> Duration {
+    /// Reports a 403, as an interruption while it may be due to a restart and otherwise as a
+    /// denial. Returns the longest that the caller may pause before it retries.
+    async fn handle_forbidden(&mut self) -> Duration {
         let doubted_for = match self.access {
             Access::Untried | Access::Denied => DENIAL_TIMEOUT,
             Access::InDoubtSince(since) => since.elapsed(),
@@ -239,47 +278,49 @@ where
             && !left.is_zero()
         {
             let cause = "the API server answered 403, as it does for a moment while it restarts";
-            self.interrupted(Problem::caused_by(cause)).await;
+            self.report_interrupted(Problem::caused_by(cause)).await;
             return left;
         }
         self.access = Access::Denied;
         let problem = missing_role::<K>(&self.namespace);
         if self.problem.replace(problem.clone()).as_ref() != Some(&problem) {
-            self.tell(Update::Forbidden(problem)).await;
+            self.send(Update::Forbidden(problem)).await;
         }
         Duration::MAX
     }
 
-    async fn interrupted(&mut self, why: Problem) {
+    /// Tells the catalog why the watch does not work, unless that same problem is reported already.
+    async fn report_interrupted(&mut self, why: Problem) {
         let (plural, namespace) = (K::plural(&()), &self.namespace);
         let problem = why.prefixed(format_args!(
             "cannot watch {plural} in {namespace}, keeping the last known:"
         ));
         if self.problem.replace(problem.clone()).as_ref() != Some(&problem) {
-            self.tell(Update::Interrupted(problem)).await;
+            self.send(Update::Interrupted(problem)).await;
         }
     }
 
-    async fn restored(&mut self) {
+    async fn report_restored(&mut self) {
         (self.access, self.problem) = (Access::Granted, None);
-        self.tell(Update::Restored).await;
+        self.send(Update::Restored).await;
     }
 
-    async fn tell(&self, update: Update<T>) {
+    async fn send(&self, update: Update<T>) {
         let _ = self
             .sender
-            .send((self.namespace.clone(), (self.event)(update)))
+            .send((self.namespace.clone(), (self.to_event)(update)))
             .await;
     }
 }
 
-fn silent() -> Problem {
+fn silence_problem() -> Problem {
     Problem::new(
         "the API server stays silent",
         "check it, the network between it and this node, and any `exec` plugin in the kubeconfig",
     )
 }
 
+/// The problem for a denial, with the RBAC rule that would fix it.
 fn missing_role<K: Resource<DynamicType = ()>>(namespace: &str) -> Problem {
     let (group, plural) = (K::group(&()), K::plural(&()));
     Problem::new(

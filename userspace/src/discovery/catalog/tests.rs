@@ -1,9 +1,11 @@
+//! Tests that the catalog derives the right routes, and that a change touches only its own.
+
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 
 use super::*;
 use crate::{
     config::Sources,
-    discovery::objects::{Port, Update},
+    discovery::objects::{ServicePort, Update},
     route::Addresses,
 };
 
@@ -13,11 +15,12 @@ fn config(yaml: &str) -> Arc<Config> {
     Arc::new(Sources::default().combine(yaml.as_bytes()).unwrap())
 }
 
+/// A Service with an `http` port on this NodePort, and an `https` port without one.
 fn service(node_port: u16) -> Service {
-    let port = |name: &str, number, on_nodes| Port {
+    let port = |name: &str, number, node_port| ServicePort {
         name: name.into(),
         number,
-        on_nodes,
+        node_port,
         https: name == "https",
     };
     Service {
@@ -39,7 +42,8 @@ fn slice(service: &str, endpoint: &str) -> Slice {
         .into()
 }
 
-fn listed(
+/// A catalog with this config, after the first lists of the namespace `ns`.
+fn listed_catalog(
     yaml: &str,
     services: BTreeMap<String, Service>,
     slices: BTreeMap<String, Slice>,
@@ -51,12 +55,12 @@ fn listed(
     catalog
 }
 
-/// The one route that there is with the Service `reg`.
+/// The single route that this config yields when the Service `reg` has these endpoints.
 fn only_route(yaml: &str, endpoints: &[&str]) -> DesiredRoute {
     let slices = endpoints
         .iter()
         .map(|&text| (text.into(), slice("reg", text)));
-    let mut changes = listed(
+    let mut changes = listed_catalog(
         yaml,
         [("reg".into(), service(31999))].into(),
         slices.collect(),
@@ -66,12 +70,13 @@ fn only_route(yaml: &str, endpoints: &[&str]) -> DesiredRoute {
     changes.remove(0).1.unwrap()
 }
 
-/// So many Services, each named after its NodePort.
+/// A catalog that discovers `count` Services, each named after its NodePort.
 fn with_services(count: u16) -> Catalog {
     let services = (1..=count).map(|port| (port.to_string(), service(port)));
-    listed(DISCOVER, services.collect(), BTreeMap::new())
+    listed_catalog(DISCOVER, services.collect(), BTreeMap::new())
 }
 
+/// The ports that may have changed, each with whether it has a route.
 fn changed_ports(catalog: &mut Catalog) -> Vec<(u16, bool)> {
     let changes = catalog.take_changes().into_iter();
     changes
@@ -203,7 +208,7 @@ fn any_order_of_changes_ends_where_a_fresh_list_would() {
         routes.extend(catalog.take_changes());
         routes.retain(|_, desired| desired.is_some());
         let state = &catalog.namespaces["ns"].state;
-        let mut fresh = listed(
+        let mut fresh = listed_catalog(
             yaml,
             state.services.items.clone(),
             state.slices.items.clone(),
