@@ -77,7 +77,14 @@ impl ActiveRoute {
         if self.listeners.is_empty()
             && let Some(reason) = self.missing_prerequisite()
         {
-            self.phase = RoutePhase::Waiting(Problem::caused_by(reason));
+            let waiting = RoutePhase::Waiting(Problem::caused_by(reason));
+            if self.phase != waiting {
+                tracing::debug!(
+                    "route {}: waiting, because {reason}",
+                    self.desired.route.port
+                );
+            }
+            self.phase = waiting;
             return None;
         }
         Some(Check {
@@ -119,11 +126,13 @@ impl ActiveRoute {
         self.has_lost_ipv6 = finding.outcome == CheckOutcome::LostIpv6;
         if let Some(listeners) = finding.opened {
             self.replace_listeners(listeners);
+            tracing::debug!("route {port}: listening on {:?}", self.listener_addresses());
         }
         if let Some(direct) = finding
             .direct
             .filter(|direct| *direct != self.direct_endpoints)
         {
+            tracing::debug!("route {port}: the endpoints for direct mode are {direct:?}");
             (self.direct_endpoints, self.is_kernel_entry_stale) = (direct, true);
         }
         let phase = match (self.update_kernel_entry(redirect), finding.outcome) {

@@ -167,6 +167,13 @@ impl Reloader {
             return None;
         }
         tracing::info!("reloaded the config file");
+        if checked.config != self.config {
+            tracing::debug!(
+                routes = checked.config.routes.len(),
+                discover = checked.config.discover.len(),
+                "the configuration has changed"
+            );
+        }
         self.metrics.count_reload("config", true);
         self.config = checked.config.clone();
         Some(checked)

@@ -19,9 +19,9 @@ use crate::{
     node_trust::Publication,
     problem::Problem,
     redirect::Redirect,
-    route::{Addresses, Mode},
+    route::{Addresses, Mode, Route},
     serve::{Frontend, Listener},
-    sys,
+    sys, text,
     trust::TrustSet,
 };
 
@@ -81,7 +81,9 @@ impl RouteTable {
     pub fn set(&mut self, desired: DesiredRoute) -> bool {
         let port = desired.route.port;
         let Some(active) = self.routes.get_mut(&port) else {
-            if !self.is_draining {
+            if self.is_draining {
+                tracing::debug!("route {port}: not added, because the daemon is draining");
+            } else {
                 self.add(desired);
             }
             return !self.is_draining;
@@ -89,6 +91,7 @@ impl RouteTable {
         if *active.desired == desired {
             return false;
         }
+        log_route_change(&active.desired.route, &desired.route);
         let route_state = &active.frontend.route_state;
         route_state.set_snapshot(RouteSnapshot::new(
             &desired.route,
@@ -110,6 +113,11 @@ impl RouteTable {
 
     fn add(&mut self, desired: DesiredRoute) {
         let port = desired.route.port;
+        tracing::debug!(
+            "route {port}: added for {}, leading to {}",
+            text::one_line(&desired.route.source),
+            text::one_line(&desired.route.registry.origin.to_string())
+        );
         self.context.network.routed.write().insert(port);
         let snapshot = RouteSnapshot::new(&desired.route, None, &self.trust, &self.context.network);
         let route_state = RouteState::new(snapshot, self.metrics.route(port));
@@ -173,6 +181,9 @@ impl RouteTable {
             .iter()
             .filter(|(_, active)| active.publication == Publication::Pending);
         for port in pending.map(|(port, _)| *port).collect::<Vec<_>>() {
+            tracing::debug!(
+                "route {port}: not waiting for its certificate, because writing it hangs"
+            );
             self.set_publication(port, Publication::Settled);
         }
     }
@@ -266,5 +277,37 @@ impl RouteTable {
             listeners.append(&mut active.listeners);
         }
         listeners
+    }
+}
+
+/// Logs which parts of a route have changed. Their values stay out of the log, because the policy
+/// may hold a proxy's login.
+fn log_route_change(old: &Route, new: &Route) {
+    let (was, is) = (&old.registry, &new.registry);
+    let parts = [
+        ("source", old.source != new.source),
+        (
+            "upstream",
+            was.origin != is.origin || was.service != is.service,
+        ),
+        (
+            "names",
+            was.authority != is.authority || was.aliases != is.aliases,
+        ),
+        (
+            "endpoints",
+            was.addresses != is.addresses || was.near != is.near,
+        ),
+        ("session affinity", was.affinity != is.affinity),
+        ("TLS settings", was.tls != is.tls),
+        ("token service", old.realm != new.realm),
+        ("options", old.policy != new.policy),
+    ];
+    let changed: Vec<_> = parts
+        .into_iter()
+        .filter_map(|(part, has_changed)| has_changed.then_some(part))
+        .collect();
+    if !changed.is_empty() {
+        tracing::debug!("route {}: changed its {}", new.port, changed.join(", "));
     }
 }

@@ -13,12 +13,13 @@ use towline_common::MAX_ROUTES;
 
 use super::{
     objects::{Event, NamespaceState, Replaced, Service, Slice},
-    resolve::NamespaceView,
+    resolve::{NamespaceView, Notes},
 };
 use crate::{
     config::{Config, DiscoverConfig, Location, RouteConfig, Target},
     problem::Problem,
-    route::{Backend, Route},
+    route::{Addresses, Backend, Route},
+    text,
 };
 
 /// A route that should exist, as the catalog hands it to the daemon's route table and to `doctor`.
@@ -61,6 +62,9 @@ pub struct Catalog {
     /// The ports whose routes `take_changes` has to compute again.
     stale: BTreeSet<u16>,
     is_summary_stale: bool,
+    /// The debug lines last logged for each port, so that computing a route again repeats none.
+    /// Empty unless debug logging is on.
+    logged_decisions: HashMap<u16, Vec<String>>,
 }
 
 /// A watched namespace: its objects, and what the configuration wants from them.
@@ -128,7 +132,12 @@ impl Catalog {
         for entry in &config.discover {
             let watched = self.namespaces.entry(entry.namespace.clone()).or_default();
             watched.discover = Some(entry.clone());
+            let mut old_entries = self.config.discover.iter();
+            let is_new = !old_entries.any(|old| old.namespace == entry.namespace);
             for (name, service) in &watched.state.services.items {
+                if is_new {
+                    log_if_without_node_port(&entry.namespace, name, service);
+                }
                 for port in service.node_ports() {
                     self.node_ports
                         .entry(port)
@@ -191,6 +200,13 @@ impl Catalog {
             }
         }
         let new = watched.state.services.items.get(name);
+        if let Some(new) = new
+            && old
+                .as_ref()
+                .is_none_or(|old| old.node_ports().next().is_some())
+        {
+            log_if_without_node_port(namespace, name, new);
+        }
         for port in new.into_iter().flat_map(Service::node_ports) {
             self.node_ports.entry(port).or_default().insert(key.clone());
         }
@@ -217,6 +233,7 @@ impl Catalog {
             self.stale.extend(watched.ports_of(service));
         }
         if self.zone.is_none() && zone.is_some() {
+            tracing::debug!(zone = ?zone, "learnt this node's zone from one of its endpoints");
             self.zone = zone;
             self.mark_all_stale();
         }
@@ -225,15 +242,64 @@ impl Catalog {
     /// The ports that may have changed since the last call, each with its route if it has one.
     pub fn take_changes(&mut self) -> Vec<(u16, Option<DesiredRoute>)> {
         self.enforce_route_limit();
-        let stale = std::mem::take(&mut self.stale);
-        let desired = |port| match self.configured.get(&port) {
-            Some(&index) => Some(self.configured_route(&self.config.routes[index])),
-            None => self.discovered_route(port),
+        let mut changes = Vec::new();
+        for port in std::mem::take(&mut self.stale) {
+            let mut notes = Notes::default();
+            let desired = match self.configured.get(&port) {
+                Some(&index) => Some(self.configured_route(&self.config.routes[index], &mut notes)),
+                None => self.discovered_route(port, &mut notes),
+            };
+            if tracing::enabled!(tracing::Level::DEBUG) {
+                self.log_decisions(port, desired.as_ref(), notes.decisions);
+            }
+            changes.push((port, desired));
+        }
+        changes
+    }
+
+    /// Logs the endpoints that were chosen for `port`, why there are none, and the Services that
+    /// were skipped for it. A line that the previous call for this port had is not repeated.
+    fn log_decisions(&mut self, port: u16, desired: Option<&DesiredRoute>, mut lines: Vec<String>) {
+        match desired {
+            Some(DesiredRoute {
+                route,
+                is_known: true,
+                ..
+            }) => {
+                for backend in std::iter::once(&route.registry).chain(&route.realm) {
+                    if let Addresses::Missing(why) = &backend.addresses {
+                        lines.push(why.cause.clone());
+                    }
+                }
+            }
+            // Until the first lists have arrived, the endpoints are incomplete.
+            _ => lines.clear(),
+        }
+        lines.extend(self.skipped_services(port));
+        let logged = self.logged_decisions.remove(&port).unwrap_or_default();
+        for line in lines.iter().filter(|line| !logged.contains(line)) {
+            tracing::debug!("route {port}: {}", text::one_line(line));
+        }
+        if !lines.is_empty() {
+            self.logged_decisions.insert(port, lines);
+        }
+    }
+
+    /// A debug line for each discovered Service that has the NodePort `port` and does not get it.
+    fn skipped_services(&self, port: u16) -> impl Iterator<Item = String> {
+        let (routed_services, reason) = if self.configured.contains_key(&port) {
+            (0, "a configured route has this port")
+        } else if self.over_limit.contains(&port) {
+            (0, "the limit on routes is reached")
+        } else {
+            (1, "another Service has the same NodePort")
         };
-        stale
-            .into_iter()
-            .map(|port| (port, desired(port)))
-            .collect()
+        let services = self.node_ports.get(&port).into_iter().flatten();
+        services
+            .skip(routed_services)
+            .map(move |(namespace, name)| {
+                format!("not discovering the Service {namespace}/{name}, because {reason}")
+            })
     }
 
     /// Sorts the NodePorts into `discovered` and `over_limit`, so that there are at most
@@ -273,15 +339,14 @@ impl Catalog {
         }
     }
 
-    fn configured_route(&self, config: &RouteConfig) -> DesiredRoute {
-        let mut warnings = Vec::new();
+    fn configured_route(&self, config: &RouteConfig, notes: &mut Notes) -> DesiredRoute {
         let mut is_known = true;
         let mut backend = |Target { location, tls }: &Target| match location {
             Location::Url(host) => Backend::at(host.clone(), tls.clone().unwrap_or_default()),
             Location::Service(reference) => {
                 let view = self.view(&reference.namespace);
                 is_known &= view.state.unlisted().is_none();
-                view.named_backend(reference, tls.as_ref(), &mut warnings)
+                view.named_backend(reference, tls.as_ref(), notes)
             }
         };
         let route = Route {
@@ -294,13 +359,13 @@ impl Catalog {
         DesiredRoute {
             route,
             is_known,
-            warnings,
+            warnings: std::mem::take(&mut notes.warnings),
         }
     }
 
     /// The route for a discovered NodePort, if the port has one. The port comes from the Service's
     /// `nodePort` alone, so a tenant can only ever get a port that the API server gave it.
-    fn discovered_route(&self, port: u16) -> Option<DesiredRoute> {
+    fn discovered_route(&self, port: u16, notes: &mut Notes) -> Option<DesiredRoute> {
         if !self.discovered.contains(&port) {
             return None;
         }
@@ -312,24 +377,17 @@ impl Catalog {
             .ports
             .iter()
             .find(|candidate| candidate.node_port == Some(port))?;
-        let mut warnings = Vec::new();
         let route = Route {
             port,
             source: format!("Service {namespace}/{name}"),
-            registry: view.backend(
-                name,
-                service,
-                service_port,
-                entry.tls.as_ref(),
-                &mut warnings,
-            ),
+            registry: view.backend(name, service, service_port, entry.tls.as_ref(), notes),
             realm: None,
             policy: entry.policy.clone(),
         };
         Some(DesiredRoute {
             route,
             is_known: view.state.unlisted().is_none(),
-            warnings,
+            warnings: std::mem::take(&mut notes.warnings),
         })
     }
 
@@ -390,6 +448,16 @@ impl Catalog {
             .filter(|endpoint| endpoint.is_on_this_node)
             .map(|endpoint| endpoint.ip)
             .collect()
+    }
+}
+
+/// Logs that discovery skips a Service, if the Service has no NodePort to route.
+fn log_if_without_node_port(namespace: &str, name: &str, service: &Service) {
+    if service.node_ports().next().is_none() {
+        tracing::debug!(
+            "not discovering the Service {}, because it has no TCP NodePort",
+            text::one_line(&format!("{namespace}/{name}"))
+        );
     }
 }
 

@@ -11,6 +11,8 @@ pub struct ChosenEndpoints {
     /// The endpoints in `all` that topology hints assign to this node or its zone. They are tried
     /// first.
     pub near: Vec<SocketAddr>,
+    /// Why these endpoints were chosen, for the debug log.
+    pub reason: &'static str,
 }
 
 /// Chooses the ready endpoints of the Service port `port_name` or, if none is ready, those that are
@@ -36,12 +38,14 @@ pub fn choose(slices: &[&Slice], port_name: &str, zone: Option<&str>) -> ChosenE
         return ChosenEndpoints {
             all: addresses(&in_state(EndpointCondition::Terminating), |_| true),
             near: Vec::new(),
+            reason: "they still serve while terminating, and none is ready",
         };
     }
 
     // Hints count only if every ready endpoint has them, since they are otherwise being changed.
     // Node hints take precedence over zone hints.
     let mut near = Vec::new();
+    let mut reason = "they are ready, and hints prefer some for this node";
     if ready
         .iter()
         .all(|(_, endpoint)| endpoint.node_hint != NodeHint::Absent)
@@ -53,6 +57,7 @@ pub fn choose(slices: &[&Slice], port_name: &str, zone: Option<&str>) -> ChosenE
             .iter()
             .all(|(_, endpoint)| !endpoint.for_zones.is_empty())
     {
+        reason = "they are ready, and hints prefer some for this zone";
         near = addresses(&ready, |endpoint| {
             endpoint
                 .for_zones
@@ -60,9 +65,13 @@ pub fn choose(slices: &[&Slice], port_name: &str, zone: Option<&str>) -> ChosenE
                 .any(|name| Some(name.as_str()) == zone)
         });
     }
+    if near.is_empty() {
+        reason = "they are ready";
+    }
     ChosenEndpoints {
         all: addresses(&ready, |_| true),
         near,
+        reason,
     }
 }
 
@@ -91,7 +100,7 @@ mod tests {
         let slice = serde_json::from_value::<EndpointSlice>(slice)
             .unwrap()
             .into();
-        let ChosenEndpoints { all, near } = choose(&[&slice], "web", zone);
+        let ChosenEndpoints { all, near, .. } = choose(&[&slice], "web", zone);
         let index = |address: &SocketAddr| address.ip().to_string()[6..].parse().unwrap_or(0);
         (
             all.iter().map(index).collect(),

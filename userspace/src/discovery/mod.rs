@@ -50,7 +50,13 @@ impl Discovery {
     /// Applies a new configuration. Watches of namespaces that it still needs keep running.
     pub fn configure(&mut self, config: Arc<Config>) {
         let namespaces = config.namespaces();
-        self.watches.retain(|name, _| namespaces.contains(name));
+        self.watches.retain(|name, _| {
+            let is_needed = namespaces.contains(name);
+            if !is_needed {
+                tracing::debug!("stopped watching {name:?}, which the configuration does not name");
+            }
+            is_needed
+        });
         for name in namespaces {
             let start = |name: &String| NamespaceWatch::start(name, &self.sender);
             self.watches.entry(name).or_insert_with_key(start);

@@ -14,6 +14,14 @@ use crate::{
     text,
 };
 
+/// What building one route's backends has to tell the operator. The catalog collects it.
+#[derive(Default)]
+pub struct Notes {
+    pub warnings: Vec<Problem>,
+    /// Lines for the debug log, such as which endpoints were chosen and why.
+    pub decisions: Vec<String>,
+}
+
 /// A namespace's Services and EndpointSlices, as seen from this node. The catalog builds routes'
 /// backends from it.
 pub struct NamespaceView<'a> {
@@ -30,7 +38,7 @@ impl NamespaceView<'_> {
         &self,
         reference: &ServiceRef,
         tls: Option<&TlsSettings>,
-        warnings: &mut Vec<Problem>,
+        notes: &mut Notes,
     ) -> Backend {
         let ServiceRef {
             namespace,
@@ -60,7 +68,7 @@ impl NamespaceView<'_> {
                 ),
                 format!("give `upstream: https://{host}` in place of `service`"),
             );
-            warnings.push(problem.clone());
+            notes.warnings.push(problem.clone());
             return missing(problem);
         }
         let matches = |p: &&ServicePort| {
@@ -68,7 +76,7 @@ impl NamespaceView<'_> {
                 .is_none_or(|port| *port == p.name || *port == p.number.to_string())
         };
         if let [only] = service.ports.iter().filter(matches).collect::<Vec<_>>()[..] {
-            return self.backend(name, service, only, tls, warnings);
+            return self.backend(name, service, only, tls, notes);
         }
         let offered: Vec<_> = service
             .ports
@@ -80,7 +88,7 @@ impl NamespaceView<'_> {
             offered.join(", ")
         );
         let problem = Problem::new(cause, "give one of those");
-        warnings.push(problem.clone());
+        notes.warnings.push(problem.clone());
         missing(problem)
     }
 
@@ -115,17 +123,19 @@ impl NamespaceView<'_> {
         service: &Service,
         port: &ServicePort,
         tls: Option<&TlsSettings>,
-        warnings: &mut Vec<Problem>,
+        notes: &mut Notes,
     ) -> Backend {
         let namespace = self.name;
         let ChosenEndpoints {
             all: mut endpoints,
             near,
+            reason,
         } = if self.state.slices.is_forbidden {
             let ips = service.cluster_ips.iter();
             ChosenEndpoints {
                 all: ips.map(|&ip| (ip, port.number).into()).collect(),
                 near: Vec::new(),
+                reason: "RBAC denies EndpointSlices, which leaves the ClusterIPs",
             }
         } else {
             choose(&self.state.slices_of(name), &port.name, self.zone)
@@ -134,7 +144,7 @@ impl NamespaceView<'_> {
             let Err(why) = guard::check(endpoint.ip()) else {
                 return true;
             };
-            warnings.push(Problem::caused_by(format!(
+            notes.warnings.push(Problem::caused_by(format!(
                 "ignoring the endpoint {endpoint} of the Service {namespace}/{name}, which is {why}"
             )));
             false
@@ -142,6 +152,16 @@ impl NamespaceView<'_> {
         let primary_is_v6 = service.cluster_ips.first().is_some_and(IpAddr::is_ipv6);
         endpoints.sort_by_key(|endpoint| (endpoint.is_ipv6() != primary_is_v6, *endpoint));
         endpoints.dedup();
+        if !endpoints.is_empty() {
+            let preferred = if near.is_empty() {
+                String::new()
+            } else {
+                format!(": {near:?}")
+            };
+            notes.decisions.push(format!(
+                "using {endpoints:?} of the Service {namespace}/{name}, because {reason}{preferred}"
+            ));
+        }
 
         let names =
             ["", ".svc", ".svc.cluster.local"].map(|suffix| format!("{name}.{namespace}{suffix}"));

@@ -3,7 +3,7 @@
 //! Every node of the cluster watches the same objects. To spare the API server, a watcher lists
 //! once, resumes each watch from the last resource version, and backs off after any failure.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{fmt, pin::pin, sync::Arc, time::Duration};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use futures_util::TryStreamExt;
@@ -92,6 +92,12 @@ struct Watcher<K, T> {
     access: Access,
     /// The problem that was last sent to the catalog, until the watch works again.
     problem: Option<Problem>,
+    /// The reason for a retry that was last logged, until a watch is steady again. A failure that
+    /// repeats is thus logged once.
+    logged_retry: Option<&'static str>,
+    /// Whether the start of a watch has been logged since the last logged retry. The routine
+    /// renewals of a watch are thus not logged.
+    is_start_logged: bool,
 }
 
 /// What RBAC seems to allow.
@@ -122,6 +128,8 @@ where
             resource_version: None,
             access: Access::Untried,
             problem: None,
+            logged_retry: None,
+            is_start_logged: false,
         }
     }
 
@@ -135,6 +143,7 @@ where
             let lasted = watched_since.map_or(Duration::ZERO, |since| since.elapsed());
             if lasted >= STEADY_WATCH_DURATION {
                 (backoff, brief_watches) = (BACKOFF.build(), 0);
+                self.logged_retry = None;
                 if outcome.is_ok() {
                     continue;
                 }
@@ -145,6 +154,12 @@ where
             {
                 self.access = Access::Granted;
             }
+            let reason = match &outcome {
+                Ok(()) => "the watch ended early",
+                Err(CallError::Expired) => "the watch cannot resume without a new list",
+                Err(CallError::Forbidden) => "the API server answered 403",
+                Err(CallError::Other { .. }) => "the call failed",
+            };
             match outcome {
                 Ok(()) | Err(CallError::Expired) => {
                     if outcome.is_err() {
@@ -165,6 +180,10 @@ where
                     pause += retry_after.unwrap_or_default().min(MAX_RETRY_AFTER);
                     self.report_interrupted(problem).await;
                 }
+            }
+            if self.logged_retry.replace(reason) != Some(reason) {
+                self.log(format_args!("retrying in {pause:.1?}, because {reason}"));
+                self.is_start_logged = false;
             }
             sleep(pause).await;
         }
@@ -203,6 +222,10 @@ where
             self.access = Access::Granted;
         }
         *watched_since = Some(Instant::now());
+        if needs_list || !self.is_start_logged {
+            self.log(format_args!("watching from version {resource_version:?}"));
+            self.is_start_logged = true;
+        }
 
         let mut working = pin!(sleep(WORKING_WATCH_DURATION));
         let mut overdue = pin!(sleep(Duration::from_secs(seconds.into()) + SILENCE_TIMEOUT));
@@ -223,6 +246,7 @@ where
     /// Sends a full list to the catalog, and returns the list's resource version.
     async fn list(&mut self, client: &ResourceClient<K>) -> Result<String, CallError> {
         let list = self.await_reporting_silence(client.list()).await?;
+        self.log(format_args!("listed {}", list.items.len()));
         let items = list
             .items
             .into_iter()
@@ -302,7 +326,13 @@ where
 
     async fn report_restored(&mut self) {
         (self.access, self.problem) = (Access::Granted, None);
+        self.log(format_args!("the watch works again"));
         self.send(Update::Restored).await;
+    }
+
+    /// Writes a debug line that names this watcher's kind and namespace.
+    fn log(&self, message: fmt::Arguments) {
+        tracing::debug!("{} in {:?}: {message}", K::plural(&()), self.namespace);
     }
 
     async fn send(&self, update: Update<T>) {
