@@ -11,7 +11,7 @@ use crate::{
         body::range::Span,
         protocol::{
             rewrite::Rewriter,
-            target::{Names, Server, Target},
+            target::{Server, ServerNames, Target},
         },
     },
     route::{Backend, Origin, Proxy, Scheme, TlsSettings, Url, guard},
@@ -34,8 +34,8 @@ pub(crate) fn registry() -> Backend {
     )
 }
 
-pub(crate) fn names(registry: &Backend) -> Names<'_> {
-    Names {
+pub(crate) fn names(registry: &Backend) -> ServerNames<'_> {
+    ServerNames {
         port: 31999,
         registry,
         realm: None,
@@ -118,8 +118,8 @@ pub fn rewriters(input: &[u8]) {
     let rewriter = Rewriter {
         names: names(&registry),
         dialled: &dialled,
-        relays: true,
-        challenged: "/v2/",
+        relays_token_services: true,
+        request_path: "/v2/",
     };
     if rewriter.apply(&mut headers).is_err() {
         return;

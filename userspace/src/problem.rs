@@ -61,7 +61,7 @@ impl Problem {
 
     /// Adds a remark to the cause, such as what towline does meanwhile.
     #[must_use]
-    pub fn noting(self, remark: &str) -> Self {
+    pub fn with_note(self, remark: &str) -> Self {
         Self {
             cause: format!("{} ({remark})", self.cause),
             ..self

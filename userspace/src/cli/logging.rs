@@ -18,7 +18,7 @@ enum Level {
     Warn,
     /// Also the start, and changes to routes and files
     Info,
-    /// Also each decision about a request: which address, and why a retry
+    /// Also each decision about a request, a connection, a route or trust
     Debug,
 }
 

@@ -8,7 +8,9 @@ use clap::{Args, builder::BoolishValueParser};
 use super::logging::LogArgs;
 use crate::{
     admin,
-    config::{self, Config, ConfigError, DiscoverConfig, Location, RouteConfig, Sources, Target},
+    config::{
+        self, Config, ConfigError, DiscoverConfig, Location, RouteConfig, ServerSpec, Sources,
+    },
     daemon::Settings,
     redirect,
     route::{Host, Policy, Scheme, TlsSettings, TrustFiles},
@@ -20,7 +22,7 @@ pub struct RunArgs {
     #[command(flatten)]
     pub routes: RouteArgs,
 
-    /// How long a request may wait for a registry that is away or busy [default: 20s]
+    /// How long a request may wait for a registry that is unavailable or busy [default: 20s]
     #[arg(long, env = "TOWLINE_HOLD_TIMEOUT", value_name = "D", value_parser = config::parse_timeout, help_heading = "Routes")]
     hold_timeout: Option<Duration>,
 
@@ -214,7 +216,7 @@ impl RouteArgs {
                 .parse()
                 .map_err(|problem| ConfigError::new(&place, problem))?;
             let tls = (host.origin.scheme == Scheme::Https).then(|| tls.clone());
-            let registry = Target {
+            let registry = ServerSpec {
                 location: Location::Url(host),
                 tls,
             };

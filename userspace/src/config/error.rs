@@ -24,7 +24,7 @@ impl ConfigError {
 
     /// Appends a remark to the problem, in parentheses.
     #[must_use]
-    pub fn noting(self, remark: impl fmt::Display) -> Self {
+    pub fn with_note(self, remark: impl fmt::Display) -> Self {
         Self::new(self.place, format_args!("{} ({remark})", self.problem))
     }
 }

@@ -9,7 +9,7 @@ use serde_saphyr::Spanned;
 
 use super::{
     error::ConfigError,
-    model::{Config, DiscoverConfig, Location, RouteConfig, ServiceRef, Target},
+    model::{Config, DiscoverConfig, Location, RouteConfig, ServerSpec, ServiceRef},
     values::{parse_name, parse_port, parse_server_name, parse_timeout},
     yaml::{parse_yaml, with_stray_character},
 };
@@ -234,7 +234,7 @@ impl EntryReader<'_> {
         upstream: Option<&String>,
         service: Option<&Service>,
         tls: Option<&Tls>,
-    ) -> Result<Target, ConfigError> {
+    ) -> Result<ServerSpec, ConfigError> {
         let location = match (
             self.value("upstream", upstream, str::parse::<Host>)?,
             service,
@@ -265,7 +265,7 @@ impl EntryReader<'_> {
             }
             _ => return Err(self.error("give exactly one of `upstream` and `service`")),
         };
-        Ok(Target {
+        Ok(ServerSpec {
             location,
             tls: tls.map(|tls| self.at_key("tls").tls(tls)).transpose()?,
         })

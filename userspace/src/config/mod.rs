@@ -11,7 +11,7 @@ mod yaml;
 use std::path::{Path, PathBuf};
 
 pub use error::ConfigError;
-pub use model::{Config, DiscoverConfig, Location, RouteConfig, ServiceRef, Target};
+pub use model::{Config, DiscoverConfig, Location, RouteConfig, ServerSpec, ServiceRef};
 pub use values::{parse_duration, parse_name, parse_port, parse_server_name, parse_timeout};
 pub use yaml::parse_yaml;
 

@@ -32,9 +32,9 @@ pub struct RouteConfig {
     /// The flag or line that the route came from, for messages.
     pub place: String,
     pub port: u16,
-    pub registry: Target,
+    pub registry: ServerSpec,
     /// Where the token service really is, from the `realm` key.
-    pub realm: Option<Target>,
+    pub realm: Option<ServerSpec>,
     pub policy: Policy,
 }
 
@@ -51,12 +51,12 @@ pub struct DiscoverConfig {
 
 /// A server as a route configures it: the registry, or the token service.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Target {
+pub struct ServerSpec {
     pub location: Location,
     pub tls: Option<TlsSettings>,
 }
 
-/// Where a [`Target`] is: at the URL in its `upstream` key, or behind the Service in its `service`
+/// Where a [`ServerSpec`] is: at the URL in its `upstream` key, or behind the Service in its `service`
 /// key.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Location {
@@ -75,7 +75,7 @@ pub struct ServiceRef {
 
 impl RouteConfig {
     /// The registry and, if the route has a `realm`, the token service.
-    pub fn targets(&self) -> impl Iterator<Item = &Target> {
+    pub fn targets(&self) -> impl Iterator<Item = &ServerSpec> {
         std::iter::once(&self.registry).chain(&self.realm)
     }
 }

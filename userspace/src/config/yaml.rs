@@ -43,7 +43,7 @@ pub fn with_stray_character(error: ConfigError, file: &[u8]) -> ConfigError {
             characters.find_map(|(column, c)| Some((column, describe_stray(c)?)))
         {
             let line = index + 1;
-            return error.noting(format_args!(
+            return error.with_note(format_args!(
                 "line {line}, column {column} has {name}; retype that"
             ));
         }

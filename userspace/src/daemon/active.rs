@@ -5,12 +5,12 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use towline_common::MAX_DIRECT_SLOTS;
 
-use super::check::{Check, CheckContext, CheckOutcome, Experience, Finding};
+use super::check::{Check, CheckContext, CheckHistory, CheckOutcome, CheckResult};
 use crate::{
     discovery::DesiredRoute,
     node_trust::Publication,
     problem::Problem,
-    redirect::{DirectOutcome, Method, Redirect},
+    redirect::{DirectOutcome, Redirect, RedirectMethod},
     route::{Backend, Mode},
     serve::{Frontend, Listener},
 };
@@ -44,7 +44,7 @@ pub struct ActiveRoute {
     /// The IPv4 listener, and then any IPv6 one. Empty until the route opens.
     pub listeners: Vec<Listener>,
     /// What the previous check learnt, for the next one.
-    experience: Experience,
+    history: CheckHistory,
     /// Where the kernel is to send connections in direct mode. Empty in proxy mode.
     direct_endpoints: Vec<SocketAddr>,
     /// Whether `direct_endpoints` fitted in the eBPF map.
@@ -63,7 +63,7 @@ impl ActiveRoute {
             phase: RoutePhase::Opening,
             publication,
             listeners: Vec::new(),
-            experience: Experience::default(),
+            history: CheckHistory::default(),
             direct_endpoints: Vec::new(),
             direct_outcome: DirectOutcome::Stored,
             is_kernel_entry_stale: false,
@@ -91,7 +91,7 @@ impl ActiveRoute {
             context: context.clone(),
             frontend: self.frontend.clone(),
             listening: self.listener_addresses(),
-            experience: self.experience,
+            history: self.history,
         })
     }
 
@@ -100,7 +100,7 @@ impl ActiveRoute {
         match &self.phase {
             RoutePhase::Waiting(problem) | RoutePhase::Failing(problem) => Some(problem.clone()),
             RoutePhase::Opening => Some(Problem::caused_by("it is starting")),
-            RoutePhase::Serving if self.desired.is_known => None,
+            RoutePhase::Serving if self.desired.is_listed => None,
             // A config change has pointed the route at a namespace that has not been listed yet.
             // The route stays open, and its requests are held.
             RoutePhase::Serving => self.missing_prerequisite().map(Problem::caused_by),
@@ -109,7 +109,7 @@ impl ActiveRoute {
 
     /// What the route still needs before it may open.
     fn missing_prerequisite(&self) -> Option<&'static str> {
-        if !self.desired.is_known {
+        if !self.desired.is_listed {
             Some("its Service has not been listed yet")
         } else if self.publication == Publication::Pending {
             Some("the runtime does not trust its certificate yet")
@@ -120,22 +120,22 @@ impl ActiveRoute {
 
     /// Takes over a finished check's listeners and direct endpoints, and sets the phase by its
     /// outcome.
-    pub fn apply_finding(&mut self, finding: Finding, redirect: &mut Redirect) {
+    pub fn apply_finding(&mut self, result: CheckResult, redirect: &mut Redirect) {
         let port = self.desired.route.port;
-        self.experience = finding.experience;
-        self.has_lost_ipv6 = finding.outcome == CheckOutcome::LostIpv6;
-        if let Some(listeners) = finding.opened {
+        self.history = result.history;
+        self.has_lost_ipv6 = result.outcome == CheckOutcome::LostIpv6;
+        if let Some(listeners) = result.opened {
             self.replace_listeners(listeners);
             tracing::debug!("route {port}: listening on {:?}", self.listener_addresses());
         }
-        if let Some(direct) = finding
+        if let Some(direct) = result
             .direct
             .filter(|direct| *direct != self.direct_endpoints)
         {
             tracing::debug!("route {port}: the endpoints for direct mode are {direct:?}");
             (self.direct_endpoints, self.is_kernel_entry_stale) = (direct, true);
         }
-        let phase = match (self.update_kernel_entry(redirect), finding.outcome) {
+        let phase = match (self.update_kernel_entry(redirect), result.outcome) {
             (Err(problem), _) | (_, CheckOutcome::Fails(problem)) => RoutePhase::Failing(problem),
             (_, CheckOutcome::Works | CheckOutcome::LostIpv6) => RoutePhase::Serving,
             (_, CheckOutcome::Opened) if self.phase != RoutePhase::Serving => RoutePhase::Opening,
@@ -204,7 +204,7 @@ impl ActiveRoute {
     }
 
     /// Discovery's warnings about the route, and those that arise from serving it on this node.
-    pub fn warnings(&self, method: Method) -> Vec<Problem> {
+    pub fn warnings(&self, method: RedirectMethod) -> Vec<Problem> {
         let DesiredRoute {
             route, warnings, ..
         } = &*self.desired;
@@ -215,7 +215,7 @@ impl ActiveRoute {
                 remedy,
             ));
         };
-        if route.policy.mode == Mode::Direct && method == Method::Bind {
+        if route.policy.mode == Mode::Direct && method == RedirectMethod::Bind {
             warn(
                 "`mode: direct` needs eBPF, so the forwarder serves it",
                 "use eBPF, or `mode: proxy`",

@@ -36,7 +36,7 @@ pub struct CertificateReport {
     /// The ports that this step added, or whose publication it changed.
     pub ports: Vec<(u16, Publication)>,
     /// Whether another instance, with another key, serves our ports too.
-    pub is_beside_another_key: bool,
+    pub shares_ports_with_another_key: bool,
     pub warnings: Vec<Problem>,
 }
 
@@ -77,7 +77,7 @@ impl FileWork for Certificates {
             server: node_trust.server(),
             expiry: node_trust.expiry(),
             ports,
-            is_beside_another_key: node_trust.is_beside_another_key(),
+            shares_ports_with_another_key: node_trust.shares_ports_with_another_key(),
             warnings: node_trust.warnings(),
         }
     }

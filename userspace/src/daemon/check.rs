@@ -14,7 +14,7 @@ use tokio::time::timeout;
 
 use crate::{
     problem::Problem,
-    redirect::Method,
+    redirect::RedirectMethod,
     route::{Mode, Scheme},
     serve::{Frontend, Listener, SelfTestResult, Workers, self_test},
     upstream::{Freshness, Network},
@@ -26,14 +26,14 @@ const TESTS_OF_A_SHARED_PORT: usize = 10;
 /// What the routes of one daemon share.
 #[derive(Clone)]
 pub struct CheckContext {
-    pub method: Method,
+    pub method: RedirectMethod,
     pub workers: Arc<Workers>,
     pub network: Arc<Network>,
 }
 
 /// What one check has learnt, for the next.
 #[derive(Clone, Copy, Default)]
-pub struct Experience {
+pub struct CheckHistory {
     /// Whether the last check found this instance alone, and all well.
     is_routine: bool,
     /// Some nodes block IPv6 on loopback, so it is missed only where it has worked.
@@ -45,16 +45,16 @@ pub struct Check {
     pub frontend: Arc<Frontend>,
     /// The addresses of the route's listeners, IPv4 first.
     pub listening: Vec<SocketAddr>,
-    pub experience: Experience,
+    pub history: CheckHistory,
 }
 
-pub struct Finding {
+pub struct CheckResult {
     /// Listeners to take the place of the route's.
     pub opened: Option<Vec<Listener>>,
     pub outcome: CheckOutcome,
     /// Where the kernel is to send connections in direct mode. `None` if that is not known now.
     pub direct: Option<Vec<SocketAddr>>,
-    pub experience: Experience,
+    pub history: CheckHistory,
 }
 
 #[derive(Debug, PartialEq)]
@@ -69,18 +69,18 @@ pub enum CheckOutcome {
 }
 
 impl Check {
-    pub async fn run(mut self) -> Finding {
+    pub async fn run(mut self) -> CheckResult {
         let mut opened = None;
         let outcome = self
             .judge(&mut opened)
             .await
             .unwrap_or_else(CheckOutcome::Fails);
-        self.experience.is_routine &= outcome == CheckOutcome::Works;
-        Finding {
+        self.history.is_routine &= outcome == CheckOutcome::Works;
+        CheckResult {
             opened,
             outcome,
             direct: self.direct_endpoints().await,
-            experience: self.experience,
+            history: self.history,
         }
     }
 
@@ -89,8 +89,10 @@ impl Check {
             return Ok(CheckOutcome::Unknown);
         }
         match self.context.method {
-            Method::Bind => self.judge_bound(opened).await,
-            Method::Ebpf { redirects_us } => self.judge_redirected(redirects_us, opened).await,
+            RedirectMethod::Bind => self.judge_bound(opened).await,
+            RedirectMethod::Ebpf {
+                redirects_this_process,
+            } => self.judge_redirected(redirects_this_process, opened).await,
         }
     }
 
@@ -101,7 +103,7 @@ impl Check {
         if self.listening.is_empty() {
             *opened = Some(self.listen()?);
         }
-        if self.experience.is_routine && self.test(self.routed()).await == SelfTestResult::Ours {
+        if self.history.is_routine && self.test(self.routed()).await == SelfTestResult::Ours {
             return Ok(CheckOutcome::Works);
         }
         let bound = past_programs(self.routed());
@@ -116,7 +118,7 @@ impl Check {
         if !results.iter().all(is_towline) {
             results = test_many().await;
         }
-        self.experience.is_routine = results.iter().all(|result| *result == SelfTestResult::Ours);
+        self.history.is_routine = results.iter().all(|result| *result == SelfTestResult::Ours);
         match results.iter().find(|result| !is_towline(result)) {
             None => self.judge_routed_port().await,
             Some(SelfTestResult::Unknown) => Ok(CheckOutcome::Unknown),
@@ -134,7 +136,7 @@ impl Check {
 
     async fn judge_redirected(
         &mut self,
-        redirects_us: bool,
+        redirects_this_process: bool,
         opened: &mut Option<Vec<Listener>>,
     ) -> Result<CheckOutcome, Problem> {
         let reach = self.reach(&self.listening.clone()).await;
@@ -160,7 +162,7 @@ impl Check {
                 }
             }
         }
-        if redirects_us {
+        if redirects_this_process {
             self.judge_routed_port().await
         } else {
             Ok(CheckOutcome::Works)
@@ -202,14 +204,14 @@ impl Check {
             _ => return Reach::None,
         }
         let is_first_opening = self.listening.is_empty();
-        if !self.experience.has_had_ipv6 && !is_first_opening {
+        if !self.history.has_had_ipv6 && !is_first_opening {
             return Reach::Full;
         }
         let result = match listeners.get(1) {
             Some(&ipv6) => self.test_twice(past_programs(ipv6), is_ours).await,
             None => SelfTestResult::NoConnection,
         };
-        self.experience.has_had_ipv6 |= is_ours(result);
+        self.history.has_had_ipv6 |= is_ours(result);
         if is_ours(result) || is_first_opening {
             Reach::Full
         } else {
@@ -248,7 +250,7 @@ impl Check {
             .await
             .ok()?
             .unwrap_or_default();
-        route_state.narrow(&mut found);
+        route_state.narrow_for_direct_mode(&mut found);
         Some(
             found
                 .iter()

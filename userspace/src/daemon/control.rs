@@ -38,7 +38,7 @@ pub struct ControlLoop {
     /// The `node-trust` thread, if node trust is on.
     pub certificates: Option<FileThread<Certificates>>,
     /// Whether another instance, with another key, serves our ports too.
-    pub is_beside_another_key: bool,
+    pub shares_ports_with_another_key: bool,
     /// SIGHUP, which forces a reload.
     pub hangups: Signal,
     pub workers: Arc<Workers>,
@@ -70,7 +70,7 @@ impl ControlLoop {
     /// `drain_timeout`.
     async fn drain(&mut self, drain_timeout: Duration) {
         let (board, workers) = (self.board.clone(), self.workers.clone());
-        if self.is_beside_another_key {
+        if self.shares_ports_with_another_key {
             // A runtime reads its trust folder once per pull, so a long pull may not trust the
             // other instance's key. Stay attached for such pulls, for up to half of the timeout.
             tracing::info!("the other instance has another key, so pulls in flight finish here");
@@ -100,7 +100,7 @@ impl ControlLoop {
             let certificate_report = async { self.certificates.as_mut()?.report().await };
             tokio::select! {
                 output = &mut end => return output,
-                () = self.discovery.learn() => {}
+                () = self.discovery.apply_events() => {}
                 () = self.table.check_routes() => {}
                 Some(report) = self.reloader.report() => self.apply_reload_report(report),
                 Some(report) = certificate_report => self.apply_certificate_report(report),
@@ -154,7 +154,7 @@ impl ControlLoop {
         for (port, publication) in report.ports {
             self.table.set_publication(port, publication);
         }
-        self.is_beside_another_key = report.is_beside_another_key;
+        self.shares_ports_with_another_key = report.shares_ports_with_another_key;
         self.board.set_node_expiry(report.expiry);
         self.board.set_warnings("node trust", report.warnings);
     }

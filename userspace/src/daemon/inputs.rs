@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 
 use super::file_thread::FileWork;
 use crate::{
-    config::{Config, ConfigError, Location, Sources, Target},
+    config::{Config, ConfigError, Location, ServerSpec, Sources},
     metrics::Metrics,
     problem::Problem,
     route::{Backend, Scheme, TrustFiles},
@@ -73,7 +73,7 @@ fn check_environment(
     trust: &TrustStore,
 ) -> Result<(), ConfigError> {
     for route in &config.routes {
-        for Target { location, tls } in route.targets() {
+        for ServerSpec { location, tls } in route.targets() {
             let Location::Url(host) = location else {
                 continue;
             };
@@ -82,7 +82,7 @@ fn check_environment(
             let proxy = network.proxy_for(&backend, &route.policy.proxy);
             proxy.map_err(|problem| refuse(&problem))?;
             let needs_roots = host.origin.scheme == Scheme::Https && backend.tls.files.ca.is_none();
-            if needs_roots && let Some(problem) = trust.lacks_system_roots() {
+            if needs_roots && let Some(problem) = trust.why_no_system_roots() {
                 return Err(refuse(&problem.clone().prefixed("SSL_CERT_FILE:")));
             }
         }
@@ -210,7 +210,7 @@ impl FileWork for Reloader {
     fn step(&mut self, commands: Vec<ReloadNow>) -> ReloadReport {
         let is_forced = !commands.is_empty();
         if is_forced {
-            self.store.hasten();
+            self.store.poll_system_roots_next();
         }
         for is_good in self.store.refresh() {
             self.metrics.count_reload("trust", is_good);
@@ -219,7 +219,7 @@ impl FileWork for Reloader {
         let mut warnings = self.store.warnings();
         warnings.extend(self.config_error.iter().map(|error| {
             let cause = format!("{error} (keeping the last good config)");
-            Problem::new(cause, "mend the file, no restart needed")
+            Problem::new(cause, "fix the file, no restart needed")
         }));
         ReloadReport { checked, warnings }
     }

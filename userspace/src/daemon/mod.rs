@@ -147,7 +147,7 @@ fn start(settings: &Settings) -> anyhow::Result<ControlLoop> {
             .map(Certificates::new)
             .map(FileThread::start)
             .transpose()?,
-        is_beside_another_key: false,
+        shares_ports_with_another_key: false,
         hangups,
         workers,
         board,

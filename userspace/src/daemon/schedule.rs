@@ -118,7 +118,7 @@ impl<T: Send + 'static> Schedule<T> {
             };
             // A check may have finished just before it was cancelled. Its task is then not the
             // port's current one, and its result is dropped.
-            if let Ok((id, (port, finding))) = joined
+            if let Ok((id, (port, result))) = joined
                 && let Some(CheckState::Running { task, is_outdated }) = self.states.get(&port)
                 && task.id() == id
             {
@@ -127,7 +127,7 @@ impl<T: Send + 'static> Schedule<T> {
                 if is_outdated {
                     self.make_due(port, Duration::ZERO);
                 }
-                return ScheduleEvent::Finished(port, finding);
+                return ScheduleEvent::Finished(port, result);
             }
         }
     }

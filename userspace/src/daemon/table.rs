@@ -8,7 +8,7 @@ use rustls::ServerConfig;
 use super::{
     active::{ActiveRoute, RoutePhase},
     board::StatusBoard,
-    check::{CheckContext, CheckOutcome, Finding},
+    check::{CheckContext, CheckOutcome, CheckResult},
     route_report::RouteReport,
     schedule::{Schedule, ScheduleEvent},
 };
@@ -51,7 +51,7 @@ pub struct RouteTable {
     metrics: Arc<Metrics>,
     board: Arc<StatusBoard>,
     routes: BTreeMap<u16, ActiveRoute>,
-    checks: Schedule<Finding>,
+    checks: Schedule<CheckResult>,
     is_draining: bool,
 }
 
@@ -205,18 +205,18 @@ impl RouteTable {
                     None => self.report(port),
                 }
             }
-            ScheduleEvent::Finished(port, finding) => self.apply_finding(port, finding),
+            ScheduleEvent::Finished(port, result) => self.apply_finding(port, result),
         }
     }
 
     /// Applies a finished check to its route, and schedules the route's next check.
-    fn apply_finding(&mut self, port: u16, finding: Finding) {
+    fn apply_finding(&mut self, port: u16, result: CheckResult) {
         let route_count = u32::try_from(self.routes.len()).unwrap_or(u32::MAX);
         let Some(active) = self.routes.get_mut(&port) else {
             return;
         };
-        let has_opened = finding.outcome == CheckOutcome::Opened;
-        active.apply_finding(finding, &mut self.redirect);
+        let has_opened = result.outcome == CheckOutcome::Opened;
+        active.apply_finding(result, &mut self.redirect);
 
         let route = &active.desired.route;
         let follows_dns =

@@ -112,7 +112,7 @@ impl ApiServer {
         let server = Url::parse(&url).ok().map(|url| url.origin);
         let proxy = match (proxy_source, &server) {
             (ProxySource::Url(url), _) => {
-                let unusable = |why| Problem::new(format!("proxy-url: {why}"), "mend it");
+                let unusable = |why| Problem::new(format!("proxy-url: {why}"), "fix it");
                 Some(url.parse().map_err(unusable)?)
             }
             (ProxySource::Environment, Some(server)) => {

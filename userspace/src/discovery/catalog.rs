@@ -16,7 +16,7 @@ use super::{
     resolve::{NamespaceView, Notes},
 };
 use crate::{
-    config::{Config, DiscoverConfig, Location, RouteConfig, Target},
+    config::{Config, DiscoverConfig, Location, RouteConfig, ServerSpec},
     problem::Problem,
     route::{Addresses, Backend, Route},
     text,
@@ -28,7 +28,7 @@ pub struct DesiredRoute {
     pub route: Route,
     /// Whether the namespaces of the route's Services have been listed. Until then the route's
     /// endpoints are unknown.
-    pub is_known: bool,
+    pub is_listed: bool,
     /// Problems with the route's Services, such as an ambiguous port or a refused endpoint.
     pub warnings: Vec<Problem>,
 }
@@ -263,7 +263,7 @@ impl Catalog {
         match desired {
             Some(DesiredRoute {
                 route,
-                is_known: true,
+                is_listed: true,
                 ..
             }) => {
                 for backend in std::iter::once(&route.registry).chain(&route.realm) {
@@ -340,12 +340,12 @@ impl Catalog {
     }
 
     fn configured_route(&self, config: &RouteConfig, notes: &mut Notes) -> DesiredRoute {
-        let mut is_known = true;
-        let mut backend = |Target { location, tls }: &Target| match location {
+        let mut is_listed = true;
+        let mut backend = |ServerSpec { location, tls }: &ServerSpec| match location {
             Location::Url(host) => Backend::at(host.clone(), tls.clone().unwrap_or_default()),
             Location::Service(reference) => {
                 let view = self.view(&reference.namespace);
-                is_known &= view.state.unlisted().is_none();
+                is_listed &= view.state.unlisted().is_none();
                 view.named_backend(reference, tls.as_ref(), notes)
             }
         };
@@ -358,7 +358,7 @@ impl Catalog {
         };
         DesiredRoute {
             route,
-            is_known,
+            is_listed,
             warnings: std::mem::take(&mut notes.warnings),
         }
     }
@@ -386,7 +386,7 @@ impl Catalog {
         };
         Some(DesiredRoute {
             route,
-            is_known: view.state.unlisted().is_none(),
+            is_listed: view.state.unlisted().is_none(),
             warnings: std::mem::take(&mut notes.warnings),
         })
     }
@@ -410,7 +410,7 @@ impl Catalog {
                 .warnings
                 .extend(state.slices.problem.clone().map(|problem| {
                     if state.slices.is_forbidden {
-                        problem.noting("using ClusterIPs instead")
+                        problem.with_note("using ClusterIPs instead")
                     } else {
                         problem
                     }
@@ -426,7 +426,7 @@ impl Catalog {
             let remark = format!("NodePorts left out: {}", self.over_limit.len());
             summary
                 .warnings
-                .push(Problem::new(cause, "discover fewer NodePorts").noting(&remark));
+                .push(Problem::new(cause, "discover fewer NodePorts").with_note(&remark));
         }
         Some(summary)
     }

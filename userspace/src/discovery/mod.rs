@@ -65,7 +65,7 @@ impl Discovery {
     }
 
     /// Waits for events from the watches, and applies them to the catalog. Cancel-safe.
-    pub async fn learn(&mut self) {
+    pub async fn apply_events(&mut self) {
         let mut messages = Vec::new();
         self.events
             .recv_many(&mut messages, MAX_QUEUED_EVENTS)

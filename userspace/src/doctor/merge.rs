@@ -67,7 +67,7 @@ mod tests {
             let steps = vec![
                 Step::ok("kernel", cause),
                 Step::warn("hook", "odd", "look"),
-                Step::fail("TCP", cause, "mend"),
+                Step::fail("TCP", cause, "fix"),
             ];
             Ok(Report { ok: false, steps })
         };

@@ -197,7 +197,7 @@ fn describe_discovery(
 async fn discover(mut discovery: Discovery) -> Catalog {
     let settled = async {
         while discovery.catalog.is_pending() {
-            discovery.learn().await;
+            discovery.apply_events().await;
         }
     };
     let _ = tokio::time::timeout(4 * STEP_TIMEOUT, settled).await;

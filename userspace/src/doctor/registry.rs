@@ -10,7 +10,7 @@ use super::step::Step;
 use crate::{
     forward::{
         RouteState, bearer_realm,
-        request::{self, Context},
+        request::{self, ConnectionContext},
     },
     problem::Problem,
     route::{Scheme, Url, guard},
@@ -18,7 +18,7 @@ use crate::{
 };
 
 pub async fn examine(route: Arc<RouteState>, ping_path: &str, steps: &mut Vec<Step>) {
-    let context = Context {
+    let context = ConnectionContext {
         route,
         pool: Pool::default(),
         scheme: Scheme::Http,
@@ -67,7 +67,7 @@ fn judge_ping(status: StatusCode, scheme: Scheme) -> Step {
 
 /// Requests a token if towline relays the token service. `realm` is the challenge's parameter as a
 /// client gets it, after towline's rewriting.
-async fn check_token_service(context: &Context, realm: &str) -> Step {
+async fn check_token_service(context: &ConnectionContext, realm: &str) -> Step {
     let Ok(Url { origin, rest, .. }) = Url::parse(realm) else {
         return Step::fail(
             "token",
@@ -108,10 +108,10 @@ pub fn serves_tokens(status: StatusCode) -> bool {
 
 /// Sends a GET through the route, and drops the body. An error response that towline itself made is
 /// returned as its problem.
-async fn get(context: &Context, path: &str) -> Result<Response<()>, Problem> {
+async fn get(context: &ConnectionContext, path: &str) -> Result<Response<()>, Problem> {
     let request = Request::get(path).body(());
     let request = request.map_err(|_| Problem::caused_by("its path cannot be requested"))?;
-    let mut response = request::answer(context, request.into_parts().0, None).await;
+    let mut response = request::handle(context, request.into_parts().0, None).await;
     match response.extensions_mut().remove() {
         Some(problem) => Err(problem),
         None => Ok(response.map(drop)),

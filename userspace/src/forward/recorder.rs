@@ -87,7 +87,7 @@ impl RequestRecorder {
     /// Records that the request failed at its own stage.
     pub fn failed(&mut self, problem: &Problem) {
         self.pending_stage = None;
-        self.route.fail(self.stage, problem);
+        self.route.report_failure(self.stage, problem);
     }
 
     /// Records that towline responds with its own error. A 4xx is a refusal of this request, and
@@ -95,7 +95,7 @@ impl RequestRecorder {
     pub fn gave_up(&mut self, failure: &Failure) {
         self.responded(failure.status);
         if failure.is_registry_unavailable {
-            self.route.fail(Stage::Reach, &failure.problem);
+            self.route.report_failure(Stage::Reach, &failure.problem);
         } else if failure.status.is_server_error() {
             self.failed(&failure.problem);
         } else {

@@ -14,7 +14,7 @@ use super::{
     fetch::{
         attempts::{RetryPolicy, is_busy},
         run::Fetch,
-        transport::Answer,
+        transport::FetchedResponse,
     },
     protocol::{
         failure::Failure,
@@ -48,7 +48,7 @@ const FORM_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// What the requests of one client connection share. `serve` makes a context for each connection,
 /// and `doctor` makes one for its own requests.
-pub struct Context {
+pub struct ConnectionContext {
     pub route: Arc<RouteState>,
     /// The idle upstream connections that these requests may use.
     pub pool: Pool,
@@ -58,7 +58,7 @@ pub struct Context {
     pub is_ipv6: bool,
 }
 
-/// The body of the response that [`answer`] returns, for `serve` to write to the client.
+/// The body of the response that [`handle`] returns, for `serve` to write to the client.
 pub enum Content {
     /// A body that is already complete in memory.
     Whole(Bytes),
@@ -68,8 +68,8 @@ pub enum Content {
 
 /// Forwards one request, and returns the response for the client. A failure becomes an error
 /// response. `upload` is the request's body, or `None` for a read without a body.
-pub async fn answer(
-    context: &Context,
+pub async fn handle(
+    context: &ConnectionContext,
     request: Parts,
     upload: Option<Upload>,
 ) -> http::Response<Content> {
@@ -189,7 +189,7 @@ impl<'a> Destination<'a> {
 
 /// One client request while it is being forwarded.
 struct Request<'a> {
-    context: &'a Context,
+    context: &'a ConnectionContext,
     /// The path and query, as the client sent them.
     path: &'a str,
     /// The client's `Host` header, which is used only for rewriting URLs in the response.
@@ -203,7 +203,7 @@ struct Request<'a> {
 struct Fetched {
     /// The target before any redirects, from which a broken body is resumed.
     start: Target,
-    answer: Answer<upstream::Body>,
+    answer: FetchedResponse<upstream::Body>,
 }
 
 impl Request<'_> {
@@ -261,9 +261,9 @@ impl Request<'_> {
             headers: HeaderMap::new(),
             ..self.fetch.clone()
         };
-        let challenged = Target::new(Server::Registry, &*id.challenged_path);
+        let request_path = Target::new(Server::Registry, &*id.challenged_path);
         let mut answer = anonymous
-            .run(&challenged, self.retry_policy(), None)
+            .run(&request_path, self.retry_policy(), None)
             .await?;
         self.rewrite(&mut answer)?;
         route.token_services.find(&id).ok_or_else(unknown)
@@ -284,13 +284,13 @@ impl Request<'_> {
 
     /// Prepares a response's headers for the client, and remembers any token services that the
     /// registry advertises in them.
-    fn rewrite(&self, answer: &mut Answer<upstream::Body>) -> Result<(), Failure> {
+    fn rewrite(&self, answer: &mut FetchedResponse<upstream::Body>) -> Result<(), Failure> {
         let headers = &mut answer.response.headers;
         headers::strip_hop_by_hop(headers);
         if !Rewriter::applies_to(headers) {
             return Ok(());
         }
-        let Context {
+        let ConnectionContext {
             route,
             scheme,
             is_ipv6,
@@ -300,8 +300,8 @@ impl Request<'_> {
         let rewriter = Rewriter {
             names: snapshot.names(),
             dialled: &rewrite::dialled_origin(*scheme, self.host.as_ref(), route.port, *is_ipv6),
-            relays: snapshot.policy.follow_redirects,
-            challenged: self.path,
+            relays_token_services: snapshot.policy.follow_redirects,
+            request_path: self.path,
         };
         let token_services = rewriter.apply(headers).map_err(Failure::bad_gateway)?;
         if answer.target.server.is_registry() {
@@ -318,7 +318,7 @@ impl Request<'_> {
     fn deliver(
         self,
         start: Target,
-        mut answer: Answer<upstream::Body>,
+        mut answer: FetchedResponse<upstream::Body>,
         mut recorder: RequestRecorder,
     ) -> http::Response<Content> {
         let route = &self.context.route;

@@ -20,7 +20,7 @@ const FAST_STREAM_BYTES: u64 = 16 << 20;
 
 /// How much unsent data the kernel may queue for a stream that has proved fast, so that the thread
 /// is seldom woken. This is the largest send buffer that Linux allows by default.
-pub const DEEP_UNSENT: usize = 4 << 20;
+pub const FAST_UNSENT_LIMIT: usize = 4 << 20;
 
 /// The bytes that are claimed from each half of the budget.
 #[derive(Default)]

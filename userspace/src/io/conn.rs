@@ -15,7 +15,7 @@ use tokio::{
 
 use super::{
     batch,
-    budget::{Claim, DEEP_UNSENT},
+    budget::{Claim, FAST_UNSENT_LIMIT},
     buffer::{self, LARGE_READ, SMALL_READ},
     pipe::Piped,
     tls::TlsClient,
@@ -31,7 +31,7 @@ pub enum Piece {
     Data(Bytes),
     End,
     /// Nothing arrived before the timeout. The stream may still go on.
-    Silence,
+    TimedOut,
 }
 
 /// A TCP connection with up to two layers of TLS. `upstream` speaks HTTP over it, and `serve` uses
@@ -243,7 +243,7 @@ impl Conn {
                     (batch_size, start) = (batch::NONE, Instant::now());
                     continue;
                 }
-                Err(_) => return Ok(Piece::Silence),
+                Err(_) => return Ok(Piece::TimedOut),
             }
             let read = self.try_read(most)?;
             self.window.measure(&self.tcp)?;
@@ -311,9 +311,10 @@ impl Conn {
     /// budget has room.
     pub fn allow_unsent(&mut self, bytes: usize) -> io::Result<()> {
         self.send_claim.count_moved(bytes);
-        let is_deep = self.send_claim.has_proved_fast() && self.send_claim.try_resize(DEEP_UNSENT);
+        let is_deep =
+            self.send_claim.has_proved_fast() && self.send_claim.try_resize(FAST_UNSENT_LIMIT);
         let limit = if is_deep {
-            DEEP_UNSENT
+            FAST_UNSENT_LIMIT
         } else {
             bytes.max(SMALL_READ).next_power_of_two()
         };

@@ -10,7 +10,7 @@ mod stream;
 mod tls;
 mod window;
 
-pub use budget::{Claim, DEEP_UNSENT};
+pub use budget::{Claim, FAST_UNSENT_LIMIT};
 pub use buffer::{LARGE_READ, SMALL_READ, take};
 pub use conn::{Conn, Piece};
 pub use pipe::Piped;

@@ -207,7 +207,7 @@ impl NodeTrust {
 
     /// Whether an instance with another key serves this instance's ports too, judging by the lowest
     /// port.
-    pub fn is_beside_another_key(&self) -> bool {
+    pub fn shares_ports_with_another_key(&self) -> bool {
         let first = self.ports.values().next();
         first.is_some_and(|port| port.folders[0].is_shared_with_another_key(&self.node_key))
     }
@@ -241,7 +241,7 @@ impl PortFolders {
             } else {
                 "pulls over TLS fail on that port"
             };
-            Problem::of(&error).noting(effect)
+            Problem::of(&error).with_note(effect)
         });
         self.published_at = is_trusted.then(|| self.published_at.unwrap_or_else(Instant::now));
         let has_settled = self
@@ -265,7 +265,7 @@ impl Drop for NodeTrust {
 }
 
 fn state_problem(error: &anyhow::Error) -> Problem {
-    Problem::of(error).noting("keeping the node's key and certificates in memory")
+    Problem::of(error).with_note("keeping the node's key and certificates in memory")
 }
 
 /// The remedy for a failed write under `folder`.

@@ -196,7 +196,7 @@ pub struct Ebpf {
     placement: Placement,
     /// Whether this process's own connections are redirected, as they are if it runs in an attached
     /// cgroup.
-    pub redirects_us: bool,
+    pub redirects_this_process: bool,
 }
 
 impl Ebpf {
@@ -221,7 +221,7 @@ impl Ebpf {
             programs,
             maps,
             placement,
-            redirects_us: false,
+            redirects_this_process: false,
         };
         ebpf.attach()?;
         ebpf.confine_and_test()?;
@@ -301,7 +301,7 @@ impl Ebpf {
             self.maps.scope.get(&0, 0)?.netns != 0,
             "before Linux 5.14, towline must itself run in a cgroup that it attaches to"
         );
-        self.redirects_us = redirected.is_ok();
+        self.redirects_this_process = redirected.is_ok();
         if self.placement.covers_this_process() {
             redirected
                 .context("the programs are attached, but a test connection was not redirected")?;

@@ -78,12 +78,12 @@ impl Redirect {
         }
     }
 
-    pub fn method(&self) -> Method {
+    pub fn method(&self) -> RedirectMethod {
         match self {
-            Self::Ebpf(ebpf) => Method::Ebpf {
-                redirects_us: ebpf.redirects_us,
+            Self::Ebpf(ebpf) => RedirectMethod::Ebpf {
+                redirects_this_process: ebpf.redirects_this_process,
             },
-            Self::Bind { .. } => Method::Bind,
+            Self::Bind { .. } => RedirectMethod::Bind,
         }
     }
 }
@@ -91,15 +91,15 @@ impl Redirect {
 /// How connections to a routed port reach a listener. This is the copyable part of `Redirect`, with
 /// which a route's check opens and tests listeners.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Method {
+pub enum RedirectMethod {
     Ebpf {
         /// Whether this process's own connections are redirected too.
-        redirects_us: bool,
+        redirects_this_process: bool,
     },
     Bind,
 }
 
-impl Method {
+impl RedirectMethod {
     /// Opens the sockets at which connections to `port` will arrive: IPv4, then IPv6 if the node
     /// has it. `is_routed` tells which ports a private listener must avoid.
     pub fn listen(

@@ -13,7 +13,7 @@ use tracing::debug;
 
 use super::{
     frontend::Frontend,
-    respond::Responder,
+    respond::RequestHandler,
     socket::{
         self,
         client::{Client, ClientStream},
@@ -21,7 +21,7 @@ use super::{
     workers::{SHORT_IDLE_TIMEOUT, WorkerSlot},
 };
 use crate::{
-    forward::{Failure, Stage, request::Context},
+    forward::{Failure, Stage, request::ConnectionContext},
     io::{LARGE_READ, SMALL_READ},
     problem::Problem,
     route::Scheme,
@@ -51,10 +51,10 @@ pub async fn serve(
         let _ = is_closing.wait_for(|&is_closing| is_closing).await;
         client.activity.settled(SHORT_IDLE_TIMEOUT).await;
     };
-    let responder = |scheme| Responder {
+    let handler = |scheme| RequestHandler {
         frontend: frontend.clone(),
         client: client.clone(),
-        context: Context {
+        context: ConnectionContext {
             route: frontend.route_state.clone(),
             pool: slot.pool(),
             scheme,
@@ -69,10 +69,10 @@ pub async fn serve(
         let io = ClientStream(client.clone());
         if first[0] == TLS_HANDSHAKE {
             debug!(route, "a client starts with TLS");
-            Box::pin(serve_tls(io, responder(Scheme::Https))).await;
+            Box::pin(serve_tls(io, handler(Scheme::Https))).await;
         } else {
             debug!(route, "a client starts with plain HTTP");
-            serve_http(io, responder(Scheme::Http)).await;
+            serve_http(io, handler(Scheme::Http)).await;
         }
         client.close().await;
     };
@@ -84,8 +84,8 @@ pub async fn serve(
     }
 }
 
-async fn serve_tls(mut io: ClientStream, responder: Responder) {
-    let frontend = &responder.frontend;
+async fn serve_tls(mut io: ClientStream, handler: RequestHandler) {
+    let frontend = &handler.frontend;
     let Some(config) = frontend.tls() else {
         debug!(
             route = frontend.route_state.port,
@@ -107,7 +107,7 @@ async fn serve_tls(mut io: ClientStream, responder: Responder) {
             tls.get_mut()
                 .1
                 .set_buffer_limit(Some(LARGE_READ + SMALL_READ));
-            serve_http(tls, responder).await;
+            serve_http(tls, handler).await;
         }
         Err(error) if let Some(what) = tls_failure::find(&error) => {
             let problem = what.prefixed("a client gave up its TLS handshake: it");
@@ -118,14 +118,14 @@ async fn serve_tls(mut io: ClientStream, responder: Responder) {
     }
 }
 
-async fn serve_http(io: impl AsyncRead + AsyncWrite + Unpin, responder: Responder) {
-    let responder = &responder;
+async fn serve_http(io: impl AsyncRead + AsyncWrite + Unpin, handler: RequestHandler) {
+    let handler = &handler;
     // Boxed, so that a long download does not keep the memory that its request's future needed.
-    let service = service_fn(|request| Box::pin(responder.respond(request)));
+    let service = service_fn(|request| Box::pin(handler.respond(request)));
     // An error is a client's hang-up or bad syntax, or a truncated body that is already logged.
-    if let Err(error) = socket::http::serve(io, &responder.client, service).await {
+    if let Err(error) = socket::http::serve(io, &handler.client, service).await {
         debug!(
-            route = responder.context.route.port,
+            route = handler.context.route.port,
             "a connection ended: {error}"
         );
     }
@@ -133,7 +133,7 @@ async fn serve_http(io: impl AsyncRead + AsyncWrite + Unpin, responder: Responde
 
 /// Refuses a connection without waiting for anything, since descriptors are what is scarce.
 pub fn refuse(mut tcp: &std::net::TcpStream, frontend: &Frontend, problem: Problem) {
-    frontend.route_state.fail(Stage::Reach, &problem);
+    frontend.route_state.report_failure(Stage::Reach, &problem);
     let _ = tcp.read(&mut [0; 8192]);
     let _ = tcp.write(&raw_response(
         StatusCode::SERVICE_UNAVAILABLE,

@@ -20,7 +20,7 @@ use super::{
 use crate::{
     forward::{
         Delivery,
-        request::{self, Content, Context},
+        request::{self, ConnectionContext, Content},
     },
     route::Scheme,
 };
@@ -28,13 +28,13 @@ use crate::{
 type Response = http::Response<Either<Full<Bytes>, UnsyncBoxBody<Bytes, io::Error>>>;
 
 /// Answers the requests of one connection.
-pub struct Responder {
+pub struct RequestHandler {
     pub frontend: Arc<Frontend>,
     pub client: Arc<Client>,
-    pub context: Context,
+    pub context: ConnectionContext,
 }
 
-impl Responder {
+impl RequestHandler {
     /// Answers one request. An error means that the client has gone.
     pub async fn respond(&self, request: http::Request<Incoming>) -> io::Result<Response> {
         if self_test::is_self_test(&request) {
@@ -57,7 +57,7 @@ impl Responder {
         let upload = (!is_read).then(|| RequestBody::start(body, self.client.clone(), is_plain));
 
         // Pinned first, since wrapping the future would copy several kB.
-        let answer = pin!(request::answer(&self.context, parts, upload));
+        let answer = pin!(request::handle(&self.context, parts, upload));
         let Client { tcp, hang_up, .. } = &*self.client;
         let response = hang_up
             .before_head(tcp, answer.instrument(span.clone()))

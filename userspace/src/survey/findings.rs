@@ -194,7 +194,7 @@ impl Findings {
             .await?
             {
                 self.warnings
-                    .push(lost_permission("endpointslices").noting("using ClusterIPs instead"));
+                    .push(lost_permission("endpointslices").with_note("using ClusterIPs instead"));
             }
         }
         Ok(())

@@ -38,7 +38,7 @@ use crate::{clock, problem::Problem, route::TrustFiles, text};
 
 /// The rustls client configs of one route, built from one version of its trust files. `upstream`
 /// picks one for each new connection.
-pub struct Clients {
+pub struct ClientConfigs {
     /// A number that is unique in the process. The pool keys connections by it, so that one which
     /// was verified under other settings is never reused.
     pub generation: u64,
@@ -56,10 +56,10 @@ pub struct Clients {
     pub identity: Option<Certificate>,
 }
 
-/// A shared handle on the current [`Clients`] of one set of files. Each upstream peer holds one,
+/// A shared handle on the current [`ClientConfigs`] of one set of files. Each upstream peer holds one,
 /// and the [`TrustStore`] replaces its content on a reload.
 #[derive(Clone)]
-pub struct Trust(Arc<RwLock<Arc<Clients>>>);
+pub struct Trust(Arc<RwLock<Arc<ClientConfigs>>>);
 
 impl Trust {
     /// A handle that trusts no server and reads no file.
@@ -69,7 +69,7 @@ impl Trust {
         Self(Arc::new(RwLock::new(clients)))
     }
 
-    pub fn current(&self) -> Arc<Clients> {
+    pub fn current(&self) -> Arc<ClientConfigs> {
         self.0.read().clone()
     }
 }
@@ -132,7 +132,7 @@ impl TrustStore {
     }
 
     /// Why there are no system roots, if there are none.
-    pub fn lacks_system_roots(&self) -> Option<&Problem> {
+    pub fn why_no_system_roots(&self) -> Option<&Problem> {
         if self.system.roots.is_empty() {
             self.system.problems.first()
         } else {
@@ -170,7 +170,7 @@ impl TrustStore {
     }
 
     /// Makes the next [`Self::refresh`] check the system roots too, even if their poll is not due.
-    pub fn hasten(&mut self) {
+    pub fn poll_system_roots_next(&mut self) {
         self.system.poll_at_next_refresh();
     }
 
@@ -241,7 +241,7 @@ impl TrustStore {
             }
         }
         let to_warning =
-            |error: &&TrustError| error.to_problem().noting("keeping the last good one");
+            |error: &&TrustError| error.to_problem().with_note("keeping the last good one");
         warnings.extend(reload_errors.iter().map(to_warning));
         warnings.sort();
         warnings.dedup();
@@ -261,7 +261,7 @@ fn expiry_warning(roots: &Roots, now: i64) -> Option<Problem> {
     );
     Some(match expired.len() - 1 {
         0 => problem,
-        others => problem.noting(&format!("so did {others} more")),
+        others => problem.with_note(&format!("so did {others} more")),
     })
 }
 
@@ -286,7 +286,7 @@ fn build_clients(
     ca: Option<&Watched<Arc<Roots>, 1>>,
     identity: Option<&Watched<Identity, 2>>,
     system: &Arc<Roots>,
-) -> Arc<Clients> {
+) -> Arc<ClientConfigs> {
     static GENERATIONS: AtomicU64 = AtomicU64::new(0);
     let (ca, identity) = (
         ca.map(|ca| &ca.value),
@@ -301,7 +301,7 @@ fn build_clients(
         Some(ca) => (ca.clone(), Arc::new(ca.merged_with(system))),
         None => (system.clone(), system.clone()),
     };
-    Arc::new(Clients {
+    Arc::new(ClientConfigs {
         generation: GENERATIONS.fetch_add(1, Ordering::Relaxed),
         registry: client_config(verifier(registry_roots, false), identity),
         foreign: client_config(verifier(all_roots.clone(), true), None),

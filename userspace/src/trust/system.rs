@@ -133,14 +133,14 @@ impl LoadedRoots {
         }
         if damaged > 0 {
             let cause = format!("{damaged} of its certificates cannot be parsed");
-            self.skip(path, Problem::new(cause, "mend or remove what is damaged"));
+            self.skip(path, Problem::new(cause, "fix or remove what is damaged"));
         }
     }
 
     /// Records a warning about a file or an entry that is left out.
     fn skip(&mut self, path: &Path, problem: Problem) {
         let problem = problem.prefixed(format_args!("{}:", path.display()));
-        self.problems.push(problem.noting("skipped"));
+        self.problems.push(problem.with_note("skipped"));
     }
 }
 
@@ -221,7 +221,7 @@ impl SystemRoots {
                 "restore them",
             );
             self.problems
-                .push(problem.noting("keeping the last good one"));
+                .push(problem.with_note("keeping the last good one"));
             // The cause may go away without any change to the files, so forget their fingerprint.
             let is_first_failure = self.fingerprint.take().is_some();
             return if is_first_failure {

@@ -131,7 +131,7 @@ impl ResponseBody for Body {
             conn.set_ack_timeout(None)?;
             match conn.read(expected, most, timeout).await? {
                 Piece::Data(bytes) => self.unread = bytes,
-                Piece::Silence => return Ok(Piece::Silence),
+                Piece::TimedOut => return Ok(Piece::TimedOut),
                 Piece::End if self.framing == Framing::Close => self.conn = None,
                 Piece::End => return Err(io::ErrorKind::UnexpectedEof.into()),
             }

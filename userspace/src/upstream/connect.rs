@@ -18,7 +18,7 @@ use crate::{
     io::Conn,
     problem::Problem,
     route::{Scheme, guard},
-    trust::{Certificate, Clients},
+    trust::{Certificate, ClientConfigs},
 };
 
 /// TCP keep-alive for upstream connections. During a long wait for a response, the probes keep the
@@ -90,7 +90,7 @@ pub async fn connect(pool: Pool, peer: Arc<Peer>, address: Address) -> Result<Co
     })
 }
 
-fn slot(pool: &Pool, peer: &Peer, address: Address, clients: &Clients) -> Slot {
+fn slot(pool: &Pool, peer: &Peer, address: Address, clients: &ClientConfigs) -> Slot {
     pool.slot(Key {
         peer: peer.pool_name.clone(),
         address,

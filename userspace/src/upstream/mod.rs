@@ -16,7 +16,7 @@ pub use connect::{Connection, connect, dial, reuse};
 pub use exchange::{Response, exchange, exchange_upload};
 pub use http1::{head::Request, limits::MAX_HEAD};
 pub use net::{
-    address::{Address, EndpointHealth, Order},
+    address::{Address, AddressOrder, EndpointHealth},
     egress::Egress,
     error::{Error, ErrorKind},
     resolver::Freshness,

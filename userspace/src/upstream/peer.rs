@@ -44,7 +44,7 @@ impl Network {
     /// A warning for each proxy variable that cannot be parsed.
     pub fn warnings(&self) -> impl Iterator<Item = Problem> {
         let problems = self.egress.problems().cloned();
-        problems.map(|problem| problem.noting("whatever needs this proxy will fail"))
+        problems.map(|problem| problem.with_note("whatever needs this proxy will fail"))
     }
 
     /// The proxy through which to reach `backend`, if any. The environment's proxy does not apply
@@ -129,7 +129,7 @@ impl Peer {
 
     /// Whether both peers mean the same server, with the same proxy and TLS settings, whatever
     /// their endpoints.
-    pub fn has_same_terms(&self, other: &Self) -> bool {
+    pub fn is_same_server_and_trust(&self, other: &Self) -> bool {
         self.pool_name == other.pool_name && self.backend.tls == other.backend.tls
     }
 

@@ -88,7 +88,7 @@ fn a_variable_that_no_route_uses_is_a_warning_until_a_redirect_needs_it() -> Res
         "HTTPS_PROXY: of SOCKS, only version 5",
         "/nonexistent: cannot read it",
     ])?;
-    expect_failure(502, &["HTTPS_PROXY", "mend or unset it"])
+    expect_failure(502, &["HTTPS_PROXY", "fix or unset it"])
 }
 
 #[test]

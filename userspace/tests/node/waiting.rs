@@ -142,7 +142,7 @@ fn an_address_family_that_is_black_holed_holds_up_no_pull() -> Result<()> {
 }
 
 #[test]
-fn a_request_that_waits_on_a_dead_address_moves_when_the_route_is_mended() -> Result<()> {
+fn a_request_that_waits_on_a_dead_address_moves_when_the_route_is_fixed() -> Result<()> {
     let site = Site::new()?;
     black_hole(&site.rig, "81")?;
     let silent = site.ingress("10.99.0.2:0", |_, _, conn| stall(conn))?;

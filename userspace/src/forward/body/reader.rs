@@ -9,7 +9,7 @@ use super::{
     range::Span,
 };
 use crate::{
-    forward::fetch::transport::Sender,
+    forward::fetch::transport::Responder,
     io::Piece,
     upstream::{Length, ResponseBody},
 };
@@ -17,7 +17,7 @@ use crate::{
 /// One response, while a [`Stream`](super::stream::Stream) reads from it.
 pub struct Reader<B> {
     pub body: B,
-    sender: Sender,
+    responder: Responder,
     /// Which bytes of the object the response's headers announced.
     pub span: Span,
     /// The offset, in the object, of the response's next byte.
@@ -36,7 +36,7 @@ pub enum Read {
     /// The response ended with its connection, and so may be truncated.
     Closed,
     /// Nothing came within the timeout. The response may still go on.
-    Silence,
+    TimedOut,
     /// The connection failed, or the response was shorter than announced.
     Broke(io::Error),
     /// The response proved not to continue the body, before any of it was delivered.
@@ -46,10 +46,10 @@ pub enum Read {
 }
 
 impl<B: ResponseBody> Reader<B> {
-    pub fn new(body: B, sender: Sender, span: Span) -> Self {
+    pub fn new(body: B, responder: Responder, span: Span) -> Self {
         Self {
             body,
-            sender,
+            responder,
             span,
             offset: span.start,
             withheld: None,
@@ -65,7 +65,7 @@ impl<B: ResponseBody> Reader<B> {
                 (Ok(Piece::Data(piece)), _) => piece,
                 (_, Some(last)) => return Read::Data(last),
                 (Ok(Piece::End), None) => break self.end(progress),
-                (Ok(Piece::Silence), None) => break Read::Silence,
+                (Ok(Piece::TimedOut), None) => break Read::TimedOut,
                 (Err(error), None) => break Read::Broke(error),
             };
             let start = self.offset;
@@ -86,8 +86,8 @@ impl<B: ResponseBody> Reader<B> {
             }
             return Read::Data(piece);
         };
-        if matches!(stop, Read::Silence | Read::Broke(_)) {
-            self.sender.report_failure();
+        if matches!(stop, Read::TimedOut | Read::Broke(_)) {
+            self.responder.report_failure();
         }
         stop
     }

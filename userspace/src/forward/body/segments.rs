@@ -23,7 +23,7 @@ use crate::{
     forward::{
         fetch::{
             run::Fetch,
-            transport::{Answer, Sender, Transport},
+            transport::{FetchedResponse, Responder, Transport},
         },
         protocol::target::Target,
     },
@@ -48,7 +48,11 @@ pub enum Body<T: Transport> {
 
 impl<T: Transport> Body<T> {
     /// Takes the body of what `fetch` got for `start`, and gives back the headers.
-    pub fn new(fetch: Fetch<T>, start: Target, answer: Answer<T::Body>) -> (HeaderMap, Self) {
+    pub fn new(
+        fetch: Fetch<T>,
+        start: Target,
+        answer: FetchedResponse<T::Body>,
+    ) -> (HeaderMap, Self) {
         Self::with_parts_of(PART, fetch, start, answer)
     }
 
@@ -56,29 +60,31 @@ impl<T: Transport> Body<T> {
         part_size: u64,
         fetch: Fetch<T>,
         start: Target,
-        answer: Answer<T::Body>,
+        answer: FetchedResponse<T::Body>,
     ) -> (HeaderMap, Self) {
         let snapshot = fetch.route.snapshot();
         // A client that asks for ranges is splitting the blob itself, and hangs up on what it does
         // not need. Fetching ahead would multiply that waste.
         let may_split = !fetch.headers.contains_key(header::RANGE);
         let source = Source::new(fetch, start, &answer);
-        let Answer {
-            response, sender, ..
+        let FetchedResponse {
+            response,
+            responder,
+            ..
         } = answer;
         let length = response.body.length();
         let span = Span::of(response.status, &response.headers, length.known());
         let (Some(source), Some(span)) = (source, span) else {
             let body = Self::Unrepeatable(Unrepeatable {
                 body: response.body,
-                sender,
+                responder,
                 timeout: snapshot.policy.answer_timeout(),
             });
             return (response.headers, body);
         };
 
         let source = Arc::new(source);
-        let reader = Reader::new(response.body, sender, span);
+        let reader = Reader::new(response.body, responder, span);
         let mut stream = Stream::new(source.clone(), Purpose::Resume, Some(reader));
         if length == Length::UntilClose && span.end.is_none() {
             stream.verify_end_by_digest();
@@ -173,7 +179,7 @@ impl<T: Transport> Body<T> {
 /// fails if its connection does.
 pub struct Unrepeatable<B> {
     body: B,
-    sender: Sender,
+    responder: Responder,
     /// How long the server may be silent.
     timeout: Duration,
 }
@@ -183,10 +189,10 @@ impl<B: ResponseBody> Unrepeatable<B> {
         let what = match self.body.read_decoded(read_size, self.timeout).await {
             Ok(Piece::Data(piece)) => return Ok(Some(piece)),
             Ok(Piece::End) => return Ok(None),
-            Ok(Piece::Silence) => "stalled".into(),
+            Ok(Piece::TimedOut) => "stalled".into(),
             Err(error) => format!("broke ({error})"),
         };
-        self.sender.report_failure();
+        self.responder.report_failure();
         Err(Problem::new(
             format!("a response {what}, and only blobs and manifests can be resumed"),
             "see the registry's log",

@@ -13,7 +13,7 @@ use crate::{
         fetch::{
             attempts::RetryPolicy,
             run::Fetch,
-            transport::{Answer, Transport},
+            transport::{FetchedResponse, Transport},
         },
         protocol::{
             headers::{self, DIGEST},
@@ -87,7 +87,11 @@ pub struct Source<T> {
 
 impl<T: Transport> Source<T> {
     /// `None` unless asking again is sure to give the same bytes as in `answer`.
-    pub fn new(mut fetch: Fetch<T>, start: Target, answer: &Answer<T::Body>) -> Option<Self> {
+    pub fn new(
+        mut fetch: Fetch<T>,
+        start: Target,
+        answer: &FetchedResponse<T::Body>,
+    ) -> Option<Self> {
         let path = ApiPath::of(&start.path);
         let fingerprint = Fingerprint::of(path, &answer.response.headers);
         let is_immutable = match path.kind {
@@ -179,7 +183,7 @@ impl<T: Transport> Source<T> {
         &self,
         target: &Target,
         range: Option<HeaderValue>,
-    ) -> Result<Answer<T::Body>, OpenError> {
+    ) -> Result<FetchedResponse<T::Body>, OpenError> {
         let mut fetch = self.fetch.clone();
         fetch.headers.remove(header::RANGE);
         fetch
@@ -198,14 +202,14 @@ impl<T: Transport> Source<T> {
 
     fn accept(
         &self,
-        answer: Answer<T::Body>,
+        answer: FetchedResponse<T::Body>,
         progress: &Progress,
         purpose: Purpose,
     ) -> Result<Reader<T::Body>, OpenError> {
-        let Answer {
+        let FetchedResponse {
             response,
             target,
-            sender,
+            responder,
         } = answer;
         let status = response.status;
         if !status.is_success() {
@@ -234,6 +238,6 @@ impl<T: Transport> Source<T> {
             problem: Problem::caused_by(mismatch.to_string()),
             is_transient: true,
         })?;
-        Ok(Reader::new(response.body, sender, span))
+        Ok(Reader::new(response.body, responder, span))
     }
 }

@@ -115,7 +115,7 @@ impl<T: Transport> Stream<T> {
                 continue;
             };
             let read = match reader.read_checked(progress, self.stall_timeout).await {
-                Read::Silence => Box::pin(self.race_stalled_reader(progress)).await,
+                Read::TimedOut => Box::pin(self.race_stalled_reader(progress)).await,
                 read => read,
             };
             if let Read::Data(piece) = read {
@@ -183,7 +183,7 @@ impl<T: Transport> Stream<T> {
                 self.last_error = Some(Problem::caused_by(mismatch.to_string()));
                 "broke".into()
             }
-            Read::Silence => "stalled".into(),
+            Read::TimedOut => "stalled".into(),
             Read::Broke(error) => format!("broke ({error})"),
             Read::End | Read::Closed | Read::Data(_) => "ended early".into(),
         };
@@ -254,7 +254,7 @@ impl<T: Transport> Stream<T> {
     async fn race_stalled_reader(&mut self, progress: &Progress) -> Read {
         let end = self.end(progress);
         let Some(reader) = &mut self.reader else {
-            return Read::Silence;
+            return Read::TimedOut;
         };
         debug!(
             "stalled at byte {}, so asking for the rest beside it",

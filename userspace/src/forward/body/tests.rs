@@ -37,7 +37,7 @@ const PLAIN: Client = Client {
 
 struct Delivery {
     bytes: Vec<u8>,
-    /// Why it ended short, if it did.
+    /// Why it was truncated, if it did.
     problem: Option<String>,
     requests: Vec<Seen>,
     resumes: u64,

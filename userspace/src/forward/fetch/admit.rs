@@ -68,7 +68,7 @@ pub fn admit(
     };
     refuse(
         status,
-        "the route is pull-only, because it lends its client certificate to everything on the node",
+        "the route is pull-only, because it shares its client certificate with everything on the node",
         "set allowPush to change that",
     )
 }

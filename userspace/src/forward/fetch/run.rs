@@ -22,7 +22,7 @@ use super::{
     admit::admit,
     attempts::{AttemptState, Attempts, RetryPolicy},
     retry::{self, Decision, Outcome},
-    transport::{Answer, Attempt, Sender, Transport},
+    transport::{Attempt, FetchedResponse, Responder, Transport},
 };
 use crate::{
     forward::{
@@ -90,7 +90,7 @@ impl<T: Transport> Fetch<T> {
         start: &Target,
         retry_policy: RetryPolicy,
         upload: Option<Upload>,
-    ) -> Result<Answer<T::Body>, Failure> {
+    ) -> Result<FetchedResponse<T::Body>, Failure> {
         let mut snapshots = self.route.snapshots.subscribe();
         let snapshot = snapshots.borrow_and_update().clone();
         let retry_policy = match Affinity::of(&self.method, start, &snapshot.registry) {
@@ -135,7 +135,7 @@ struct Run<'a, T: Transport> {
     running: RunningAttempts<T>,
     upload: Option<Upload>,
     /// The latest response, other than a redirect that was followed.
-    last_response: Option<Answer<T::Body>>,
+    last_response: Option<FetchedResponse<T::Body>>,
     /// The content's digest, if a redirect gave it. Storage does not send that header, so it is
     /// added to the final response.
     digest: Option<HeaderValue>,
@@ -149,7 +149,7 @@ struct Run<'a, T: Transport> {
 
 impl<T: Transport> Run<'_, T> {
     /// Runs the loop until there is a response to deliver, or a failure.
-    async fn finish(&mut self) -> Result<Answer<T::Body>, Failure> {
+    async fn finish(&mut self) -> Result<FetchedResponse<T::Body>, Failure> {
         let mut outcome = Outcome::NoResponse;
         loop {
             let now = Instant::now();
@@ -296,7 +296,7 @@ impl<T: Transport> Run<'_, T> {
         self.next_attempt_is_retry = true;
         for (silent, _) in self.attempts.sent_requests() {
             debug!("{silent} is silent, so {address} is asked too");
-            self.peer.health.failed(silent);
+            self.peer.health.record_failure(silent);
         }
         let transport = &self.fetch.transport;
         let is_upload = self.upload.is_some();
@@ -340,7 +340,7 @@ impl<T: Transport> Run<'_, T> {
             .record_sent(address, is_reused, Instant::now())
         {
             debug!("{slower} is slower to connect than {address}");
-            self.peer.health.failed(slower);
+            self.peer.health.record_failure(slower);
         }
         self.cancel_abandoned();
     }
@@ -352,7 +352,7 @@ impl<T: Transport> Run<'_, T> {
         address: Address,
         connection: T::Connection,
         upload: Upload,
-    ) -> Result<Answer<T::Body>, Failure> {
+    ) -> Result<FetchedResponse<T::Body>, Failure> {
         debug!("uploading to {} at {address}", self.target.server);
         self.end_connect_race(address, false);
         let _pin_guard = self.fetch.route.pins.pin(self.affinity(), address);
@@ -369,7 +369,7 @@ impl<T: Transport> Run<'_, T> {
             }
             Err(error) => {
                 if error.kind != ErrorKind::Client {
-                    self.peer.health.failed(address);
+                    self.peer.health.record_failure(address);
                 }
                 Err(self.failure(error))
             }
@@ -435,25 +435,29 @@ impl<T: Transport> Run<'_, T> {
     }
 
     /// Prepares a response's headers for the client, and notes where the response came from.
-    fn wrap_response(&self, address: Address, mut response: Response<T::Body>) -> Answer<T::Body> {
+    fn wrap_response(
+        &self,
+        address: Address,
+        mut response: Response<T::Body>,
+    ) -> FetchedResponse<T::Body> {
         headers::strip_registry_only(&mut response.headers, &self.target.server);
         if let Some(digest) = &self.digest {
             response.headers.entry(DIGEST).or_insert(digest.clone());
         }
 
-        Answer {
+        FetchedResponse {
             response,
             target: self.target.clone(),
-            sender: Sender::new(self.peer.health.clone(), address),
+            responder: Responder::new(self.peer.health.clone(), address),
         }
     }
 
     /// Updates the endpoint's health from a response's status, and pins an endpoint that served.
     fn report_status(&self, address: Address, status: StatusCode) {
         if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS {
-            self.peer.health.failed(address);
+            self.peer.health.record_failure(address);
         } else {
-            self.peer.health.served(address);
+            self.peer.health.record_success(address);
             self.fetch.route.pins.pin(self.affinity(), address);
         }
     }
@@ -467,7 +471,7 @@ impl<T: Transport> Run<'_, T> {
             return self.attempts.record_dead_connection(address, now);
         }
         debug!("{}", error.problem);
-        self.peer.health.failed(address);
+        self.peer.health.record_failure(address);
         self.attempts.record_error(address, error, now);
     }
 
@@ -486,7 +490,7 @@ impl<T: Transport> Run<'_, T> {
             };
             let error = self.peer.answer_timed_out(address, sent.until - sent.since);
             debug!("{}", error.problem);
-            self.peer.health.failed(address);
+            self.peer.health.record_failure(address);
             self.attempts.record_unanswered(address, error);
         }
     }

@@ -310,7 +310,7 @@ impl ResponseBody for Body {
             if let Some(until) = self.paused_until {
                 sleep_until(until.min(Instant::now() + timeout)).await;
                 if Instant::now() < until {
-                    return Ok(Piece::Silence);
+                    return Ok(Piece::TimedOut);
                 }
                 self.paused_until = None;
             }

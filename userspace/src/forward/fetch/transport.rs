@@ -52,26 +52,26 @@ pub trait Transport: Clone + Send + Sync + 'static {
 }
 
 /// What a fetch returns: a response, and where it came from.
-pub struct Answer<B> {
+pub struct FetchedResponse<B> {
     pub response: Response<B>,
     /// The server and path that gave the response, after any redirects.
     pub target: Target,
-    pub sender: Sender,
+    pub responder: Responder,
 }
 
 /// The address that a response came from, kept so that a failure in its body counts against it.
-pub struct Sender {
+pub struct Responder {
     health: Arc<EndpointHealth>,
     address: Address,
 }
 
-impl Sender {
+impl Responder {
     pub fn new(health: Arc<EndpointHealth>, address: Address) -> Self {
         Self { health, address }
     }
 
     pub fn report_failure(&self) {
-        self.health.failed(self.address);
+        self.health.record_failure(self.address);
     }
 }
 

@@ -6,7 +6,7 @@ use http::{HeaderMap, HeaderValue, header};
 use super::{
     challenge::{self, has_http_scheme, quoted_len},
     relay::{CONFIGURED_TOKEN_SERVICE_PREFIX, TokenServiceId},
-    target::{Names, Server, Target},
+    target::{Server, ServerNames, Target},
 };
 use crate::{
     problem::Problem,
@@ -32,13 +32,13 @@ pub fn dialled_origin(
 /// Rewrites the `Location`, `Link` and `WWW-Authenticate` headers of one response. `request` makes
 /// a rewriter for each response that has any of them.
 pub struct Rewriter<'a> {
-    pub names: Names<'a>,
+    pub names: ServerNames<'a>,
     /// The origin that the client dialled, which rewritten URLs point to.
     pub dialled: &'a Origin,
     /// Whether a token service on another host is relayed, rather than left to the client.
-    pub relays: bool,
+    pub relays_token_services: bool,
     /// The path and query of the client's request, for the id of a relayed token service.
-    pub challenged: &'a str,
+    pub request_path: &'a str,
 }
 
 /// The result of rewriting one `realm` parameter.
@@ -146,10 +146,10 @@ impl Rewriter<'_> {
         let url = match Url::parse(text) {
             Ok(url) => url,
             // A client might parse a URL that towline cannot, and would not verify its host.
-            Err(error) if self.relays && has_http_scheme(text) => {
+            Err(error) if self.relays_token_services && has_http_scheme(text) => {
                 return Err(Problem::new(
                     format!("the registry's token realm cannot be relayed ({error})"),
-                    "mend it there, or set `followRedirects: false` to leave it to the client",
+                    "fix it there, or set `followRedirects: false` to leave it to the client",
                 ));
             }
             Err(_) => return Ok(None),
@@ -158,7 +158,7 @@ impl Rewriter<'_> {
             return Ok(None);
         };
         let service = Target::at(server, url.rest);
-        let local_url = match TokenServiceId::new(&service, self.challenged) {
+        let local_url = match TokenServiceId::new(&service, self.request_path) {
             Some(id) => {
                 let query = service.path.find('?').map_or("", |at| &service.path[at..]);
                 self.local_url(&(id.to_path() + query))
@@ -183,7 +183,7 @@ impl Rewriter<'_> {
             Some(Server::ConfiguredTokenService)
         } else if self.names.is_route(origin) {
             Some(Server::Registry)
-        } else if self.relays && !is_on_loopback {
+        } else if self.relays_token_services && !is_on_loopback {
             Some(Server::AdvertisedTokenService(Host::of(url)))
         } else {
             None
@@ -209,14 +209,14 @@ mod tests {
         let (registry, token_service) =
             (backend("https://reg.example"), backend("https://auth.svc"));
         let rewriter = Rewriter {
-            names: Names {
+            names: ServerNames {
                 port: 31999,
                 registry: &registry,
                 realm: (route == Route::WithRealmKey).then_some(&token_service),
             },
             dialled: &"http://127.0.0.1:31999".parse().unwrap(),
-            relays: route != Route::NoFollowing,
-            challenged: "/v2/",
+            relays_token_services: route != Route::NoFollowing,
+            request_path: "/v2/",
         };
         let mut headers = HeaderMap::new();
         headers.insert(name, HeaderValue::from_bytes(value).unwrap());

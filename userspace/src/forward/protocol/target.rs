@@ -66,7 +66,7 @@ impl fmt::Display for Server {
 /// The names of a route's own servers: its registry and its configured token service. Redirects and
 /// header rewriting use them to tell those servers from other hosts.
 #[derive(Clone, Copy)]
-pub struct Names<'a> {
+pub struct ServerNames<'a> {
     /// The route's port on loopback.
     pub port: u16,
     pub registry: &'a Backend,
@@ -74,7 +74,7 @@ pub struct Names<'a> {
     pub realm: Option<&'a Backend>,
 }
 
-impl Names<'_> {
+impl ServerNames<'_> {
     /// Whether `origin` is the loopback address that clients dial. A registry may be configured to
     /// advertise that address as its own.
     pub fn is_route(&self, origin: &Origin) -> bool {
@@ -145,7 +145,7 @@ impl Target {
         &self,
         status: StatusCode,
         location: &[u8],
-        names: Names,
+        names: ServerNames,
         allow_http: bool,
     ) -> Result<Self, Problem> {
         let location = encode_for_request_line(location);
@@ -170,7 +170,7 @@ impl Target {
     fn resolve_absolute(
         &self,
         location: &str,
-        names: Names,
+        names: ServerNames,
         allow_http: bool,
     ) -> Result<Self, Problem> {
         let from = &self.server;
@@ -260,7 +260,7 @@ mod tests {
             server_name: Some("alias".into()),
             ..TlsSettings::default()
         };
-        let names = Names {
+        let names = ServerNames {
             port: 31999,
             registry: &Backend::at(registry.parse().unwrap(), tls),
             realm: Some(&Backend::at("http://core".parse().unwrap(), <_>::default())),
@@ -386,7 +386,7 @@ mod tests {
     #[test]
     fn only_307_and_308_keep_a_post() {
         let registry = Backend::at("https://reg".parse().unwrap(), TlsSettings::default());
-        let names = Names {
+        let names = ServerNames {
             port: 1,
             registry: &registry,
             realm: None,

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use super::affinity::Affinity;
 use crate::{
     forward::protocol::target::Server,
-    upstream::{Address, Order, Peer},
+    upstream::{Address, AddressOrder, Peer},
 };
 
 /// The most pins that a route holds. Clients choose the repositories, so the table needs a bound.
@@ -80,9 +80,11 @@ impl Pins {
         }
         let near = &peer.backend.near;
         let order = match (affinity.hash_key(), server) {
-            (Some(key), _) if affinity.pin_lifetime().is_some() => Order::PinnedBy(key),
-            (_, Server::Registry | Server::ConfiguredTokenService) => Order::InTurn { near },
-            _ => Order::AsListed,
+            (Some(key), _) if affinity.pin_lifetime().is_some() => AddressOrder::PinnedBy(key),
+            (_, Server::Registry | Server::ConfiguredTokenService) => {
+                AddressOrder::RoundRobin { near }
+            }
+            _ => AddressOrder::AsListed,
         };
         peer.health.sort(addresses, order);
         if matches!(affinity, Affinity::Session { .. }) {
@@ -246,7 +248,7 @@ mod tests {
     fn without_a_pin_a_check_avoids_a_failing_endpoint_and_a_write_does_not() {
         for (request, expected) in [("HEAD /v2/team/app/blobs/b", 4), (CHUNK, 1)] {
             let route = Route::new(None, &[]);
-            route.peer.health.failed(at(1));
+            route.peer.health.record_failure(at(1));
             assert_eq!(route.send(request, &[1, 3, 4]), expected);
         }
     }

@@ -54,7 +54,11 @@ impl RouteState {
 
     /// Replaces the snapshot. Requests that are waiting switch to the new one at once.
     pub fn set_snapshot(&self, snapshot: RouteSnapshot) {
-        if !self.snapshot().registry.has_same_terms(&snapshot.registry) {
+        if !self
+            .snapshot()
+            .registry
+            .is_same_server_and_trust(&snapshot.registry)
+        {
             // What was learnt from the old registry does not apply to the new one. In particular, a
             // token service is trusted only because that registry advertised it.
             self.token_services.clear();
@@ -67,7 +71,7 @@ impl RouteState {
     /// Reduces the registry's `addresses` to those among which the kernel may choose in direct
     /// mode: one endpoint under session affinity, or else those that topology hints give to this
     /// node, if there are any.
-    pub fn narrow(&self, addresses: &mut Vec<Address>) {
+    pub fn narrow_for_direct_mode(&self, addresses: &mut Vec<Address>) {
         let registry = &self.snapshot().registry;
         let near = &registry.backend.near;
         if let Some(pin_lifetime) = registry.backend.affinity {
@@ -94,7 +98,7 @@ impl RouteState {
     }
 
     /// Reports a failure that a client saw: in the metrics, the route's health and the log.
-    pub fn fail(&self, stage: Stage, problem: &Problem) {
+    pub fn report_failure(&self, stage: Stage, problem: &Problem) {
         self.metrics.failures.inc();
         self.health.failed(stage, problem);
         self.log.warn(problem);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::{
-    forward::protocol::target::{Names, Server},
+    forward::protocol::target::{Server, ServerNames},
     route::{Backend, Policy, Route},
     trust::TrustSet,
     upstream::{Network, Peer},
@@ -51,8 +51,8 @@ impl RouteSnapshot {
         }
     }
 
-    pub fn names(&self) -> Names<'_> {
-        Names {
+    pub fn names(&self) -> ServerNames<'_> {
+        ServerNames {
             port: self.port,
             registry: &self.registry.backend,
             realm: self.realm.as_ref().map(|peer| &peer.backend),
@@ -63,7 +63,7 @@ impl RouteSnapshot {
     /// in a different way. A change of endpoints alone does not count.
     pub fn server_changed(&self, server: &Server, old: &Self) -> bool {
         let is_same = match (old.peer(server), self.peer(server)) {
-            (Some(old), Some(new)) => old.has_same_terms(&new),
+            (Some(old), Some(new)) => old.is_same_server_and_trust(&new),
             _ => false,
         };
         !is_same || self.policy.proxy != old.policy.proxy

@@ -6,7 +6,7 @@ use socket2::SockRef;
 
 use super::client::Client;
 use crate::{
-    io::{Claim, DEEP_UNSENT, LARGE_READ},
+    io::{Claim, FAST_UNSENT_LIMIT, LARGE_READ},
     sys,
 };
 
@@ -54,7 +54,11 @@ impl SendBuffer {
     /// Enlarges the buffer if the budget allows, and returns how much of the body to read at once.
     pub fn grow(&mut self) -> usize {
         let is_fast = self.claim.size() > 0 && self.claim.has_proved_fast();
-        let unsent = if is_fast { DEEP_UNSENT } else { LARGE_UNSENT };
+        let unsent = if is_fast {
+            FAST_UNSENT_LIMIT
+        } else {
+            LARGE_UNSENT
+        };
         if self.claim.size() < unsent && self.claim.try_resize(unsent) {
             let limit = u32::try_from(unsent).unwrap_or(u32::MAX);
             let _ = SockRef::from(&self.client.tcp).set_tcp_notsent_lowat(limit);

@@ -123,7 +123,7 @@ impl RequestBody {
             // The sending side limits how long an upload may stall, so this timeout only repeats.
             match conn.read(left, most, Duration::from_secs(3600)).await? {
                 Piece::Data(bytes) => return Ok(Some(Outgoing::Bytes(bytes))),
-                Piece::Silence => {}
+                Piece::TimedOut => {}
                 Piece::End => return Err(io::ErrorKind::UnexpectedEof.into()),
             }
         }

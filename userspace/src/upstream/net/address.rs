@@ -49,10 +49,10 @@ impl fmt::Display for Address {
 
 /// How [`EndpointHealth::sort`] orders a server's addresses. `forward` chooses for each request.
 #[derive(Clone, Copy, Debug)]
-pub enum Order<'a> {
+pub enum AddressOrder<'a> {
     /// Round robin, to spread the load. If some addresses are among the `near` endpoints, the
     /// others are only a fallback.
-    InTurn { near: &'a [SocketAddr] },
+    RoundRobin { near: &'a [SocketAddr] },
     /// Prefer the first working address, so that its connections are reused.
     AsListed,
     /// Requests with equal keys go to the same endpoint, whatever its health.
@@ -69,21 +69,21 @@ struct HealthState {
     /// The round-robin counter.
     turn: usize,
     /// When each address last failed.
-    failed: HashMap<Address, Instant>,
+    record_failure: HashMap<Address, Instant>,
 }
 
 impl EndpointHealth {
     /// Puts the best address first, and those that failed lately last.
-    pub fn sort(&self, addresses: &mut Vec<Address>, order: Order) {
+    pub fn sort(&self, addresses: &mut Vec<Address>, order: AddressOrder) {
         if addresses.len() < 2 {
             return;
         }
-        if let Order::PinnedBy(key) = order {
+        if let AddressOrder::PinnedBy(key) = order {
             return sort_by_rendezvous_hash(addresses, key);
         }
         let mut state = self.0.lock();
         let (turn, near) = match order {
-            Order::InTurn { near } => (state.turn, near),
+            AddressOrder::RoundRobin { near } => (state.turn, near),
             _ => (0, &[][..]),
         };
         state.turn = state.turn.wrapping_add(1);
@@ -103,24 +103,24 @@ impl EndpointHealth {
     }
 
     /// Records a failure, so that `address` is tried last for [`FAILURE_PENALTY`].
-    pub fn failed(&self, address: Address) {
+    pub fn record_failure(&self, address: Address) {
         let mut state = self.0.lock();
         state
-            .failed
+            .record_failure
             .retain(|_, when| when.elapsed() < FAILURE_PENALTY);
-        state.failed.insert(address, Instant::now());
+        state.record_failure.insert(address, Instant::now());
     }
 
     /// Records a success, which ends any penalty on `address`.
-    pub fn served(&self, address: Address) {
-        self.0.lock().failed.remove(&address);
+    pub fn record_success(&self, address: Address) {
+        self.0.lock().record_failure.remove(&address);
     }
 
     /// Whether any address that leads to `endpoint` has failed lately.
     pub fn is_failing(&self, endpoint: SocketAddr) -> bool {
         let state = self.0.lock();
-        let mut failed = state.failed.keys();
-        failed
+        let mut record_failure = state.record_failure.keys();
+        record_failure
             .any(|address| address.endpoint == Some(endpoint) && state.failed_at(address).is_some())
     }
 }
@@ -128,7 +128,7 @@ impl EndpointHealth {
 impl HealthState {
     /// When `address` last failed, if its penalty is still running.
     fn failed_at(&self, address: &Address) -> Option<Instant> {
-        let when = self.failed.get(address).copied();
+        let when = self.record_failure.get(address).copied();
         when.filter(|when| when.elapsed() < FAILURE_PENALTY)
     }
 }
@@ -181,14 +181,14 @@ mod tests {
         last.iter().map(host).collect()
     }
 
-    fn sorted(health: &EndpointHealth, addresses: &[Address], order: Order) -> Vec<Address> {
+    fn sorted(health: &EndpointHealth, addresses: &[Address], order: AddressOrder) -> Vec<Address> {
         let mut addresses = addresses.to_vec();
         health.sort(&mut addresses, order);
         addresses
     }
 
     fn first_choices(health: &EndpointHealth, addresses: &[Address]) -> Vec<Address> {
-        let choose = |_| sorted(health, addresses, Order::InTurn { near: &[] })[0];
+        let choose = |_| sorted(health, addresses, AddressOrder::RoundRobin { near: &[] })[0];
         (0..4).map(choose).collect()
     }
 
@@ -197,7 +197,7 @@ mod tests {
         let health = EndpointHealth::default();
         let all = hosts(&[1, 2, 3]);
         assert_eq!(first_choices(&health, &all), hosts(&[1, 2, 3, 1]));
-        health.failed(all[1]);
+        health.record_failure(all[1]);
         assert_eq!(first_choices(&health, &all), hosts(&[1, 3, 1, 3]));
         tokio::time::advance(FAILURE_PENALTY).await;
         assert!(first_choices(&health, &all).contains(&all[1]));
@@ -207,12 +207,12 @@ mod tests {
     fn near_endpoints_take_turns_and_the_others_stand_in() {
         let health = EndpointHealth::default();
         let all = hosts(&[1, 2, 3]);
-        let order = Order::InTurn {
+        let order = AddressOrder::RoundRobin {
             near: &[all[1].dial, all[2].dial],
         };
         assert_eq!(sorted(&health, &all, order), hosts(&[2, 3, 1]));
         assert_eq!(sorted(&health, &all, order), hosts(&[3, 2, 1]));
-        health.failed(all[1]);
+        health.record_failure(all[1]);
         assert_eq!(sorted(&health, &all, order), hosts(&[3, 1, 2]));
     }
 
@@ -222,13 +222,16 @@ mod tests {
         let ipv6 = Address::direct("[fd00::1]:5000".parse().unwrap());
         let all = [hosts(&[1, 2, 3]), vec![ipv6]].concat();
         for _ in 0..4 {
-            assert_eq!(sorted(&health, &all, Order::InTurn { near: &[] })[1], ipv6);
+            assert_eq!(
+                sorted(&health, &all, AddressOrder::RoundRobin { near: &[] })[1],
+                ipv6
+            );
         }
     }
 
     #[test]
     fn the_pinned_order_is_the_same_in_every_release() {
-        let order = Order::PinnedBy("team/app");
+        let order = AddressOrder::PinnedBy("team/app");
         let pinned = sorted(&EndpointHealth::default(), &hosts(&[1, 2, 3, 4]), order);
         assert_eq!(pinned, hosts(&[1, 4, 3, 2]));
     }

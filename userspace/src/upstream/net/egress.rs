@@ -29,7 +29,7 @@ impl Egress {
     fn read(lookup: impl Fn(&str) -> Option<String>) -> Self {
         let proxy = |upper| {
             let (name, url) = either_case(upper, &lookup)?;
-            let unusable = |why| Problem::new(format!("{name}: {why}"), "mend or unset it");
+            let unusable = |why| Problem::new(format!("{name}: {why}"), "fix or unset it");
             Some(url.parse().map_err(unusable))
         };
         Self {

@@ -61,7 +61,7 @@ impl Lab {
 
     /// The remedy of serving an ordinary certificate, with ordinary settings.
     fn reissue(&self) -> impl FnOnce(&mut Site) -> Result<()> {
-        |site| self.under(&self.ca).map(|mended| *site = mended)
+        |site| self.under(&self.ca).map(|fixed| *site = fixed)
     }
 }
 

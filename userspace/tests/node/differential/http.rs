@@ -102,13 +102,13 @@ fn response_heads() -> Result<()> {
         "a response head over 64 KiB or 2,000 headers",
         large(70_000)?,
         &["exceeds 64 KiB", "shorter headers"],
-        |site| large(60_000).map(|mended| *site = mended),
+        |site| large(60_000).map(|fixed| *site = fixed),
     );
     table.exception(
         "a status line with a control byte, or another version than HTTP/1.0 or 1.1",
         lab.answering(&with("").replace("1.1", "2.0"))?,
         &["is not HTTP/1.0 or 1.1", "have it"],
-        |site| lab.answering(&with("")).map(|mended| *site = mended),
+        |site| lab.answering(&with("")).map(|fixed| *site = fixed),
     );
     table.finish()
 }
@@ -159,7 +159,7 @@ fn locations() -> Result<()> {
         &["host in plain ASCII", "see its configuration"],
         |site| {
             lab.redirecting("https://xn--bcher-kva.test/", "")
-                .map(|mended| *site = mended)
+                .map(|fixed| *site = fixed)
         },
     );
     table.exception(
