@@ -1,4 +1,4 @@
-//! Asks a running daemon.
+//! The client with which `status`, `doctor` and the probes query a running daemon.
 
 use std::{io, net::SocketAddr, path::PathBuf, time::Duration};
 
@@ -11,16 +11,17 @@ use tokio_util::either::Either;
 
 use crate::{status::Status, upstream::local};
 
+/// How long a query may take. The admin thread waits for nothing, so only a frozen daemon takes longer.
 const TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Where a running daemon can be asked.
+/// Where a running daemon's admin server listens.
 pub enum Address {
     Tcp(SocketAddr),
     Unix(PathBuf),
 }
 
 impl Address {
-    /// Whether the answer was 200, and its body.
+    /// Returns whether the status was 200, and the response's body.
     pub async fn get(&self, path: &str) -> anyhow::Result<(bool, String)> {
         let ask = async {
             let stream = match self {

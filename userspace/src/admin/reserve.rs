@@ -6,13 +6,15 @@ use parking_lot::Mutex;
 
 use crate::sys;
 
+/// How many descriptors are set aside: enough for both probes, a scrape and `towline status` at once.
 const SIZE: usize = 4;
 
+/// Open descriptors that are closed again when the admin server needs one.
 #[derive(Default)]
 pub struct Reserve(Mutex<Vec<OwnedFd>>);
 
 impl Reserve {
-    /// Takes back what it has given up, as far as it can.
+    /// Opens spare descriptors again, as far as the limit allows.
     pub fn refill(&self) {
         let mut spares = self.0.lock();
         while spares.len() < SIZE
@@ -22,8 +24,8 @@ impl Reserve {
         }
     }
 
-    /// Polls `accept`, and gives up a descriptor for it if it lacks one.
-    pub fn lend_to<T>(
+    /// Polls `accept`, and tries again after closing a spare if no descriptor was free.
+    pub fn accept_with_spare<T>(
         &self,
         mut accept: impl FnMut() -> Poll<io::Result<T>>,
     ) -> Poll<io::Result<T>> {

@@ -27,26 +27,32 @@ use tokio::{
 use super::reserve::Reserve;
 use crate::{metrics::Metrics, status::Status, upstream::MAX_HEAD};
 
-/// For each listener, so that one that is exposed can neither starve the probes nor the pulls.
+/// The most connections at once on each listener, so that an exposed listener can starve neither the
+/// probes nor the pulls of descriptors. Probes and a few scrapers need far fewer.
 const MAX_CONNECTIONS: usize = 16;
+/// How long a connection may last. A response is ready at once, so this only frees the place of a
+/// client that sends nothing.
 const TIMEOUT: Duration = Duration::from_secs(5);
 
-/// What is reported on.
+/// What the admin server reports on. The daemon's status board implements this.
 pub trait Subject: Send + Sync + 'static {
     /// False if only a restart will help.
     fn is_alive(&self) -> bool;
-    /// Empty when ready.
+    /// Why the daemon is not ready. Empty when it is.
     fn waiting_for(&self) -> Vec<String>;
-    /// Also brings the metrics up to date.
+    /// The daemon's status. Taking it also brings the metrics up to date.
     fn status(&self) -> Status;
 }
 
+/// Which paths a listener serves.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {
     All,
+    /// `/metrics` alone, for an address that other machines can reach.
     Metrics,
 }
 
+/// The admin server, to which the daemon adds listeners.
 #[derive(Clone)]
 pub struct Admin {
     subject: Arc<dyn Subject>,
@@ -71,7 +77,7 @@ impl Admin {
         Ok(admin)
     }
 
-    /// Serves on `address` as soon as that is free. During an upgrade, the predecessor has it.
+    /// Serves on `address` as soon as the address is free. During an upgrade, the old instance has it.
     pub fn listen(&self, address: SocketAddr, access: Access) {
         let admin = self.clone();
         self.runtime.spawn(async move {
@@ -92,11 +98,11 @@ impl Admin {
                 sleep(Duration::from_millis(250)).await;
             };
             admin.serve(access, |cx| listener.poll_accept(cx)).await;
-});
+        });
     }
 
     /// Serves on a Unix socket, which unlike a port tells apart two pods on the host's network.
-    pub fn listen_privately(&self, path: &Path) -> io::Result<()> {
+    pub fn listen_on_socket(&self, path: &Path) -> io::Result<()> {
         if fs::symlink_metadata(path).is_ok_and(|old| old.file_type().is_socket()) {
             fs::remove_file(path)?;
         }
@@ -119,8 +125,10 @@ impl Admin {
     {
         let mut connections = JoinSet::new();
         loop {
-            match poll_fn(|cx| self.reserve.lend_to(|| accept(cx))).await {
-                Ok((stream, _)) => _ = connections.spawn(self.clone().talk(stream, access)),
+            match poll_fn(|cx| self.reserve.accept_with_spare(|| accept(cx))).await {
+                Ok((stream, _)) => {
+                    _ = connections.spawn(self.clone().serve_connection(stream, access));
+                }
                 Err(_) => sleep(Duration::from_millis(100)).await,
             }
             if connections.len() >= MAX_CONNECTIONS {
@@ -129,7 +137,7 @@ impl Admin {
         }
     }
 
-    async fn talk(self, stream: impl AsyncRead + AsyncWrite + Unpin, access: Access) {
+    async fn serve_connection(self, stream: impl AsyncRead + AsyncWrite + Unpin, access: Access) {
         let service = service_fn(|request| {
             std::future::ready(Ok::<_, Infallible>(self.answer(&request, access)))
         });
@@ -149,11 +157,7 @@ impl Admin {
             }
             "/metrics" => {
                 self.subject.status();
-                (
-                    StatusCode::OK,
-                    "text/plain; version=0.0.4; charset=utf-8",
-                    self.metrics.encode(),
-                )
+                (StatusCode::OK, Metrics::CONTENT_TYPE, self.metrics.encode())
             }
             _ if access == Access::Metrics => {
                 (StatusCode::NOT_FOUND, TEXT, "try /metrics\n".into())

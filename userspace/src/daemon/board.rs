@@ -248,8 +248,6 @@ impl admin::Subject for StatusBoard {
     }
 
     fn status(&self) -> Status {
-        // The lock is held throughout. Otherwise a route could be removed meanwhile, and
-        // `RouteReport::status` would bring back its retired metric series.
         let state = self.state.lock();
         let waiting_for = state.waiting_for();
         let route_warnings: BTreeSet<_> = state

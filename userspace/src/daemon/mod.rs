@@ -167,7 +167,7 @@ fn start_admin(
     }
     if let Some(path) = &settings.admin_socket {
         admin
-            .listen_privately(path)
+            .listen_on_socket(path)
             .with_context(|| format!("--admin-socket {}", path.display()))?;
     }
     Ok(())

@@ -145,7 +145,7 @@ impl RouteTable {
         self.context.network.routed.write().remove(&port);
         self.board.remove(port);
         removed.frontend.close();
-        removed.frontend.route_state.metrics.retire();
+        self.metrics.remove_route(port);
         tracing::info!("route {port}: released");
         true
     }

@@ -66,7 +66,7 @@ pub struct ReadAhead {
     began: Instant,
     /// The bytes of the body that have arrived so far.
     received: Counter,
-    metrics: Arc<ReadAheadMetrics>,
+    metrics: ReadAheadMetrics,
     was_used: bool,
 }
 
@@ -99,7 +99,7 @@ impl ReadAheadStore {
     pub fn start<F>(
         &self,
         key: RequestKey,
-        metrics: Arc<ReadAheadMetrics>,
+        metrics: ReadAheadMetrics,
         read: impl FnOnce(Counter) -> F,
     ) where
         F: Future<Output = Option<StoredResponse>> + Send + 'static,

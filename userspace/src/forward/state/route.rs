@@ -22,7 +22,7 @@ use crate::{
 /// it, and each of the route's requests holds a reference. `doctor` makes its own.
 pub struct RouteState {
     pub port: u16,
-    pub metrics: RouteMetrics,
+    pub metrics: Arc<RouteMetrics>,
     pub health: RouteHealth,
     pub log: RouteLog,
     /// The current snapshot. A waiting fetch subscribes to this channel to learn of a change.
@@ -34,7 +34,7 @@ pub struct RouteState {
 }
 
 impl RouteState {
-    pub fn new(snapshot: RouteSnapshot, metrics: RouteMetrics) -> Arc<Self> {
+    pub fn new(snapshot: RouteSnapshot, metrics: Arc<RouteMetrics>) -> Arc<Self> {
         Arc::new(Self {
             port: snapshot.port,
             metrics,

@@ -1,0 +1,8 @@
+//! Prometheus metrics. Label values are ports and fixed words, never text from a request.
+
+mod process;
+mod route;
+mod series;
+
+pub use process::Metrics;
+pub use route::{ReadAheadMetrics, RouteMetrics};

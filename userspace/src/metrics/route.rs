@@ -1,0 +1,183 @@
+//! The metrics that each route has. To add one, add a line to the list below.
+
+use std::{collections::BTreeMap, fmt, sync::Arc};
+
+use parking_lot::Mutex;
+use prometheus_client::{
+    collector::Collector,
+    encoding::{DescriptorEncoder, EncodeLabelSet},
+    metrics::{
+        counter::Counter,
+        gauge::Gauge,
+        histogram::{Histogram, exponential_buckets},
+    },
+};
+
+use super::series::{Labelled, RouteSeries};
+
+/// One label beside `route`, as its name and its value.
+type Label = [(&'static str, &'static str); 1];
+/// No label beside `route`, for a series that only some routes have.
+type NoLabel = [(&'static str, &'static str); 0];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, EncodeLabelSet)]
+pub struct RequestLabels {
+    kind: &'static str,
+    status: u16,
+}
+
+/// Makes [`RouteMetrics`] and its exposition from one list of `field: type = start, name, help;`.
+macro_rules! route_metrics {
+    ($($field:ident: $type:ty = $start:expr, $name:literal, $help:literal;)*) => {
+        /// One route's series. The data path holds this, and so looks nothing up by port.
+        #[derive(Debug)]
+        pub struct RouteMetrics {
+            $(#[doc = $help] pub $field: $type,)*
+        }
+
+        impl RouteMetrics {
+            fn new() -> Self {
+                Self { $($field: $start,)* }
+            }
+        }
+
+        impl Collector for AllRoutes {
+            fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+                $(self.encode_metric(&mut encoder, $name, $help, |route| &route.$field)?;)*
+                Ok(())
+            }
+        }
+    };
+}
+
+route_metrics! {
+    requests: Labelled<RequestLabels, Counter> = Labelled::new(),
+        "requests", "Requests answered, by kind and status.";
+    response_bytes: Counter = Counter::default(),
+        "response_bytes", "Body bytes sent to clients.";
+    request_bytes: Counter = Counter::default(),
+        "request_bytes", "Body bytes sent to the registry.";
+    first_byte: Histogram = histogram_from(0.001),
+        "first_byte_seconds", "Time from a request to the head of its response.";
+    blob_duration: Histogram = histogram_from(0.025),
+        "blob_duration_seconds", "Time from a blob request to the end of its body.";
+    in_flight: Gauge = Gauge::default(),
+        "requests_in_flight", "Requests being served.";
+    failures: Counter = Counter::default(),
+        "failures", "Requests that failed or were cut short, by towline or a server.";
+    failing: Gauge = Gauge::default(),
+        "route_failing", "Whether `towline status` shows the route as failing.";
+    resumes: Counter = Counter::default(),
+        "resumes", "Broken or stalled bodies that were resumed.";
+    retries: Counter = Counter::default(),
+        "retries", "Attempts after the first to reach an upstream.";
+    held: Counter = Counter::default(),
+        "held_requests", "Requests that had to wait for the registry.";
+    endpoints: Labelled<NoLabel, Gauge> = Labelled::new(),
+        "endpoints", "Ready endpoints of a route's Service.";
+    redirects: Labelled<Label, Counter> = Labelled::new(),
+        "kernel_redirects", "Connections that the eBPF program redirected.";
+    read_ahead_requests: Labelled<Label, Counter> = Labelled::new(),
+        "read_ahead_requests", "Requests that were made early, by whether a client used the answer.";
+    read_ahead_bytes: Labelled<Label, Counter> = Labelled::new(),
+        "read_ahead_bytes", "Body bytes of those requests.";
+    expiry: Labelled<Label, Gauge> = Labelled::new(),
+        "certificate_expiry_timestamp_seconds",
+        "When a route's certificate expires; for a CA bundle, the last one in it.";
+}
+
+/// Nine buckets that grow fourfold span loopback to a slow link, in few series for each route.
+fn histogram_from(first_bucket: f64) -> Histogram {
+    Histogram::new(exponential_buckets(first_bucket, 4.0, 9))
+}
+
+impl RouteMetrics {
+    pub fn count_request(&self, kind: &'static str, status: u16) {
+        self.requests.get(RequestLabels { kind, status }).inc();
+    }
+
+    /// The counters for `readAhead`. Their series appear with the first call.
+    pub fn read_ahead(&self) -> ReadAheadMetrics {
+        let counters = |result| ReadAheadCounters {
+            requests: self.read_ahead_requests.get([("result", result)]),
+            bytes: self.read_ahead_bytes.get([("result", result)]),
+        };
+        ReadAheadMetrics {
+            used: counters("used"),
+            wasted: counters("wasted"),
+        }
+    }
+
+    /// `None` is for a route that leads to no Service, which has no such series.
+    pub fn set_endpoints(&self, count: Option<usize>) {
+        match count.and_then(|count| i64::try_from(count).ok()) {
+            Some(count) => _ = self.endpoints.get([]).set(count),
+            None => self.endpoints.remove(&[]),
+        }
+    }
+
+    /// Copies in a total that the kernel keeps. `mode` is `proxy` or `direct`.
+    pub fn set_redirects(&self, mode: &'static str, total: u64) {
+        let counter = self.redirects.get([("mode", mode)]);
+        counter.inc_by(total.saturating_sub(counter.get()));
+    }
+
+    /// Sets when a certificate expires. `role` is `ca`, `client` or `node`.
+    pub fn set_expiry(&self, role: &'static str, time: Option<i64>) {
+        match time {
+            Some(time) => _ = self.expiry.get([("role", role)]).set(time),
+            None => self.expiry.remove(&[("role", role)]),
+        }
+    }
+}
+
+/// Counts a read ahead once it is known whether a client used it.
+pub struct ReadAheadMetrics {
+    used: ReadAheadCounters,
+    wasted: ReadAheadCounters,
+}
+
+struct ReadAheadCounters {
+    requests: Counter,
+    bytes: Counter,
+}
+
+impl ReadAheadMetrics {
+    pub fn count(&self, was_used: bool, bytes: u64) {
+        let counters = if was_used { &self.used } else { &self.wasted };
+        counters.requests.inc();
+        counters.bytes.inc_by(bytes);
+    }
+}
+
+/// The metrics of the routes in service, by port.
+#[derive(Debug, Default)]
+pub struct AllRoutes(Mutex<BTreeMap<u16, Arc<RouteMetrics>>>);
+
+impl AllRoutes {
+    pub fn add(&self, port: u16) -> Arc<RouteMetrics> {
+        let metrics = Arc::new(RouteMetrics::new());
+        self.0.lock().insert(port, metrics.clone());
+        metrics
+    }
+
+    pub fn remove(&self, port: u16) {
+        self.0.lock().remove(&port);
+    }
+
+    fn encode_metric<S: RouteSeries>(
+        &self,
+        encoder: &mut DescriptorEncoder,
+        name: &str,
+        help: &str,
+        series_of: fn(&RouteMetrics) -> &S,
+    ) -> fmt::Result {
+        let routes = self.0.lock();
+        if !routes.values().any(|route| series_of(route).has_series()) {
+            return Ok(());
+        }
+        let mut encoder = encoder.encode_descriptor(name, help, None, S::TYPE)?;
+        let mut routes = routes.iter();
+        routes.try_for_each(|(port, route)| series_of(route).encode_for(*port, &mut encoder))
+    }
+}
