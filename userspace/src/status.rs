@@ -4,16 +4,18 @@ use serde::{Deserialize, Serialize};
 
 use crate::{clock, problem::Problem, route::Mode, text};
 
-/// Fields may be missing when the daemon and the command are of different releases.
+/// The status of one daemon. A field that is missing from the JSON takes its default, so a command can
+/// read a daemon that has fewer fields.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Status {
     pub version: String,
     /// `ebpf` or `bind`.
     pub redirect: String,
+    /// The cgroups that the eBPF programs are attached to.
     pub cgroups: Vec<String>,
     pub ready: bool,
-    /// Why it is not ready.
+    /// Why the daemon is not ready.
     pub waiting_for: Vec<String>,
     /// What an operator should know, though pulls may work.
     pub warnings: Vec<String>,
@@ -23,51 +25,37 @@ pub struct Status {
     pub routes: Vec<RouteStatus>,
 }
 
-impl Status {
-    pub fn reasons_to_wait(&self) -> Vec<Problem> {
-        details(&self.waiting_for_details, &self.waiting_for)
-    }
-
-    pub fn problems_to_know(&self) -> Vec<Problem> {
-        details(&self.warning_details, &self.warnings)
-    }
-}
-
-/// A daemon of an earlier release sends only the messages.
-fn details(problems: &[Problem], messages: &[String]) -> Vec<Problem> {
-    if problems.is_empty() {
-        messages.iter().map(Problem::caused_by).collect()
-    } else {
-        problems.to_vec()
-    }
-}
-
+/// The status of one route.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct RouteStatus {
     pub port: u16,
+    /// Where the route was configured or discovered.
     pub source: String,
     pub mode: Mode,
     pub upstream: String,
-    /// `namespace/name`, if it leads to a Service.
+    /// `namespace/name`, if the route leads to a Service.
     pub service: Option<String>,
     /// What precedes `/v2/` in the paths that manifests were last pulled from.
     pub path_prefix: String,
     pub endpoints: Vec<EndpointStatus>,
     pub health: Health,
     pub in_flight: i64,
+    /// Body bytes sent to clients.
     pub bytes: u64,
     /// Connections that the kernel program redirected.
     pub redirects: u64,
     pub last_error: Option<LastError>,
 }
 
+/// One address of a route's registry, and whether it has failed lately.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct EndpointStatus {
     pub address: String,
     pub failing: bool,
 }
 
+/// A route's health, judged by what its clients got.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Health {
@@ -81,13 +69,13 @@ pub enum Health {
     Unused,
 }
 
+/// The latest error that a client of a route got.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct LastError {
     pub time: String,
     pub message: String,
     /// The message, with cause and remedy apart.
-    #[serde(default)]
-    pub details: Option<Problem>,
+    pub details: Problem,
 }
 
 impl LastError {
@@ -95,12 +83,7 @@ impl LastError {
         Self {
             time: clock::timestamp(clock::now()),
             message: text::one_line(&problem.to_string()),
-            details: Some(problem.clone()),
+            details: problem.clone(),
         }
-    }
-
-    pub fn problem(&self) -> Problem {
-        let whole_message = || Problem::caused_by(&*self.message);
-        self.details.clone().unwrap_or_else(whole_message)
     }
 }

@@ -138,7 +138,7 @@ async fn recent_pulls(port: u16, admin: &admin::Address) -> Option<Step> {
     let route = routes.find(|route| route.port == port && route.health == Health::Failing)?;
     let error = route.last_error?;
     let when = format!("none has succeeded since one failed at {}:", error.time);
-    let problem = error.problem().prefixed(when);
+    let problem = error.details.prefixed(when);
     Some(Step::fail_with("pulls", problem, "see the daemon's log"))
 }
 
@@ -152,7 +152,7 @@ fn describe_daemon(daemon: Option<&Status>, report: &mut impl FnMut(Step)) {
         ));
     };
     report(
-        if let Some(reason) = status.reasons_to_wait().into_iter().next() {
+        if let Some(reason) = status.waiting_for_details.first().cloned() {
             let problem = reason.prefixed("not ready, waiting for");
             Step::fail_with("daemon", problem, "see the steps below")
         } else {
@@ -165,7 +165,7 @@ fn describe_daemon(daemon: Option<&Status>, report: &mut impl FnMut(Step)) {
             )
         },
     );
-    for warning in status.problems_to_know() {
+    for warning in status.warning_details.iter().cloned() {
         report(Step::new(
             StepVerdict::Warn,
             "daemon",
