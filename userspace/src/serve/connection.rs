@@ -14,6 +14,7 @@ use tracing::debug;
 use super::{
     frontend::Frontend,
     respond::RequestHandler,
+    self_test::FRONTEND_ID,
     socket::{
         self,
         client::{Client, ClientStream},
@@ -147,6 +148,8 @@ pub fn refuse(mut tcp: &std::net::TcpStream, frontend: &Frontend, problem: Probl
 fn raw_response(status: StatusCode, problem: Problem, frontend: &Frontend) -> Vec<u8> {
     let body = Failure::new(status, problem).to_json(frontend.route_state.port);
     let length = body.len();
-    let headers = "content-type: application/json\r\nconnection: close";
+    let id = frontend.id;
+    let headers =
+        format!("content-type: application/json\r\nconnection: close\r\n{FRONTEND_ID}: {id}");
     format!("HTTP/1.1 {status}\r\n{headers}\r\ncontent-length: {length}\r\n\r\n{body}").into_bytes()
 }

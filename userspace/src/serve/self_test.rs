@@ -1,4 +1,5 @@
-//! Tells where connections to an address really arrive.
+//! Finds out who really receives the connections to an address. The daemon sends `OPTIONS` for a
+//! reserved path, and every towline answers that itself, with a header that names the route.
 
 use std::{io, net::SocketAddr, time::Duration};
 
@@ -13,25 +14,29 @@ use super::frontend::Frontend;
 use crate::{sys, upstream::local};
 
 const PATH: &str = "/.towline/self-test";
-/// Earlier releases look for these words, and send no more than them.
-const ANSWER: &str = "this is towline, on port ";
-const FRONTEND_ID: HeaderName = HeaderName::from_static("towline-frontend");
+/// The header by which a response is known to be towline's own. Its value is [`Frontend::id`].
+pub(super) const FRONTEND_ID: HeaderName = HeaderName::from_static("towline-frontend");
 
-/// On loopback the kernel completes a connection at once, however busy the listener is.
+/// How long connecting may take. On loopback the kernel completes a connection at once, however busy
+/// the listener is.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(500);
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long the response may take. It needs no server, so this only allows for a throttled pod.
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Who got a connection.
+/// Who received a self-test's connection.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum SelfTestResult {
+    /// The route that is being tested.
     Ours,
+    /// Another instance, as during an upgrade.
     AnotherTowline,
     /// A server that is no towline.
     OtherServer,
-    /// It was taken and never answered.
+    /// The connection was accepted, and never answered.
     NoResponse,
+    /// The connection was refused, dropped or reset.
     NoConnection,
-    /// There was no descriptor to find out with, here or there.
+    /// This instance or the receiving one had no descriptor to spare.
     Unknown,
 }
 
@@ -39,14 +44,17 @@ pub(super) fn is_self_test<B>(request: &http::Request<B>) -> bool {
     request.method() == Method::OPTIONS && request.uri().path() == PATH
 }
 
+/// The response to a self-test. The body's words must stay, because the released towline knows its
+/// successor by them, and would otherwise turn unready during an upgrade in bind mode.
 pub(super) fn answer(frontend: &Frontend, port: u16) -> http::Response<String> {
-    let mut response = http::Response::new(format!("{ANSWER}{port}"));
+    let mut response = http::Response::new(format!("this is towline, on port {port}"));
     response
         .headers_mut()
         .insert(FRONTEND_ID, frontend.id.into());
     response
 }
 
+/// Sends one self-test to `address`, on behalf of the route that `frontend` belongs to.
 pub async fn self_test(address: SocketAddr, frontend: &Frontend) -> SelfTestResult {
     let tcp = match timeout(CONNECT_TIMEOUT, connect(address)).await {
         Ok(Ok(tcp)) => tcp,
@@ -55,20 +63,16 @@ pub async fn self_test(address: SocketAddr, frontend: &Frontend) -> SelfTestResu
     };
     let ask = async {
         let answer = local::ask(tcp, Method::OPTIONS, &address.to_string(), PATH).await?;
-        if answer.headers().get(FRONTEND_ID) == Some(&HeaderValue::from(frontend.id)) {
-            return Ok(SelfTestResult::Ours);
-        }
-        let status = answer.status();
-        let text = local::text(answer).await?;
-        io::Result::Ok(if text.starts_with(ANSWER) {
-            SelfTestResult::AnotherTowline
-        } else if status == StatusCode::SERVICE_UNAVAILABLE && text.contains("towline") {
-            SelfTestResult::Unknown
-        } else {
-            SelfTestResult::OtherServer
+        io::Result::Ok(match answer.headers().get(FRONTEND_ID) {
+            None => SelfTestResult::OtherServer,
+            Some(_) if answer.status() == StatusCode::SERVICE_UNAVAILABLE => {
+                SelfTestResult::Unknown
+            }
+            Some(id) if *id == HeaderValue::from(frontend.id) => SelfTestResult::Ours,
+            Some(_) => SelfTestResult::AnotherTowline,
         })
     };
-    match timeout(ANSWER_TIMEOUT, ask).await {
+    match timeout(RESPONSE_TIMEOUT, ask).await {
         Ok(result) => result.unwrap_or(SelfTestResult::NoConnection),
         Err(_) => SelfTestResult::NoResponse,
     }
@@ -80,7 +84,8 @@ async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
     } else {
         TcpSocket::new_v6()?
     };
-    // Where that is not supported, as under qemu-user, there is no eBPF either.
+    // By this priority, the eBPF program neither counts the connection nor sends it to an endpoint.
+    // Where setting it fails, as under qemu-user, there is no eBPF either.
     let _ = socket2::SockRef::from(&socket).set_priority(SELF_TEST_PRIORITY);
     socket.connect(address).await
 }
