@@ -20,10 +20,15 @@ use crate::{
     upstream::{Freshness, Network},
 };
 
-/// Instances that bind share a port, and each connection goes to either. So many show both.
+/// How many self-tests a bound port gets. Two instances that bind share the port, and the kernel gives
+/// each connection to either, so ten tests miss one of them once in a thousand checks.
 const TESTS_OF_A_SHARED_PORT: usize = 10;
 
-/// What the routes of one daemon share.
+/// How long a check waits for DNS in direct mode. The next check follows about as soon, and the kernel
+/// keeps the old endpoints meanwhile.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// What the checks of all routes share.
 #[derive(Clone)]
 pub struct CheckContext {
     pub method: RedirectMethod,
@@ -31,15 +36,16 @@ pub struct CheckContext {
     pub network: Arc<Network>,
 }
 
-/// What one check has learnt, for the next.
+/// What a route's earlier checks have learnt.
 #[derive(Clone, Copy, Default)]
 pub struct CheckHistory {
-    /// Whether the last check found this instance alone, and all well.
+    /// Whether the last check passed and found no other instance, so that one test is enough.
     is_routine: bool,
-    /// Some nodes block IPv6 on loopback, so it is missed only where it has worked.
+    /// Some nodes block IPv6 on loopback, so a lack of IPv6 is reported only where it has worked.
     has_had_ipv6: bool,
 }
 
+/// One check of one route. It owns all that it needs, so it can run beside the control loop.
 pub struct Check {
     pub context: CheckContext,
     pub frontend: Arc<Frontend>,
@@ -48,6 +54,7 @@ pub struct Check {
     pub history: CheckHistory,
 }
 
+/// What a check gives back to the control loop.
 pub struct CheckResult {
     /// Listeners to take the place of the route's.
     pub opened: Option<Vec<Listener>>,
@@ -57,14 +64,16 @@ pub struct CheckResult {
     pub history: CheckHistory,
 }
 
+/// Whether a route's port leads to towline.
 #[derive(Debug, PartialEq)]
 pub enum CheckOutcome {
     Works,
-    /// It works over IPv4 alone.
+    /// The route works over IPv4 alone.
     LostIpv6,
     /// The new listeners receive. The kernel is yet to send connections there.
     Opened,
     Fails(Problem),
+    /// Descriptors are too short to tell, so the route stays as it is.
     Unknown,
 }
 
@@ -108,18 +117,12 @@ impl Check {
         }
         let bound = past_programs(self.routed());
         let test_many = || join_all((0..TESTS_OF_A_SHARED_PORT).map(|_| self.test(bound)));
-        let is_towline = |result: &SelfTestResult| {
-            matches!(
-                result,
-                SelfTestResult::Ours | SelfTestResult::AnotherTowline
-            )
-        };
         let mut results = test_many().await;
-        if !results.iter().all(is_towline) {
+        if !results.iter().all(|result| is_towline(*result)) {
             results = test_many().await;
         }
         self.history.is_routine = results.iter().all(|result| *result == SelfTestResult::Ours);
-        match results.iter().find(|result| !is_towline(result)) {
+        match results.iter().find(|result| !is_towline(**result)) {
             None => self.judge_routed_port().await,
             Some(SelfTestResult::Unknown) => Ok(CheckOutcome::Unknown),
             Some(SelfTestResult::NoResponse) => Err(self.frozen()),
@@ -169,16 +172,10 @@ impl Check {
         }
     }
 
-    /// Our listener receives, but another program may take the port's connections first.
+    /// Tests the port that runtimes dial. The route's listener receives, but another program on the
+    /// connect hook may take that port's connections first.
     async fn judge_routed_port(&self) -> Result<CheckOutcome, Problem> {
-        // An earlier release, in direct mode, sends the test on to the registry.
-        let is_served = |result| {
-            !matches!(
-                result,
-                SelfTestResult::NoResponse | SelfTestResult::NoConnection
-            )
-        };
-        match self.test_twice(self.routed(), is_served).await {
+        match self.test_twice(self.routed(), is_towline).await {
             SelfTestResult::NoResponse => Err(self.frozen()),
             SelfTestResult::NoConnection => Err(Problem::new(
                 format!(
@@ -188,11 +185,20 @@ impl Check {
                 "see the log of any other towline on this node, and other programs on the connect hook",
             )),
             SelfTestResult::Unknown => Ok(CheckOutcome::Unknown),
-            _ => Ok(CheckOutcome::Works),
+            SelfTestResult::OtherServer => Err(Problem::new(
+                format!(
+                    "connections to {} reach a server that is no towline, so its pulls get neither \
+                     the route's TLS nor its trust",
+                    self.routed()
+                ),
+                "look for another program on the connect hook with `bpftool cgroup tree`, such as a \
+                 CNI's socket load balancer, and attach towline below it with --cgroup",
+            )),
+            SelfTestResult::Ours | SelfTestResult::AnotherTowline => Ok(CheckOutcome::Works),
         }
     }
 
-    /// How far private listeners receive.
+    /// Tests over which IP versions these private listeners receive.
     async fn reach(&mut self, listeners: &[SocketAddr]) -> Reach {
         let is_ours = |result| result == SelfTestResult::Ours;
         let Some(&ipv4) = listeners.first() else {
@@ -246,7 +252,7 @@ impl Check {
             return Some(Vec::new());
         }
         let lookup = snapshot.registry.addresses(Freshness::Urgent);
-        let mut found = timeout(Duration::from_secs(2), lookup)
+        let mut found = timeout(LOOKUP_TIMEOUT, lookup)
             .await
             .ok()?
             .unwrap_or_default();
@@ -264,10 +270,15 @@ impl Check {
     }
 
     async fn test(&self, address: SocketAddr) -> SelfTestResult {
-        self_test(address, &self.frontend).await
+        let result = self_test(address, &self.frontend).await;
+        if !is_towline(result) {
+            let route = self.frontend.route_state.port;
+            tracing::debug!(route, "a self-test to {address} ended with {result:?}");
+        }
+        result
     }
 
-    /// One failure may be that of a busy moment, or of an instance that is just closing.
+    /// Repeats a failed test once, since the node may have been busy or another instance just closing.
     async fn test_twice(
         &self,
         address: SocketAddr,
@@ -292,6 +303,7 @@ impl Check {
     }
 }
 
+/// Over which IP versions a route's private listeners receive.
 #[derive(Clone, Copy)]
 enum Reach {
     /// Over IPv4, and over IPv6 if that has ever worked.
@@ -301,6 +313,15 @@ enum Reach {
     Unknown,
 }
 
+fn is_towline(result: SelfTestResult) -> bool {
+    matches!(
+        result,
+        SelfTestResult::Ours | SelfTestResult::AnotherTowline
+    )
+}
+
+/// An address that reaches this listener's port without being redirected. No instance's program
+/// matches the unspecified address, and the kernel takes that for loopback.
 fn past_programs(listener: SocketAddr) -> SocketAddr {
     let unspecified: IpAddr = if listener.is_ipv4() {
         Ipv4Addr::UNSPECIFIED.into()

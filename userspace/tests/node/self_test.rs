@@ -67,3 +67,31 @@ fn a_route_with_no_port_to_move_to_is_failing_until_the_rule_goes() -> Result<()
     towline.stop()?;
     await_all_clear(&run_for(&says(&rig, "far")?, "")?)
 }
+
+#[test]
+fn a_route_whose_port_leads_to_another_server_is_failing() -> Result<()> {
+    let rig = Rig::new()?;
+    let script = says(&rig, "far")?;
+    let other = std::net::TcpListener::bind("127.0.0.1:80")?;
+    let _other = Script::serve(other, |_, _, conn| {
+        conn.reply("200 OK", "this is towline, on port 80")
+    })?;
+    // A stopped instance whose listener is diverted stands in for a foreign program on the hook.
+    let first = run_for(&script, "")?;
+    let towline = run_for(&script, "")?;
+    first.signal(nix::sys::signal::Signal::SIGSTOP)?;
+    let port = private_ports(&first, "127.0.0.1")?[0];
+    rig.node.sh(&format!(
+        "iptables -t nat -A OUTPUT -p tcp --dport {port} -j REDIRECT --to-ports 80"
+    ))?;
+
+    await_unready(
+        &towline,
+        &["route 31999", "a server that is no towline", "bpftool"],
+    )?;
+    assert_eq!(route_status(&towline)?["health"], "failing");
+    drop(first);
+    await_all_clear(&towline)?;
+    assert_eq!(ask(ROUTED, "GET /")?.text(), "far");
+    Ok(())
+}
