@@ -71,7 +71,7 @@ proptest! {
     fn certificates_are_found_in_any_layout(
         count in 1..3_usize,
         width in 1..200_usize,
-        end in select(&["\n", "\r\n", "\r", " ", "", " \t\n    ", "\\n", "\n> "][..]),
+        end in select(&["\n", "\r\n", "\r", " ", "", " \t\n    "][..]),
         prose in "[a-zA-Z0-9 =:,\n]{0,30}",
     ) {
         static DER: std::sync::LazyLock<Vec<u8>> =

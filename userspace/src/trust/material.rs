@@ -43,7 +43,7 @@ impl Identity {
         let key = provider().key_provider.load_private_key(key).map_err(|_| {
             bad_key(Problem::new(
                 "this kind of key is not supported",
-                "use RSA of 2048 to 4096 bits, P-256, P-384, P-521 or Ed25519",
+                "use RSA of 2048 to 4096 bits, P-256, P-384, P-521 or Ed25519. Unpack PKCS#12 with `openssl pkcs12 -nodes`",
             ))
         })?;
 

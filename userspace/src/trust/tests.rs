@@ -33,7 +33,7 @@ fn certificates_are_read_in_every_form() {
         "openssl x509 -in ec.crt -outform der -out der
          openssl x509 -in ec.crt -addtrust serverAuth -trustout -out trusted
          openssl x509 -in ec.crt -text -out described
-         cat ec.key ec.crt >with-key; base64 ec.crt >secret; iconv -t utf-16 ec.crt >utf16
+         cat ec.key ec.crt >with-key; base64 ec.crt >secret; base64 der >secret-der; iconv -t utf-16 ec.crt >utf16
          sed 's/^/# /' rsa.crt | cat - ec.crt >commented",
     );
     let read = |name| pem::certificates(&fs::read(folder.path().join(name)).unwrap());
@@ -43,6 +43,7 @@ fn certificates_are_read_in_every_form() {
         "described",
         "with-key",
         "secret",
+        "secret-der",
         "utf16",
         "commented",
     ] {
@@ -69,7 +70,7 @@ fn keys_are_read_in_every_form() {
 }
 
 #[test]
-fn each_unusable_file_has_its_own_message() {
+fn an_unusable_files_message_has_the_remedy_for_its_form() {
     let folder = made_by(
         "openssl pkey -in ec.key -aes128 -passout pass:1234 -out locked
          openssl rsa -in rsa.key -traditional -aes128 -passout pass:1234 -out locked-old
@@ -92,16 +93,16 @@ fn each_unusable_file_has_its_own_message() {
             "no certificate found, only a private key",
         ),
         ("empty", "ec.key", "the file is empty"),
-        ("p7b", "ec.key", "p7b: it is a PKCS#7 bundle; unpack"),
+        (
+            "p7b",
+            "ec.key",
+            "p7b: no certificate found, only a PKCS#7 bundle",
+        ),
         ("p7b.der", "ec.key", "PKCS#7"),
         ("windows.p7b", "ec.key", "PKCS#7"),
         ("pfx", "ec.key", "PKCS#12"),
         ("ec.crt", "pfx", "PKCS#12"),
-        (
-            "unmarked",
-            "ec.key",
-            "UTF-16 without a byte order mark; save it again",
-        ),
+        ("unmarked", "ec.key", "PEM saved as UTF-8"),
         ("cut", "rsa.key", "certificate 2 is damaged"),
     ] {
         let error = identity(folder.path(), certificate, key)
