@@ -49,6 +49,7 @@ pub(crate) fn follow(location: &[u8]) -> Option<Target> {
     next.ok()
 }
 
+/// Neither reader panics, and each certificate that is found can be parsed again.
 pub fn certificates(input: &[u8]) {
     let _ = pem::private_key(input);
     if let Ok(found) = pem::certificates(input) {
@@ -56,7 +57,7 @@ pub fn certificates(input: &[u8]) {
     }
 }
 
-/// However the input is split, the outcome is the same.
+/// A chunked body decodes to the same result however its bytes are split into reads.
 pub fn chunked(input: &[u8]) {
     assert_eq!(dechunk(input, 1), dechunk(input, input.len().max(1)));
 }
@@ -65,13 +66,12 @@ pub fn chunked(input: &[u8]) {
 pub(crate) fn dechunk(input: &[u8], step: usize) -> Option<(Vec<u8>, bool)> {
     let (mut dechunker, mut data) = (Dechunker::default(), Vec::new());
     for mut piece in input.chunks(step).map(Bytes::copy_from_slice) {
-        while !piece.is_empty() && !dechunker.is_done() {
-            data.extend(dechunker.decode(&mut piece).ok()?);
-        }
+        data.extend(dechunker.decode_all(&mut piece).ok()?);
     }
     Some((data, dechunker.is_done()))
 }
 
+/// Parsing a head takes bytes from the front of the input, and leaves the rest as it is.
 pub fn response_head(input: &[u8]) {
     let mut rest = Bytes::copy_from_slice(input);
     if let Ok(Some(mut head)) = Head::parse(&mut rest)
@@ -81,12 +81,15 @@ pub fn response_head(input: &[u8]) {
     }
 }
 
+/// An accepted range is not empty, and lies within its object.
 pub fn content_range(input: &[u8]) {
     if let Some(Span { start, end, total }) = Span::parse(&String::from_utf8_lossy(input)) {
         assert!(Some(start) < end && (total.is_none() || end <= total));
     }
 }
 
+/// An origin survives printing, and a redirect leads neither to plain HTTP nor to a path that would
+/// break a request line.
 pub fn url(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     let _ = (text.parse::<Proxy>(), guard::check_host(&text));
@@ -132,7 +135,7 @@ pub fn rewriters(input: &[u8]) {
     }
 }
 
-/// No entry takes away from another.
+/// A list matches a host exactly if one of its entries does.
 pub fn no_proxy(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     let (host, list) = text.split_once('\n').unwrap_or(("a.example", &text));
@@ -142,6 +145,7 @@ pub fn no_proxy(input: &[u8]) {
     assert_eq!(NoProxy::parse(list).matches(host, 443), any);
 }
 
+/// No error about a config file holds a control character.
 pub fn config(input: &[u8]) {
     if let Err(error) = Sources::default().combine(input) {
         assert!(!error.to_string().contains(char::is_control));

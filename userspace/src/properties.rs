@@ -1,5 +1,7 @@
 //! Seeded property tests of the pure decisions.
 
+use std::sync::LazyLock;
+
 use base64::{Engine, prelude::BASE64_STANDARD};
 use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed};
 
@@ -7,7 +9,14 @@ use crate::{
     forward::protocol::rewrite::Rewriter, fuzzing, trust::pem, upstream::net::egress::NoProxy,
 };
 
+/// The path and query of a URL, as a regular expression.
 const REST: &str = "/[a-zA-Z0-9%/._~+=&?,;:@|-]{0,40}";
+
+/// A real certificate in DER, since random text never is one.
+static CERTIFICATE: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let issued = rcgen::generate_simple_self_signed(["a".into()]).unwrap();
+    issued.cert.der().to_vec()
+});
 
 /// Text made of the pieces that the parsers look for.
 fn syntax() -> impl Strategy<Value = String> {
@@ -25,6 +34,20 @@ proptest! {
         for check in [certificates, chunked, config, content_range, no_proxy, response_head, rewriters, url] {
             check(&[text.as_bytes(), &tail].concat());
         }
+    }
+
+    #[test]
+    fn an_edited_certificate_is_either_refused_or_usable(
+        is_pem: bool,
+        at: prop::sample::Index,
+        removed in 0..2_usize,
+        inserted in vec(any::<u8>(), 0..2),
+    ) {
+        let mut file = if is_pem { pem::encode(&CERTIFICATE).into_bytes() } else { CERTIFICATE.clone() };
+        prop_assert!(pem::certificates(&file).is_ok());
+        let at = at.index(file.len());
+        file.splice(at..at + removed, inserted);
+        fuzzing::certificates(&file);
     }
 
     #[test]
@@ -74,11 +97,9 @@ proptest! {
         end in select(&["\n", "\r\n", "\r", " ", "", " \t\n    "][..]),
         prose in "[a-zA-Z0-9 =:,\n]{0,30}",
     ) {
-        static DER: std::sync::LazyLock<Vec<u8>> =
-            std::sync::LazyLock::new(|| rcgen::generate_simple_self_signed(["a".into()]).unwrap().cert.der().to_vec());
-        let text = BASE64_STANDARD.encode(&*DER);
+        let text = BASE64_STANDARD.encode(&*CERTIFICATE);
         let lines: Vec<_> = text.as_bytes().chunks(width).map(String::from_utf8_lossy).collect();
         let block = format!("{prose}-----BEGIN CERTIFICATE-----{end}{}{end}-----END CERTIFICATE-----", lines.join(end));
-        prop_assert_eq!(pem::certificates(block.repeat(count).as_bytes()), Ok(vec![DER.clone().into(); count]));
+        prop_assert_eq!(pem::certificates(block.repeat(count).as_bytes()), Ok(vec![CERTIFICATE.clone().into(); count]));
     }
 }

@@ -287,5 +287,9 @@ fn a_predecessors_redirect_does_not_make_a_useless_bind_look_ready() -> Result<(
     let new = run(&format!("{flags} --redirect bind"))?;
     rig.node.sh(&xtask::rig::ovn_rule(31999, REGISTRY))?;
     new.await_log(&["receives nothing"])?;
-    check!(new.admin("/readyz").is_err())
+    let refusal = new.admin("/readyz").unwrap_err().to_string();
+    expect_text(
+        &refusal,
+        &["waiting for route 31999", "is bound but receives nothing"],
+    )
 }

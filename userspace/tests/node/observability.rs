@@ -54,21 +54,21 @@ fn logs_are_json_on_request_and_a_flood_of_failures_is_cut_short() -> Result<()>
     for _ in 0..30 {
         ask(ROUTED, "GET /v2/a\"b/tags/list?token=secret")?.expect(502)?;
     }
-    let lines: Vec<Value> = towline
-        .log()
-        .lines()
-        .map(serde_json::from_str)
-        .collect::<Result<_, _>>()?;
+    // A line is written after its response, by another thread.
+    let lines = towline.until(10, "a line for each request", || {
+        let log = towline.log();
+        let lines: Vec<Value> = log
+            .lines()
+            .map(serde_json::from_str)
+            .collect::<Result<_, _>>()?;
+        let is_access =
+            |line: &&Value| line["path"] == "/v2/a\"b/tags/list" && line["status"] == 502;
+        ensure!(lines.iter().filter(is_access).count() == 30);
+        Ok(lines)
+    })?;
     assert_eq!(
         lines.iter().filter(|line| line["level"] == "WARN").count(),
         5
-    );
-    assert_eq!(
-        lines
-            .iter()
-            .filter(|line| line["path"] == "/v2/a\"b/tags/list" && line["status"] == 502)
-            .count(),
-        30
     );
     assert!(!towline.log().contains("secret"));
     Ok(())

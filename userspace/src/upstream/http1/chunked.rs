@@ -52,7 +52,7 @@ impl Dechunker {
 
     /// Takes the next piece of data off `input`. The piece is empty if the input or the body has
     /// ended.
-    pub fn decode(&mut self, input: &mut Bytes) -> io::Result<Bytes> {
+    fn decode(&mut self, input: &mut Bytes) -> io::Result<Bytes> {
         while !input.is_empty() && !self.is_done() {
             if let Expecting::Data(left) = self.state {
                 let data = take(input, left);
