@@ -351,3 +351,57 @@ fn parse_parallel_ranges(text: &str) -> Result<u16, String> {
         .filter(|count| (1..=MAX_PARALLEL_RANGES).contains(count));
     count.ok_or_else(|| format!("it must be a number from 1 to {MAX_PARALLEL_RANGES}"))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    /// The keys of a struct, which serde lists when it meets an unknown one.
+    fn keys<T: for<'a> Deserialize<'a>>() -> BTreeSet<String> {
+        let error = T::deserialize(json!({ "?": 0 })).err().unwrap().to_string();
+        error
+            .split('`')
+            .skip(3)
+            .step_by(2)
+            .map(Into::into)
+            .collect()
+    }
+
+    #[test]
+    fn the_charts_schema_has_exactly_the_keys_of_the_config_file() {
+        let schema = include_str!("../../../deploy/chart/values.schema.json");
+        let schema: Value = serde_json::from_str(schema).unwrap();
+        let in_schema = |object: &str| -> BTreeSet<String> {
+            let object = schema.pointer(object).unwrap();
+            assert_eq!(object["additionalProperties"], false);
+            object["properties"]
+                .as_object()
+                .unwrap()
+                .keys()
+                .cloned()
+                .collect()
+        };
+        let entry_without = |others: &[&str]| {
+            let mut keys = keys::<Entry>();
+            keys.retain(|key| !others.contains(&key.as_str()));
+            keys
+        };
+        for (object, expected) in [
+            ("/properties/routes/items", entry_without(&["namespace"])),
+            (
+                "/properties/discover/items",
+                entry_without(&["port", "upstream", "service", "realm"]),
+            ),
+            ("/properties/routes/items/properties/realm", keys::<Realm>()),
+            ("/definitions/service", keys::<Service>()),
+            ("/definitions/tls", keys::<Tls>()),
+        ] {
+            assert_eq!(in_schema(object), expected, "{object}");
+        }
+        assert!(keys::<Document>().is_subset(&in_schema("")));
+    }
+}

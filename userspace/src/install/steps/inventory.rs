@@ -63,3 +63,61 @@ pub fn is_preload(metadata: &ObjectMeta) -> bool {
         .and_then(|labels| labels.get("app.kubernetes.io/name"));
     name.is_some_and(|name| name == PRELOAD_NAME)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{collections::BTreeSet, fs};
+
+    use serde_json::json;
+
+    use super::*;
+    use crate::install::chart::{self, Values};
+
+    #[test]
+    fn uninstall_knows_every_kind_that_the_chart_can_render() {
+        let mut rendered = BTreeSet::new();
+        for is_on in [false, true] {
+            let mut values = Values::default();
+            values.merge(json!({
+                "discover": [{ "namespace": "a" }],
+                "namespace": { "create": true },
+                "rbac": { "clusterWide": is_on },
+                "trust": { "secretFiles": { "a.key": "" } },
+                "openshift": { "enabled": true, "zarfGrant": true },
+                "networkPolicy": { "enabled": true, "namespace": "a", "nodeCIDRs": ["10.0.0.0/8"], "cilium": is_on },
+                "metrics": { "podMonitor": true, "rules": true },
+                "priorityQuota": true,
+            }));
+            let objects = chart::render("towline", &values).unwrap().into_iter();
+            rendered.extend(
+                objects
+                    .map(|object| object.types.unwrap())
+                    .map(|of| (of.api_version, of.kind)),
+            );
+        }
+        let known = KINDS.into_iter().chain([("v1", "Namespace")]);
+        assert_eq!(
+            rendered,
+            known
+                .map(|(version, kind)| (version.into(), kind.into()))
+                .collect()
+        );
+
+        // A new object behind a new value is in no render above, but its template names its kind.
+        for template in fs::read_dir(xtask::root().join("deploy/chart/templates")).unwrap() {
+            let text = fs::read_to_string(template.unwrap().path()).unwrap();
+            for kind in text.lines().filter_map(|line| line.strip_prefix("kind: ")) {
+                let is_computed = [
+                    "{{ $kind }}{{ $binding }}",
+                    "{{ if .cilium }}Cilium{{ end }}NetworkPolicy",
+                ]
+                .contains(&kind);
+                let is_known = rendered.iter().any(|(_, known)| known == kind);
+                assert!(
+                    is_computed || is_known,
+                    "add {kind} to KINDS, and its value to this test"
+                );
+            }
+        }
+    }
+}
