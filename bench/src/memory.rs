@@ -1,14 +1,13 @@
 //! Memory: of the process and of its sockets' buffers, under the kernel's default settings.
 
-use std::{fs, io::Write, net::TcpStream, thread::sleep, time::Duration};
+use std::{io::Write, net::TcpStream, thread::sleep, time::Duration};
 
 use anyhow::{Context, Result};
 use socket2::SockRef;
 use xtask::{
     cluster::{ControlPlane, Options},
     cmd::Run,
-    rig::{Scratch, Towline},
-    static_build::write_program,
+    rig::Towline,
 };
 
 use crate::{
@@ -159,26 +158,24 @@ fn blob_sizes(bench: &Bench, report: &mut Report) -> Result<()> {
 }
 
 fn idle(bench: &Bench, report: &mut Report) -> Result<()> {
-    let mut table = Table::start("Memory, idle with discovery".into(), "MiB");
-    // Written as `dist` and an installer write it, which decides in what runs the kernel maps it.
-    let binary = Scratch::get()?.path("towline");
-    write_program(&binary, &fs::read(&bench.binary)?)?;
+    let mut table = Table::start("Anonymous memory, idle with discovery".into(), "MiB");
     let control = ControlPlane::start(&Options::default())?;
     control
         .kubectl("create service nodeport registry --tcp 5000")
         .run()?;
     interleave(3, &["towline"], |name| {
-        let mut command = Towline::command(&binary, "run")?;
+        let mut command = Towline::command(&bench.binary, "run")?;
         command
             .words("--redirect ebpf --discover default")
             .env("KUBECONFIG", &control.admin);
         let towline = Proxy::account(control.net.run(|| Towline::start(&mut command))?.into())?;
         sleep(Duration::from_secs(2));
-        table.add(name, towline.mebibytes());
+        table.add("with code", towline.mebibytes());
+        // The kernel may drop code and read it again, so only the rest is bounded.
         let anonymous = towline.process.memory("Anonymous:");
-        table.add("without code", anonymous as f64 / 1024.0);
+        table.add(name, anonymous as f64 / 1024.0);
         Ok(())
     })?;
-    report.add(table, &[Target::below("towline", 12.0)]);
+    report.add(table, &[Target::below("towline", 4.0)]);
     Ok(())
 }

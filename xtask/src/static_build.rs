@@ -20,20 +20,15 @@ pub fn host() -> Result<String> {
 
 /// The command that builds a package of the workspace at `source`, and where it leaves the program.
 ///
-/// With an explicit target, the flags spare build scripts and macros, which cannot be static.
+/// With an explicit target, the flag spares build scripts and macros, which cannot be static.
 pub fn command(source: &Path, target: &str, package: &str, profile: &str) -> (Command, PathBuf) {
-    let script = crate::root().join("xtask/src/cold_code.ld");
-    let flags = [
-        "-Ctarget-feature=+crt-static".into(),
-        format!("-Clink-arg=-T{}", script.display()),
-    ];
     let mut build = cargo(&format!(
         "build --locked --target {target} --package {package} --profile {profile}"
     ));
     build
         .current_dir(source)
         .env("CARGO_TARGET_DIR", crate::target_dir())
-        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
+        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static");
     let program = crate::target_dir().join(target).join(profile).join(package);
     (build, program)
 }
