@@ -2,7 +2,7 @@
 
 use std::fmt::{Result, Write};
 
-use crate::report::{Table, figure};
+use crate::table::{Table, figure};
 
 /// For each question that a user has, a file and the starts of its tables' titles.
 pub const CHARTS: [(&str, &[&str]); 3] = [

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow};
 use ring::aead::{AES_128_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use xtask::{cmd, cmd::Run};
 
-use crate::streams::GIB;
+use crate::units::GIB;
 
 const RECORD: usize = 16 << 10;
 

@@ -3,10 +3,6 @@
 use std::{fs, net::TcpListener, path::PathBuf};
 
 use anyhow::{Context, Result};
-use nix::{
-    sched::{CpuSet, sched_getaffinity, sched_setaffinity},
-    unistd::Pid,
-};
 use xtask::{
     cmd,
     cmd::Run,
@@ -14,7 +10,9 @@ use xtask::{
 };
 
 use crate::{
-    Bench, floor,
+    context::Bench,
+    cores::{Core, pin},
+    floor,
     setup::{Setup, start_haproxy, start_nginx, start_socat, start_towline},
 };
 
@@ -135,28 +133,6 @@ impl Proxy {
             fields.filter_map(|field| field.strip_prefix(['r', 'w', 'f'])?.parse::<f64>().ok());
         Ok(bytes.sum::<f64>() / 1_048_576.0)
     }
-}
-
-#[derive(Clone, Copy)]
-pub enum Core {
-    /// For the client and the origin.
-    Load,
-    Proxy,
-}
-
-/// Pins this thread, and so whatever it goes on to start.
-pub fn pin(core: Core) -> Result<()> {
-    let allowed = sched_getaffinity(Pid::this())?;
-    let mut cores = (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true));
-    let mut set = CpuSet::new();
-    set.set(
-        match core {
-            Core::Load => cores.next(),
-            Core::Proxy => cores.next_back(),
-        }
-        .context("no core to run on")?,
-    )?;
-    Ok(sched_setaffinity(Pid::from_raw(0), &set)?)
 }
 
 /// Calls `measure` for each item in each round, starting each round with another item.

@@ -11,11 +11,12 @@ use socket2::{Domain, Socket, Type};
 use xtask::rig::Scratch;
 
 use crate::{
-    Bench,
     client::Client,
     contender::{Contender, interleave},
-    report::{Report, Table, Target, quantile},
+    context::Bench,
+    report::Report,
     setup::{Setup, Sides, Tuning},
+    table::{Table, Target, quantile},
 };
 
 pub fn manifests(bench: &Bench, report: &mut Report) -> Result<()> {

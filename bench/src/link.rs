@@ -5,12 +5,14 @@ use std::time::Duration;
 use anyhow::Result;
 
 use crate::{
-    Bench,
     contender::{Contender, interleave},
+    context::Bench,
     delay::Delayed,
-    report::{Report, Table, Target},
+    report::Report,
     setup::{Setup, Sides, Tuning},
-    streams::{GIB, transfer},
+    streams::transfer,
+    table::{Table, Target},
+    units::GIB,
 };
 
 pub fn measure(bench: &Bench, report: &mut Report) -> Result<()> {

@@ -9,6 +9,8 @@ mod chart;
 mod cipher;
 mod client;
 mod contender;
+mod context;
+mod cores;
 mod delay;
 mod floor;
 mod kubelet;
@@ -24,11 +26,14 @@ mod report;
 mod scale;
 mod setup;
 mod streams;
+mod table;
+mod units;
 
 use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
+use context::Bench;
 use report::Report;
 use xtask::{
     cluster::ControlPlane,
@@ -74,23 +79,6 @@ enum Part {
     Pulls,
     Parallel,
     ReadAhead,
-}
-
-/// What all parts share.
-pub struct Bench {
-    pub rig: Rig,
-    pub ca: Pair,
-    /// For the origin, and for the peers toward their clients.
-    pub server: Pair,
-    pub binary: PathBuf,
-    pub quick: bool,
-}
-
-impl Bench {
-    /// The first value in a quick run, and otherwise the second.
-    pub fn pick<T>(&self, quick: T, full: T) -> T {
-        if self.quick { quick } else { full }
-    }
 }
 
 fn main() -> ExitCode {

@@ -11,13 +11,15 @@ use xtask::{
 };
 
 use crate::{
-    Bench,
     client::{Client, upload_head},
     contender::{Contender, Proxy, interleave},
+    context::Bench,
     origin,
-    report::{Report, Table, Target},
+    report::Report,
     setup::{Setup, Sides, Tuning},
-    streams::{GIB, transfer},
+    streams::transfer,
+    table::{Table, Target},
+    units::GIB,
 };
 
 const STREAMS: usize = 1000;

@@ -20,8 +20,8 @@ use rustls::{
 };
 
 use crate::{
-    Bench,
-    contender::{Core, pin},
+    context::Bench,
+    cores::{Core, pin},
 };
 
 pub const TLS: &str = "10.99.0.3:443";

@@ -11,9 +11,11 @@ use serde_json::json;
 use xtask::rig::{REGISTRY, ROUTED, Registry};
 
 use crate::{
-    Bench,
-    pulls::{MIB, route, store, time},
-    report::{Report, Table, Target},
+    context::Bench,
+    pulls::{route, store, time},
+    report::Report,
+    table::{Table, Target},
+    units::MIB,
 };
 
 /// The limit on one connection in MB/s, as of an object store.

@@ -14,12 +14,12 @@ use xtask::{
 };
 
 use crate::{
-    Bench,
     contender::interleave,
-    report::{Report, Table, Target},
+    context::Bench,
+    report::Report,
+    table::{Table, Target},
+    units::MIB,
 };
-
-pub const MIB: usize = 1 << 20;
 
 /// How much longer than a direct pull one through towline may take.
 const BOUND: f64 = 1.05;

@@ -12,12 +12,13 @@ use xtask::{
 };
 
 use crate::{
-    Bench,
     client::Client,
     contender::{Contender, PEERS, interleave},
-    report::{Report, Table, Target},
+    context::Bench,
+    report::Report,
     setup::{Setup, Sides, Tuning},
-    streams::GIB,
+    table::{Table, Target},
+    units::GIB,
 };
 
 pub fn measure(bench: &Bench, report: &mut Report) -> Result<()> {

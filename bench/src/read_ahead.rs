@@ -19,11 +19,12 @@ use xtask::{
 };
 
 use crate::{
-    Bench,
     contender::interleave,
+    context::Bench,
     kubelet::Kubelet,
     pulls::route,
-    report::{Report, Table, Target},
+    report::Report,
+    table::{Table, Target},
 };
 
 const LAYERS: [usize; 14] = [64 << 10; 14];

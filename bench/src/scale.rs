@@ -13,11 +13,12 @@ use xtask::{
 };
 
 use crate::{
-    Bench,
     client::Client,
     contender::interleave,
+    context::Bench,
     origin,
-    report::{Report, Table, Target},
+    report::Report,
+    table::{Table, Target},
 };
 
 pub fn measure(bench: &Bench, report: &mut Report) -> Result<()> {

@@ -9,7 +9,7 @@ use xtask::{
     rig::{Process, Towline, nginx, scratch},
 };
 
-use crate::{Bench, origin};
+use crate::{context::Bench, origin};
 
 /// Which sides of a proxy have TLS.
 #[derive(Clone, Copy, PartialEq)]

@@ -6,16 +6,17 @@ use anyhow::{Result, anyhow};
 use xtask::rig::Rig;
 
 use crate::{
-    Bench, cipher,
+    cipher,
     client::Client,
     contender::{Contender, PEERS, interleave},
+    context::Bench,
     floor::{COPY_LOOP, SPLICE_LOOP},
     origin,
-    report::{CONGESTION_CONTROL, Report, Table, Target},
+    report::{CONGESTION_CONTROL, Report},
     setup::{Setup, Sides, Tuning},
+    table::{Table, Target},
+    units::GIB,
 };
-
-pub const GIB: usize = 1 << 30;
 
 struct Load {
     name: &'static str,

@@ -165,6 +165,23 @@ fn modules_import_only_from_below_and_files_form_no_cycle() {
 }
 
 #[test]
+fn the_benchmark_and_the_scenarios_form_no_cycle() {
+    for (source, module) in [
+        ("bench/src", None),
+        ("xtask/src/e2e", Some("e2e".to_owned())),
+    ] {
+        let mut all = BTreeMap::new();
+        read_modules(
+            &xtask::root().join(source),
+            &Vec::from_iter(module),
+            &mut all,
+        );
+        assert!(all.len() > 20);
+        assert_eq!(violations(&all, &Layers::new()), [""; 0], "{source}");
+    }
+}
+
+#[test]
 fn each_kind_of_violation_is_seen() {
     let all = [
         ("low", "fn f() { crate::high::g() }"),

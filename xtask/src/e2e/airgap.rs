@@ -14,7 +14,7 @@ use xtask::{
 
 use super::{
     images::{self, Images},
-    shown,
+    output::shown,
     world::World,
 };
 

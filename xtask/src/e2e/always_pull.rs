@@ -10,7 +10,7 @@ use xtask::{
 
 use super::{
     images::{self, Images},
-    shown,
+    output::shown,
     world::World,
 };
 

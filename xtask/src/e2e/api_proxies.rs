@@ -11,7 +11,7 @@ use xtask::{
     rig::{proxies, scratch},
 };
 
-use super::{images::Images, shown};
+use super::{images::Images, output::shown};
 
 /// This thread has to be in the cluster's network.
 pub fn run(control: &ControlPlane, images: &Images) -> Result<()> {

@@ -18,8 +18,8 @@ use xtask::{
 
 use super::{
     images::Images,
-    install::{Stage, ZARF},
-    shown,
+    output::shown,
+    stage::{Stage, ZARF},
 };
 
 const QEMU: &str = "qemu-aarch64-static";

@@ -7,7 +7,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
 use xtask::{cluster::ControlPlane, cmd::Run, expect_text, rig::scratch};
 
-use super::{install::Stage, objects::object, shown};
+use super::{objects::object, output::shown, stage::Stage};
 
 /// Teaches the API server a kind that an operator or OpenShift would bring.
 pub fn define(

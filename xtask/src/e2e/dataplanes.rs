@@ -14,7 +14,7 @@ use xtask::{
 use super::{
     images::{self, Images},
     objects::{self, object},
-    shown,
+    output::shown,
     world::{OVN, World},
 };
 

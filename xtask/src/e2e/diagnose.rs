@@ -6,7 +6,8 @@ use xtask::{cluster::Machine, cmd::Run, eventually, expect_text};
 
 use super::{
     images::{self, Images},
-    objects, shown,
+    objects,
+    output::shown,
     world::World,
 };
 

@@ -25,7 +25,7 @@ use super::{
     api_proxies,
     images::Images,
     objects::{self, object},
-    shown,
+    output::shown,
 };
 
 const NODE: &str = "here";

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use xtask::{cluster::Machine, cmd, cmd::Run, expect_text, rig::scratch, static_build, tools};
 
-use super::{chart, images::Images, objects, shown, world::World};
+use super::{chart, images::Images, objects, output::shown, world::World};
 use crate::dist;
 
 /// The commit whose stored formats are version 1.

@@ -9,7 +9,7 @@ use xtask::{cluster::Machine, cmd::Run, expect_text};
 
 use super::{
     images::{self, Images},
-    shown,
+    output::shown,
     world::World,
 };
 

@@ -1,25 +1,16 @@
 //! `towline install` against the real API server, whose nodes are bare objects.
 
-use std::process::Command;
-
 use anyhow::{Result, ensure};
 use serde_json::json;
-use xtask::{
-    check,
-    cluster::{ControlPlane, Options, bare},
-    cmd::Run,
-    eventually, expect_text,
-    rig::scratch,
+use xtask::{check, cluster::bare, cmd::Run, eventually, expect_text, rig::scratch};
+
+use super::{
+    chart,
+    images::Images,
+    output::shown,
+    platforms,
+    stage::{Stage, ZARF},
 };
-
-use super::{chart, images::Images, platforms, shown};
-
-pub const ZARF: &str = "install --preset zarf";
-
-pub struct Stage<'a> {
-    pub control: ControlPlane,
-    images: &'a Images,
-}
 
 pub fn run(images: &Images) -> Result<()> {
     let mut stage = Stage::start(images)?;
@@ -31,35 +22,7 @@ pub fn run(images: &Images) -> Result<()> {
     chart::values(&stage)
 }
 
-impl<'a> Stage<'a> {
-    pub fn start(images: &'a Images) -> Result<Self> {
-        let control = ControlPlane::start(&Options {
-            has_bare_nodes: true,
-            ..Options::default()
-        })?;
-        Ok(Self { control, images })
-    }
-
-    /// Runs towline while pods start and stop, and returns what it said.
-    pub fn install(&self, arguments: &str) -> Result<String> {
-        let (outcome, _) =
-            bare::with_kubelets(&self.control, || self.towline(arguments).outcome(&[]))?;
-        ensure!(
-            outcome.code == Some(0),
-            "`towline {arguments}` failed: {}",
-            outcome.text()
-        );
-        Ok(outcome.text())
-    }
-
-    pub fn towline(&self, arguments: &str) -> Command {
-        self.control.command(&self.images.dist.binary, arguments)
-    }
-
-    pub fn refuses(&self, arguments: &str, parts: &[&str]) -> Result<()> {
-        expect_text(&self.towline(arguments).fails()?, parts)
-    }
-
+impl Stage<'_> {
     fn obstacles(&self) -> Result<()> {
         let tenant = scratch::file("tenant.conf", self.control.kubeconfig("/CN=tenant")?)?;
         self.refuses(

@@ -20,8 +20,8 @@ use xtask::{
 
 use super::{
     images::Images,
-    install::{Stage, ZARF},
-    shown,
+    output::shown,
+    stage::{Stage, ZARF},
 };
 
 const NODES: usize = 500;

@@ -12,7 +12,7 @@ use xtask::{
     rig::http::Script,
 };
 
-use super::{images::Images, shown, world::World};
+use super::{images::Images, output::shown, world::World};
 
 const STREAMS: usize = 1000;
 

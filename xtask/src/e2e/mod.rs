@@ -16,9 +16,11 @@ mod large;
 mod memory;
 mod node_trust;
 mod objects;
+mod output;
 mod platforms;
 mod real_zarf;
 mod replacement;
+mod stage;
 mod upgrade;
 mod world;
 mod zarf;
@@ -166,9 +168,4 @@ pub fn run(options: &Options) -> Result<()> {
         );
     }
     Ok(())
-}
-
-/// Reports what has just been shown.
-fn shown(what: impl std::fmt::Display) {
-    println!("   ok: {what}");
 }

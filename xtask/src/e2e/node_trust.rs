@@ -7,7 +7,7 @@ use xtask::{
     cluster::Machine, cmd::Run, eventually, expect_text, rig::clients::containers_tool, tools,
 };
 
-use super::{images::Images, shown, world::World};
+use super::{images::Images, output::shown, world::World};
 
 const CERTS: &str = "/etc/containers/certs.d";
 

@@ -12,9 +12,9 @@ use xtask::{
 
 use super::{
     chart,
-    install::{Stage, ZARF},
     objects::object,
-    shown,
+    output::shown,
+    stage::{Stage, ZARF},
 };
 
 pub fn run(stage: &mut Stage) -> Result<()> {

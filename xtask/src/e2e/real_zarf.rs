@@ -17,7 +17,8 @@ use xtask::{
 
 use super::{
     images::{self, Images},
-    objects, shown,
+    objects,
+    output::shown,
     world::{NodeObject, World},
 };
 

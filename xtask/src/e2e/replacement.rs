@@ -21,7 +21,7 @@ use xtask::{
 use super::{
     images::{self, Images},
     objects::{self, object},
-    shown,
+    output::shown,
     world::{NodeObject, World},
 };
 

@@ -8,7 +8,7 @@ use xtask::{
     eventually, expect_text,
 };
 
-use super::{images::Images, shown, world::World};
+use super::{images::Images, output::shown, world::World};
 
 pub fn run(images: &Images) -> Result<()> {
     let node = images.node(Machine::Confined, "nftables", false);

@@ -19,7 +19,7 @@ use xtask::{
 use super::{
     images::{self, Images},
     objects::{self, object},
-    shown,
+    output::shown,
 };
 
 /// kube-proxy as it has to be under [`World::imitate_ovn`].

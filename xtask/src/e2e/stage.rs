@@ -1,0 +1,49 @@
+//! A real API server whose nodes are bare objects, for the scenarios that need no running pod.
+
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use xtask::{
+    cluster::{ControlPlane, Options, bare},
+    cmd::Run,
+    expect_text,
+};
+
+use super::images::Images;
+
+pub const ZARF: &str = "install --preset zarf";
+
+pub struct Stage<'a> {
+    pub control: ControlPlane,
+    images: &'a Images,
+}
+
+impl<'a> Stage<'a> {
+    pub fn start(images: &'a Images) -> Result<Self> {
+        let control = ControlPlane::start(&Options {
+            has_bare_nodes: true,
+            ..Options::default()
+        })?;
+        Ok(Self { control, images })
+    }
+
+    /// Runs towline while pods start and stop, and returns what it said.
+    pub fn install(&self, arguments: &str) -> Result<String> {
+        let (outcome, _) =
+            bare::with_kubelets(&self.control, || self.towline(arguments).outcome(&[]))?;
+        ensure!(
+            outcome.code == Some(0),
+            "`towline {arguments}` failed: {}",
+            outcome.text()
+        );
+        Ok(outcome.text())
+    }
+
+    pub fn towline(&self, arguments: &str) -> Command {
+        self.control.command(&self.images.dist.binary, arguments)
+    }
+
+    pub fn refuses(&self, arguments: &str, parts: &[&str]) -> Result<()> {
+        expect_text(&self.towline(arguments).fails()?, parts)
+    }
+}
