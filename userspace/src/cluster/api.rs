@@ -11,7 +11,6 @@ use kube::{
         ApiResource, DeleteParams, DynamicObject, GetParams, GroupVersionKind, ListParams,
         ObjectList, Patch, PatchParams, PostParams,
     },
-    config::Kubeconfig,
     core::Request,
 };
 use serde::{Serialize, de::DeserializeOwned};
@@ -47,35 +46,6 @@ impl ConnectOptions {
     /// kubeconfig's context, because towline needs a namespace of its own.
     pub fn namespace(&self) -> &str {
         self.namespace.as_deref().unwrap_or("towline")
-    }
-
-    /// Loads the kubeconfig. If that fails inside a pod, and neither `--kubeconfig` nor `--context`
-    /// was given, falls back to the pod's service account.
-    async fn server(&self) -> Result<ApiServer, ConfigError> {
-        let load = async {
-            let file = match &self.kubeconfig {
-                Some(path) => Kubeconfig::read_from(path)?,
-                None => Kubeconfig::read()?,
-            };
-            ApiServer::from_kubeconfig(file, self.context.clone()).await
-        };
-        let in_pod = || {
-            let uses_defaults = self.kubeconfig.is_none() && self.context.is_none();
-            ApiServer::in_cluster().filter(|_| uses_defaults)
-        };
-        load.await.or_else(|error| {
-            // A parser's message may quote the file, which holds credentials.
-            let cause = match error {
-                kube::config::KubeconfigError::Parse(_) => "it is not valid".to_owned(),
-                other => other.to_string(),
-            };
-            in_pod().ok_or_else(|| {
-                ConfigError::new(
-                    "kubeconfig",
-                    format!("{cause}; check --kubeconfig, KUBECONFIG and --context"),
-                )
-            })
-        })
     }
 }
 
@@ -186,7 +156,8 @@ pub struct Cluster {
 impl Cluster {
     /// Builds the client, and checks that the API server responds to it.
     pub async fn connect(connection: &ConnectOptions) -> Result<Self> {
-        let server = connection.server().await?;
+        let server =
+            ApiServer::find(connection.kubeconfig.as_deref(), connection.context.clone()).await?;
         let host = server.config.cluster_url.host().unwrap_or("").to_owned();
         let client = server
             .client(READ_TIMEOUT)

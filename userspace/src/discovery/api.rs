@@ -3,7 +3,7 @@
 //! kube's own proxy support sends no login to a SOCKS proxy, applies `NO_PROXY` to a kubeconfig's
 //! `proxy-url`, and quotes passwords in errors. So towline opens the tunnel through a proxy itself.
 
-use std::{error::Error, sync::Arc, time::Duration};
+use std::{error::Error, path::Path, sync::Arc, time::Duration};
 
 use hyper_timeout::TimeoutConnector;
 use hyper_util::{
@@ -16,12 +16,14 @@ use hyper_util::{
 use kube::{
     Client, Config,
     client::{Body, ConfigExt, retry::RetryPolicy},
-    config::{KubeConfigOptions, Kubeconfig, KubeconfigError},
+    config::{AuthInfo, Cluster, KubeConfigOptions, Kubeconfig, KubeconfigError},
 };
 use tokio::net::TcpStream;
 use tower::{BoxError, ServiceBuilder, retry::RetryLayer};
 
+use super::{exec_plugin::ExecPlugin, kubeconfig};
 use crate::{
+    config::ConfigError,
     io::Stream,
     problem::Problem,
     route::{Origin, Proxy, Url},
@@ -53,9 +55,34 @@ enum ProxySource {
 }
 
 impl ApiServer {
+    /// Finds the API server as kubectl does. The cluster of the pod that towline runs in is used only
+    /// if no kubeconfig exists, so a broken one never leads a command to another cluster.
+    pub async fn find(path: Option<&Path>, context: Option<String>) -> Result<Self, ConfigError> {
+        let Some(file) = kubeconfig::load(path)? else {
+            let in_pod = context.is_none().then(Self::in_cluster).flatten();
+            return in_pod.ok_or_else(|| {
+                ConfigError::new("kubeconfig", "none was found, and no pod's service account either; set KUBECONFIG, or pass --kubeconfig")
+            });
+        };
+        Self::from_kubeconfig(file, context).await.map_err(|error| {
+            let paths = path.map_or_else(kubeconfig::search_list, |path| vec![path.into()]);
+            let paths: Vec<_> = paths
+                .iter()
+                .map(|path| path.display().to_string())
+                .collect();
+            ConfigError::new(
+                format!("kubeconfig {}", paths.join(", ")),
+                format!(
+                    "{}; check --kubeconfig, KUBECONFIG and --context",
+                    text::explain(&error)
+                ),
+            )
+        })
+    }
+
     /// The API server of the pod's own cluster, reached with its service account and without a
     /// proxy. `None` if there is no usable service account.
-    pub fn in_cluster() -> Option<Self> {
+    fn in_cluster() -> Option<Self> {
         let config = Config::incluster().ok()?;
         Some(Self {
             config,
@@ -64,19 +91,26 @@ impl ApiServer {
     }
 
     /// The API server of a kubeconfig's `context`, or of its current context.
-    pub async fn from_kubeconfig(
+    async fn from_kubeconfig(
         mut file: Kubeconfig,
         context: Option<String>,
     ) -> Result<Self, KubeconfigError> {
         let name = context.as_ref().or(file.current_context.as_ref());
         let found = file.contexts.iter().find(|entry| Some(&entry.name) == name);
-        let name = found.and_then(|entry| Some(&entry.context.as_ref()?.cluster));
+        let chosen = found.and_then(|entry| entry.context.as_ref());
+        let user = file
+            .auth_infos
+            .iter_mut()
+            .find(|entry| Some(&entry.name) == chosen.and_then(|context| context.user.as_ref()));
+        let user = user.and_then(|entry| entry.auth_info.as_mut());
+        let name = chosen.map(|context| &context.cluster);
         let found = file
             .clusters
             .iter_mut()
             .find(|entry| Some(&entry.name) == name);
         let mut proxy_source = ProxySource::Environment;
         if let Some(cluster) = found.and_then(|entry| entry.cluster.as_mut()) {
+            add_missing_scheme(cluster, user);
             match cluster.proxy_url.clone().filter(|url| !url.is_empty()) {
                 Some(url) => proxy_source = ProxySource::Url(url),
                 // kube would fail on a proxy variable that it cannot parse, even one that does not
@@ -108,6 +142,7 @@ impl ApiServer {
         config.connect_timeout = Some(CONNECT_TIMEOUT);
         config.read_timeout = Some(read_timeout);
         config.proxy_url = None;
+        let plugin = ExecPlugin::take_from(&mut config.auth_info)?;
         let url = config.cluster_url.to_string();
         let server = Url::parse(&url).ok().map(|url| url.origin);
         let proxy = match (proxy_source, &server) {
@@ -124,7 +159,37 @@ impl ApiServer {
             Some((proxy, server)) => client_through_proxy(proxy, &server, &config),
             None => Client::try_from(config),
         };
-        client.map_err(|error| Problem::caused_by(explain(&error)))
+        let client = client.map_err(|error| Problem::caused_by(explain(&error)))?;
+        Ok(match plugin {
+            Some(plugin) => plugin.authorize(client),
+            None => client,
+        })
+    }
+}
+
+/// Completes a `server` such as `host:6443` as kubectl does: with TLS if the kubeconfig has any setting
+/// for that, and otherwise with plain HTTP and no credentials.
+fn add_missing_scheme(cluster: &mut Cluster, user: Option<&mut AuthInfo>) {
+    let Some(server) = cluster
+        .server
+        .as_ref()
+        .filter(|server| !server.contains("://"))
+    else {
+        return;
+    };
+    let has_certificate = |user: &AuthInfo| {
+        user.client_certificate.is_some() || user.client_certificate_data.is_some()
+    };
+    let uses_tls = cluster.certificate_authority.is_some()
+        || cluster.certificate_authority_data.is_some()
+        || cluster.insecure_skip_tls_verify == Some(true)
+        || user.as_deref().is_some_and(has_certificate);
+    cluster.server = Some(format!(
+        "{}://{server}",
+        if uses_tls { "https" } else { "http" }
+    ));
+    if let (Some(user), false) = (user, uses_tls) {
+        *user = AuthInfo::default();
     }
 }
 

@@ -16,7 +16,6 @@ use kube::{
     Client, Resource,
     api::{ListParams, ObjectList, WatchEvent, WatchParams},
     client::Body,
-    config::Kubeconfig,
     core::{self, Status},
 };
 use serde::de::DeserializeOwned;
@@ -177,15 +176,8 @@ impl<K: Resource<DynamicType = ()> + Clone + DeserializeOwned> ResourceClient<K>
 /// Builds a client from the kubeconfig, or else from the pod's service account. This blocks: it
 /// reads files, and runs a kubeconfig's `exec` plugin.
 fn build_client() -> Result<Client, Problem> {
-    let from_kubeconfig = async { ApiServer::from_kubeconfig(Kubeconfig::read()?, None).await };
-    let found = Handle::current()
-        .block_on(from_kubeconfig)
-        .ok()
-        .or_else(ApiServer::in_cluster);
-    let mut server = found.ok_or_else(|| {
-        let cause = "found neither a pod's service account nor a usable kubeconfig";
-        Problem::new(cause, "set KUBECONFIG")
-    })?;
+    let found = Handle::current().block_on(ApiServer::find(None, None));
+    let mut server = found.map_err(|error| Problem::caused_by(error.to_string()))?;
     // The watcher does the retrying, with its own backoff.
     server.config.default_retry = false;
     // The read timeout must outlast a watch on which nothing happens.

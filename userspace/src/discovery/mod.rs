@@ -5,6 +5,8 @@ pub mod api;
 mod calls;
 mod catalog;
 mod choose;
+mod exec_plugin;
+mod kubeconfig;
 mod objects;
 mod resolve;
 mod watch;
