@@ -29,6 +29,12 @@ pub const ARM64: &str = "aarch64-unknown-linux-gnu";
 /// `towline install` looks for it.
 const LAUNCHER_MARK: &[u8] = b"towline-launcher";
 
+/// The launcher has its own entry point and no C library, and so nothing that could relocate it.
+const LAUNCHER_FLAGS: &[&str] = &["-Crelocation-model=static", "-Clink-arg=-nostartfiles"];
+
+/// `kubectl apply` copies an object into an annotation of at most 256 KiB. This much fits there in base64.
+const MAX_LAUNCHER_SIZE: usize = 184 << 10;
+
 pub struct Dist {
     /// For this machine. Those for other architectures lie beside it, as `towline-<architecture>`.
     pub binary: PathBuf,
@@ -38,9 +44,9 @@ pub struct Dist {
 /// Builds for this machine, and for these further `targets`.
 pub fn build(targets: &[String]) -> Result<Dist> {
     let host = host()?;
-    let mut binaries = vec![(oci::architecture(), binary(xtask::root(), &host)?)];
+    let mut binaries = vec![(oci::architecture(), own_binary(&host)?)];
     for target in targets.iter().filter(|target| **target != host) {
-        binaries.push((architecture(target)?, binary(xtask::root(), target)?));
+        binaries.push((architecture(target)?, own_binary(target)?));
     }
 
     let folder = xtask::target_dir().join("dist");
@@ -83,26 +89,47 @@ fn architecture(target: &str) -> Result<&'static str> {
     }
 }
 
-/// The static program from the workspace at `source`, with its launcher appended.
-pub fn binary(source: &Path, target: &str) -> Result<Vec<u8>> {
-    let program = build_static(source, target, "towline", "release")?;
-    let launcher = build_static(source, target, "towline-launcher", "launcher")?;
-    let length = launcher.len() as u64;
+/// This checkout's static program, with its launcher appended.
+fn own_binary(target: &str) -> Result<Vec<u8>> {
+    let launcher = build_static(
+        xtask::root(),
+        target,
+        "towline-launcher",
+        "launcher",
+        LAUNCHER_FLAGS,
+    )?;
     ensure!(
-        length <= 1 << 20,
-        "the launcher has {length} bytes, which no ConfigMap holds"
+        launcher.len() <= MAX_LAUNCHER_SIZE,
+        "the launcher has {} bytes, which `kubectl apply` refuses in a ConfigMap",
+        launcher.len()
     );
-    Ok([
-        &program,
-        &launcher,
-        &length.to_le_bytes()[..],
-        LAUNCHER_MARK,
-    ]
-    .concat())
+    with_program(xtask::root(), target, &launcher)
 }
 
-fn build_static(source: &Path, target: &str, package: &str, profile: &str) -> Result<Vec<u8>> {
-    let (mut build, program) = static_build::command(source, target, package, profile);
+/// The same for an earlier release at `source`, whose launcher has the C library.
+pub fn released_binary(source: &Path) -> Result<Vec<u8>> {
+    let host = host()?;
+    with_program(
+        source,
+        &host,
+        &build_static(source, &host, "towline-launcher", "launcher", &[])?,
+    )
+}
+
+fn with_program(source: &Path, target: &str, launcher: &[u8]) -> Result<Vec<u8>> {
+    let program = build_static(source, target, "towline", "release", &[])?;
+    let length = launcher.len() as u64;
+    Ok([&program, launcher, &length.to_le_bytes()[..], LAUNCHER_MARK].concat())
+}
+
+fn build_static(
+    source: &Path,
+    target: &str,
+    package: &str,
+    profile: &str,
+    flags: &[&str],
+) -> Result<Vec<u8>> {
+    let (mut build, program) = static_build::command(source, target, package, profile, flags);
     if target != host()? {
         build = cross(build, target)?;
     }

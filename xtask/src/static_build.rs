@@ -20,15 +20,22 @@ pub fn host() -> Result<String> {
 
 /// The command that builds a package of the workspace at `source`, and where it leaves the program.
 ///
-/// With an explicit target, the flag spares build scripts and macros, which cannot be static.
-pub fn command(source: &Path, target: &str, package: &str, profile: &str) -> (Command, PathBuf) {
+/// With an explicit target, the flags spare build scripts and macros, which cannot be static.
+pub fn command(
+    source: &Path,
+    target: &str,
+    package: &str,
+    profile: &str,
+    more_flags: &[&str],
+) -> (Command, PathBuf) {
+    let flags = [&["-Ctarget-feature=+crt-static"], more_flags].concat();
     let mut build = cargo(&format!(
         "build --locked --target {target} --package {package} --profile {profile}"
     ));
     build
         .current_dir(source)
         .env("CARGO_TARGET_DIR", crate::target_dir())
-        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static");
+        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
     let program = crate::target_dir().join(target).join(profile).join(package);
     (build, program)
 }

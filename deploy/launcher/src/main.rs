@@ -2,7 +2,8 @@
 //!
 //! Joins the files `chunk-<number>-<sha256>` in `FOLDER`, inflates them, checks the result against
 //! `SHA256`, writes it to `TARGET` and runs it. It is static, so it needs nothing from the image
-//! that it runs in. With the standard library it would not fit in a ConfigMap.
+//! that it runs in. It has to fit a ConfigMap that `kubectl apply` accepts, so it has neither the
+//! standard library nor the C library.
 //!
 //! `launcher wait` does nothing, for ever. That keeps an image on a node without running any of it.
 
@@ -10,10 +11,14 @@
 
 extern crate alloc;
 
+// Tests and lints unwind, and so keep the standard library.
+#[cfg(panic = "abort")]
 mod runtime;
 
 use alloc::{format, string::String, vec::Vec};
 
+#[cfg(panic = "abort")]
+use runtime::exec;
 use rustix::{
     fs::{self, Mode, OFlags},
     io,
@@ -25,7 +30,9 @@ const REMEDY: &str = "run `towline install --airgap` again to replace the payloa
 /// Returns only if it fails, with the reason.
 fn launch(arguments: &[String]) -> String {
     if matches!(arguments, [_, mode] if mode == "wait") {
-        runtime::wait();
+        loop {
+            rustix::event::pause();
+        }
     }
     let [_, sha256, folder, command @ ..] = arguments else {
         return "too few arguments".into();
@@ -38,7 +45,7 @@ fn launch(arguments: &[String]) -> String {
     match binary.map(|binary| write(target, &binary)) {
         Err(problem) => format!("{problem}; {REMEDY}"),
         Ok(Err(error)) => format!("cannot write {target}: {error}"),
-        Ok(Ok(())) => format!("cannot run {target}: os error {}", runtime::exec(command)),
+        Ok(Ok(())) => format!("cannot run {target}: os error {}", exec(command)),
     }
 }
 
@@ -97,8 +104,15 @@ fn write(target: &str, mut content: &[u8]) -> io::Result<()> {
 }
 
 #[cfg(not(panic = "abort"))]
-fn main() {
-    runtime::fail(&launch(&std::env::args().collect::<Vec<_>>()));
+fn main() -> Result<(), String> {
+    Err(launch(&std::env::args().collect::<Vec<_>>()))
+}
+
+#[cfg(not(panic = "abort"))]
+fn exec(command: &[String]) -> i32 {
+    use std::{os::unix::process::CommandExt, process::Command};
+    let error = Command::new(&command[0]).args(&command[1..]).exec();
+    error.raw_os_error().unwrap_or(0)
 }
 
 #[cfg(test)]

@@ -186,7 +186,7 @@ fn first_release() -> Result<PathBuf> {
             .run()
             .context("this scenario needs the repository's history")?;
         cmd!("tar", "-xf", archive, "-C", source).run()?;
-        static_build::write_program(&binary, &dist::binary(&source, &static_build::host()?)?)?;
+        static_build::write_program(&binary, &dist::released_binary(&source)?)?;
         fs::remove_dir_all(source)?;
     }
     Ok(binary)
