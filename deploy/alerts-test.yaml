@@ -52,3 +52,37 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations: {summary: "A bad file, a missing permission or a fallback on a. Run towline status."}
+  # Node a has only a pod that cannot start, b one that stands by beside a ready one, and c is down.
+  - interval: 1m
+    input_series:
+      - {series: 'kube_node_status_condition{node="a", condition="Ready", status="true"}', values: 1x20}
+      - {series: 'kube_node_status_condition{node="b", condition="Ready", status="true"}', values: 1x20}
+      - {series: 'kube_node_status_condition{node="c", condition="Ready", status="true"}', values: 0x20}
+      - {series: 'kube_pod_info{namespace="t", pod="a1", node="a", created_by_kind="DaemonSet", created_by_name="towline"}', values: 1x20}
+      - {series: 'kube_pod_info{namespace="z", pod="a2", node="a", created_by_kind="DaemonSet", created_by_name="towline-preload"}', values: 1x20}
+      - {series: 'kube_pod_info{namespace="t", pod="b1", node="b", created_by_kind="DaemonSet", created_by_name="towline"}', values: 1x20}
+      - {series: 'kube_pod_info{namespace="t", pod="b2", node="b", created_by_kind="DaemonSet", created_by_name="towline-next"}', values: 1x20}
+      - {series: 'kube_pod_info{namespace="t", pod="c1", node="c", created_by_kind="DaemonSet", created_by_name="towline"}', values: 1x20}
+      - {series: 'kube_pod_status_ready{namespace="t", pod="a1", condition="true"}', values: 0x20}
+      - {series: 'kube_pod_status_ready{namespace="z", pod="a2", condition="true"}', values: 1x20}
+      - {series: 'kube_pod_status_ready{namespace="t", pod="b1", condition="true"}', values: 1x20}
+      - {series: 'kube_pod_status_ready{namespace="t", pod="b2", condition="true"}', values: 0x20}
+      - {series: 'kube_daemonset_status_desired_number_scheduled{namespace="t", daemonset="towline"}', values: 30x20}
+      - {series: 'kube_daemonset_status_current_number_scheduled{namespace="t", daemonset="towline"}', values: 29x20}
+      - {series: 'kube_daemonset_status_updated_number_scheduled{namespace="t", daemonset="towline"}', values: 0x20}
+      - {series: 'kube_daemonset_status_desired_number_scheduled{namespace="t", daemonset="towline-next"}', values: 30x20}
+      - {series: 'kube_daemonset_status_current_number_scheduled{namespace="t", daemonset="towline-next"}', values: 30x20}
+      - {series: 'kube_daemonset_status_updated_number_scheduled{namespace="t", daemonset="towline-next"}', values: 0+1x20}
+    alert_rule_test:
+      - alertname: TowlineMissingOnNode
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical, node: a}
+            exp_annotations: {summary: "a has no ready pod of towline, so its pulls from 127.0.0.1 fail. Run towline status --cluster."}
+          - exp_labels: {severity: critical, namespace: t, daemonset: towline}
+            exp_annotations: {summary: "A node has no ready pod of towline, so its pulls from 127.0.0.1 fail. Run towline status --cluster."}
+      - alertname: TowlineRolloutStuck
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: t, daemonset: towline}
+            exp_annotations: {summary: "The rollout of t/towline is stuck, so a node that restarts may lose towline. Run towline status --cluster."}

@@ -38,3 +38,30 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A bad file, a missing permission or a fallback on {{ $labels.instance }}. Run towline status.
+      # The next two need kube-state-metrics, since a pod that cannot start has no metrics of its own.
+      # A pod that only stands by for a coming image has a ready one beside it, and so raises neither.
+      - alert: TowlineMissingOnNode
+        expr: |
+          max by (node) (kube_pod_info{created_by_kind="DaemonSet", created_by_name=~"towline(-.*)?", created_by_name!~"towline-preload.*"})
+          and on (node) kube_node_status_condition{condition="Ready", status="true"} == 1
+          unless on (node) (
+            kube_pod_info{created_by_kind="DaemonSet", created_by_name=~"towline(-.*)?", created_by_name!~"towline-preload.*"}
+            and on (namespace, pod) kube_pod_status_ready{condition="true"} == 1
+          )
+          or (
+            kube_daemonset_status_current_number_scheduled{daemonset=~"towline(-.*)?", daemonset!~"towline-preload.*"}
+            < kube_daemonset_status_desired_number_scheduled
+          )
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: '{{ or $labels.node "A node" }} has no ready pod of towline, so its pulls from 127.0.0.1 fail. Run towline status --cluster.'
+      - alert: TowlineRolloutStuck
+        expr: |
+          kube_daemonset_status_updated_number_scheduled{daemonset=~"towline(-.*)?", daemonset!~"towline-preload.*"}
+          < kube_daemonset_status_desired_number_scheduled
+          and changes(kube_daemonset_status_updated_number_scheduled[5m]) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The rollout of {{ $labels.namespace }}/{{ $labels.daemonset }} is stuck, so a node that restarts may lose towline. Run towline status --cluster.
