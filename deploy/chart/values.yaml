@@ -1,12 +1,16 @@
 # The config file's two lists; see docs/configuration.md. Changes apply without a restart.
 routes: []
 discover: []
+# Lets an upgrade go from some routes to none, which otherwise means that values were forgotten.
+allowEmptyRoutes: false
 
 image:
-  # The name in the image archive. Set it to your mirror's if nodes can pull from one.
+  # The name in the image archive, which is never pulled. Set it to your mirror's if nodes can pull from one.
   repository: localhost/towline
   # Defaults to the chart's appVersion.
   tag: ""
+  # Such as sha256:..., to pin the image's content.
+  digest: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
 

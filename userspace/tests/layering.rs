@@ -39,6 +39,7 @@ fn read_modules(folder: &Path, parent: &Module, found: &mut BTreeMap<Module, Str
         module.extend((name != "mod").then(|| name.to_owned()));
         let is_for_tests = [
             "tests",
+            "testing",
             "simulation",
             "server_model",
             "properties",

@@ -1,3 +1,11 @@
+{{- if and .Release.IsUpgrade (not (or .Values.routes .Values.discover .Values.allowEmptyRoutes)) }}
+{{- $map := lookup "v1" "ConfigMap" .Release.Namespace (include "towline.name" .) }}
+{{- $file := dig "data" "config.yaml" "" $map }}
+{{- $live := fromYaml $file }}
+{{- if and $map (or (not $file) $live.routes $live.discover) }}
+{{- fail "this upgrade would remove every route. With --set or --values, Helm forgets a release's earlier values; pass --reset-then-reuse-values (before Helm 3.14, --reuse-values) to keep them. To remove the routes, set allowEmptyRoutes=true" }}
+{{- end }}
+{{- end }}
 {{- $config := pick .Values "routes" "discover" | toYaml }}
 {{- $configIsSecret := include "towline.configIsSecret" . -}}
 apiVersion: v1

@@ -52,18 +52,20 @@ spec:
       {{- end }}
       containers:
         - name: towline
-          image: {{ printf "%s:%v" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          image: {{ include "towline.image" . | quote }}
+          imagePullPolicy: {{ include "towline.pullPolicy" . }}
           {{- if .Values.payload.configMaps }}
-          imagePullPolicy: {{ if eq .Values.image.pullPolicy "Always" }}Always{{ else }}Never{{ end }}
           command: [/payload/launcher, {{ quote .Values.payload.sha256 }}, /payload, {{ $binary }}, run]
           {{- else }}
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
           command: [{{ $binary }}, run]
           {{- end }}
           env:
             {{- include "towline.env" . | nindent 12 }}
-          {{- if or .Values.proxy.secret $secretVariables }}
+          {{- if or .Values.payload.configMaps .Values.proxy.secret $secretVariables }}
           envFrom:
+            {{- if .Values.payload.configMaps }}
+            - configMapRef: {name: {{ include "towline.name" . }}-borrowed-image}
+            {{- end }}
             {{- with .Values.proxy.secret }}
             - secretRef: {name: {{ quote . }}}
             {{- end }}

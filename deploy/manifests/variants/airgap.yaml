@@ -25,6 +25,33 @@ metadata:
     app.kubernetes.io/instance: "towline"
     zarf.dev/agent: ignore
 ---
+# Source: towline/templates/borrowed-image.yaml
+# A borrowed image brings variables of its own, such as a proxy. These blank those that towline would
+# read. They come first in envFrom, so every variable that the pod is given still wins.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: towline-borrowed-image
+  namespace: "towline"
+  labels:
+    app.kubernetes.io/name: towline
+    app.kubernetes.io/instance: "towline"
+    zarf.dev/agent: ignore
+data:
+  HTTP_PROXY: ""
+  HTTPS_PROXY: ""
+  NO_PROXY: ""
+  http_proxy: ""
+  https_proxy: ""
+  no_proxy: ""
+  SSL_CERT_FILE: ""
+  SSL_CERT_DIR: ""
+  RES_OPTIONS: ""
+  GLIBC_TUNABLES: ""
+  KUBECONFIG: /nonexistent
+  # With this, towline does not look for a CA bundle among the image's files.
+  TOWLINE_BORROWED_IMAGE: "true"
+---
 # Source: towline/templates/config.yaml
 apiVersion: v1
 kind: ConfigMap
@@ -96,6 +123,8 @@ spec:
               value: "text"
             - name: TOWLINE_REDIRECT
               value: "auto"
+          envFrom:
+            - configMapRef: {name: towline-borrowed-image}
           securityContext:
             privileged: false
             allowPrivilegeEscalation: false

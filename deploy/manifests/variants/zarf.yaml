@@ -108,7 +108,7 @@ spec:
       containers:
         - name: towline
           image: "localhost/towline:0.1.0"
-          imagePullPolicy: IfNotPresent
+          imagePullPolicy: Never
           command: [/towline, run]
           env:
             - name: NODE_NAME

@@ -5,6 +5,7 @@ use serde_json::json;
 use super::{
     paint::{self, Colour, Output, print},
     run::RunArgs,
+    survey::conclusion,
 };
 use crate::{
     cluster::{api::ConnectOptions, nodes},
@@ -58,14 +59,24 @@ pub async fn show_cluster(connection: &ConnectOptions, output: Output) -> anyhow
         .iter()
         .filter(|result| result.outcome.as_ref().is_ok_and(|report| report.ok))
         .count();
-    let node_findings = doctor::group(
+    let silent = results.iter().filter(|result| result.is_silent);
+    let dead = survey.addresses_on_dead_nodes(
+        &silent
+            .map(|result| result.node.as_str())
+            .collect::<Vec<_>>(),
+    );
+    let mut node_findings = doctor::group(
         results
             .into_iter()
             .map(|result| (result.node, result.outcome)),
     );
+    doctor::blame_dead_nodes(&mut node_findings, &dead);
     if output == Output::Text {
         node_findings.iter().for_each(print_finding);
-        print(format_args!("{passed} of {total} nodes pass"));
+        let problems = findings
+            .iter()
+            .filter(|finding| finding.step.verdict == StepVerdict::Fail);
+        print(conclusion(problems.count(), passed, total));
     }
     findings.extend(node_findings);
     let ok = total > 0

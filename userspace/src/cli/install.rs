@@ -1,15 +1,16 @@
-//! The flags of `install`, `preload` and `uninstall`, and their conversion to calls into the
+//! The flags of `install`, `values`, `preload` and `uninstall`, and their conversion to calls into the
 //! `install` module.
 
 use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, ValueEnum, builder::BoolishValueParser};
+use serde_json::Value;
 
 use super::{paint, run::RouteArgs};
 use crate::{
     cluster::api::ConnectOptions,
-    config::{self, Config, ConfigError},
-    install::{self, AirgapOptions, InstallOptions, Preload, Values},
+    config::{self, ConfigError},
+    install::{self, Assignment, InstallRequest, Preload},
     redirect,
     route::Policy,
 };
@@ -27,7 +28,7 @@ pub struct ClusterArgs {
     #[arg(long, env = "TOWLINE_CONTEXT", value_name = "NAME")]
     context: Option<String>,
 
-    /// towline's own namespace [default: towline]
+    /// towline's own namespace [default: that of the only installation, or else towline]
     #[arg(long, short, env = "TOWLINE_NAMESPACE", value_name = "NAME", value_parser = config::parse_name)]
     namespace: Option<String>,
 }
@@ -58,9 +59,9 @@ enum Preset {
 enum DryRun {
     #[value(alias = "false")]
     None,
-    /// Without asking the cluster
+    /// Without asking the cluster, and so without the stored settings
     Client,
-    /// With what the cluster tells of its platform and its images
+    /// With the stored settings, and what the cluster tells of its platform and its images
     #[value(alias = "true")]
     Server,
 }
@@ -70,6 +71,19 @@ struct DryRunArgs {
     /// Change nothing, and print what would be done
     #[arg(long, env = "TOWLINE_DRY_RUN", value_enum, num_args = 0..=1, require_equals = true, default_value = "none", default_missing_value = "server")]
     dry_run: DryRun,
+}
+
+impl DryRunArgs {
+    /// Whether this is a dry run, for a command that can do nothing without the cluster.
+    fn is_server_dry_run(&self) -> Result<bool, ConfigError> {
+        match self.dry_run {
+            DryRun::Client => Err(ConfigError::new(
+                "--dry-run=client",
+                "this command has to ask the cluster; use --dry-run",
+            )),
+            mode => Ok(mode == DryRun::Server),
+        }
+    }
 }
 
 /// The flags of `towline install`.
@@ -85,16 +99,11 @@ pub struct InstallArgs {
     airgap: bool,
 
     /// A static binary to send in place of this one, or for another architecture; repeatable
-    #[arg(long, env = "TOWLINE_BINARY", value_name = "FILE", requires = "airgap")]
+    #[arg(long, env = "TOWLINE_BINARY", value_name = "FILE")]
     binary: Vec<PathBuf>,
 
     /// The image to run it in, on the nodes that have it now or after an upgrade [default: each node's sandbox image]
-    #[arg(
-        long,
-        env = "TOWLINE_HOST_IMAGE",
-        value_name = "IMAGE",
-        requires = "airgap"
-    )]
+    #[arg(long, env = "TOWLINE_HOST_IMAGE", value_name = "IMAGE")]
     host_image: Option<String>,
 
     /// towline's image [default: the one in the image archive]
@@ -114,7 +123,7 @@ pub struct InstallArgs {
     no_node_trust: bool,
 
     /// On OpenShift, let Zarf's pods run with their fixed user ids
-    #[arg(long, env = "TOWLINE_GRANT_ZARF_SCC", value_parser = BoolishValueParser::new(), requires = "preset")]
+    #[arg(long, env = "TOWLINE_GRANT_ZARF_SCC", value_parser = BoolishValueParser::new())]
     grant_zarf_scc: bool,
 
     /// How connections to a routed port get to towline [default: auto, or on OpenShift ebpf]
@@ -125,7 +134,7 @@ pub struct InstallArgs {
     #[arg(long, env = "TOWLINE_VALUES", value_name = "FILE")]
     values: Vec<PathBuf>,
 
-    /// One of the chart's values, such as `metrics.rules=true`; repeatable
+    /// Values of the chart, as for Helm, such as `metrics.rules=true`; repeatable
     #[arg(
         long,
         env = "TOWLINE_SET",
@@ -134,7 +143,15 @@ pub struct InstallArgs {
     )]
     set: Vec<String>,
 
-    /// How long to wait for the pods
+    /// Start from no settings, in place of the stored ones
+    #[arg(long, env = "TOWLINE_RESET", value_parser = BoolishValueParser::new())]
+    reset: bool,
+
+    /// Go ahead although that drops a port that pods use, or loses a setting that no flag names
+    #[arg(long, env = "TOWLINE_FORCE", value_parser = BoolishValueParser::new())]
+    force: bool,
+
+    /// How long to wait for the pods, before the install is put back
     #[arg(long, env = "TOWLINE_TIMEOUT", value_name = "D", default_value = "10m", value_parser = config::parse_duration)]
     timeout: Duration,
 
@@ -148,68 +165,73 @@ pub struct InstallArgs {
 
 impl InstallArgs {
     pub async fn execute(self) -> anyhow::Result<()> {
-        let is_for_zarf = matches!(self.preset, Some(Preset::Zarf));
-        let mut values = self.chart_values(is_for_zarf)?;
-        let sources = self
-            .routes
-            .sources(Policy::default(), self.node_trust_dir.is_some())?;
-        let mut config = install::add_routes(&sources, &mut values)?;
-        if is_for_zarf {
-            config = install::add_discovery("zarf", &mut values)?;
-        }
-        if config == Config::default() {
-            return Err(ConfigError::new(
-                "no routes",
-                "give --preset, --route, --discover or --config",
-            )
-            .into());
-        }
-        let options = InstallOptions {
-            values,
-            config,
-            is_for_zarf,
-            image: self.image,
-            airgap: self.airgap.then_some(AirgapOptions {
-                binaries: self.binary,
-                host_image: self.host_image,
-            }),
-            timeout: self.timeout,
-        };
+        let request = self.request()?;
         match (self.mode.dry_run, &self.cluster.into()) {
-            (DryRun::None, connection) => install::install(connection, &options).await,
-            (mode, connection) => install::dry_run(connection, &options, mode == DryRun::Client)
+            (DryRun::None, connection) => install::install(connection, &request).await,
+            (mode, connection) => install::dry_run(connection, &request, mode == DryRun::Client)
                 .await
                 .map(|yaml| paint::print(yaml.trim_end())),
         }
     }
 
-    /// Builds the chart's values from the flags. As in Helm, a later source overrides an earlier
-    /// one: first `--values` files, then `--set`, then the other flags.
-    fn chart_values(&self, is_for_zarf: bool) -> Result<Values, ConfigError> {
-        let mut values = Values::default();
+    /// Reads and checks the flags and the files that they name, as far as that needs no cluster.
+    fn request(&self) -> Result<InstallRequest, ConfigError> {
+        let routes = self
+            .routes
+            .sources(Policy::default(), self.node_trust_dir.is_some())?;
+        let config_file = routes.read()?;
+        routes.combine(&config_file)?;
+        let mut request = InstallRequest {
+            flag_values: self.flag_values(),
+            routes,
+            config_file,
+            is_for_zarf: self.preset.is_some(),
+            image: self.image.clone(),
+            airgap: self.airgap,
+            host_image: self.host_image.clone(),
+            binaries: self.binary.clone(),
+            reset: self.reset,
+            force: self.force,
+            timeout: self.timeout,
+            ..InstallRequest::default()
+        };
         for file in &self.values {
-            values.merge_file(file)?;
+            request.read_values_file(file)?;
         }
-        for assignment in &self.set {
-            values.assign(assignment)?;
+        for argument in &self.set {
+            let assignments = Assignment::parse_all(argument)
+                .map_err(|problem| ConfigError::new("--set", problem))?;
+            request.assignments.extend(assignments);
         }
-        if self.cluster_wide || is_for_zarf {
-            values.set("rbac.clusterWide", true);
+        Ok(request)
+    }
+
+    /// The chart's values that have flags of their own.
+    fn flag_values(&self) -> Vec<(&'static str, Value)> {
+        let mut values = Vec::new();
+        if self.cluster_wide || self.preset.is_some() {
+            values.push(("rbac.clusterWide", true.into()));
         }
         if self.grant_zarf_scc {
-            values.set("openshift.zarfGrant", true);
+            values.push(("openshift.zarfGrant", true.into()));
         }
         if self.node_trust_dir.is_some() || self.no_node_trust {
-            values.set(
+            values.push((
                 "nodeTrust.dir",
-                self.node_trust_dir.as_deref().unwrap_or_default(),
-            );
+                self.node_trust_dir.as_deref().unwrap_or_default().into(),
+            ));
         }
         if let Some(name) = self.redirect.and_then(|choice| choice.to_possible_value()) {
-            values.set("redirect", name.get_name());
+            values.push(("redirect", name.get_name().into()));
         }
-        Ok(values)
+        values
     }
+}
+
+/// Runs `towline values`.
+pub async fn show_values(cluster: ClusterArgs) -> anyhow::Result<()> {
+    paint::print(install::stored_values(&cluster.into()).await?.trim_end());
+    Ok(())
 }
 
 /// The flags of `towline preload`.
@@ -236,7 +258,7 @@ impl PreloadArgs {
             timeout: self.timeout,
         };
         let connection = self.cluster.into();
-        if self.mode.dry_run == DryRun::None {
+        if !self.mode.is_server_dry_run()? {
             return preload.apply(&connection).await;
         }
         paint::print(preload.dry_run(&connection).await?.trim_end());
@@ -261,7 +283,7 @@ impl UninstallArgs {
         install::uninstall(
             &self.cluster.into(),
             self.force,
-            self.mode.dry_run != DryRun::None,
+            self.mode.is_server_dry_run()?,
         )
         .await
     }

@@ -12,7 +12,10 @@ mod survey;
 
 use std::{io::Write, process::ExitCode};
 
-use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
+use clap::{
+    ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum,
+    parser::ValueSource,
+};
 use install::{ClusterArgs, InstallArgs, PreloadArgs, UninstallArgs};
 use paint::Output;
 use run::{AdminArgs, RunArgs};
@@ -45,7 +48,7 @@ Examples:
 const INSTALL_EXAMPLES: &str = "\
 Examples:
   towline install --preset zarf --airgap
-  towline install --preset zarf --airgap --set metrics.podMonitor=true --values more.yaml
+  towline install --set metrics.podMonitor=true --values more.yaml
   towline install --discover registry --image mirror.example.com/towline:0.1.0
   towline install --route 31999=https://registry.example.com --ca-file ca.crt --dry-run";
 
@@ -85,9 +88,12 @@ enum Command {
         #[command(flatten)]
         connection: ClusterArgs,
     },
-    /// Install towline in a cluster, or upgrade it
+    /// Install towline in a cluster, or upgrade it; flags change only the settings that they name
     #[command(after_help = INSTALL_EXAMPLES)]
     Install(InstallArgs),
+    /// Print the settings that install has stored, without secrets
+    #[command(after_help = "Example:\n  towline values --context staging")]
+    Values(ClusterArgs),
     /// Keep the images of the routed registries' own pods on every node, so that those can move
     #[command(after_help = "Example:\n  zarf init && towline preload")]
     Preload(PreloadArgs),
@@ -105,7 +111,7 @@ enum Command {
     },
 }
 
-#[derive(clap::Args)]
+#[derive(Args)]
 struct OutputArgs {
     /// The format of the result
     #[arg(
@@ -129,7 +135,9 @@ enum Probe {
 pub fn main() -> ExitCode {
     sys::use_built_in_name_services();
     trust::install_for_libraries();
-    match execute(Cli::parse().command) {
+    let matches = Cli::command().get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    match refuse_unused_flags(&matches).and_then(|()| execute(cli.command)) {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::FAILURE,
         Err(error) => {
@@ -143,6 +151,40 @@ pub fn main() -> ExitCode {
     }
 }
 
+/// `status` and `doctor` have flags for one node and flags for `--cluster`. Fails if a flag of the other
+/// kind was typed. Variables do not count, since they are set for several commands at once.
+fn refuse_unused_flags(matches: &ArgMatches) -> anyhow::Result<()> {
+    let Some((name @ ("status" | "doctor"), given)) = matches.subcommand() else {
+        return Ok(());
+    };
+    let for_cluster = ClusterArgs::augment_args(clap::Command::new(""));
+    let has_cluster = given.get_flag("cluster");
+    for flag in Cli::command()
+        .find_subcommand(name)
+        .into_iter()
+        .flat_map(clap::Command::get_arguments)
+    {
+        let id = flag.get_id();
+        let is_typed = given.value_source(id.as_str()) == Some(ValueSource::CommandLine);
+        let is_for_cluster = for_cluster
+            .get_arguments()
+            .any(|other| other.get_id() == id);
+        if is_typed && is_for_cluster != has_cluster && id != "cluster" && id != "output" {
+            let problem = if has_cluster {
+                "it does not apply with --cluster, where each pod uses its own settings"
+            } else {
+                "it applies only with --cluster"
+            };
+            return Err(ConfigError::new(
+                format!("--{}", flag.get_long().unwrap_or_default()),
+                problem,
+            )
+            .into());
+        }
+    }
+    Ok(())
+}
+
 /// Runs the subcommand. `Ok(false)` means that the subcommand ran, and has printed a failed check.
 fn execute(command: Command) -> anyhow::Result<bool> {
     match command {
@@ -151,7 +193,13 @@ fn execute(command: Command) -> anyhow::Result<bool> {
         }
         Command::Run(args) => {
             args.log.start();
-            let outcome = daemon::run(&args.settings()?);
+            let settings = args.settings()?;
+            if let Some(file) = args.check_config {
+                let mut sources = settings.sources.clone();
+                sources.file = Some(file);
+                daemon::Inputs::read(&sources)?;
+            }
+            let outcome = daemon::run(&settings);
             crate::log_queue::finish();
             outcome.map(|()| true)
         }
@@ -172,6 +220,7 @@ fn execute(command: Command) -> anyhow::Result<bool> {
         } => block_on(doctor::show_cluster(&connection.into(), output.output)),
         Command::Doctor { run, output, .. } => block_on(doctor::show(&run, output.output)),
         Command::Install(args) => block_on(args.execute()).map(|()| true),
+        Command::Values(cluster) => block_on(install::show_values(cluster)).map(|()| true),
         Command::Preload(args) => block_on(args.execute()).map(|()| true),
         Command::Uninstall(args) => block_on(args.execute()).map(|()| true),
         Command::Completions { shell } => {

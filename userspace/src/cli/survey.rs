@@ -1,4 +1,4 @@
-//! `towline status --cluster`: prints the cluster-wide findings, and a row of status for each node.
+//! `towline status --cluster`: prints the cluster-wide findings, and a row for each route and each node.
 
 use std::collections::BTreeMap;
 
@@ -63,7 +63,17 @@ pub async fn show(connection: &ConnectOptions, output: Output) -> anyhow::Result
     let is_healthy =
         problems.is_empty() && !nodes.is_empty() && nodes.iter().all(NodeStatus::is_healthy);
     match output {
-        Output::Text => print_nodes(&nodes),
+        Output::Text => {
+            if !nodes.is_empty() {
+                print_routes(&nodes);
+                print_nodes(&nodes);
+            }
+            let passed = nodes.iter().filter(|node| node.is_healthy()).count();
+            print(format_args!(
+                "\n{}",
+                conclusion(problems.len(), passed, nodes.len())
+            ));
+        }
         Output::Json => paint::print_json(&ClusterStatus {
             nodes,
             problems,
@@ -73,7 +83,68 @@ pub async fn show(connection: &ConnectOptions, output: Output) -> anyhow::Result
     Ok(is_healthy)
 }
 
-/// Prints the table, and then each distinct note with the nodes that it applies to.
+/// The last line of `status --cluster` and `doctor --cluster`. It says that the nodes pass only if the
+/// cluster has no `problems` either.
+pub fn conclusion(problems: usize, passed: usize, total: usize) -> String {
+    match (problems, total) {
+        (0, 0) => "no node matches towline's nodeSelector, affinity and tolerations".into(),
+        (0, _) => format!("{passed} of {total} nodes pass"),
+        (1, _) => format!(
+            "the cluster has 1 problem, and {} of {total} nodes fail on their own",
+            total - passed
+        ),
+        _ => format!(
+            "the cluster has {problems} problems, and {} of {total} nodes fail on their own",
+            total - passed
+        ),
+    }
+}
+
+/// Prints a row for each route that any node has.
+fn print_routes(nodes: &[NodeStatus]) {
+    let mut routes: BTreeMap<(u16, &str), Vec<Health>> = BTreeMap::new();
+    for route in nodes
+        .iter()
+        .flat_map(|node| &node.status)
+        .flat_map(|status| &status.routes)
+    {
+        let destination = route.service.as_deref().unwrap_or(&route.upstream);
+        routes
+            .entry((route.port, destination))
+            .or_default()
+            .push(route.health);
+    }
+    let row = |((port, destination), healths): ((u16, &str), Vec<Health>)| {
+        let failing = healths
+            .iter()
+            .filter(|health| **health == Health::Failing)
+            .count();
+        [
+            (Colour::Plain, port.to_string()),
+            (Colour::Plain, destination.to_owned()),
+            (Colour::Plain, healths.len().to_string()),
+            (
+                if failing > 0 {
+                    Colour::Red
+                } else {
+                    Colour::Plain
+                },
+                failing.to_string(),
+            ),
+        ]
+    };
+    if !routes.is_empty() {
+        print(format_args!(
+            "{}\n",
+            paint::table(
+                ["ROUTE", "LEADS TO", "NODES", "FAILING"],
+                routes.into_iter().map(row)
+            )
+        ));
+    }
+}
+
+/// Prints the table of nodes, and then each distinct note with the nodes that it applies to.
 fn print_nodes(nodes: &[NodeStatus]) {
     let heading = [
         "NODE",
@@ -101,7 +172,11 @@ fn print_nodes(nodes: &[NodeStatus]) {
 }
 
 impl From<NodeResult<Status>> for NodeStatus {
-    fn from(NodeResult { node, pod, outcome }: NodeResult<Status>) -> Self {
+    fn from(
+        NodeResult {
+            node, pod, outcome, ..
+        }: NodeResult<Status>,
+    ) -> Self {
         Self {
             name: node,
             pod,
@@ -167,9 +242,25 @@ impl NodeStatus {
             (colour, state.into()),
             cell(|status| status.version.clone()),
             cell(|status| status.redirect.clone()),
-            cell(|status| match failing_routes(status).count() {
-                0 => status.routes.len().to_string(),
-                count => format!("{} ({count} failing)", status.routes.len()),
+            cell(|status| {
+                let name = |route: &RouteStatus| {
+                    format!(
+                        "{}{}",
+                        route.port,
+                        if route.health == Health::Failing {
+                            " (failing)"
+                        } else {
+                            ""
+                        }
+                    )
+                };
+                let mut routes: Vec<_> = status.routes.iter().collect();
+                routes.sort_by_key(|route| route.health != Health::Failing);
+                if routes.is_empty() {
+                    "none".into()
+                } else {
+                    nodes::format_names(routes.into_iter().map(name))
+                }
             }),
             cell(|status| {
                 status

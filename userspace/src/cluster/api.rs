@@ -1,25 +1,32 @@
 //! The API client of the administrator's commands. The client finds its server and credentials as
 //! kubectl does.
 
-use std::{fmt, path::PathBuf, time::Duration};
+use std::{collections::BTreeSet, convert::identity, fmt, path::PathBuf, time::Duration};
 
-use anyhow::{Context, Result, anyhow};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use anyhow::{Context, Result, anyhow, bail};
+use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::Secret};
 use kube::{
     Api, Client, Resource, ResourceExt,
     api::{
         ApiResource, DeleteParams, DynamicObject, GetParams, GroupVersionKind, ListParams,
-        ObjectList, Patch, PatchParams, PostParams,
+        ObjectList, Patch, PatchParams, PostParams, TypeMeta,
     },
     core::Request,
 };
 use serde::{Serialize, de::DeserializeOwned};
 
+use super::pods::TOWLINE_SELECTOR;
 use crate::{
     config::ConfigError,
     discovery::api::{self, ApiServer},
     problem::Problem,
 };
+
+/// The Secret in which `install` stores its values.
+pub const STATE_SECRET: &str = "towline-values";
+
+/// The annotation on that Secret while an install is under way, or was killed.
+pub const UNFINISHED_ANNOTATION: &str = "towline/unfinished";
 
 /// The label on every object that `install` or `preload` creates. The label's value is the
 /// namespace that towline is installed in.
@@ -35,6 +42,7 @@ const PAGE_SIZE: u32 = 500;
 
 /// Which cluster to connect to, and towline's namespace there. The command line fills this in from
 /// `--kubeconfig`, `--context` and `--namespace`, for [`Cluster::connect`].
+#[derive(Clone)]
 pub struct ConnectOptions {
     pub kubeconfig: Option<PathBuf>,
     pub context: Option<String>,
@@ -146,6 +154,14 @@ pub fn explain_rbac(error: ApiError) -> anyhow::Error {
     }
 }
 
+/// Which installations a command can work on.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Installer {
+    /// Only those that `towline install` made.
+    Towline,
+    Any,
+}
+
 /// A client for one cluster's API server. `install` and `survey` make their requests through it.
 pub struct Cluster {
     pub client: Client,
@@ -173,6 +189,50 @@ impl Cluster {
             client,
             namespace: connection.namespace().to_owned(),
         })
+    }
+
+    /// Like [`Self::connect`]. Without `--namespace`, it takes the namespace of the cluster's only
+    /// installation. Those of Helm count only with [`Installer::Any`].
+    pub async fn connect_to_installation(
+        connection: &ConnectOptions,
+        installer: Installer,
+    ) -> Result<Self> {
+        let mut cluster = Self::connect(connection).await?;
+        if connection.namespace.is_some() {
+            return Ok(cluster);
+        }
+        let owned = format!("{TOWLINE_SELECTOR},{OWNER_LABEL}");
+        let labels = if installer == Installer::Any {
+            TOWLINE_SELECTOR
+        } else {
+            &owned
+        };
+        let sets = cluster.list_reduced(None, labels, |set: DaemonSet| set.namespace());
+        let mut found: BTreeSet<_> = sets
+            .await
+            .map_err(explain_rbac)?
+            .into_iter()
+            .flatten()
+            .collect();
+        if found.is_empty() {
+            // The stored values outlive a DaemonSet that someone has deleted. Whoever may not list
+            // Secrets could not read them anyway.
+            let secrets = cluster.list_reduced(None, &owned, |secret: Secret| secret.namespace());
+            found.extend(secrets.await.into_iter().flatten().flatten());
+        }
+        if found.len() > 1 && !found.contains(&cluster.namespace) {
+            let cause = format!(
+                "towline is installed in {}",
+                Vec::from_iter(found).join(" and in ")
+            );
+            bail!(ConfigError::new(cause, "choose one with --namespace"));
+        }
+        if !found.contains(&cluster.namespace)
+            && let Some(only) = found.pop_first()
+        {
+            cluster.namespace = only;
+        }
+        Ok(cluster)
     }
 
     fn api_of(&self, id: &ObjectId) -> Api<DynamicObject> {
@@ -207,31 +267,43 @@ impl Cluster {
         namespace: Option<&str>,
         labels: &str,
     ) -> Result<Vec<K>, ApiError> {
-        self.list_at(K::url_path(&(), namespace), labels).await
+        self.list_reduced(namespace, labels, identity).await
+    }
+
+    /// Like [`Self::list`], but keeps only what `reduce` makes of each object.
+    pub async fn list_reduced<K: TypedObject, T>(
+        &self,
+        namespace: Option<&str>,
+        labels: &str,
+        reduce: impl Fn(K) -> T,
+    ) -> Result<Vec<T>, ApiError> {
+        self.list_at(K::url_path(&(), namespace), labels, reduce)
+            .await
     }
 
     /// Lists the objects of one kind that this installation created, in any namespace.
-    pub async fn owned(&self, kind: &ApiResource) -> Result<Vec<(ObjectId, ObjectMeta)>, ApiError> {
+    pub async fn owned(&self, kind: &ApiResource) -> Result<Vec<DynamicObject>, ApiError> {
         let labels = format!("{OWNER_LABEL}={}", self.namespace);
-        let path = DynamicObject::url_path(kind, None);
-        let objects: Vec<DynamicObject> = self.list_at(path, &labels).await?;
-        let identify = |object: DynamicObject| {
-            let id = ObjectId {
-                kind: kind.clone(),
-                ..ObjectId::of(&object)
-            };
-            (id, object.metadata)
+        // The items of a list do not say their kind.
+        let with_kind = |object| DynamicObject {
+            types: Some(TypeMeta {
+                api_version: kind.api_version.clone(),
+                kind: kind.kind.clone(),
+            }),
+            ..object
         };
-        Ok(objects.into_iter().map(identify).collect())
+        self.list_at(DynamicObject::url_path(kind, None), &labels, with_kind)
+            .await
     }
 
     /// Fetches every page of the list at `path`. A kind that the cluster does not know gives an
     /// empty list.
-    async fn list_at<K: Clone + DeserializeOwned>(
+    async fn list_at<K: Clone + DeserializeOwned, T>(
         &self,
         path: String,
         labels: &str,
-    ) -> Result<Vec<K>, ApiError> {
+        reduce: impl Fn(K) -> T,
+    ) -> Result<Vec<T>, ApiError> {
         let request = Request::new(path);
         let mut params = ListParams::default().labels(labels).limit(PAGE_SIZE);
         let mut all = Vec::new();
@@ -240,7 +312,7 @@ impl Cluster {
                 Err(ApiError { code: 404, .. }) => return Ok(all),
                 page => page?,
             };
-            all.extend(page.items);
+            all.extend(page.items.into_iter().map(&reduce));
             params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {
                 return Ok(all);
@@ -272,17 +344,22 @@ impl Cluster {
         object.labels().get(OWNER_LABEL) == Some(&self.namespace)
     }
 
-    /// Creates or updates the object by server-side apply, overriding other field managers.
-    pub async fn apply(&self, object: &DynamicObject, dry_run: bool) -> Result<(), ApiError> {
+    /// Creates or updates the object by server-side apply, overriding other field managers. Returns
+    /// the object as the API server has it then.
+    pub async fn apply(
+        &self,
+        object: &DynamicObject,
+        dry_run: bool,
+    ) -> Result<DynamicObject, ApiError> {
         let id = ObjectId::of(object);
         let params = PatchParams {
             dry_run,
             ..PatchParams::apply("towline").force()
         };
-        self.api_of(&id)
+        Ok(self
+            .api_of(&id)
             .patch(&id.name, &params, &Patch::Apply(object))
-            .await?;
-        Ok(())
+            .await?)
     }
 
     /// Applies the objects in order, and stops at the first failure.

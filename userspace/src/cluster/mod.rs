@@ -5,4 +5,6 @@ pub mod api;
 pub mod nodes;
 pub mod pods;
 pub mod routing;
+pub mod scheduling;
 pub mod snapshot;
+pub mod workloads;

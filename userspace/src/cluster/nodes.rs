@@ -1,6 +1,11 @@
 //! Helpers that list Nodes, read their status, and format their names for messages.
 
-use k8s_openapi::api::core::v1::{ContainerImage, Node, NodeCondition, NodeSystemInfo};
+use std::time::Duration;
+
+use k8s_openapi::api::{
+    coordination::v1::Lease,
+    core::v1::{ContainerImage, Node, NodeCondition, NodeSystemInfo},
+};
 use kube::ResourceExt;
 
 use super::api::{ApiError, Cluster};
@@ -26,6 +31,22 @@ pub fn is_ready(node: &Node) -> bool {
 /// "not ready" is still reachable.
 pub fn is_unreachable(node: &Node) -> bool {
     ready_condition(node).is_none_or(|ready| ready.status == "Unknown")
+}
+
+/// Whether one of these nodes has died so recently that its Node is still `Ready`. A kubelet renews its
+/// Lease every 10 s, so this watches the Leases for a little longer than that.
+pub async fn has_any_just_died(cluster: &Cluster, names: &[&str]) -> Result<bool, ApiError> {
+    let read = async || {
+        let mut leases: Vec<Lease> = cluster.list(Some("kube-node-lease"), "").await?;
+        leases.retain(|lease| names.contains(&lease.name_any().as_str()));
+        Ok::<_, ApiError>(leases)
+    };
+    let before = read().await?;
+    if before.is_empty() {
+        return Ok(false);
+    }
+    tokio::time::sleep(Duration::from_secs(12)).await;
+    Ok(read().await?.iter().any(|lease| before.contains(lease)))
 }
 
 /// Why the node is not ready: the message of its `Ready` condition.

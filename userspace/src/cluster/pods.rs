@@ -1,12 +1,10 @@
 //! Helpers that read Pods and DaemonSets, and the labels and names that mark towline's own.
 
-use std::collections::BTreeMap;
-
 use k8s_openapi::{
     api::{
         apps::v1::DaemonSet,
         core::v1::{
-            Container, ContainerStateWaiting, ContainerStatus, Pod, PodCondition, PodSpec,
+            Container, ContainerStateWaiting, ContainerStatus, Event, Pod, PodCondition, PodSpec,
             PodTemplateSpec, Service,
         },
     },
@@ -33,6 +31,13 @@ pub const DAEMON_SET_LABEL: &str = "towline/daemonset";
 /// hash to tell new pods from those of an earlier install.
 pub const REVISION_ANNOTATION: &str = "towline/revision";
 
+/// The node label that holds the CPU architecture.
+pub const ARCHITECTURE_LABEL: &str = "kubernetes.io/arch";
+
+/// The annotation on a DaemonSet whose selector for an architecture comes from `--airgap`, and not from
+/// the administrator. A node of another architecture is then meant to have towline too.
+pub const ARCHITECTURE_ANNOTATION: &str = "towline/architecture";
+
 /// The launcher's path in a pod that runs in a borrowed image.
 pub const LAUNCHER_PATH: &str = "/payload/launcher";
 
@@ -42,6 +47,16 @@ pub fn template(set: &DaemonSet) -> Option<&PodTemplateSpec> {
 
 pub fn template_spec(set: &DaemonSet) -> Option<&PodSpec> {
     template(set)?.spec.as_ref()
+}
+
+/// An annotation of the DaemonSet's pods.
+pub fn template_annotation<'a>(set: &'a DaemonSet, key: &str) -> Option<&'a String> {
+    template(set)?
+        .metadata
+        .as_ref()?
+        .annotations
+        .as_ref()?
+        .get(key)
 }
 
 pub fn belongs_to(pod: &Pod, set: &DaemonSet) -> bool {
@@ -111,16 +126,19 @@ pub fn borrowed_image(spec: &PodSpec) -> Option<&str> {
     is_launcher.then_some(container.image.as_deref()?)
 }
 
-/// The images of the pod's containers, including init containers.
-pub fn images(pod: &Pod) -> impl Iterator<Item = &str> {
+/// The pod's containers, including init containers.
+pub fn containers(pod: &Pod) -> impl Iterator<Item = &Container> {
     let specs = pod.spec.iter();
-    let containers = specs.flat_map(|spec| {
+    specs.flat_map(|spec| {
         spec.init_containers
             .iter()
             .flatten()
             .chain(&spec.containers)
-    });
-    containers.filter_map(|container| container.image.as_deref())
+    })
+}
+
+pub fn images(pod: &Pod) -> impl Iterator<Item = &str> {
+    containers(pod).filter_map(|container| container.image.as_deref())
 }
 
 pub fn pull_secrets(pod: &Pod) -> impl Iterator<Item = &str> {
@@ -147,24 +165,33 @@ pub fn waiting(status: &ContainerStatus) -> Option<&ContainerStateWaiting> {
 
 /// If one of the pod's images is missing or cannot be pulled, the message that says why.
 pub fn pull_failure(pod: &Pod) -> Option<&str> {
+    statuses(pod).find_map(container_pull_failure)
+}
+
+pub fn container_pull_failure(status: &ContainerStatus) -> Option<&str> {
     const REASONS: [&str; 4] = [
         "ErrImageNeverPull",
         "ErrImagePull",
         "ImagePullBackOff",
         "InvalidImageName",
     ];
-    statuses(pod).filter_map(waiting).find_map(|waiting| {
-        let reason = waiting
-            .reason
-            .as_deref()
-            .filter(|reason| REASONS.contains(reason))?;
-        Some(waiting.message.as_deref().unwrap_or(reason))
-    })
+    let waiting = waiting(status)?;
+    let reason = waiting
+        .reason
+        .as_deref()
+        .filter(|reason| REASONS.contains(reason))?;
+    Some(waiting.message.as_deref().unwrap_or(reason))
 }
 
 /// Why one of towline's pods cannot start. `None` if the pod runs, or may only need more time.
 pub fn fault(pod: &Pod) -> Option<Problem> {
     let Some(status) = statuses(pod).next() else {
+        if has_ended(pod) {
+            let message = pod.status.as_ref()?.message.as_deref().unwrap_or_default();
+            return Some(Problem::caused_by(format!(
+                "the kubelet rejects it: {message}"
+            )));
+        }
         let unschedulable = conditions(pod)
             .find(|condition| condition.reason.as_deref() == Some("Unschedulable"))?;
         let message = unschedulable.message.as_deref().unwrap_or_default();
@@ -214,11 +241,11 @@ fn missing_image(pod: &Pod) -> Option<Problem> {
     Some(match borrowed_image(pod.spec.as_ref()?) {
         Some(_) => Problem::new(
             format!("the node lacks the borrowed image {image}"),
-            "run `towline install --airgap` again",
+            "run `towline install`",
         ),
         None => Problem::new(
             format!("the node cannot get the image {image}"),
-            "import it there, give --image, or use --airgap",
+            "import it there, or run `towline install --airgap`, which needs no image",
         ),
     })
 }
@@ -230,8 +257,17 @@ pub fn loopback_port(image: &str) -> Option<u16> {
     guard::is_redirected_host(&origin.host).then_some(origin.port)
 }
 
-/// Whether the Service's selector matches a pod with these labels. The caller compares namespaces.
-pub fn selects_labels(service: &Service, labels: &BTreeMap<String, String>) -> bool {
+/// Whether the image's registry is on loopback and has no port, as in `localhost/towline`. Such a name
+/// is for an image that was imported. A runtime would pull it, unverified, from whatever holds the
+/// node's port 443.
+pub fn is_local_name(image: &str) -> bool {
+    let host = image.split('/').next().unwrap_or_default();
+    loopback_port(image) == Some(443) && !host.ends_with(":443")
+}
+
+/// Whether the Service's selector matches a pod whose labels `label` looks up. The caller compares
+/// namespaces.
+pub fn selects<'a>(service: &Service, label: impl Fn(&str) -> Option<&'a str>) -> bool {
     let selector = service
         .spec
         .as_ref()
@@ -240,16 +276,7 @@ pub fn selects_labels(service: &Service, labels: &BTreeMap<String, String>) -> b
         !selector.is_empty()
             && selector
                 .iter()
-                .all(|(key, value)| labels.get(key) == Some(value))
-    })
-}
-
-/// The pods that the Service selects, except those that have ended or are being deleted.
-pub fn behind_service<'a>(service: &'a Service, all: &'a [Pod]) -> impl Iterator<Item = &'a Pod> {
-    all.iter().filter(|pod| {
-        let is_selected = pod.metadata.namespace == service.metadata.namespace
-            && selects_labels(service, pod.labels());
-        is_selected && !is_terminating(*pod) && !has_ended(pod)
+                .all(|(key, value)| label(key) == Some(value))
     })
 }
 
@@ -280,4 +307,48 @@ pub fn from_template(set: &DaemonSet) -> Pod {
 pub fn always_pulls(pod: &Pod) -> bool {
     main_container(pod)
         .is_some_and(|container| container.image_pull_policy.as_deref() == Some("Always"))
+}
+
+/// The names of the ConfigMaps and Secrets that the pod mounts or takes variables from.
+pub fn references(spec: &mut PodSpec) -> Vec<&mut String> {
+    let mut names = Vec::new();
+    for volume in spec.volumes.iter_mut().flatten() {
+        names.extend(volume.config_map.as_mut().map(|map| &mut map.name));
+        names.extend(
+            volume
+                .secret
+                .as_mut()
+                .and_then(|secret| secret.secret_name.as_mut()),
+        );
+        for source in volume
+            .projected
+            .iter_mut()
+            .flat_map(|projected| &mut projected.sources)
+            .flatten()
+        {
+            names.extend(source.config_map.as_mut().map(|map| &mut map.name));
+            names.extend(source.secret.as_mut().map(|secret| &mut secret.name));
+        }
+    }
+    for source in spec
+        .containers
+        .iter_mut()
+        .flat_map(|container| &mut container.env_from)
+        .flatten()
+    {
+        names.extend(source.config_map_ref.as_mut().map(|map| &mut map.name));
+        names.extend(source.secret_ref.as_mut().map(|secret| &mut secret.name));
+    }
+    names
+}
+
+/// The message of the object's latest event, if that is a warning.
+pub fn latest_warning(events: &[Event], object: &impl Resource) -> Option<String> {
+    let of_object = events
+        .iter()
+        .filter(|event| event.involved_object.uid == object.meta().uid);
+    let latest = of_object.max_by_key(|event| &event.last_timestamp)?;
+    let message = latest.message.as_deref().unwrap_or_default().trim();
+    (latest.type_.as_deref() == Some("Warning"))
+        .then(|| format!("{}: {message}", object.name_any()))
 }

@@ -19,7 +19,7 @@ use crate::config::{Config, Location, Sources};
 const NODE_PORTS: RangeInclusive<u16> = 30000..=32767;
 
 /// The key of towline's config file in the chart's ConfigMap or Secret.
-const CONFIG_FILE: &str = "config.yaml";
+pub const CONFIG_FILE: &str = "config.yaml";
 
 /// A configuration together with a cluster's Services. `install` and `survey` use it to tell which
 /// ports and images go through towline.
@@ -101,7 +101,7 @@ pub async fn installed_config<'a>(
 
 /// The namespace and name of the ConfigMap that the DaemonSet mounts as its configuration. The
 /// chart's Secret has the same name.
-fn config_map_of(set: &DaemonSet) -> Option<(&str, &str)> {
+pub fn config_map_of(set: &DaemonSet) -> Option<(&str, &str)> {
     let mut volumes = pods::template_spec(set)?.volumes.iter().flatten();
     let volume = volumes.find(|volume| volume.name == "config")?;
     let name = match (&volume.config_map, &volume.projected) {

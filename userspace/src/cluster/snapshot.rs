@@ -1,18 +1,20 @@
 //! Lists a cluster's nodes, pods, Services and towline's DaemonSets once, before a command changes
 //! anything.
 
-use anyhow::{Context, Result};
+use std::collections::BTreeMap;
+
+use anyhow::Result;
 use k8s_openapi::api::{
     apps::v1::DaemonSet,
     core::v1::{Node, Pod, Service},
 };
-
 use kube::ResourceExt;
 
 use super::{
     api::{ApiError, Cluster, OWNER_LABEL, explain_rbac},
     nodes, pods,
     routing::Routing,
+    workloads::Workload,
 };
 use crate::config::Config;
 
@@ -22,34 +24,78 @@ use crate::config::Config;
 pub struct ClusterSnapshot {
     /// The Linux nodes.
     pub nodes: Vec<Node>,
-    /// The pods of all namespaces.
+    /// towline's own pods in all namespaces, however they were installed.
     pub pods: Vec<Pod>,
+    /// The pods of all namespaces.
+    pub workloads: Vec<Workload>,
     /// The Services of all namespaces.
     pub services: Vec<Service>,
     /// towline's DaemonSets in all namespaces, however they were installed.
     pub daemon_sets: Vec<DaemonSet>,
+    /// The DaemonSets of `towline preload`.
+    pub preloads: Vec<DaemonSet>,
 }
 
 impl ClusterSnapshot {
     pub async fn gather(cluster: &Cluster) -> Result<Self> {
-        let gather = async {
-            let (nodes, pods, services, daemon_sets) = tokio::try_join!(
-                nodes::linux_nodes(cluster),
-                cluster.list(None, ""),
-                cluster.list(None, ""),
-                cluster.list(None, pods::TOWLINE_SELECTOR),
-            )?;
-            Ok::<_, ApiError>(Self {
-                nodes,
-                pods,
-                services,
-                daemon_sets,
-            })
+        let mut snapshot = Self::gather_own(cluster).await?;
+        let preload_selector = format!("app.kubernetes.io/name={}", pods::PRELOAD_NAME);
+        let rest = tokio::try_join!(
+            cluster.list_reduced::<Pod, _>(None, "", Workload::from),
+            cluster.list(None, ""),
+            cluster.list(None, &preload_selector),
+        );
+        (snapshot.workloads, snapshot.services, snapshot.preloads) =
+            rest.map_err(cannot_inspect)?;
+        Ok(snapshot)
+    }
+
+    /// Lists only the nodes, and towline's own pods and DaemonSets.
+    pub async fn gather_own(cluster: &Cluster) -> Result<Self> {
+        let own = tokio::try_join!(
+            nodes::linux_nodes(cluster),
+            cluster.list(None, pods::TOWLINE_SELECTOR),
+            cluster.list(None, pods::TOWLINE_SELECTOR),
+        );
+        let (nodes, pods, daemon_sets) = own.map_err(cannot_inspect)?;
+        Ok(Self {
+            nodes,
+            pods,
+            daemon_sets,
+            ..Self::default()
+        })
+    }
+
+    pub fn node(&self, name: &str) -> Option<&Node> {
+        self.nodes
+            .iter()
+            .find(|node| node.metadata.name.as_deref() == Some(name))
+    }
+
+    /// The pods that serve this Service.
+    pub fn behind<'a>(&'a self, service: &'a Service) -> impl Iterator<Item = &'a Workload> {
+        self.workloads.iter().filter(|pod| pod.is_behind(service))
+    }
+
+    /// Says which pods use images on the loopback ports for which `is_lost` holds, if any do.
+    pub fn users_of_ports(&self, is_lost: impl Fn(u16) -> bool) -> Option<String> {
+        let mut verdicts = BTreeMap::new();
+        let mut users = self.workloads.iter().filter(|pod| {
+            let mut ports = pod.image_names().filter_map(pods::loopback_port);
+            !pod.has_ended
+                && !pod.is_preload()
+                && ports.any(|port| *verdicts.entry(port).or_insert_with(|| is_lost(port)))
+        });
+        let first = users.next()?;
+        let who = match users.count() {
+            0 => format!("Pod {first} uses"),
+            more => format!("Pod {first} and {more} more use"),
         };
-        gather
-            .await
-            .map_err(explain_rbac)
-            .context("cannot inspect the cluster")
+        let lost = verdicts.into_iter().filter(|(_, is_lost)| *is_lost);
+        let ports = nodes::format_names(lost.map(|(port, _)| port.to_string()));
+        Some(format!(
+            "{who} images on routed ports ({ports}), and could not pull them again"
+        ))
     }
 
     pub fn routing<'a>(&'a self, config: &'a Config) -> Routing<'a> {
@@ -72,4 +118,8 @@ impl ClusterSnapshot {
     pub fn pods_of<'a>(&'a self, set: &'a DaemonSet) -> impl Iterator<Item = &'a Pod> {
         self.pods.iter().filter(|pod| pods::belongs_to(pod, set))
     }
+}
+
+fn cannot_inspect(error: ApiError) -> anyhow::Error {
+    explain_rbac(error).context("cannot inspect the cluster")
 }

@@ -1,6 +1,6 @@
 //! Merges the reports of many nodes, for `towline doctor --cluster`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -33,6 +33,27 @@ impl Finding {
     }
 }
 
+/// Blames a timeout on the endpoints' nodes, if all of those are dead. `dead` has the node of each
+/// address that is on a dead one.
+pub fn blame_dead_nodes(findings: &mut [Finding], dead: &BTreeMap<String, String>) {
+    for Finding { step, .. } in findings
+        .iter_mut()
+        .filter(|finding| !finding.step.timed_out.is_empty())
+    {
+        let nodes: Option<BTreeSet<&str>> = step
+            .timed_out
+            .iter()
+            .map(|address| Some(dead.get(address)?.as_str()))
+            .collect();
+        if let Some(nodes) = nodes {
+            let nodes = Vec::from_iter(nodes).join(", ");
+            step.remedy = Some(format!(
+                "they are on {nodes}, which is down; bring it back, or wait for the registry to move"
+            ));
+        }
+    }
+}
+
 /// Merges equal warnings and failures into one finding each, failures first. `reports` has each
 /// node's name, with its report or the reason why there is none.
 pub fn group(reports: impl Iterator<Item = (String, Result<Report, Problem>)>) -> Vec<Finding> {
@@ -60,6 +81,27 @@ pub fn group(reports: impl Iterator<Item = (String, Result<Report, Problem>)>) -
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_timeout_is_blamed_on_a_dead_node_only_if_all_its_endpoints_are_there() {
+        let finding = |addresses: &[&str]| Finding {
+            step: Step {
+                timed_out: addresses.iter().map(ToString::to_string).collect(),
+                ..Step::fail("TCP", "", "a policy")
+            },
+            nodes: Vec::new(),
+        };
+        let mut findings = [finding(&["1"]), finding(&["1", "2"]), finding(&[])];
+        blame_dead_nodes(&mut findings, &[("1".into(), "node1".into())].into());
+        let blames_node = findings.map(|finding| {
+            finding
+                .step
+                .remedy
+                .unwrap()
+                .contains("node1, which is down")
+        });
+        assert_eq!(blames_node, [true, false, false]);
+    }
 
     #[test]
     fn equal_findings_are_one_and_failures_come_first() {

@@ -15,7 +15,7 @@ use std::{
 };
 
 use futures_util::{StreamExt, stream};
-pub use merge::{Finding, Report, group};
+pub use merge::{Finding, Report, blame_dead_nodes, group};
 use node::Node;
 use step::STEP_TIMEOUT;
 pub use step::{Step, StepVerdict, has_failed};

@@ -23,7 +23,7 @@ const RUNTIME_NAMES: [&str; 3] = ["containerd", "crio", "dockerd"];
 
 /// The runtimes' usual cgroups. doctor looks for these when it finds no runtime's process, as in a
 /// pod, which sees only its own processes.
-const RUNTIME_CGROUPS: [&str; 10] = [
+const RUNTIME_CGROUPS: [&str; 11] = [
     "system.slice/containerd.service",
     "system.slice/crio.service",
     "system.slice/docker.service",
@@ -32,6 +32,8 @@ const RUNTIME_CGROUPS: [&str; 10] = [
     "system.slice/rke2-server.service",
     "system.slice/rke2-agent.service",
     "system.slice/snap.microk8s.daemon-containerd.service",
+    // Bottlerocket.
+    "runtime.slice/containerd.service",
     "podruntime/runtime",
     "runtime",
 ];

@@ -132,7 +132,7 @@ fn tcp_step(
 ) -> Step {
     let is_local = |address: &Address| local_endpoints.contains(&address.dial.ip());
     let only_remote_time_out = connected.iter().all(is_local) && !timed_out.iter().any(is_local);
-    if let Some(problem) = problem {
+    let mut step = if let Some(problem) = problem {
         Step::fail_with(
             "TCP",
             problem.clone(),
@@ -147,7 +147,7 @@ fn tcp_step(
                 "only the endpoints on other nodes time out: {}",
                 list(timed_out)
             ),
-            "a NetworkPolicy probably shuts the nodes out; admit them, as the chart's `networkPolicy` does",
+            "`towline doctor --cluster` tells whether their nodes are up. If so, a NetworkPolicy probably shuts the nodes out; admit them, as the chart's `networkPolicy` does",
         )
     } else {
         Step::fail(
@@ -155,7 +155,12 @@ fn tcp_step(
             format!("{} timed out", list(timed_out)),
             "check firewalls and routes, and whether a proxy is needed",
         )
-    }
+    };
+    step.timed_out = timed_out
+        .iter()
+        .map(|address| address.dial.ip().to_string())
+        .collect();
+    step
 }
 
 fn list(addresses: &[Address]) -> String {

@@ -32,6 +32,10 @@ pub struct Step {
     /// What was found. For a warning or a failure, this is the cause.
     pub detail: String,
     pub remedy: Option<String>,
+    /// The IP addresses of the endpoints that timed out. Only `--cluster` can tell whether their nodes
+    /// are up.
+    #[serde(default, rename = "timedOut", skip_serializing_if = "Vec::is_empty")]
+    pub timed_out: Vec<String>,
 }
 
 impl Step {
@@ -42,6 +46,7 @@ impl Step {
             verdict,
             detail: text::one_line(&problem.cause),
             remedy: problem.remedy.map(|remedy| text::one_line(&remedy)),
+            timed_out: Vec::new(),
         }
     }
 

@@ -1,110 +1,214 @@
-//! `towline install`: plans the objects, checks that they can be applied, applies them, waits for
-//! the pods, and prunes what an earlier install left.
+//! The part of `towline install` that changes the cluster.
+//!
+//! ```text
+//! note the old objects ─► admission ─► trial ─► rollout ─► store the settings ─► prune
+//!                             └───────────┴─────────┴─ failed or interrupted ─► put back
+//! ```
 
-use anyhow::Result;
-use kube::{ResourceExt, api::DynamicObject};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use k8s_openapi::api::core::v1::Namespace;
+use kube::ResourceExt;
+use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::{
     airgap::borrow::is_pinned,
     plan::{
         cluster_info::ClusterInfo,
-        manifests::{InstallPlan, Manifests, PlannedDaemonSet},
-        options::InstallOptions,
+        manifests::{Manifests, PlannedDaemonSet},
     },
-    steps::{preflight, prune, pull_proof, rollout::Rollout, undo},
+    prepare::Prepared,
+    settings::request::InstallRequest,
+    state::{StoredState, Unfinished},
+    steps::{
+        deadline::Deadline, migration, preflight, probe_pods, prune, pull_proof,
+        put_back::put_back, rollout::Rollout, trial,
+    },
 };
 use crate::{
     cluster::{
-        api::{Cluster, ConnectOptions, to_dynamic},
+        api::{Cluster, ConnectOptions, Installer, ObjectId, to_dynamic},
         pods,
     },
+    problem::Problem,
     progress::progress,
     survey,
 };
 
-/// Returns the objects that an install would apply, as YAML. With `offline`, or if the cluster
-/// cannot be reached, the platform and the nodes' images are not detected.
-pub async fn dry_run(
-    connection: &ConnectOptions,
-    options: &InstallOptions,
-    offline: bool,
-) -> Result<String> {
-    let mut info = ClusterInfo::default();
-    if !offline {
-        match Cluster::connect(connection).await {
-            Ok(cluster) => info = ClusterInfo::inspect(&cluster).await?,
-            Err(error) => progress(format_args!(
-                "note: not detecting the platform or its images: {error:#}"
-            )),
-        }
-    }
-    to_yaml(&Manifests::build(&info.plan(connection.namespace(), options)?)?.all())
-}
+/// How often putting back is tried, and the pause between tries. Together they outlast a restart of the
+/// API server, which may be what failed the install.
+const PUT_BACK_TRIES: usize = 12;
+const PUT_BACK_INTERVAL: Duration = Duration::from_secs(5);
 
-pub fn to_yaml(objects: &[DynamicObject]) -> Result<String> {
-    let document = |object| Ok(format!("---\n{}", serde_saphyr::to_string(object)?));
-    objects.iter().map(document).collect()
-}
+/// Installs or upgrades towline. If that fails or is interrupted, the last successful install is put
+/// back.
+pub async fn install(connection: &ConnectOptions, request: &InstallRequest) -> Result<()> {
+    let cluster = Cluster::connect_to_installation(connection, Installer::Towline).await?;
+    let mut prepared = Prepared::new(&cluster, request).await?;
+    let installation = &prepared.info.installation;
+    let run = format!("{:016x}", fastrand::u64(..));
+    let mut under_way = installation.settled_state();
+    under_way.unfinished = Some(Unfinished {
+        run: run.clone(),
+        before: installation.changed_in_place(),
+    });
 
-/// Installs or upgrades towline. If the check that its pods can start fails, the objects that were
-/// applied for the check are rolled back.
-pub async fn install(connection: &ConnectOptions, options: &InstallOptions) -> Result<()> {
-    let cluster = Cluster::connect(connection).await?;
-    let info = ClusterInfo::inspect(&cluster).await?;
-    let mut plan = info.plan(&cluster.namespace, options)?;
-    let manifests = Manifests::build(&plan)?;
-    let existing = preflight::permissions(&cluster, &manifests.all()).await?;
+    let mut objects = prepared.manifests.all();
+    objects.push(
+        StoredState::new(Some(prepared.desired.settings.clone()), &objects)
+            .to_secret(&cluster.namespace),
+    );
+    preflight::permissions(&cluster, &objects).await?;
 
-    let prerequisites = manifests.prerequisites.clone();
-    let manifests = match check_pods_can_start(&cluster, &info, options, &mut plan, manifests).await
-    {
-        Ok(manifests) => manifests,
+    let mut interrupts = Interrupts::listen()?;
+    let outcome = interrupts
+        .unless_interrupted(change(&cluster, &mut prepared, request, &under_way))
+        .await;
+    let nodes = match outcome {
+        Ok(nodes) => nodes,
         Err(error) => {
-            undo::undo(&cluster, &prerequisites, &existing).await;
+            if let Err(failure) = interrupts
+                .unless_interrupted(recover(&cluster, &prepared.info, &run))
+                .await
+            {
+                progress(format_args!(
+                    "warning: not everything is put back: {failure:#}. `towline install` without flags does that."
+                ));
+            }
             return Err(error);
         }
     };
-    cluster.apply_all(&manifests.supporting).await?;
-    let nodes = roll_out(&cluster, &info, &manifests, options).await?;
-    prune::prune(&cluster, &manifests.all()).await?;
 
-    progress(format_args!(
-        "towline is ready on {nodes} {}.",
-        if nodes == 1 { "node" } else { "nodes" }
-    ));
-    survey::report_warnings(&cluster).await;
-    if options.is_for_zarf {
-        progress(
-            "Next: zarf init. After that, `towline preload` lets its registry move between nodes.",
-        );
-    }
+    // The install has succeeded, so nothing that follows puts it back.
+    let finish = async {
+        let mut wanted = prepared.manifests.all();
+        wanted.push(under_way.to_secret(&cluster.namespace));
+        prune::prune(&cluster, &wanted).await?;
+        progress(format_args!(
+            "towline is ready on {nodes} {}.",
+            if nodes == 1 { "node" } else { "nodes" }
+        ));
+        survey::report_warnings(&cluster).await;
+        Ok(())
+    };
+    interrupts.unless_interrupted(finish).await.context(
+        "towline is installed, but old objects may be left, which the next install removes",
+    )?;
+    next_step(&prepared).iter().for_each(progress);
     Ok(())
 }
 
-/// Applies only the objects that a pod needs in order to be admitted, and checks that a pod could
-/// start. Returns the manifests to apply, which are rebuilt if admission makes pods always pull.
-async fn check_pods_can_start(
+/// Makes the changes, and stores the settings. Returns the number of nodes on which towline is ready.
+async fn change(
     cluster: &Cluster,
-    info: &ClusterInfo,
-    options: &InstallOptions,
-    plan: &mut InstallPlan,
-    manifests: Manifests,
-) -> Result<Manifests> {
-    cluster.apply_all(&manifests.prerequisites).await?;
+    prepared: &mut Prepared,
+    request: &InstallRequest,
+    under_way: &StoredState,
+) -> Result<usize> {
+    let prerequisites = prepared.manifests.prerequisites.clone();
+    let namespaces = prerequisites.partition_point(|object| ObjectId::of(object).is::<Namespace>());
+    cluster.apply_all(&prerequisites[..namespaces]).await?;
+    under_way.write(cluster).await?;
+    // A killed install may have left some.
+    probe_pods::remove_all(cluster).await?;
+    cluster.apply_all(&prerequisites[namespaces..]).await?;
+    check_admission(cluster, prepared, request).await?;
+
+    let Prepared {
+        info, manifests, ..
+    } = &*prepared;
+    let mut deadline = Deadline::after(request.timeout);
+    cluster.apply_all(&manifests.supporting).await?;
+    trial::run(
+        cluster,
+        &info.snapshot,
+        &manifests.daemon_sets,
+        &mut deadline,
+    )
+    .await?;
+    cluster.apply_all(&manifests.policies).await?;
+    let nodes = tokio::select! {
+        nodes = roll_out(cluster, info, manifests, deadline) => nodes?,
+        never = migration::retire_old_pods(cluster, &info.snapshot.pods), if prepared.is_format_1 => match never {},
+    };
+
+    if StoredState::read(cluster)
+        .await?
+        .as_ref()
+        .and_then(StoredState::run)
+        != under_way.run()
+    {
+        bail!(Problem::new(
+            "another install has begun meanwhile",
+            "run this again once that has ended"
+        ));
+    }
+    StoredState::new(Some(prepared.desired.settings.clone()), &manifests.all())
+        .write(cluster)
+        .await?;
+    Ok(nodes)
+}
+
+/// Puts back the install with this `run`, if it has begun and no other has taken over.
+async fn recover(cluster: &Cluster, info: &ClusterInfo, run: &str) -> Result<()> {
+    let attempt = async || {
+        let is_first = info.installation.state.is_none();
+        match StoredState::read(cluster).await? {
+            Some(state) if state.run() == Some(run) => put_back(cluster, info).await,
+            // Only the namespace may have been created.
+            None if is_first && !info.has_namespace => put_back(cluster, info).await,
+            _ => Ok(()),
+        }
+    };
+    progress(if info.installation.last_good.is_empty() {
+        "Removing what this install has made."
+    } else {
+        "Putting the last successful install back."
+    });
+    for _ in 1..PUT_BACK_TRIES {
+        match attempt().await {
+            Ok(()) => return Ok(()),
+            Err(error) => progress(format_args!("  trying again: {error:#}")),
+        }
+        tokio::time::sleep(PUT_BACK_INTERVAL).await;
+    }
+    attempt().await
+}
+
+/// Checks that admission accepts the DaemonSets and their pods. If it makes pods pull at every start,
+/// proves that pull, and rebuilds the manifests for it.
+async fn check_admission(
+    cluster: &Cluster,
+    prepared: &mut Prepared,
+    request: &InstallRequest,
+) -> Result<()> {
+    let Prepared {
+        info,
+        desired,
+        plan,
+        manifests,
+        ..
+    } = prepared;
     let mut always_pulls = false;
     for PlannedDaemonSet { set, .. } in &manifests.daemon_sets {
+        // Before its namespace existed, a DaemonSet's dry run did not get as far as admission.
+        preflight::permissions(cluster, &[to_dynamic(set)]).await?;
         always_pulls |= pods::always_pulls(&preflight::admission(cluster, set).await?);
     }
     if !always_pulls {
-        return Ok(manifests);
+        return Ok(());
     }
     progress("Pods here pull their image at every start, as under AlwaysPullImages.");
+    if !desired.settings.airgap {
+        pull_proof::refuse_local_name(plan.values.text("image.repository"))?;
+    }
     // With this value the DaemonSet states the policy that its pods get anyway. A survey takes that
     // as the sign that the pull has been tested.
     plan.values.set("image.pullPolicy", "Always");
-    info.choose_images(plan, options)?;
-    let manifests = Manifests::build(plan)?;
-    let routing = info.snapshot.routing(&options.config);
+    info.choose_images(plan, desired, request)?;
+    *manifests = Manifests::build(plan, &info.installation.live)?;
+    let routing = info.snapshot.routing(&desired.config);
     pull_proof::prove(
         cluster,
         &manifests.daemon_sets,
@@ -115,7 +219,7 @@ async fn check_pods_can_start(
     progress(
         "Every node can pull it. They have to whenever towline starts, so keep that registry up.",
     );
-    Ok(manifests)
+    Ok(())
 }
 
 /// Applies the DaemonSets and waits for their pods. Returns the number of nodes on which towline is
@@ -124,9 +228,9 @@ async fn roll_out(
     cluster: &Cluster,
     info: &ClusterInfo,
     manifests: &Manifests,
-    options: &InstallOptions,
+    deadline: Deadline,
 ) -> Result<usize> {
-    let mut rollout = Rollout::new(cluster, options.timeout, pods::fault);
+    let mut rollout = Rollout::new(cluster, deadline, pods::fault);
     let apply = async |sets: &[&PlannedDaemonSet]| {
         let objects: Vec<_> = sets
             .iter()
@@ -152,4 +256,41 @@ async fn roll_out(
     }
     apply(&all).await?;
     rollout.await_ready(&all).await
+}
+
+/// With the preset for Zarf, what the administrator has yet to do.
+fn next_step(Prepared { info, desired, .. }: &Prepared) -> Option<&'static str> {
+    // Zarf sets this variable when it runs towline's component, and does the rest itself.
+    if !desired.settings.is_for_zarf || std::env::var_os("ZARF_VAR_TOWLINE_FLAGS").is_some() {
+        return None;
+    }
+    let mut services = info.snapshot.services.iter();
+    if !services.any(|service| pods::full_name(service) == "zarf/zarf-docker-registry") {
+        Some("Next: zarf init. After that, `towline preload` lets its registry move between nodes.")
+    } else if info.snapshot.preloads.is_empty() {
+        Some("Next: `towline preload` lets Zarf's registry move between nodes.")
+    } else {
+        None
+    }
+}
+
+/// Ctrl-C and SIGTERM, which end the current step rather than the process.
+struct Interrupts([Signal; 2]);
+
+impl Interrupts {
+    fn listen() -> Result<Self> {
+        Ok(Self([
+            signal(SignalKind::interrupt())?,
+            signal(SignalKind::terminate())?,
+        ]))
+    }
+
+    async fn unless_interrupted<T>(&mut self, step: impl Future<Output = Result<T>>) -> Result<T> {
+        let [interrupt, terminate] = &mut self.0;
+        tokio::select! {
+            outcome = Box::pin(step) => outcome,
+            _ = interrupt.recv() => Err(anyhow!("interrupted")),
+            _ = terminate.recv() => Err(anyhow!("interrupted")),
+        }
+    }
 }

@@ -1,19 +1,23 @@
-//! `towline install`, `uninstall` and `preload`. These commands run on an administrator's machine,
-//! with the administrator's credentials.
+//! `towline install`, `values`, `uninstall` and `preload`. These run on an administrator's machine, with
+//! the administrator's credentials. `prepare` and then `apply` are the places to start.
 
 mod airgap;
 mod apply;
 mod chart;
+mod difference;
 mod plan;
 mod preload;
+mod prepare;
+mod settings;
+mod show_values;
+mod state;
 mod steps;
 mod uninstall;
 
-pub use apply::{dry_run, install};
-pub use chart::Values;
-pub use plan::{
-    options::{AirgapOptions, InstallOptions},
-    routes::{add_discovery, add_routes},
-};
+pub use apply::install;
+pub use chart::Assignment;
 pub use preload::Preload;
+pub use prepare::dry_run;
+pub use settings::request::InstallRequest;
+pub use show_values::stored_values;
 pub use uninstall::uninstall;

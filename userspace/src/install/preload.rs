@@ -16,23 +16,26 @@ use k8s_openapi::{
     ByteString,
     api::{
         apps::v1::DaemonSet,
-        core::v1::{ConfigMap, Pod},
+        core::v1::{ConfigMap, Pod, ResourceQuota},
     },
 };
 use kube::{ResourceExt, api::DynamicObject};
 use serde_json::{Value, json};
 
 use super::{
-    airgap::{binaries::Binary, borrow::ARCHITECTURE_LABEL},
-    apply::to_yaml,
+    airgap::binaries::Binary,
     plan::{manifests::PlannedDaemonSet, platform::Platform},
-    steps::{preflight, prune, rollout::Rollout},
+    prepare::to_yaml,
+    steps::{deadline::Deadline, preflight, prune, rollout::Rollout},
 };
 use crate::{
     cluster::{
-        api::{Cluster, ConnectOptions, OWNER_LABEL, to_dynamic},
+        api::{Cluster, ConnectOptions, Installer, OWNER_LABEL, ObjectId, to_dynamic},
         nodes,
-        pods::{self, DAEMON_SET_LABEL, LAUNCHER_PATH, PRELOAD_NAME, REVISION_ANNOTATION},
+        pods::{
+            self, ARCHITECTURE_LABEL, DAEMON_SET_LABEL, LAUNCHER_PATH, PRELOAD_NAME,
+            REVISION_ANNOTATION,
+        },
         routing::installed_config,
         snapshot::ClusterSnapshot,
     },
@@ -67,6 +70,8 @@ struct ObjectBuilder<'a> {
     /// Whether to set the containers' user and group ids. OpenShift assigns user ids itself, and
     /// rejects others.
     sets_user: bool,
+    /// The priority class of towline's own pods.
+    priority_class: &'a str,
 }
 
 /// The objects that `preload` applies.
@@ -79,27 +84,37 @@ struct PreloadPlan {
 impl Preload {
     /// Returns the objects that [`Self::apply`] would apply, as YAML.
     pub async fn dry_run(&self, connection: &ConnectOptions) -> Result<String> {
-        let plan = self.plan(&Cluster::connect(connection).await?).await?;
+        let plan = self
+            .plan(&Cluster::connect_to_installation(connection, Installer::Any).await?)
+            .await?;
         to_yaml(&plan.objects)
     }
 
     /// Applies the objects, waits until the nodes have the images, and prunes what an earlier
     /// `preload` left.
     pub async fn apply(&self, connection: &ConnectOptions) -> Result<()> {
-        let cluster = Cluster::connect(connection).await?;
+        let cluster = Cluster::connect_to_installation(connection, Installer::Any).await?;
         let PreloadPlan { objects, sets } = self.plan(&cluster).await?;
         preflight::permissions(&cluster, &objects).await?;
-        for PlannedDaemonSet { set, .. } in &sets {
-            if pods::always_pulls(&preflight::admission(&cluster, set).await?) {
-                bail!(Problem::new(
-                    "under AlwaysPullImages a registry pulls its image at each start even if the node has it, so preloading cannot help",
-                    "have its image come from another registry, or turn the plugin off",
-                ));
+        let mut new_quotas = Vec::new();
+        for quota in objects
+            .iter()
+            .filter(|object| ObjectId::of(object).is::<ResourceQuota>())
+        {
+            if cluster.get_dynamic(&ObjectId::of(quota)).await?.is_none() {
+                new_quotas.push(quota.clone());
             }
+        }
+        cluster.apply_all(&new_quotas).await?;
+        if let Err(refusal) = check_admission(&cluster, &sets).await {
+            for quota in &new_quotas {
+                cluster.delete(&ObjectId::of(quota)).await?;
+            }
+            return Err(refusal);
         }
         cluster.apply_all(&objects).await?;
         let sets: Vec<_> = sets.iter().collect();
-        let count = Rollout::new(&cluster, self.timeout, fault)
+        let count = Rollout::new(&cluster, Deadline::after(self.timeout), fault)
             .await_ready(&sets)
             .await?;
         prune::prune_preload(&cluster, &objects).await?;
@@ -113,8 +128,17 @@ impl Preload {
     async fn plan(&self, cluster: &Cluster) -> Result<PreloadPlan> {
         let snapshot = ClusterSnapshot::gather(cluster).await?;
         let by_namespace = images_by_namespace(cluster, &snapshot).await?;
-        let binaries = Binary::for_nodes(&self.binaries, &snapshot.nodes)?;
+        let binaries = Binary::for_nodes(&self.binaries, &snapshot.nodes, &BTreeSet::new())?;
+        let mut own_sets = snapshot.daemon_sets.iter();
+        let own_set = own_sets.find(|set| set.namespace().as_ref() == Some(&cluster.namespace));
+        // Where towline's own pods need a quota for their priority class, as on GKE, so do these.
+        let quotas: Vec<ResourceQuota> = cluster
+            .list(Some(&cluster.namespace), pods::TOWLINE_SELECTOR)
+            .await?;
         let builder = ObjectBuilder {
+            priority_class: own_set
+                .and_then(|set| pods::template_spec(set)?.priority_class_name.as_deref())
+                .unwrap_or_default(),
             towline_namespace: &cluster.namespace,
             has_mixed_architectures: binaries.len() > 1,
             sets_user: !Platform::detect(cluster).await?.is_openshift(),
@@ -126,6 +150,14 @@ impl Preload {
                 "Keeping {} on every node, from the namespace {namespace}.",
                 nodes::format_names(&registry.images)
             ));
+            if let Some(quota) = quotas.first() {
+                let metadata = serde_json::from_value(builder.metadata(namespace, PRELOAD_NAME))?;
+                objects.push(to_dynamic(&ResourceQuota {
+                    metadata,
+                    spec: quota.spec.clone(),
+                    status: None,
+                }));
+            }
             for binary in &binaries {
                 let launcher = builder.launcher_config_map(namespace, binary)?;
                 let set = builder.daemon_set(namespace, registry, binary, &launcher)?;
@@ -139,6 +171,18 @@ impl Preload {
         }
         Ok(PreloadPlan { objects, sets })
     }
+}
+
+async fn check_admission(cluster: &Cluster, sets: &[PlannedDaemonSet]) -> Result<()> {
+    for PlannedDaemonSet { set, .. } in sets {
+        if pods::always_pulls(&preflight::admission(cluster, set).await?) {
+            bail!(Problem::new(
+                "under AlwaysPullImages a registry pulls its image at each start even if the node has it, so preloading cannot help",
+                "have its image come from another registry, or turn the plugin off",
+            ));
+        }
+    }
+    Ok(())
 }
 
 /// Collects the images of the pods behind routed Services, by namespace. Each image is spelled as
@@ -172,11 +216,13 @@ async fn images_by_namespace<'a>(
         .collect();
     for pod in routed
         .into_iter()
-        .flat_map(|service| pods::behind_service(service, &snapshot.pods))
+        .flat_map(|service| snapshot.behind(service))
     {
-        let registry = all.entry(pod.namespace().unwrap_or_default()).or_default();
-        registry.images.extend(pods::images(pod));
-        registry.pull_secrets.extend(pods::pull_secrets(pod));
+        let registry = all.entry(pod.namespace.clone()).or_default();
+        registry.images.extend(pod.image_names());
+        registry
+            .pull_secrets
+            .extend(pod.pull_secrets.iter().map(String::as_str));
     }
     if all.is_empty() {
         bail!(Problem::new(
@@ -215,10 +261,10 @@ impl ObjectBuilder<'_> {
         launcher: &ConfigMap,
     ) -> Result<DaemonSet> {
         let mut name = PRELOAD_NAME.to_owned();
-        let mut node_selector = json!({ "kubernetes.io/os": "linux" });
+        let node_selector =
+            json!({ "kubernetes.io/os": "linux", ARCHITECTURE_LABEL: binary.architecture });
         if self.has_mixed_architectures {
             name = format!("{PRELOAD_NAME}-{}", binary.architecture);
-            node_selector[ARCHITECTURE_LABEL] = binary.architecture.into();
         }
         let mut security = json!({
             "runAsNonRoot": true,
@@ -231,11 +277,11 @@ impl ObjectBuilder<'_> {
             security["runAsUser"] = 65532.into();
             security["runAsGroup"] = 65532.into();
         }
-        let container = |(number, image)| {
+        let container = |(number, image): (usize, &&str)| {
             json!({
                 "name": format!("image-{number}"),
                 "image": image,
-                "imagePullPolicy": "IfNotPresent",
+                "imagePullPolicy": if pods::is_local_name(image) { "Never" } else { "IfNotPresent" },
                 "command": [LAUNCHER_PATH, "wait"],
                 "securityContext": security,
                 "resources": { "requests": { "cpu": "1m", "memory": "4Mi" }, "limits": { "cpu": "100m", "memory": "32Mi" } },
@@ -254,6 +300,8 @@ impl ObjectBuilder<'_> {
             // As process 1, the launcher ignores the stop signal and ends only on SIGKILL. The
             // launcher has no work to finish, so a grace period would only be a delay.
             "terminationGracePeriodSeconds": 0,
+            // Under disk pressure the kubelet evicts all but critical pods, and then collects their images.
+            "priorityClassName": self.priority_class,
             "tolerations": [{ "operator": "Exists" }],
             "nodeSelector": node_selector,
         });
@@ -281,7 +329,9 @@ fn refuse_if_selected(snapshot: &ClusterSnapshot, set: &DaemonSet) -> Result<()>
         .services
         .iter()
         .filter(|service| service.namespace() == set.namespace());
-    match services_in_namespace.find(|service| pods::selects_labels(service, pod.labels())) {
+    match services_in_namespace
+        .find(|service| pods::selects(service, |key| pod.labels().get(key).map(String::as_str)))
+    {
         Some(service) => bail!(Problem::new(
             format!(
                 "the Service {} would select the pods that keep the images",

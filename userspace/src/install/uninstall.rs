@@ -14,10 +14,10 @@ use kube::{
 };
 use tokio::time::{Duration, Instant, sleep};
 
-use super::steps::inventory::{Inventory, is_preload};
+use super::steps::{inventory::Inventory, probe_pods};
 use crate::{
     cluster::{
-        api::{Cluster, ConnectOptions, OWNER_LABEL, ObjectId, to_dynamic},
+        api::{Cluster, ConnectOptions, Installer, OWNER_LABEL, ObjectId, to_dynamic},
         pods,
         routing::installed_config,
         snapshot::ClusterSnapshot,
@@ -35,7 +35,7 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(150);
 /// is in it. If another towline takes over, `preload`'s objects are kept. Without `force`, refuses
 /// while pods use images that they could not pull again.
 pub async fn uninstall(connection: &ConnectOptions, force: bool, dry_run: bool) -> Result<()> {
-    let cluster = Cluster::connect(connection).await?;
+    let cluster = Cluster::connect_to_installation(connection, Installer::Towline).await?;
     let Inventory {
         of_install: mut to_delete,
         of_preload,
@@ -76,10 +76,11 @@ pub async fn uninstall(connection: &ConnectOptions, force: bool, dry_run: bool) 
         ));
         anyhow::Ok(())
     };
-    for id in &to_delete {
-        delete(id).await?;
+    for object in &to_delete {
+        delete(&ObjectId::of(object)).await?;
     }
     if !dry_run {
+        probe_pods::remove_all(&cluster).await?;
         await_stop(&cluster, &own).await?;
     }
     if let Some(namespace) = namespace {
@@ -136,31 +137,10 @@ async fn refuse_if_in_use(
                 .as_ref()
                 .is_some_and(|config| is_routed(config, port))
     };
-    let users = snapshot
-        .pods
-        .iter()
-        .filter(|pod| !pods::has_ended(pod) && !is_preload(&pod.metadata));
-    let users: Vec<_> = users
-        .filter(|pod| {
-            pods::images(pod)
-                .filter_map(pods::loopback_port)
-                .any(is_lost)
-        })
-        .collect();
-    let Some(first) = users.first() else {
-        return Ok(());
-    };
-    let verb = match users.len() - 1 {
-        0 => "uses".into(),
-        more => format!("and {more} more use"),
-    };
-    bail!(Problem::new(
-        format!(
-            "Pod {} {verb} images on routed ports, and could not pull them again",
-            pods::full_name(*first)
-        ),
-        "pass --force to uninstall anyway",
-    ))
+    match snapshot.users_of_ports(is_lost) {
+        Some(users) => bail!(Problem::new(users, "pass --force to uninstall anyway")),
+        None => Ok(()),
+    }
 }
 
 /// Waits until the DaemonSets' pods are gone, or for [`STOP_TIMEOUT`]. The pods remove their

@@ -5,7 +5,10 @@ use std::{collections::HashMap, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use futures_util::{StreamExt, stream};
-use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::{
+    apps::v1::DaemonSet,
+    core::v1::{Node, Pod},
+};
 use kube::{Api, ResourceExt, api::AttachParams};
 use serde::de::DeserializeOwned;
 use tokio::{
@@ -14,7 +17,13 @@ use tokio::{
 };
 
 use crate::{
-    cluster::{api::Cluster, nodes, pods, snapshot::ClusterSnapshot},
+    cluster::{
+        api::Cluster,
+        nodes,
+        pods::{self, ARCHITECTURE_ANNOTATION, ARCHITECTURE_LABEL},
+        scheduling,
+        snapshot::ClusterSnapshot,
+    },
     problem::Problem,
     progress::progress,
     text,
@@ -71,16 +80,25 @@ pub struct NodeResult<T> {
     pub pod: Option<String>,
     /// The command's parsed output, or why there is none.
     pub outcome: Result<T, Problem>,
+    /// Whether the node's kubelet could not be reached, as when the node has only just died.
+    pub is_silent: bool,
 }
 
-/// Runs the command on every node. The results are sorted by node name.
+/// Runs the command on every node that is meant to have towline. The results are sorted by node name.
 pub async fn all<T: DeserializeOwned>(
     cluster: &Cluster,
     snapshot: &ClusterSnapshot,
     command: NodeCommand,
 ) -> Vec<NodeResult<T>> {
     let serving = serving_pods(snapshot);
-    let total = snapshot.nodes.len();
+    let is_included = |node: &&Node| {
+        serving.contains_key(node.name_any().as_str()) || set_for(snapshot, node).is_some()
+    };
+    let included: Vec<&Node> = snapshot.nodes.iter().filter(is_included).collect();
+    let total = included.len();
+    if total == 0 {
+        return Vec::new();
+    }
     progress(format_args!(
         "Asking {total} {}.",
         if total == 1 { "node" } else { "nodes" }
@@ -88,12 +106,13 @@ pub async fn all<T: DeserializeOwned>(
     let ask = |node| {
         ask_node(
             cluster,
+            snapshot,
             node,
             serving.get(Node::name_any(node).as_str()).copied(),
             command,
         )
     };
-    let mut pending = stream::iter(&snapshot.nodes)
+    let mut pending = stream::iter(included)
         .map(ask)
         .buffer_unordered(MAX_CONCURRENT_EXECS);
 
@@ -108,6 +127,52 @@ pub async fn all<T: DeserializeOwned>(
     }
     results.sort_by(|one, other| one.node.cmp(&other.node));
     results
+}
+
+/// A DaemonSet that the administrator's selector, affinity and tolerations put on this node. The selector
+/// that `--airgap` adds for its binary's architecture does not count.
+fn set_for<'a>(snapshot: &'a ClusterSnapshot, node: &Node) -> Option<&'a DaemonSet> {
+    snapshot.daemon_sets.iter().find(|set| {
+        let mut pod = pods::template_spec(set).cloned().unwrap_or_default();
+        if set.annotations().contains_key(ARCHITECTURE_ANNOTATION) {
+            pod.node_selector
+                .get_or_insert_default()
+                .remove(ARCHITECTURE_LABEL);
+        }
+        scheduling::allows(&pod, node)
+    })
+}
+
+fn why_no_pod(snapshot: &ClusterSnapshot, node: &Node) -> Problem {
+    let mut served = snapshot
+        .daemon_sets
+        .iter()
+        .map(|set| set.annotations().get(ARCHITECTURE_ANNOTATION));
+    if let Some(architecture) = nodes::architecture(node)
+        && served.all(|served| served.is_some_and(|served| served != architecture))
+    {
+        return Problem::new(
+            format!("the installation has no binary for {architecture}"),
+            format!("run `towline install --binary towline-{architecture}`"),
+        );
+    }
+    let problem = Problem::caused_by("the node has no pod of it");
+    match set_for(snapshot, node) {
+        Some(set) => problem.or_remedy(&format!(
+            "`kubectl --namespace {} describe daemonset {}` shows why",
+            set.namespace().unwrap_or_default(),
+            set.name_any()
+        )),
+        None => problem,
+    }
+}
+
+/// The status of the daemon in this pod. `None` if it does not answer.
+pub async fn status_of<T: DeserializeOwned>(cluster: &Cluster, pod: &Pod) -> Option<T> {
+    timeout(STATUS_TIMEOUT, exec(cluster, pod, "status"))
+        .await
+        .ok()?
+        .ok()
 }
 
 /// Maps each node's name to the pod of towline that serves the node. Where no pod serves, the pod
@@ -138,10 +203,12 @@ pub fn serving_pods(snapshot: &ClusterSnapshot) -> HashMap<&str, &Pod> {
 
 async fn ask_node<T: DeserializeOwned>(
     cluster: &Cluster,
+    snapshot: &ClusterSnapshot,
     node: &Node,
     pod: Option<&Pod>,
     command: NodeCommand,
 ) -> NodeResult<T> {
+    let mut is_silent = false;
     let outcome = async {
         if nodes::is_unreachable(node) {
             return Err(Problem::new(
@@ -150,12 +217,7 @@ async fn ask_node<T: DeserializeOwned>(
             ));
         }
         let not_running = |why: Problem| why.prefixed("towline is not running:");
-        let pod = pod.ok_or_else(|| {
-            not_running(Problem::new(
-                "the node has no pod of it",
-                "see the DaemonSet's nodeSelector and events",
-            ))
-        })?;
+        let pod = pod.ok_or_else(|| not_running(why_no_pod(snapshot, node)))?;
         if let Some(fault) = pods::fault(pod) {
             return Err(not_running(fault));
         }
@@ -164,11 +226,17 @@ async fn ask_node<T: DeserializeOwned>(
             Ok(Err(error)) if !error.is::<kube::Error>() => {
                 format!("its pod cannot be asked: {error}")
             }
-            Ok(Err(error)) => format!(
-                "its pod cannot be asked: {}",
-                root_cause(&text::explain(error.as_ref()))
-            ),
-            Err(_) => "its pod does not answer".into(),
+            Ok(Err(error)) => {
+                is_silent = true;
+                format!(
+                    "its pod cannot be asked: {}",
+                    root_cause(&text::explain(error.as_ref()))
+                )
+            }
+            Err(_) => {
+                is_silent = true;
+                "its pod does not answer".into()
+            }
         };
         Err(Problem::new(
             cause,
@@ -179,6 +247,7 @@ async fn ask_node<T: DeserializeOwned>(
         node: node.name_any(),
         pod: pod.map(ResourceExt::name_any),
         outcome: outcome.await,
+        is_silent,
     }
 }
 

@@ -1,5 +1,7 @@
 //! Finds the problems that no single node can see, from the cluster's objects alone.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use k8s_openapi::api::{
     apps::v1::DaemonSet,
@@ -7,13 +9,14 @@ use k8s_openapi::api::{
 };
 use kube::ResourceExt;
 
-use super::{ask::serving_pods, registries};
+use super::{ask::serving_pods, registries, rollouts, unrouted};
 use crate::{
     cluster::{
         api::{ApiError, Cluster, explain_rbac},
         nodes, pods,
-        routing::installed_config,
+        routing::{installed_config, node_ports},
         snapshot::ClusterSnapshot,
+        workloads::Workload,
     },
     config::Config,
     problem::Problem,
@@ -34,11 +37,36 @@ pub struct Findings {
 /// Runs every check. The findings are sorted and have no duplicates.
 pub async fn gather(cluster: &Cluster, snapshot: &ClusterSnapshot) -> Result<Findings> {
     let mut findings = Findings::default();
-    let config = installed_config(cluster, &snapshot.daemon_sets).await;
-    let config = config.map_err(explain_rbac)?.unwrap_or_default();
+    let Some(first_set) = snapshot.daemon_sets.first() else {
+        findings.problems.push(nothing_installed(snapshot));
+        return Ok(findings);
+    };
+    let config = installed_config(cluster, &snapshot.daemon_sets)
+        .await
+        .map_err(explain_rbac)?;
+    match &config {
+        Some(config) => findings.problems.extend(unrouted::failing_pulls(snapshot, snapshot.routing(config), first_set)),
+        None => findings.warnings.push(Problem::new(
+            "towline's config file is missing or invalid, so its routes are not checked against the cluster",
+            "run `towline install` or `helm upgrade` again, which restores it",
+        )),
+    }
+    let config = config.unwrap_or_default();
     for registry in registries::self_hosted(snapshot, snapshot.routing(&config)) {
         findings.problems.extend(registry.deadlock(snapshot));
         findings.warnings.extend(registry.deadlock_risk(snapshot));
+    }
+    findings.problems.extend(registries::stale_preloads(
+        snapshot,
+        snapshot.routing(&config),
+    ));
+    for set in &snapshot.daemon_sets {
+        findings
+            .warnings
+            .extend(rollouts::unfinished_install(cluster, set).await);
+        findings
+            .problems
+            .extend(rollouts::stuck(cluster, snapshot, set).await);
     }
     findings.problems.extend(zarf_proxy_mode(snapshot, &config));
     findings.check_node_trust(snapshot);
@@ -65,18 +93,30 @@ pub async fn gather(cluster: &Cluster, snapshot: &ClusterSnapshot) -> Result<Fin
     Ok(findings)
 }
 
+/// The remedy discovers the namespace of a NodePort that pods pull from, if there is one besides Zarf's.
+fn nothing_installed(snapshot: &ClusterSnapshot) -> Problem {
+    let images = snapshot.workloads.iter().flat_map(Workload::image_names);
+    let ports: BTreeSet<u16> = images.filter_map(pods::loopback_port).collect();
+    let mut services = snapshot.services.iter();
+    let registry = services.find(|service| node_ports(service).any(|port| ports.contains(&port)));
+    let remedy = match registry
+        .and_then(ResourceExt::namespace)
+        .filter(|namespace| namespace != "zarf")
+    {
+        Some(namespace) => format!("run `towline install --discover {namespace} --airgap`"),
+        None => "for Zarf's registry, run `towline install --preset zarf --airgap`".into(),
+    };
+    Problem::new("towline is not installed", remedy)
+}
+
 /// Reports Zarf's proxy mode if towline discovers the `zarf` namespace. In proxy mode Zarf's
 /// registry has no NodePort, and Zarf runs a proxy of its own that CRI-O cannot use.
 fn zarf_proxy_mode(snapshot: &ClusterSnapshot, config: &Config) -> Option<Problem> {
     let mut in_zarf = snapshot
-        .pods
+        .workloads
         .iter()
-        .filter(|pod| pod.namespace().as_deref() == Some("zarf"));
-    let has_proxy = in_zarf.any(|pod| {
-        pod.owner_references()
-            .iter()
-            .any(|owner| owner.name == "zarf-registry-proxy")
-    });
+        .filter(|pod| pod.namespace == "zarf");
+    let has_proxy = in_zarf.any(|pod| pod.owner.as_deref() == Some("zarf-registry-proxy"));
     (has_proxy
         && config
             .discover
@@ -144,6 +184,13 @@ impl Findings {
         }
         if pods::always_pulls(&cluster.create(&next_pod, true).await?) {
             let image: String = pods::images(&next_pod).collect();
+            if pods::is_local_name(&image) {
+                self.problems.push(Problem::new(
+                    format!("AlwaysPullImages has been turned on, so a new pod of towline would pull {image}, unverified, from whatever holds its node's port 443"),
+                    "install again with the image of a registry that nodes can pull from, or turn the plugin off",
+                ));
+                return Ok(());
+            }
             self.problems.push(Problem::new(
                 format!("AlwaysPullImages has been turned on, so a new pod of towline starts only where {image} can be pulled"),
                 "run `towline install` again, which tries that on each node. With Helm, try it, and set image.pullPolicy to Always",

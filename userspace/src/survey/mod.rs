@@ -4,11 +4,14 @@
 mod ask;
 mod findings;
 mod registries;
+mod remedies;
+mod rollouts;
+mod unrouted;
 
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-pub use ask::{NodeCommand, NodeResult};
+pub use ask::{NodeCommand, NodeResult, status_of};
 pub use findings::Findings;
 use serde::de::DeserializeOwned;
 
@@ -27,6 +30,7 @@ use crate::{
 pub struct Survey {
     cluster: Cluster,
     snapshot: ClusterSnapshot,
+    connection: ConnectOptions,
 }
 
 impl Survey {
@@ -40,24 +44,55 @@ impl Survey {
                 .daemon_sets
                 .retain(|set| set.metadata.namespace == connection.namespace);
         }
-        Ok(Self { cluster, snapshot })
+        Ok(Self {
+            cluster,
+            snapshot,
+            connection: connection.clone(),
+        })
     }
 
     /// Finds the problems that show only at the level of the cluster. No node has to respond.
     pub async fn findings(&self) -> Result<Findings> {
-        findings::gather(&self.cluster, &self.snapshot).await
+        let mut findings = findings::gather(&self.cluster, &self.snapshot).await?;
+        for problem in findings.problems.iter_mut().chain(&mut findings.warnings) {
+            *problem = remedies::for_connection(problem.clone(), &self.connection);
+        }
+        Ok(findings)
     }
 
     /// Runs the command in towline's pod on each node, and parses the JSON that it prints.
     pub async fn ask_nodes<T: DeserializeOwned>(&self, command: NodeCommand) -> Vec<NodeResult<T>> {
-        ask::all(&self.cluster, &self.snapshot, command).await
+        let mut results = ask::all(&self.cluster, &self.snapshot, command).await;
+        for problem in results
+            .iter_mut()
+            .filter_map(|result| result.outcome.as_mut().err())
+        {
+            *problem = remedies::for_connection(problem.clone(), &self.connection);
+        }
+        results
+    }
+
+    /// For each pod's address, its node, if that is down or is among the `silent` ones.
+    pub fn addresses_on_dead_nodes(&self, silent: &[&str]) -> BTreeMap<String, String> {
+        let is_dead = |name: &str| {
+            silent.contains(&name) || self.snapshot.node(name).is_some_and(nodes::is_unreachable)
+        };
+        let mut verdicts = BTreeMap::new();
+        let on_dead_nodes = self.snapshot.workloads.iter().filter(|pod| {
+            *verdicts
+                .entry(&pod.node)
+                .or_insert_with(|| is_dead(&pod.node))
+        });
+        on_dead_nodes
+            .filter_map(|pod| Some((pod.ip.clone()?, pod.node.clone())))
+            .collect()
     }
 }
 
 /// Prints the warnings of this installation's pods, such as a fallback to bind. `install` calls
 /// this as its last step.
 pub async fn report_warnings(cluster: &Cluster) {
-    let mut snapshot = match ClusterSnapshot::gather(cluster).await {
+    let mut snapshot = match ClusterSnapshot::gather_own(cluster).await {
         Ok(snapshot) => snapshot,
         Err(error) => {
             return progress(format_args!(
@@ -67,8 +102,9 @@ pub async fn report_warnings(cluster: &Cluster) {
     };
     snapshot.daemon_sets.retain(|set| cluster.owns(set));
     let mut nodes_by_warning: BTreeMap<String, Vec<String>> = BTreeMap::new();
-    for NodeResult { node, pod, outcome } in
-        ask::all::<Status>(cluster, &snapshot, NodeCommand::Status).await
+    for NodeResult {
+        node, pod, outcome, ..
+    } in ask::all::<Status>(cluster, &snapshot, NodeCommand::Status).await
     {
         let warnings = match outcome {
             Ok(status) => status.warnings,

@@ -43,7 +43,8 @@ impl Locations {
             ssl_cert_file: variable("SSL_CERT_FILE").map(PathBuf::from),
             ..Self::default()
         };
-        if locations.ssl_cert_file.is_none() {
+        // Nobody chose a borrowed image for its CAs, so its bundle and folders are not looked for.
+        if locations.ssl_cert_file.is_none() && variable("TOWLINE_BORROWED_IMAGE").is_none() {
             locations.bundle = openssl_probe::probe().cert_file;
             locations.folders = openssl_probe::candidate_cert_dirs()
                 .map(Into::into)
@@ -77,7 +78,7 @@ impl Locations {
             loaded.add_native(path, load_certs_from_paths(Some(path), None));
         }
         if self.ssl_cert_file.is_none() && self.bundle.is_none() {
-            // An image may have no bundle. The sandbox image that `--airgap` borrows has none.
+            // towline's own image has no bundle.
             loaded.roots = Roots::built_in();
         }
         loaded.is_incomplete |= loaded.roots.is_empty();

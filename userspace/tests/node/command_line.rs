@@ -82,10 +82,10 @@ fn version_help_and_completions_print() -> Result<()> {
 }
 
 #[test]
-fn a_dry_run_needs_no_cluster_and_airgap_needs_a_static_binary() -> Result<()> {
+fn only_a_client_dry_run_needs_no_cluster_and_airgap_needs_a_static_binary() -> Result<()> {
     let yaml = towline(
         "install",
-        "--preset zarf --namespace edge --image a:b --dry-run",
+        "--preset zarf --namespace edge --image a:b --dry-run=client",
     )?
     .run()?;
     expect_text(
@@ -99,12 +99,37 @@ fn a_dry_run_needs_no_cluster_and_airgap_needs_a_static_binary() -> Result<()> {
         ],
     )?;
     expect_text(
-        &towline("install", "--preset zarf --airgap --dry-run")?.fails()?,
+        &towline("install", "--preset zarf --airgap --dry-run=client")?.fails()?,
         &["linked dynamically", "--binary"],
     )?;
-    assert_eq!(
-        towline("install", "--preset zarf")?.outcome(&[])?.code,
-        Some(2)
-    );
+    for flags in ["", "--dry-run", "--dry-run=server"] {
+        let outcome = towline("install", &format!("--preset zarf {flags}"))?.outcome(&[])?;
+        assert_eq!(
+            (outcome.code, outcome.stdout.as_str()),
+            (Some(2), ""),
+            "{flags}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn a_flag_that_does_not_apply_is_an_error() -> Result<()> {
+    for (command, flags, unused) in [
+        ("status", "--context a", "--context"),
+        ("doctor", "--namespace a", "--namespace"),
+        ("status", "--cluster --admin-socket /a", "--admin-socket"),
+        ("doctor", "--cluster --route 1=http://a", "--route"),
+        (
+            "install",
+            "--preset zarf --dry-run=client --host-image a",
+            "--host-image",
+        ),
+        ("uninstall", "--dry-run=client", "--dry-run=client"),
+    ] {
+        let outcome = towline(command, flags)?.outcome(&[])?;
+        assert_eq!(outcome.code, Some(2), "{command} {flags}");
+        expect_text(&outcome.stderr, &[unused])?;
+    }
     Ok(())
 }

@@ -34,9 +34,13 @@ pub struct Binary {
 }
 
 impl Binary {
-    /// Picks one binary for each architecture among the nodes, from the `given` files or else the
-    /// running program. If no node reports an architecture, picks only the first binary.
-    pub fn for_nodes(given: &[PathBuf], nodes: &[Node]) -> Result<Vec<Self>, ConfigError> {
+    /// Picks one binary for each architecture that the nodes have or that is `installed`, from the
+    /// `given` files or else the running program. If there is no such architecture, picks only the first.
+    pub fn for_nodes(
+        given: &[PathBuf],
+        nodes: &[Node],
+        installed: &BTreeSet<&str>,
+    ) -> Result<Vec<Self>, ConfigError> {
         let read = |path: &PathBuf| Self::read(path, &path.display().to_string());
         let mut binaries = given.iter().map(read).collect::<Result<Vec<_>, _>>()?;
         match Self::read(Path::new("/proc/self/exe"), "this binary") {
@@ -54,6 +58,17 @@ impl Binary {
             }
         }
         let mut needed: BTreeSet<&str> = nodes.iter().filter_map(nodes::architecture).collect();
+        if let Some(lacking) = installed
+            .iter()
+            .find(|name| !binaries.iter().any(|binary| binary.architecture == **name))
+        {
+            let remedy = format!("{REMEDY} for that architecture, or --force to drop it");
+            return Err(ConfigError::new(
+                format!("this installation also serves {lacking} nodes"),
+                remedy,
+            ));
+        }
+        needed.extend(installed);
         if needed.is_empty() {
             binaries.truncate(1);
         } else {
@@ -127,7 +142,7 @@ mod tests {
     }
 
     /// The architectures that are chosen from these files for nodes of these architectures, or the
-    /// error's message.
+    /// error's message. An architecture after a `+` is installed and has no node.
     fn choose(files: &[&[u8]], architectures: &[&str]) -> String {
         let folder = tempfile::tempdir().unwrap();
         let write = |(number, content): (usize, &&[u8])| {
@@ -140,7 +155,14 @@ mod tests {
             serde_json::from_value(json!({ "status": { "nodeInfo": { "architecture": name } } }))
                 .unwrap()
         };
-        match Binary::for_nodes(&paths, &architectures.iter().map(node).collect::<Vec<_>>()) {
+        let (installed, of_nodes): (Vec<&str>, Vec<&str>) =
+            architectures.iter().partition(|name| name.starts_with('+'));
+        let installed = installed.iter().map(|name| &name[1..]).collect();
+        match Binary::for_nodes(
+            &paths,
+            &of_nodes.iter().map(node).collect::<Vec<_>>(),
+            &installed,
+        ) {
             Ok(chosen) => {
                 assert!(
                     chosen
@@ -167,6 +189,14 @@ mod tests {
         assert_eq!(choose(&[&amd64, &arm64], &["arm64", ""]), "arm64");
         assert_eq!(choose(&[&arm64, &amd64], &[]), "arm64");
         assert!(choose(&[&arm64], &["amd64"]).contains("is amd64"));
+        assert_eq!(
+            choose(&[&amd64, &arm64], &["amd64", "+arm64"]),
+            "amd64 arm64"
+        );
+        assert!(
+            choose(&[&amd64], &["amd64", "+arm64"])
+                .contains("also serves arm64 nodes: pass --binary")
+        );
     }
 
     #[test]

@@ -17,13 +17,11 @@ use kube::ResourceExt;
 
 use super::candidates::{Candidates, sandbox_version};
 use crate::{
-    cluster::{nodes, pods, routing::Routing, snapshot::ClusterSnapshot},
+    cluster::{nodes, pods, routing::Routing, scheduling, snapshot::ClusterSnapshot},
     config::ConfigError,
     hash,
     problem::Problem,
 };
-
-pub const ARCHITECTURE_LABEL: &str = "kubernetes.io/arch";
 
 /// Nodes of one architecture that borrow the same image. `Manifests` builds one DaemonSet for each
 /// group.
@@ -39,14 +37,25 @@ pub struct NodeGroup {
     pub is_catch_all: bool,
 }
 
+/// The image that the administrator named with `--host-image`.
+#[derive(Clone, Copy)]
+pub struct HostImage<'a> {
+    pub name: &'a str,
+    /// Whether this run names it, and so says that nodes are moving to it. A stored name may be that
+    /// of an earlier upgrade of the nodes.
+    pub is_newly_named: bool,
+}
+
 /// Chooses an image for each node and groups the nodes, while `install --airgap` makes its plan.
 pub struct ImageChooser<'a> {
     snapshot: &'a ClusterSnapshot,
-    /// The DaemonSets of earlier installs.
+    /// The DaemonSets of the last successful install.
     installed: &'a [&'a DaemonSet],
     candidates: Candidates<'a>,
     /// The image that the administrator named with `--host-image`.
     host_image: Option<&'a str>,
+    /// See [`HostImage::is_newly_named`].
+    is_host_image_new: bool,
     /// Whether nodes pull at every start of a container, and so need not have `host_image` already.
     pub always_pulls: bool,
 }
@@ -57,8 +66,10 @@ impl<'a> ImageChooser<'a> {
         snapshot: &'a ClusterSnapshot,
         installed: &'a [&'a DaemonSet],
         routing: Routing<'a>,
-        host_image: Option<&'a str>,
+        host_image: Option<HostImage<'a>>,
     ) -> Result<Self> {
+        let is_host_image_new = host_image.is_some_and(|image| image.is_newly_named);
+        let host_image = host_image.map(|image| image.name);
         if let Some(image) = host_image.filter(|image| routing.serves_image(image)) {
             let problem = format!(
                 "{image} comes from a port that towline itself serves; name an image that nodes have without it"
@@ -71,6 +82,7 @@ impl<'a> ImageChooser<'a> {
             installed,
             candidates,
             host_image,
+            is_host_image_new,
             always_pulls: false,
         })
     }
@@ -83,8 +95,10 @@ impl<'a> ImageChooser<'a> {
             let has_architecture = |node: &&Node| {
                 nodes::architecture(node).unwrap_or(architectures[0]) == architecture
             };
-            let by_image = self.assign(self.snapshot.nodes.iter().filter(has_architecture))?;
+            let mut by_image = self.assign(self.snapshot.nodes.iter().filter(has_architecture))?;
             let upcoming = self.upcoming_image(architecture, &by_image)?;
+            by_image.entry(upcoming).or_default();
+            by_image.retain(|image, nodes| *image == upcoming || !nodes.is_empty());
             groups.extend(by_image.iter().map(|(&image, nodes)| {
                 NodeGroup {
                     name: self
@@ -177,8 +191,9 @@ impl<'a> ImageChooser<'a> {
     ) -> Result<&'a str> {
         let likelihood = |&(&image, nodes): &(&&'a str, &Vec<&Node>)| {
             let set = self.installed_set(architecture, image);
-            let has_just_appeared = set.is_none();
-            let was_catch_all = set.is_some_and(|set| !is_pinned(set));
+            let has_just_appeared = set.is_none() && !nodes.is_empty();
+            let was_catch_all =
+                set.is_some_and(|set| !is_pinned(set) && borrowed_image(set).is_some());
             let newest_node = nodes.iter().map(|node| node.creation_timestamp()).max();
             (
                 has_just_appeared,
@@ -191,7 +206,18 @@ impl<'a> ImageChooser<'a> {
             .iter()
             .max_by_key(likelihood)
             .map(|(&image, _)| image);
-        match self.host_image.or(likeliest) {
+        // An architecture without nodes keeps the image that it has.
+        let mut installed = self.installed.iter().filter(|set| !is_pinned(set));
+        let kept = installed.find(|set| selected_architecture(set) == Some(architecture));
+        let named = if self.is_host_image_new || self.always_pulls {
+            self.host_image
+        } else {
+            None
+        };
+        match named
+            .or(likeliest)
+            .or(kept.and_then(|set| borrowed_image(set)))
+        {
             Some(image) => Ok(image),
             None => bail!(Problem::new(
                 "there is no node to find an image on",
@@ -200,46 +226,47 @@ impl<'a> ImageChooser<'a> {
         }
     }
 
-    /// The installed DaemonSet that borrows this image on this architecture.
+    /// The installed DaemonSet that borrows this image on this architecture. Its serving pods count
+    /// where its template borrows nothing, since a template may have been changed and never rolled out.
     fn installed_set(&self, architecture: &str, image: &str) -> Option<&'a DaemonSet> {
+        let runs_in_image = |pod: &Pod| {
+            pods::is_serving(pod) && pod.spec.as_ref().and_then(pods::borrowed_image) == Some(image)
+        };
         self.installed.iter().copied().find(|set| {
-            let borrowed = pods::template_spec(set).and_then(pods::borrowed_image);
-            borrowed == Some(image)
+            let borrows_it = match borrowed_image(set) {
+                Some(borrowed) => borrowed == image,
+                None => self.snapshot.pods_of(set).any(runs_in_image),
+            };
+            borrows_it
                 && self
                     .architecture_of(set)
                     .is_none_or(|own| own == architecture)
         })
     }
 
-    /// The architecture that an installed DaemonSet is for. A DaemonSet that was installed on a
-    /// cluster of one architecture has no selector for it, so the node of a serving pod decides.
+    /// The architecture that an installed DaemonSet is for. If the DaemonSet has no selector for
+    /// one, the node of a serving pod decides.
     fn architecture_of(&self, set: &'a DaemonSet) -> Option<&'a str> {
-        let selector = pods::template_spec(set)?.node_selector.as_ref();
-        if let Some(architecture) = selector.and_then(|labels| labels.get(ARCHITECTURE_LABEL)) {
+        if let Some(architecture) = selected_architecture(set) {
             return Some(architecture);
         }
         let working = self
             .snapshot
             .pods_of(set)
             .find(|pod| pods::is_serving(pod))?;
-        let mut nodes = self.snapshot.nodes.iter();
-        nodes::architecture(nodes.find(|node| node.name_any() == pods::node_of(working))?)
+        nodes::architecture(self.snapshot.node(pods::node_of(working))?)
     }
 
     /// Names the groups that have no DaemonSet yet. A new group never takes the name of a DaemonSet
     /// that borrows an image, because that DaemonSet's pods must serve until the new pods are
     /// ready.
     fn name_new_groups(&self, groups: &mut [NodeGroup]) {
-        let borrows = |set: &&&DaemonSet| {
-            pods::template_spec(set)
-                .and_then(pods::borrowed_image)
-                .is_some()
-        };
-        let mut is_plain_name_free = !self
+        let mut borrowing = self
             .installed
             .iter()
-            .filter(borrows)
-            .any(|set| set.name_any() == "towline");
+            .filter(|set| borrowed_image(set).is_some());
+        let mut is_plain_name_free = !borrowing.any(|set| set.name_any() == "towline")
+            && !groups.iter().any(|group| group.name == "towline");
         let mut taken = Vec::new();
         for group in groups {
             if group.name.is_empty() || taken.contains(&group.name) {
@@ -257,20 +284,24 @@ impl<'a> ImageChooser<'a> {
 
 /// Whether the DaemonSet's node affinity restricts it to nodes listed by name.
 pub fn is_pinned(set: &DaemonSet) -> bool {
-    let affinity =
-        pods::template_spec(set).and_then(|spec| spec.affinity.as_ref()?.node_affinity.as_ref());
-    let required = affinity.and_then(|affinity| {
-        affinity
-            .required_during_scheduling_ignored_during_execution
-            .as_ref()
-    });
-    let terms = required
-        .iter()
-        .flat_map(|required| &required.node_selector_terms);
-    terms
-        .flat_map(|term| &term.match_fields)
-        .flatten()
-        .any(|field| field.operator == "In")
+    let terms = pods::template_spec(set).map_or(&[][..], scheduling::required_terms);
+    let mut fields = terms.iter().flat_map(|term| &term.match_fields).flatten();
+    fields.any(|field| field.operator == "In")
+}
+
+/// The architecture that an air-gapped DaemonSet's selector names.
+pub fn selected_architecture(set: &DaemonSet) -> Option<&str> {
+    borrowed_image(set)?;
+    Some(
+        pods::template_spec(set)?
+            .node_selector
+            .as_ref()?
+            .get(pods::ARCHITECTURE_LABEL)?,
+    )
+}
+
+fn borrowed_image(set: &DaemonSet) -> Option<&str> {
+    pods::borrowed_image(pods::template_spec(set)?)
 }
 
 #[cfg(test)]

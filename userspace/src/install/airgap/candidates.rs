@@ -7,7 +7,7 @@ use std::{
 
 use k8s_openapi::api::core::v1::Node;
 
-use crate::cluster::{nodes, pods, routing::Routing, snapshot::ClusterSnapshot};
+use crate::cluster::{nodes, routing::Routing, snapshot::ClusterSnapshot};
 
 /// Part of the name of the pull secret that OpenShift gives every pod. That secret is only for
 /// OpenShift's internal registry, so it does not show that a pod's images are private.
@@ -36,16 +36,22 @@ impl<'a> Candidates<'a> {
             used_with_secret: HashSet::new(),
             node_counts: HashMap::new(),
         };
-        for pod in &snapshot.pods {
-            let has_secret = pods::pull_secrets(pod).any(|name| !name.contains(AUTOMATIC_SECRET));
+        for pod in &snapshot.workloads {
+            let has_secret = pod
+                .pull_secrets
+                .iter()
+                .any(|name| !name.contains(AUTOMATIC_SECRET));
             // A container's status has the runtime's spelling of the image, which the node lists
             // too.
-            let as_pulled = pods::statuses(pod).filter(|status| !status.image_id.is_empty());
-            let as_pulled = as_pulled.flat_map(|status| [&*status.image, &status.image_id]);
+            let as_pulled = pod
+                .images
+                .iter()
+                .flat_map(|image| &image.pulled_as)
+                .map(String::as_str);
             if has_secret {
                 candidates
                     .used_with_secret
-                    .extend(pods::images(pod).chain(as_pulled));
+                    .extend(pod.image_names().chain(as_pulled));
             } else {
                 candidates.used_without_secret.extend(as_pulled);
             }

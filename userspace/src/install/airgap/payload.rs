@@ -10,9 +10,9 @@ use kube::ResourceExt;
 use super::binaries::Binary;
 use crate::hash;
 
-/// The most bytes of the compressed binary in one ConfigMap. A ConfigMap holds at most 1 MiB, and
-/// this much stays within that size even in base64.
-const CHUNK_SIZE: usize = 768 << 10;
+/// The most bytes of the compressed binary in one ConfigMap. `kubectl apply` copies an
+/// object into an annotation of at most 256 KiB, and this much fits there in base64.
+const CHUNK_SIZE: usize = 184 << 10;
 
 /// A ConfigMap's `binaryData`.
 type Files = BTreeMap<String, ByteString>;

@@ -14,9 +14,9 @@ use crate::hash;
 type Map = BTreeMap<Arc<str>, Value>;
 
 /// The functions that [`call`] implements.
-const NAMES: &str = "add append b64enc base compact concat contains default dict dig dir empty fail \
-    fromJsonArray fromYaml hasPrefix indent int list lookup merge nindent omit pick quote replace \
-    required set sha256sum sortAlpha ternary toJson toYaml trim uniq";
+const NAMES: &str = "add append atoi b64enc base compact concat contains default dict dig dir empty \
+    fail first fromJsonArray fromYaml hasPrefix indent int last list lookup merge nindent omit pick \
+    quote replace required set sha256sum sortAlpha splitList ternary toJson toYaml trim uniq";
 
 /// Builds the table of functions for the template engine. `include` runs templates of `chart`, and
 /// `file`, which stands in for `.Files.Get`, reads from `files`.
@@ -83,6 +83,12 @@ fn call_string_function(name: &str, arguments: &[Value]) -> Option<Value> {
         ("hasPrefix", [part, whole]) => {
             return Some(Value::Bool(text(whole).starts_with(&text(part))));
         }
+        ("atoi", [digits]) => return Some(Value::Int(text(digits).parse().unwrap_or(0))),
+        ("splitList", [separator, whole]) => {
+            return Some(Value::List(
+                text(whole).split(&text(separator)).map(string).collect(),
+            ));
+        }
         ("fromYaml" | "fromJsonArray", [yaml]) => {
             let documents: Vec<Json> = serde_saphyr::from_multiple(&text(yaml)).ok()?;
             return Some(documents.first().map_or(Value::Nil, from_json));
@@ -110,6 +116,8 @@ fn call_string_function(name: &str, arguments: &[Value]) -> Option<Value> {
 fn call_list_function(name: &str, arguments: &[Value]) -> Option<Value> {
     let mut list = arguments.first().map(items).unwrap_or_default();
     match (name, arguments) {
+        ("first", [_]) => return list.first().cloned(),
+        ("last", [_]) => return list.pop(),
         ("list", all) => list = all.to_vec(),
         ("concat", lists) => list = lists.iter().flat_map(items).collect(),
         ("append", [_, item]) => list.push(item.clone()),

@@ -1,12 +1,14 @@
 //! Embeds the Helm chart and renders it without Helm. The chart thus stays the only definition of
 //! towline's objects, and an air-gapped install needs no Helm.
 
+mod assignment;
 mod functions;
 mod values;
 
 use std::sync::{Arc, Weak};
 
 use anyhow::{Context, Result, anyhow};
+pub use assignment::Assignment;
 use gotmpl::Template;
 use kube::api::DynamicObject;
 use serde_json::json;
@@ -22,9 +24,9 @@ macro_rules! embed {
 }
 
 /// The chart's templates. A template whose name starts with `_` only defines helpers.
-const TEMPLATES: [(&str, &str); 11] = embed!("templates/":
-    "_env.tpl", "_helpers.tpl", "_volumes.tpl", "config.yaml", "daemonset.yaml", "monitoring.yaml",
-    "namespace.yaml", "networkpolicy.yaml", "openshift.yaml", "quota.yaml", "rbac.yaml");
+const TEMPLATES: [(&str, &str); 13] = embed!("templates/":
+    "_env.tpl", "_helpers.tpl", "_image.tpl", "_volumes.tpl", "borrowed-image.yaml", "config.yaml",
+    "daemonset.yaml", "monitoring.yaml", "namespace.yaml", "networkpolicy.yaml", "openshift.yaml", "quota.yaml", "rbac.yaml");
 
 /// The files that templates read with `.Files.Get`.
 const FILES: [(&str, &str); 2] = embed!("": "files/alerts.yaml", "files/dashboard.json");
@@ -53,7 +55,7 @@ pub fn render(namespace: &str, values: &Values) -> Result<Vec<DynamicObject>> {
 
     let scope = json!({
         "Values": values.all(),
-        "Release": { "Name": "towline", "Namespace": namespace },
+        "Release": { "Name": "towline", "Namespace": namespace, "IsUpgrade": false },
         "Chart": { "AppVersion": crate::VERSION },
     });
     let yaml = chart.execute_to_string(&functions::from_json(&scope));
@@ -99,7 +101,7 @@ mod tests {
             let from_helm =
                 serde_saphyr::from_multiple(&fs::read_to_string(file).unwrap()).unwrap();
             let mut given = Values::default();
-            given.merge(serde_saphyr::from_str(values).unwrap());
+            given.merge(&serde_saphyr::from_str(values).unwrap());
             given.set("namespace.create", true);
             assert_eq!(
                 sorted(&render("towline", &given).unwrap()),

@@ -1,102 +1,102 @@
 //! The chart's values: its defaults, overridden by what the administrator gives and by what
 //! `install` detects.
 
-use std::path::Path;
+use std::sync::LazyLock;
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{config::ConfigError, text_file};
+use super::assignment::Assignment;
 
-const DEFAULTS: &str = include_str!("../../../../deploy/chart/values.yaml");
+static DEFAULTS: LazyLock<Value> = LazyLock::new(|| {
+    let text = include_str!("../../../../deploy/chart/values.yaml");
+    serde_saphyr::from_str(text).expect("the chart's values are valid YAML")
+});
 const SCHEMA: &str = include_str!("../../../../deploy/chart/values.schema.json");
 
-/// The largest `--values` file that is read. The limit matches the 1 MiB that a ConfigMap holds.
-const MAX_FILE_SIZE: u64 = 1 << 20;
-
-/// The values that the chart is rendered with. The command line sets the administrator's values,
-/// and the install plan adds what the cluster needs. A `path` is a list of keys joined by dots, as
-/// for Helm's `--set`.
-#[derive(Clone)]
+/// The values that the chart is rendered with. They are serialised as their overrides alone, so stored
+/// values follow a later release's defaults. A `path` is a list of keys joined by dots.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "Value", into = "Value")]
 pub struct Values {
-    /// The defaults, with every override merged in.
+    /// The defaults, with the overrides merged in.
     all: Value,
-    /// Each override of the defaults, kept so that [`Self::suggest`] can tell what has been set.
-    overrides: Vec<Value>,
+    /// What differs from the defaults. As in Helm, a null here removes a default.
+    overrides: Value,
 }
 
 impl Default for Values {
     fn default() -> Self {
-        Self {
-            all: serde_saphyr::from_str(DEFAULTS).expect("the chart's values are valid YAML"),
-            overrides: Vec::new(),
-        }
+        json!({}).into()
+    }
+}
+
+impl From<Value> for Values {
+    fn from(overrides: Value) -> Self {
+        let mut all = DEFAULTS.clone();
+        merge(&mut all, &overrides);
+        remove_nulls(&mut all);
+        Self { all, overrides }
+    }
+}
+
+impl From<Values> for Value {
+    fn from(values: Values) -> Self {
+        values.overrides
     }
 }
 
 impl Values {
-    /// Merges a `--values` file, and validates the result.
-    pub fn merge_file(&mut self, path: &Path) -> Result<(), ConfigError> {
-        let refuse = |problem: String| ConfigError::new(path.display(), problem);
-        let content = text_file::read_limited(path, MAX_FILE_SIZE)
-            .map_err(|error| refuse(format!("cannot read it: {error}")))?;
-        for document in crate::config::parse_yaml(path, &content)? {
-            match document {
-                Value::Object(_) => self.merge(document),
-                _ => return Err(refuse("it must be a map of the chart's values".into())),
-            }
-        }
-        self.validate().map_err(refuse)
+    /// Applies one assignment of `--set`. As in Helm, an index never refers to a default list.
+    pub fn assign(&mut self, assignment: &Assignment) -> Result<(), String> {
+        let mut overrides = self.overrides.clone();
+        assignment.apply(&mut overrides)?;
+        *self = overrides.into();
+        Ok(())
     }
 
-    /// Applies one `--set path=value`, and validates the result. As in Helm, the value is a string
-    /// unless it is a whole number, `true`, `false` or `null`.
-    pub fn assign(&mut self, assignment: &str) -> Result<(), ConfigError> {
-        // The error does not quote the assignment, because the value might hold a password.
-        let parts = assignment
-            .split_once('=')
-            .filter(|(path, _)| !path.contains('['));
-        let (path, text) = parts.ok_or_else(|| {
-            ConfigError::new("--set", "expected KEY=VALUE; a list needs --values")
-        })?;
-        let value = match serde_json::from_str(text) {
-            Ok(value @ (Value::Bool(_) | Value::Null)) => value,
-            Ok(Value::Number(number)) if number.is_i64() => Value::Number(number),
-            _ => text.into(),
-        };
-        self.set(path.trim(), value);
-        self.validate()
-            .map_err(|problem| ConfigError::new("--set", problem))
-    }
-
-    pub fn merge(&mut self, more: Value) {
-        merge(&mut self.all, &more);
-        self.overrides.push(more);
+    pub fn merge(&mut self, more: &Value) {
+        let mut overrides = self.overrides.take();
+        merge(&mut overrides, more);
+        *self = overrides.into();
     }
 
     pub fn set(&mut self, path: &str, value: impl Into<Value>) {
         let nest = |inner, key: &str| json!({ key: inner });
-        self.merge(path.rsplit('.').fold(value.into(), nest));
+        self.merge(&path.rsplit('.').fold(value.into(), nest));
+    }
+
+    /// Takes back the override of `key` in the map at `path`, so that any default applies again.
+    pub fn unset(&mut self, path: &str, key: &str) {
+        let mut overrides = self.overrides.take();
+        if let Some(Value::Object(map)) = overrides.pointer_mut(&pointer(path)) {
+            map.remove(key);
+        }
+        *self = overrides.into();
     }
 
     /// Sets a value unless its default has already been overridden. Returns whether the value was
     /// set.
     pub fn suggest(&mut self, path: &str, value: impl Into<Value>) -> bool {
-        let is_unset = !self.is_overridden(path);
+        let is_unset = self.overrides.pointer(&pointer(path)).is_none();
         if is_unset {
             self.set(path, value);
         }
         is_unset
     }
 
-    fn is_overridden(&self, path: &str) -> bool {
-        self.overrides
-            .iter()
-            .any(|layer| layer.pointer(&pointer(path)).is_some())
-    }
-
     /// The value at `path`, or null if there is none.
     pub fn get(&self, path: &str) -> &Value {
         self.all.pointer(&pointer(path)).unwrap_or(&Value::Null)
+    }
+
+    /// The string at `path`, or an empty one.
+    pub fn text(&self, path: &str) -> &str {
+        self.get(path).as_str().unwrap_or_default()
+    }
+
+    pub fn overrides(&self) -> &Value {
+        &self.overrides
     }
 
     pub(super) fn all(&self) -> &Value {
@@ -105,7 +105,7 @@ impl Values {
 
     /// Checks the values against the chart's schema. The error names the key but never its value,
     /// which might hold a password.
-    fn validate(&self) -> Result<(), String> {
+    pub fn validate(&self) -> Result<(), String> {
         let mut schemas = boon::Schemas::new();
         let mut compiler = boon::Compiler::new();
         let schema = serde_json::from_str(SCHEMA).expect("the chart's schema is valid JSON");
@@ -135,18 +135,27 @@ fn pointer(path: &str) -> String {
     format!("/{}", path.replace('.', "/"))
 }
 
-/// Merges `more` into `target` as Helm does: maps are merged, a null removes its key, and any other
-/// value replaces the old one.
+/// Merges `more` into `target` as Helm does: maps are merged, and any other value replaces the old one.
 fn merge(target: &mut Value, more: &Value) {
     let (Value::Object(target), Value::Object(more)) = (&mut *target, more) else {
         return target.clone_from(more);
     };
     for (key, value) in more {
-        if value.is_null() {
-            target.remove(key);
-        } else {
-            merge(target.entry(key).or_insert(Value::Null), value);
+        merge(target.entry(key).or_insert(Value::Null), value);
+    }
+}
+
+fn remove_nulls(value: &mut Value) {
+    match value {
+        Value::Object(map) => {
+            map.retain(|_, value| !value.is_null());
+            map.values_mut().for_each(remove_nulls);
         }
+        Value::Array(list) => {
+            list.retain(|item| !item.is_null());
+            list.iter_mut().for_each(remove_nulls);
+        }
+        _ => {}
     }
 }
 
@@ -155,15 +164,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn what_the_administrator_sets_beats_defaults_and_suggestions() {
+    fn what_the_administrator_sets_beats_defaults_and_suggestions_and_survives_storing() {
         let mut values = Values::default();
-        for assignment in [
-            "resources.limits.cpu=null",
-            "metrics.port=1",
-            "seLinuxType=a=b",
-        ] {
-            values.assign(assignment).unwrap();
+        for assignment in
+            Assignment::parse_all("resources.limits.cpu=null,metrics.port=1,seLinuxType=a=b")
+                .unwrap()
+        {
+            values.assign(&assignment).unwrap();
         }
+        let mut values: Values = serde_json::from_value(json!(values)).unwrap();
         assert!(!values.suggest("seLinuxType", "spc_t") && values.suggest("metrics.expose", true));
         assert_eq!(
             values.get("resources.limits"),
@@ -184,15 +193,10 @@ mod tests {
                 "routes: [{port: 1, upstream: 'https://a:hunter2@b'}]",
                 "routes.0.upstream must match",
             ),
-            ("- a", "must be a map"),
-            ("proxy: {https: 'a:hunter2@b', https: c}", "line 1"),
+            ("image: {digest: hunter2}", "image.digest must match"),
         ] {
-            let file = tempfile::NamedTempFile::new().unwrap();
-            std::fs::write(&file, yaml).unwrap();
-            let error = Values::default()
-                .merge_file(file.path())
-                .unwrap_err()
-                .to_string();
+            let values: Values = serde_saphyr::from_str(yaml).unwrap();
+            let error = values.validate().unwrap_err();
             assert!(
                 error.contains(expected) && !error.contains("hunter2"),
                 "{error}"

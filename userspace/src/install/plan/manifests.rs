@@ -1,5 +1,5 @@
 //! Builds the objects to apply: renders the chart, adds `install`'s owner label and revision
-//! annotation, and for `--airgap` adds the payload's ConfigMaps and a DaemonSet for each node
+//! annotations, and for `--airgap` adds the payload's ConfigMaps and a DaemonSet for each node
 //! group.
 
 use anyhow::{Context, Result};
@@ -7,37 +7,44 @@ use k8s_openapi::{
     api::{
         apps::v1::DaemonSet,
         core::v1::{
-            ConfigMap, Namespace, NodeSelectorRequirement, NodeSelectorTerm, PodSpec,
-            ResourceQuota, Secret, ServiceAccount,
+            ConfigMap, Namespace, Node, NodeSelectorRequirement, NodeSelectorTerm, PodSpec,
+            ResourceQuota, ServiceAccount,
         },
     },
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
 use kube::{ResourceExt, api::DynamicObject};
-use serde_json::json;
+use serde_json::{Value, json};
 
+use super::naming;
 use crate::{
     cluster::{
         api::{OWNER_LABEL, ObjectId, to_dynamic},
-        pods::{DAEMON_SET_LABEL, REVISION_ANNOTATION},
+        pods::{
+            self, ARCHITECTURE_ANNOTATION, ARCHITECTURE_LABEL, DAEMON_SET_LABEL,
+            REVISION_ANNOTATION,
+        },
+        scheduling,
     },
     hash,
     install::{
         airgap::{
-            borrow::{ARCHITECTURE_LABEL, NodeGroup},
+            borrow::NodeGroup,
             payload::{Payload, PayloadPart},
         },
         chart::{self, Values},
     },
 };
 
+/// The pod annotation that holds a hash of all that decides whether a pod can start: its template,
+/// without the choice of nodes. An install that leaves this unchanged needs no trial.
+pub const START_ANNOTATION: &str = "towline/start-revision";
+
 /// Every input that decides which objects are applied. `ClusterInfo::plan` makes the plan, and
 /// [`Manifests::build`] turns it into objects.
 pub struct InstallPlan {
     pub namespace: String,
     pub values: Values,
-    /// towline's image from `--image`, which overrides the image in `values`.
-    pub image: Option<String>,
     /// The packed binary for each architecture. Empty without `--airgap`.
     pub payloads: Vec<Payload>,
     /// Which image each node borrows. Empty without `--airgap`.
@@ -49,8 +56,10 @@ pub struct InstallPlan {
 pub struct Manifests {
     /// The objects that must exist before a pod can be admitted, with the namespace first.
     pub prerequisites: Vec<DynamicObject>,
-    /// All other objects except the DaemonSets, such as configuration and RBAC.
+    /// The objects that new pods need and old pods do not notice, such as configuration and RBAC.
     pub supporting: Vec<DynamicObject>,
+    /// The network policy, which applies to old pods too.
+    pub policies: Vec<DynamicObject>,
     pub daemon_sets: Vec<PlannedDaemonSet>,
 }
 
@@ -62,11 +71,21 @@ pub struct PlannedDaemonSet {
     pub stands_by_on: Vec<String>,
 }
 
+impl PlannedDaemonSet {
+    /// Whether this DaemonSet's pod is the one that is to serve the node.
+    pub fn serves(&self, node: &Node) -> bool {
+        let is_allowed =
+            pods::template_spec(&self.set).is_some_and(|pod| scheduling::allows(pod, node));
+        is_allowed && !self.stands_by_on.contains(&node.name_any())
+    }
+}
+
 impl Manifests {
-    pub fn build(plan: &InstallPlan) -> Result<Self> {
+    /// `live` holds the installation's present objects, whose names must keep their content.
+    pub fn build(plan: &InstallPlan, live: &[DynamicObject]) -> Result<Self> {
         let mut manifests = Self::default();
-        let mut chart_set = None;
-        for object in render(plan, &plan.values)? {
+        let (objects, chart_set) = render(plan, plan.payloads.first())?;
+        for object in objects {
             let id = ObjectId::of(&object);
             let admits_pods = id.is::<ServiceAccount>()
                 || id.is::<ResourceQuota>()
@@ -75,38 +94,30 @@ impl Manifests {
                 manifests.prerequisites.insert(0, object);
             } else if admits_pods {
                 manifests.prerequisites.push(object);
-            } else if id.is::<DaemonSet>() {
-                chart_set = Some(object.try_parse::<DaemonSet>()?);
+            } else if id.kind.kind.ends_with("NetworkPolicy") {
+                manifests.policies.push(object);
             } else {
                 manifests.supporting.push(object);
             }
         }
-        let mut chart_set = chart_set.context("the chart has no DaemonSet")?;
-        let mounted_config = manifests.mounted_config();
+        let names = naming::name_by_content(&mut manifests.supporting, live);
 
         for payload in &plan.payloads {
             manifests.add_payload(plan, payload, &chart_set.metadata)?;
         }
         if plan.payloads.is_empty() {
-            if let Some(image) = &plan.image {
-                set_image(pod_spec(&mut chart_set), image);
-            }
             manifests.daemon_sets.push(PlannedDaemonSet {
                 set: chart_set,
                 stands_by_on: Vec::new(),
             });
         }
         for PlannedDaemonSet { set, .. } in &mut manifests.daemon_sets {
-            let template = &mut set.spec.get_or_insert_default().template;
-            // The revision covers the mounted configuration too. New routes therefore replace the
-            // pods, and a finished rollout means that those routes are live.
-            let revision = hash::sha256(json!([template, mounted_config]).to_string().as_bytes());
-            let annotations = template
-                .metadata
-                .get_or_insert_default()
-                .annotations
-                .get_or_insert_default();
-            annotations.insert(REVISION_ANNOTATION.into(), revision[..16].into());
+            for name in pods::references(pod_spec(set)) {
+                if let Some(new) = names.get(name.as_str()) {
+                    name.clone_from(new);
+                }
+            }
+            add_revisions(set);
         }
         Ok(manifests)
     }
@@ -120,21 +131,9 @@ impl Manifests {
         self.prerequisites
             .iter()
             .chain(&self.supporting)
+            .chain(&self.policies)
             .cloned()
             .chain(sets)
-            .collect()
-    }
-
-    /// The content of the ConfigMap and the Secret that pods mount.
-    fn mounted_config(&self) -> Vec<serde_json::Value> {
-        let is_mounted = |object: &&DynamicObject| {
-            let id = ObjectId::of(object);
-            id.name == "towline" && (id.is::<ConfigMap>() || id.is::<Secret>())
-        };
-        self.supporting
-            .iter()
-            .filter(is_mounted)
-            .map(|object| object.data.clone())
             .collect()
     }
 
@@ -157,22 +156,7 @@ impl Manifests {
                 data: None,
             }));
         }
-        let mut values = plan.values.clone();
-        let names: Vec<_> = payload.parts.iter().map(|part| &part.name).collect();
-        values.set(
-            "payload",
-            json!({ "configMaps": names, "sha256": payload.sha256 }),
-        );
-        if plan.payloads.len() > 1 {
-            values.merge(json!({ "nodeSelector": { ARCHITECTURE_LABEL: payload.architecture } }));
-        }
-        let rendered = render(plan, &values)?
-            .into_iter()
-            .find(|object| ObjectId::of(object).is::<DaemonSet>());
-        let set: DaemonSet = rendered
-            .context("the chart has no DaemonSet")?
-            .try_parse()?;
-
+        let (_, set) = render(plan, Some(payload))?;
         let groups = plan.groups.iter();
         for group in groups.filter(|group| group.architecture == payload.architecture) {
             let others = plan.groups.iter().filter(|other| *other != group);
@@ -185,15 +169,60 @@ impl Manifests {
     }
 }
 
-/// Renders the chart, and puts the owner label on every object.
-fn render(plan: &InstallPlan, values: &Values) -> Result<Vec<DynamicObject>> {
-    let mut objects = chart::render(&plan.namespace, values)?;
+/// Renders the chart, for this payload if there is one, and puts the owner label on every object.
+/// Returns the DaemonSet apart from the other objects.
+fn render(
+    plan: &InstallPlan,
+    payload: Option<&Payload>,
+) -> Result<(Vec<DynamicObject>, DaemonSet)> {
+    let mut values = plan.values.clone();
+    let mut added_architecture = None;
+    if let Some(Payload {
+        architecture,
+        sha256,
+        parts,
+    }) = payload
+    {
+        let names: Vec<_> = parts.iter().map(|part| &part.name).collect();
+        values.set("payload", json!({ "configMaps": names, "sha256": sha256 }));
+        if values.get("nodeSelector").get(ARCHITECTURE_LABEL).is_none() {
+            added_architecture = Some((ARCHITECTURE_ANNOTATION.into(), (*architecture).into()));
+        }
+        values.merge(&json!({ "nodeSelector": { ARCHITECTURE_LABEL: architecture } }));
+    }
+    let mut objects = chart::render(&plan.namespace, &values)?;
     for object in &mut objects {
         object
             .labels_mut()
             .insert(OWNER_LABEL.into(), plan.namespace.clone());
     }
-    Ok(objects)
+    let set = objects
+        .iter()
+        .position(|object| ObjectId::of(object).is::<DaemonSet>());
+    let mut set: DaemonSet = objects
+        .remove(set.context("the chart has no DaemonSet")?)
+        .try_parse()?;
+    set.metadata.annotations = added_architecture.map(|annotation| [annotation].into());
+    Ok((objects, set))
+}
+
+/// Annotates the DaemonSet's pods with [`REVISION_ANNOTATION`] and [`START_ANNOTATION`].
+fn add_revisions(set: &mut DaemonSet) {
+    let digest = |value: Value| format!("{:.16}", hash::sha256(value.to_string().as_bytes()));
+    let mut start = pod_spec(set).clone();
+    (start.affinity, start.node_selector, start.tolerations) = (None, None, None);
+
+    let template = &mut set.spec.get_or_insert_default().template;
+    let revisions = [
+        (REVISION_ANNOTATION.into(), digest(json!(template))),
+        (START_ANNOTATION.into(), digest(json!(start))),
+    ];
+    template
+        .metadata
+        .get_or_insert_default()
+        .annotations
+        .get_or_insert_default()
+        .extend(revisions);
 }
 
 fn pod_spec(set: &mut DaemonSet) -> &mut PodSpec {
@@ -202,12 +231,6 @@ fn pod_spec(set: &mut DaemonSet) -> &mut PodSpec {
         .template
         .spec
         .get_or_insert_default()
-}
-
-fn set_image(pod: &mut PodSpec, image: &str) {
-    for container in &mut pod.containers {
-        container.image = Some(image.into());
-    }
 }
 
 /// Adapts the chart's DaemonSet to one node group: its name, selector, image and nodes.
@@ -223,7 +246,9 @@ fn for_group(mut set: DaemonSet, group: &NodeGroup) -> DaemonSet {
             .insert(DAEMON_SET_LABEL.into(), group.name.clone());
     }
     let pod = pod_spec(&mut set);
-    set_image(pod, &group.image);
+    for container in &mut pod.containers {
+        container.image = Some(group.image.clone());
+    }
     if !group.is_catch_all {
         pin(pod, &group.nodes);
     }

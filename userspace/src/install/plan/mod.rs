@@ -3,6 +3,5 @@
 
 pub mod cluster_info;
 pub mod manifests;
-pub mod options;
+mod naming;
 pub mod platform;
-pub mod routes;

@@ -25,6 +25,9 @@ pub struct Platform {
     api_groups: Vec<String>,
     /// The only registries that OpenShift's cluster-wide settings allow. Empty means no such list.
     allowed_registries: Vec<String>,
+    /// Whether the cluster knows Cilium's policies. Its API group alone does not tell, since Tetragon
+    /// shares that.
+    has_cilium: bool,
     /// Whether OpenShift's cluster-wide settings put the nodes on cgroup v1.
     has_cgroup_v1: bool,
 }
@@ -54,6 +57,14 @@ impl Platform {
             let images = openshift_settings(cluster, "Image").await?;
             platform.allowed_registries = images.registry_sources.allowed_registries;
             platform.has_cgroup_v1 = openshift_settings(cluster, "Node").await?.cgroup_mode == "v1";
+        }
+        if platform.has_group("cilium.io") {
+            let resources = cluster
+                .client
+                .list_api_group_resources("cilium.io/v2")
+                .await;
+            let mut resources = resources.into_iter().flat_map(|list| list.resources);
+            platform.has_cilium = resources.any(|resource| resource.kind == "CiliumNetworkPolicy");
         }
         Ok(platform)
     }
@@ -125,10 +136,7 @@ impl Platform {
             );
         }
         let wants_policy = values.get("networkPolicy.enabled") == true;
-        if wants_policy
-            && self.has_group("cilium.io")
-            && values.suggest("networkPolicy.cilium", true)
-        {
+        if wants_policy && self.has_cilium && values.suggest("networkPolicy.cilium", true) {
             messages.push(
                 "Found Cilium, where no address range matches a node: using a CiliumNetworkPolicy."
                     .into(),

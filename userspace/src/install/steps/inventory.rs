@@ -1,10 +1,10 @@
 //! Finds the objects that `install` and `preload` have created, by their owner label.
 
 use anyhow::Result;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::{ResourceExt, api::DynamicObject};
 
 use crate::cluster::{
-    api::{Cluster, ObjectId, api_resource, explain_rbac},
+    api::{Cluster, api_resource, explain_rbac},
     pods::PRELOAD_NAME,
 };
 
@@ -34,8 +34,8 @@ const KINDS: [(&str, &str); 14] = [
 /// them. Pruning and `uninstall` delete from these lists.
 #[derive(Default)]
 pub struct Inventory {
-    pub of_install: Vec<ObjectId>,
-    pub of_preload: Vec<ObjectId>,
+    pub of_install: Vec<DynamicObject>,
+    pub of_preload: Vec<DynamicObject>,
 }
 
 impl Inventory {
@@ -43,11 +43,11 @@ impl Inventory {
         let mut inventory = Self::default();
         for (api_version, kind) in KINDS {
             let owned = cluster.owned(&api_resource(api_version, kind)).await;
-            for (id, metadata) in owned.map_err(explain_rbac)? {
-                if is_preload(&metadata) {
-                    inventory.of_preload.push(id);
+            for object in owned.map_err(explain_rbac)? {
+                if is_preload(&object) {
+                    inventory.of_preload.push(object);
                 } else {
-                    inventory.of_install.push(id);
+                    inventory.of_install.push(object);
                 }
             }
         }
@@ -55,13 +55,11 @@ impl Inventory {
     }
 }
 
-/// Whether `towline preload` created the object or, for a pod, its DaemonSet.
-pub fn is_preload(metadata: &ObjectMeta) -> bool {
-    let name = metadata
-        .labels
-        .as_ref()
-        .and_then(|labels| labels.get("app.kubernetes.io/name"));
-    name.is_some_and(|name| name == PRELOAD_NAME)
+fn is_preload(object: &DynamicObject) -> bool {
+    object
+        .labels()
+        .get("app.kubernetes.io/name")
+        .is_some_and(|name| name == PRELOAD_NAME)
 }
 
 #[cfg(test)]
@@ -78,7 +76,7 @@ mod tests {
         let mut rendered = BTreeSet::new();
         for is_on in [false, true] {
             let mut values = Values::default();
-            values.merge(json!({
+            values.merge(&json!({
                 "discover": [{ "namespace": "a" }],
                 "namespace": { "create": true },
                 "rbac": { "clusterWide": is_on },

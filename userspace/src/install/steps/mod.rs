@@ -1,8 +1,12 @@
 //! The steps that install, preload and uninstall take in a cluster.
 
+pub mod deadline;
 pub mod inventory;
+pub mod migration;
 pub mod preflight;
+pub mod probe_pods;
 pub mod prune;
 pub mod pull_proof;
+pub mod put_back;
 pub mod rollout;
-pub mod undo;
+pub mod trial;

@@ -24,13 +24,8 @@ const ADMISSION_RETRIES: usize = 20;
 /// soon after the cluster has caught up.
 const ADMISSION_RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
-/// Checks that every object may be applied, and that none belongs to someone else. Returns the
-/// current state of the objects that already exist, for a rollback.
-pub async fn permissions(
-    cluster: &Cluster,
-    objects: &[DynamicObject],
-) -> Result<Vec<DynamicObject>> {
-    let mut existing = Vec::new();
+/// Checks that every object may be applied, and that none belongs to someone else.
+pub async fn permissions(cluster: &Cluster, objects: &[DynamicObject]) -> Result<()> {
     for object in objects {
         let id = ObjectId::of(object);
         match cluster.get_dynamic(&id).await.map_err(explain_rbac)? {
@@ -47,15 +42,15 @@ pub async fn permissions(
                     "try again in a moment"
                 ))
             }
-            old => existing.extend(old),
+            _ => {}
         }
         match cluster.apply(object, true).await {
-            Ok(()) => {}
+            Ok(_) => {}
             Err(ApiError { code: 404, .. }) => check_not_found(cluster, &id).await?,
             Err(error) => return Err(explain_rbac(error).context(format!("cannot apply {id}"))),
         }
     }
-    Ok(existing)
+    Ok(())
 }
 
 /// Decides whether a 404 from an object's dry run is an error. A 404 is expected if the install has

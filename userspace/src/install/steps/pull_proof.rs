@@ -12,15 +12,13 @@ use k8s_openapi::api::{
     apps::v1::DaemonSet,
     core::v1::{Container, Node, Pod},
 };
-use kube::{
-    Api, ResourceExt,
-    api::{DeleteParams, ListParams},
-};
+use kube::ResourceExt;
 use tokio::time::{Instant, sleep};
 
+use super::probe_pods;
 use crate::{
     cluster::{
-        api::{Cluster, OWNER_LABEL, explain_rbac},
+        api::{Cluster, explain_rbac},
         nodes, pods,
         routing::Routing,
     },
@@ -54,13 +52,16 @@ pub async fn prove(
     routing: Routing<'_>,
 ) -> Result<()> {
     let mut probes = Vec::new();
-    for PlannedDaemonSet { set, stands_by_on } in sets {
+    for planned in sets {
         let served = nodes
             .iter()
-            .filter(|node| nodes::is_ready(node) && node_selector_matches(set, node));
-        let served = served.filter(|node| !stands_by_on.contains(&node.name_any()));
-        probes.extend(served.map(|node| probe_pod(cluster, set, node)));
+            .filter(|node| nodes::is_ready(node) && planned.serves(node));
+        probes.extend(served.map(|node| probe_pod(cluster, &planned.set, node)));
     }
+    probes
+        .iter()
+        .flat_map(pods::images)
+        .try_for_each(refuse_local_name)?;
     if let Some(image) = probes
         .iter()
         .flat_map(pods::images)
@@ -75,10 +76,8 @@ pub async fn prove(
         probes.len()
     ));
 
-    // An interrupted install may have left probe pods behind.
-    remove_probes(cluster).await?;
     let outcome = run_probes(cluster, &probes).await;
-    remove_probes(cluster).await?;
+    probe_pods::remove_all(cluster).await?;
     let failures = outcome?;
     let Some((image, by_node)) = failures.first_key_value() else {
         return Ok(());
@@ -88,6 +87,16 @@ pub async fn prove(
         "{} cannot pull {image} ({why})",
         nodes::format_names(by_node.keys())
     )))
+}
+
+/// Fails if the image has a name such as `localhost/towline`, which must never be pulled.
+pub fn refuse_local_name(image: &str) -> Result<()> {
+    if pods::is_local_name(image) {
+        bail!(refusal(&format!(
+            "{image} would come, unverified, from whatever holds a node's port 443"
+        )));
+    }
+    Ok(())
 }
 
 fn refusal(what: &str) -> Problem {
@@ -100,30 +109,12 @@ fn refusal(what: &str) -> Problem {
     )
 }
 
-/// Whether the DaemonSet's `nodeSelector` matches the node.
-fn node_selector_matches(set: &DaemonSet, node: &Node) -> bool {
-    let selector = pods::template_spec(set).and_then(|spec| spec.node_selector.as_ref());
-    selector
-        .into_iter()
-        .flatten()
-        .all(|(key, value)| node.labels().get(key) == Some(value))
-}
-
 /// Builds the probe pod for one node from the DaemonSet's template.
 fn probe_pod(cluster: &Cluster, set: &DaemonSet, node: &Node) -> Pod {
-    let mut pod = pods::from_template(set);
-    pod.metadata.generate_name = Some(format!("{PROBE_NAME}-"));
+    let mut pod = probe_pods::build(cluster, PROBE_NAME, set, &node.name_any());
     pod.metadata.annotations = None;
-    let labels = pod.labels_mut();
-    labels.insert("app.kubernetes.io/name".into(), PROBE_NAME.into());
-    labels.insert(OWNER_LABEL.into(), cluster.namespace.clone());
-
     let spec = pod.spec.get_or_insert_default();
-    spec.node_name = Some(node.name_any());
-    spec.affinity = None;
     spec.volumes = None;
-    spec.restart_policy = Some("Never".into());
-    spec.termination_grace_period_seconds = Some(0);
     spec.automount_service_account_token = Some(false);
     for container in &mut spec.containers {
         *container = Container {
@@ -152,10 +143,8 @@ async fn run_probes(cluster: &Cluster, probes: &[Pod]) -> Result<Failures> {
 
     let deadline = Instant::now() + PULL_TIMEOUT;
     loop {
-        let probe_pods: Vec<Pod> = cluster
-            .list(Some(&cluster.namespace), &selector(cluster))
-            .await?;
-        let not_pulled: Vec<&Pod> = probe_pods.iter().filter(|pod| !has_pulled(pod)).collect();
+        let running = probe_pods::list(cluster, PROBE_NAME).await?;
+        let not_pulled: Vec<&Pod> = running.iter().filter(|pod| !has_pulled(pod)).collect();
         let is_settled = not_pulled
             .iter()
             .all(|pod| pods::pull_failure(pod).is_some());
@@ -183,19 +172,4 @@ fn has_pulled(pod: &Pod) -> bool {
         !status.image_id.is_empty()
             || matches!(reason, Some("CreateContainerError" | "RunContainerError"))
     })
-}
-
-fn selector(cluster: &Cluster) -> String {
-    format!(
-        "app.kubernetes.io/name={PROBE_NAME},{OWNER_LABEL}={}",
-        cluster.namespace
-    )
-}
-
-async fn remove_probes(cluster: &Cluster) -> Result<()> {
-    let api = Api::<Pod>::namespaced(cluster.client.clone(), &cluster.namespace);
-    let params = ListParams::default().labels(&selector(cluster));
-    api.delete_collection(&DeleteParams::default().grace_period(0), &params)
-        .await?;
-    Ok(())
 }

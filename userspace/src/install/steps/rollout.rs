@@ -7,9 +7,10 @@ use k8s_openapi::api::{
     apps::v1::DaemonSet,
     core::v1::{Event, Node, Pod},
 };
-use kube::{Resource, ResourceExt};
+use kube::ResourceExt;
 use tokio::time::{Instant, sleep};
 
+use super::deadline::Deadline;
 use crate::{
     cluster::{
         api::{ApiError, Cluster},
@@ -23,7 +24,7 @@ use crate::{
 
 /// How long faults, or the lack of any usable node, must last before the wait fails. The delay lets
 /// a brief fault clear, without making the administrator wait for all of `--timeout`.
-const FAULT_TIMEOUT: Duration = Duration::from_secs(10);
+pub const FAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The largest cluster in which every node's progress gets its own lines. A larger cluster would
 /// flood the terminal, so it gets a count of ready nodes, and lines only for faults and for nodes
@@ -34,7 +35,7 @@ const MAX_NODES_SHOWN: usize = 20;
 /// on one `Rollout` share one deadline.
 pub struct Rollout<'a> {
     cluster: &'a Cluster,
-    deadline: Instant,
+    deadline: Deadline,
     /// Returns why a pod cannot start, or `None` if the pod may only need more time.
     find_fault: fn(&Pod) -> Option<Problem>,
     /// The last progress message for each node, so that only changes are printed.
@@ -78,9 +79,16 @@ impl RolloutState {
 
     /// Whether nothing is left to wait for. This also holds when no node is ready.
     fn is_finished(&self) -> bool {
-        let awaited =
-            self.count(|state| !matches!(state, NodeState::Ready | NodeState::NodeNotReady(_)));
-        awaited == 0 && !self.is_unsettled
+        self.awaited().is_empty() && !self.is_unsettled
+    }
+
+    /// The nodes that are ready while their new pod is not.
+    fn awaited(&self) -> Vec<&str> {
+        let awaited = self
+            .nodes
+            .iter()
+            .filter(|(_, state)| !matches!(state, NodeState::Ready | NodeState::NodeNotReady(_)));
+        awaited.map(|(name, _)| name.as_str()).collect()
     }
 
     /// One message for each distinct fault, with the nodes that have it, and then the errors from
@@ -108,22 +116,19 @@ impl RolloutState {
             }
             _ => "no Linux node matches the nodeSelector, affinity and tolerations".into(),
         };
-        Problem::new(
-            cause,
-            "all objects are applied, so pods start once there is such a node",
-        )
+        Problem::new(cause, "run this again once there is such a node")
     }
 }
 
 impl<'a> Rollout<'a> {
     pub fn new(
         cluster: &'a Cluster,
-        timeout: Duration,
+        deadline: Deadline,
         find_fault: fn(&Pod) -> Option<Problem>,
     ) -> Self {
         Self {
             cluster,
-            deadline: Instant::now() + timeout,
+            deadline,
             find_fault,
             last_printed: BTreeMap::new(),
             last_printed_count: 0,
@@ -159,7 +164,10 @@ impl<'a> Rollout<'a> {
             if faults.is_empty() && !rollout.is_finished() {
                 last_progressing = Instant::now();
             }
-            let is_out_of_time = Instant::now() >= self.deadline;
+            let is_out_of_time = self
+                .deadline
+                .has_run_out(self.cluster, &rollout.awaited())
+                .await;
             if rollout.is_finished()
                 && (is_out_of_time || last_progressing.elapsed() >= FAULT_TIMEOUT)
             {
@@ -175,7 +183,7 @@ impl<'a> Rollout<'a> {
                 let reasons: Vec<_> = reasons.map(|reason| format!(" ({reason})")).collect();
                 bail!(Problem::new(
                     format!("--timeout ran out{}", reasons.concat()),
-                    "the rollout goes on, and `towline status --cluster` shows it",
+                    "fix the cause, or pass a longer --timeout",
                 ));
             }
             // Each poll lists all nodes and the DaemonSets' pods, so poll a large cluster less
@@ -220,27 +228,22 @@ impl<'a> Rollout<'a> {
                 lacks_pods || status.observed_generation != live.metadata.generation;
             if lacks_pods {
                 rollout.creation_errors.extend(
-                    latest_warning(&events, &live)
+                    pods::latest_warning(&events, &live)
                         .filter(|message| message.contains("Error creating")),
                 );
             }
 
-            let revision = pods::template(set).and_then(|template| {
-                template
-                    .metadata
-                    .as_ref()?
-                    .annotations
-                    .as_ref()?
-                    .get(REVISION_ANNOTATION)
-            });
+            let revision = pods::template_annotation(set, REVISION_ANNOTATION);
             by_node.retain(|node, _| !stands_by_on.iter().any(|other| other == node));
             for (node, pods_on_node) in by_node {
+                // A template that was edited by hand keeps its revision, so two pods may have it.
                 let current = pods_on_node
                     .into_iter()
-                    .find(|pod| pod.annotations().get(REVISION_ANNOTATION) == revision);
+                    .filter(|pod| pod.annotations().get(REVISION_ANNOTATION) == revision);
+                let current = current.max_by_key(|pod| pods::is_ready(pod));
                 let state = self.state_of(all_nodes.get(node).copied(), current);
                 if let (NodeState::Starting, Some(pod)) = (&state, current) {
-                    rollout.warnings.extend(latest_warning(&events, pod));
+                    rollout.warnings.extend(pods::latest_warning(&events, pod));
                 }
                 // A node with pods of several DaemonSets is ready only if all those pods are.
                 let known = rollout.nodes.entry(node.into()).or_insert(NodeState::Ready);
@@ -291,15 +294,4 @@ impl<'a> Rollout<'a> {
             self.last_printed_count = ready;
         }
     }
-}
-
-/// The message of the object's latest event, if that is a warning.
-fn latest_warning(events: &[Event], object: &impl Resource) -> Option<String> {
-    let of_object = events
-        .iter()
-        .filter(|event| event.involved_object.uid == object.meta().uid);
-    let latest = of_object.max_by_key(|event| &event.last_timestamp)?;
-    let message = latest.message.as_deref().unwrap_or_default().trim();
-    (latest.type_.as_deref() == Some("Warning"))
-        .then(|| format!("{}: {message}", object.name_any()))
 }

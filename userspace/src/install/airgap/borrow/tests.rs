@@ -69,11 +69,15 @@ fn cluster(nodes: &[Node]) -> ClusterSnapshot {
 }
 
 /// Chooses the groups, and formats each as `name image nodes`. A `*` marks a catch-all group, and
-/// `new` stands for a hashed name.
+/// `new` stands for a hashed name. A `host_image` that this run does not name starts with `stored`.
 fn plan(snapshot: &ClusterSnapshot, host_image: Option<&str>) -> Result<Vec<String>> {
     let config = Sources::default().combine(
         b"{routes: [{port: 5000, upstream: 'http://a'}], discover: [{namespace: zarf}]}",
     )?;
+    let host_image = host_image.map(|name| HostImage {
+        name: name.trim_start_matches("stored "),
+        is_newly_named: !name.starts_with("stored "),
+    });
     let installed: Vec<_> = snapshot.daemon_sets.iter().collect();
     let mut architectures = vec!["amd64"];
     architectures.extend(
@@ -162,9 +166,11 @@ fn no_image_is_borrowed_that_needs_a_pull_secret() {
         (&["default-dockercfg-x1"], "p/pause:9"),
     ] {
         let mut snapshot = cluster(&[node("a", &[private, "r/app:1"])]);
-        snapshot
-            .pods
-            .extend(secrets.iter().map(|secret| workload("p/pause:9", secret)));
+        snapshot.workloads.extend(
+            secrets
+                .iter()
+                .map(|secret| workload("p/pause:9", secret).into()),
+        );
         assert_eq!(
             plan(&snapshot, None).unwrap(),
             [format!("towline {expected} a*")]
@@ -224,5 +230,37 @@ fn each_architecture_has_daemon_sets_of_its_own() {
     assert_eq!(
         plan(&snapshot, None).unwrap(),
         ["new r/pause:1 b*", "towline r/pause:1 arm*"]
+    );
+}
+
+#[test]
+fn a_template_that_was_never_rolled_out_does_not_make_the_old_image_the_coming_one() {
+    let mut snapshot = cluster(&[node("a", &["r/pause:1"]), node("b", &["r/pause:2"])]);
+    install(&mut snapshot, "towline", "r/pause:1", &["a"], &[]);
+    install(&mut snapshot, "next", "r/pause:2", &["b"], &["a"]);
+    let without_airgap =
+        json!({ "template": { "spec": { "containers": [{ "image": "localhost/towline:1" }] } } });
+    snapshot.daemon_sets[0].spec = Some(typed(without_airgap));
+    assert_eq!(
+        plan(&snapshot, None).unwrap(),
+        ["towline r/pause:1 a", "next r/pause:2 b*"]
+    );
+}
+
+#[test]
+fn a_stored_host_image_stays_the_coming_one_until_a_newer_appears() {
+    let mut snapshot = cluster(&[node("a", &["r/pause:1"])]);
+    install(&mut snapshot, "old", "r/pause:1", &["a"], &[]);
+    install(&mut snapshot, "towline", "r/pause:2", &[], &["a"]);
+    assert_eq!(
+        plan(&snapshot, Some("stored r/pause:2")).unwrap(),
+        ["old r/pause:1 a", "towline r/pause:2 *"]
+    );
+
+    let mut snapshot = cluster(&[node("a", &["r/pause:2"]), node("b", &["r/pause:3"])]);
+    install(&mut snapshot, "towline", "r/pause:2", &["a"], &["b"]);
+    assert_eq!(
+        plan(&snapshot, Some("stored r/pause:2")).unwrap(),
+        ["towline r/pause:2 a", "new r/pause:3 b*"]
     );
 }

@@ -1,0 +1,102 @@
+//! The little that the commands keep of each pod in a cluster.
+//!
+//! A whole `Pod` takes tens of kB in memory, and a large cluster has 50,000 or more. So each page of
+//! the list is reduced to these before the next is read.
+
+use std::fmt;
+
+use k8s_openapi::api::core::v1::{Container, Pod, Service};
+use kube::ResourceExt;
+
+use super::pods::{self, PRELOAD_NAME};
+
+/// A pod, as far as its images and the Services that select it are concerned.
+pub struct Workload {
+    pub namespace: String,
+    pub name: String,
+    /// Empty until the pod is scheduled.
+    pub node: String,
+    pub ip: Option<String>,
+    /// The name of the pod's controller, such as its DaemonSet.
+    pub owner: Option<String>,
+    labels: Vec<(Box<str>, Box<str>)>,
+    pub images: Vec<ImageUse>,
+    pub pull_secrets: Vec<String>,
+    pub is_ready: bool,
+    pub is_terminating: bool,
+    pub has_ended: bool,
+}
+
+/// One container's image.
+pub struct ImageUse {
+    /// The name as the pod's spec spells it.
+    pub name: String,
+    /// The runtime's name and id for the image. Empty until the node has the image.
+    pub pulled_as: Vec<String>,
+    pub fails_to_pull: bool,
+}
+
+impl From<Pod> for Workload {
+    fn from(pod: Pod) -> Self {
+        let image_use = |container: &Container| {
+            let status = pods::statuses(&pod).find(|status| status.name == container.name);
+            let pulled = status.filter(|status| !status.image_id.is_empty());
+            ImageUse {
+                name: container.image.clone().unwrap_or_default(),
+                pulled_as: pulled.map_or_else(Vec::new, |status| {
+                    vec![status.image.clone(), status.image_id.clone()]
+                }),
+                fails_to_pull: status.and_then(pods::container_pull_failure).is_some(),
+            }
+        };
+        let labels = pod.labels().iter();
+        Self {
+            namespace: pod.namespace().unwrap_or_default(),
+            name: pod.name_any(),
+            node: pods::node_of(&pod).into(),
+            ip: pod.status.as_ref().and_then(|status| status.pod_ip.clone()),
+            owner: pod
+                .owner_references()
+                .first()
+                .map(|owner| owner.name.clone()),
+            labels: labels
+                .map(|(key, value)| (key.as_str().into(), value.as_str().into()))
+                .collect(),
+            images: pods::containers(&pod).map(image_use).collect(),
+            pull_secrets: pods::pull_secrets(&pod).map(Into::into).collect(),
+            is_ready: pods::is_ready(&pod),
+            is_terminating: pods::is_terminating(&pod),
+            has_ended: pods::has_ended(&pod),
+        }
+    }
+}
+
+impl Workload {
+    fn label(&self, key: &str) -> Option<&str> {
+        let found = self.labels.iter().find(|(name, _)| &**name == key);
+        found.map(|(_, value)| &**value)
+    }
+
+    pub fn image_names(&self) -> impl Iterator<Item = &str> {
+        self.images.iter().map(|image| image.name.as_str())
+    }
+
+    /// Whether `towline preload` made the pod.
+    pub fn is_preload(&self) -> bool {
+        self.label("app.kubernetes.io/name") == Some(PRELOAD_NAME)
+    }
+
+    /// Whether the Service selects the pod, and the pod has neither ended nor is being deleted.
+    pub fn is_behind(&self, service: &Service) -> bool {
+        service.metadata.namespace.as_ref() == Some(&self.namespace)
+            && !self.is_terminating
+            && !self.has_ended
+            && pods::selects(service, |key| self.label(key))
+    }
+}
+
+impl fmt::Display for Workload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}

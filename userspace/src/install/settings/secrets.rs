@@ -1,0 +1,77 @@
+//! Keeps keys and passwords out of what `install` and `values` print.
+
+use serde_json::Value;
+
+/// What is printed in place of a secret.
+pub const HIDDEN: &str = "<hidden>";
+
+/// A copy of the chart's values in which each secret is [`HIDDEN`]: the content of `trust.secretFiles`,
+/// and the login of a proxy. The values of `extraEnv` are hidden too, since nothing tells what they are.
+pub fn hide(values: &Value) -> Value {
+    let mut values = values.clone();
+    if let Some(Value::Object(files)) = values.pointer_mut("/trust/secretFiles") {
+        files
+            .values_mut()
+            .filter(|content| content.is_string())
+            .for_each(|content| *content = HIDDEN.into());
+    }
+    for (list, key) in [
+        ("extraEnv", "value"),
+        ("routes", "proxy"),
+        ("discover", "proxy"),
+    ] {
+        let entries = values.get_mut(list).and_then(Value::as_array_mut);
+        for value in entries
+            .into_iter()
+            .flatten()
+            .filter_map(|entry| entry.get_mut(key))
+        {
+            if let Value::String(text) = value {
+                *text = if list == "extraEnv" {
+                    HIDDEN.into()
+                } else {
+                    without_login(text)
+                };
+            }
+        }
+    }
+    for variable in ["/proxy/http", "/proxy/https"] {
+        if let Some(Value::String(url)) = values.pointer_mut(variable) {
+            *url = without_login(url);
+        }
+    }
+    values
+}
+
+/// A proxy's URL with its login, if it has one, replaced by [`HIDDEN`].
+pub fn without_login(url: &str) -> String {
+    let Some((start, host)) = url.rsplit_once('@') else {
+        return url.into();
+    };
+    let is_scheme = |scheme: &&str| ["http", "https", "socks5", "socks5h"].contains(scheme);
+    match start.split("://").next().filter(is_scheme) {
+        Some(scheme) => format!("{scheme}://{HIDDEN}@{host}"),
+        None => format!("{HIDDEN}@{host}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn every_secret_is_hidden_and_nothing_else() {
+        let values = |secret: &str| {
+            json!({
+                "trust": { "files": { "ca.crt": "a@b" }, "secretFiles": { "tls.key": secret, "gone": null } },
+                "proxy": { "http": format!("{secret}@a:1"), "https": format!("http://{secret}@a"), "noProxy": "b" },
+                "routes": [{ "port": 1, "proxy": format!("socks5://{secret}@a") }, { "port": 2, "proxy": "none" }],
+                "discover": [{ "proxy": format!("https://{secret}@a") }],
+                "extraEnv": [{ "name": "A", "value": secret }],
+            })
+        };
+        assert_eq!(hide(&values("ann:hun://ter@2")), values(HIDDEN));
+    }
+}

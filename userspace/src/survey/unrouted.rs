@@ -1,0 +1,83 @@
+//! Finds pods that fail to pull from a loopback port for which towline has no route. Those pulls never
+//! reach towline, so no node can report them.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::apps::v1::DaemonSet;
+use kube::ResourceExt;
+
+use super::remedies::Manager;
+use crate::{
+    cluster::{
+        pods,
+        routing::{Routing, node_ports},
+        snapshot::ClusterSnapshot,
+        workloads::Workload,
+    },
+    problem::Problem,
+};
+
+/// One problem for each such port. `set` is a DaemonSet of the installation that should route them.
+pub fn failing_pulls(
+    snapshot: &ClusterSnapshot,
+    routing: Routing,
+    set: &DaemonSet,
+) -> Vec<Problem> {
+    let mut by_port: BTreeMap<u16, Vec<&Workload>> = BTreeMap::new();
+    for pod in snapshot
+        .workloads
+        .iter()
+        .filter(|pod| !pod.has_ended && !pod.is_terminating)
+    {
+        let failing = pod
+            .images
+            .iter()
+            .filter(|image| image.fails_to_pull && !pods::is_local_name(&image.name));
+        if let Some(port) = failing
+            .filter_map(|image| pods::loopback_port(&image.name))
+            .find(|port| !routing.is_routed(*port))
+        {
+            by_port.entry(port).or_default().push(pod);
+        }
+    }
+    let problem = |(port, failing): (u16, Vec<&Workload>)| {
+        let who = match failing.len() - 1 {
+            0 => format!("Pod {} fails", failing[0]),
+            more => format!("Pod {} and {more} more fail", failing[0]),
+        };
+        Problem::new(
+            format!("{who} to pull from the loopback port {port}, which has no route"),
+            remedy(routing, set, port, failing[0]),
+        )
+    };
+    by_port.into_iter().map(problem).collect()
+}
+
+fn remedy(routing: Routing, set: &DaemonSet, port: u16, pod: &Workload) -> String {
+    let mut services = routing.services.iter();
+    let Some(service) = services.find(|service| node_ports(service).any(|own| own == port)) else {
+        return format!(
+            "no Service has that NodePort, so add a route to the registry's URL, or fix the image that `kubectl --namespace {} describe pod {}` shows",
+            pod.namespace, pod.name
+        );
+    };
+    let (discovered, own) = (
+        service.namespace().unwrap_or_default(),
+        set.namespace().unwrap_or_default(),
+    );
+    let action = match Manager::of(set) {
+        Manager::Install => format!("run `towline install --discover {discovered}`"),
+        Manager::Helm { release } => format!(
+            "run `helm upgrade {release} deploy/chart --namespace {own} --reuse-values --set 'discover[{}].namespace={discovered}'`",
+            routing.config.discover.len()
+        ),
+        Manager::Other => format!(
+            "add {discovered} to `discover` with `kubectl --namespace {own} edit configmap {}`, and give towline a Role there",
+            set.name_any()
+        ),
+    };
+    format!(
+        "the Service {} has that NodePort, so {action}",
+        pods::full_name(service)
+    )
+}
