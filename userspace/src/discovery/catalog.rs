@@ -12,7 +12,7 @@ use std::{
 use towline_common::MAX_ROUTES;
 
 use super::{
-    objects::{Event, NamespaceState, Replaced, Service, Slice},
+    objects::{Event, NamespaceState, Replaced, Service, Slice, TrafficPolicy},
     resolve::{NamespaceView, Notes},
 };
 use crate::{
@@ -380,7 +380,15 @@ impl Catalog {
         let route = Route {
             port,
             source: format!("Service {namespace}/{name}"),
-            registry: view.backend(name, service, service_port, entry.tls.as_ref(), notes),
+            // Neither traffic policy applies to a node's own connections to a NodePort.
+            registry: view.backend(
+                name,
+                service,
+                service_port,
+                TrafficPolicy::Cluster,
+                entry.tls.as_ref(),
+                notes,
+            ),
             realm: None,
             policy: entry.policy.clone(),
         };

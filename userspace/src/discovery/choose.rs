@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use super::objects::{Endpoint, EndpointCondition, NodeHint, Slice};
+use super::objects::{Endpoint, EndpointCondition, NodeHint, Slice, TrafficPolicy};
 
 /// The endpoints of one Service port that a route may use. `resolve` puts them in a backend.
 #[derive(Debug, Default, PartialEq)]
@@ -17,15 +17,20 @@ pub struct ChosenEndpoints {
 
 /// Chooses the ready endpoints of the Service port `port_name` or, if none is ready, those that are
 /// terminating and still serve. `zone` is this node's zone, if that is known.
-pub fn choose(slices: &[&Slice], port_name: &str, zone: Option<&str>) -> ChosenEndpoints {
+pub fn choose(
+    slices: &[&Slice],
+    port_name: &str,
+    policy: TrafficPolicy,
+    zone: Option<&str>,
+) -> ChosenEndpoints {
     let in_state = |state: EndpointCondition| {
         let mut found: Vec<(SocketAddr, &Endpoint)> = Vec::new();
         for slice in slices {
             for port in slice.ports.iter().filter(|port| port.name == port_name) {
-                let endpoints = slice
-                    .endpoints
-                    .iter()
-                    .filter(|endpoint| endpoint.state == state);
+                let endpoints = slice.endpoints.iter().filter(|endpoint| {
+                    endpoint.state == state
+                        && (policy == TrafficPolicy::Cluster || endpoint.is_on_this_node)
+                });
                 found.extend(
                     endpoints.map(|endpoint| ((endpoint.ip, port.number).into(), endpoint)),
                 );
@@ -39,6 +44,14 @@ pub fn choose(slices: &[&Slice], port_name: &str, zone: Option<&str>) -> ChosenE
             all: addresses(&in_state(EndpointCondition::Terminating), |_| true),
             near: Vec::new(),
             reason: "they still serve while terminating, and none is ready",
+        };
+    }
+
+    if policy == TrafficPolicy::Local {
+        return ChosenEndpoints {
+            all: addresses(&ready, |_| true),
+            near: Vec::new(),
+            reason: "they are ready on this node, and internalTrafficPolicy is Local",
         };
     }
 
@@ -91,7 +104,15 @@ mod tests {
     use super::*;
 
     /// The indices of all endpoints that are used, and of the near ones.
-    fn chosen(mut endpoints: Value, zone: Option<&str>) -> (Vec<u16>, Vec<u16>) {
+    fn chosen(endpoints: Value, zone: Option<&str>) -> (Vec<u16>, Vec<u16>) {
+        chosen_under(TrafficPolicy::Cluster, endpoints, zone)
+    }
+
+    fn chosen_under(
+        policy: TrafficPolicy,
+        mut endpoints: Value,
+        zone: Option<&str>,
+    ) -> (Vec<u16>, Vec<u16>) {
         for (index, endpoint) in endpoints.as_array_mut().unwrap().iter_mut().enumerate() {
             endpoint["addresses"] = json!([format!("fd00::{index}")]);
         }
@@ -100,7 +121,7 @@ mod tests {
         let slice = serde_json::from_value::<EndpointSlice>(slice)
             .unwrap()
             .into();
-        let ChosenEndpoints { all, near, .. } = choose(&[&slice], "web", zone);
+        let ChosenEndpoints { all, near, .. } = choose(&[&slice], "web", policy, zone);
         let index = |address: &SocketAddr| address.ip().to_string()[6..].parse().unwrap_or(0);
         (
             all.iter().map(index).collect(),
@@ -116,6 +137,23 @@ mod tests {
         assert_eq!(chosen(json!([leaving, {}, gone]), None).0, [1]);
         assert_eq!(chosen(json!([starting, leaving, gone]), None).0, [1]);
         assert!(chosen(json!([starting, gone]), None).0.is_empty());
+    }
+
+    #[test]
+    fn a_local_policy_never_leaves_the_node() {
+        let on = |node: &str, ready: bool| json!({ "nodeName": node, "conditions": { "ready": ready, "serving": true, "terminating": !ready } });
+        let own = crate::sys::node_name();
+        let (here, leaving, far) = (on(&own, true), on(&own, false), on("far", true));
+        for (endpoints, expected) in [
+            (json!([far, here, leaving]), &[1][..]),
+            (json!([far, leaving]), &[1]),
+            (json!([far, {}]), &[]),
+        ] {
+            assert_eq!(
+                chosen_under(TrafficPolicy::Local, endpoints, None).0,
+                expected
+            );
+        }
     }
 
     #[test]

@@ -175,6 +175,16 @@ pub struct Service {
     pub affinity: Option<Duration>,
     /// The host that the Service is an alias for, if its type is `ExternalName`.
     pub external_name: Option<String>,
+    /// The Service's `internalTrafficPolicy`.
+    pub internal_policy: TrafficPolicy,
+}
+
+/// Whether requests may go to a Service's endpoints on any node, or only to those on this one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum TrafficPolicy {
+    #[default]
+    Cluster,
+    Local,
 }
 
 /// A TCP port of a Service.
@@ -232,6 +242,10 @@ impl From<core::Service> for Service {
             affinity: (spec.session_affinity.as_deref() == Some("ClientIP"))
                 .then_some(affinity_timeout),
             external_name: is_external.then(|| spec.external_name.unwrap_or_default()),
+            internal_policy: match spec.internal_traffic_policy.as_deref() {
+                Some("Local") => TrafficPolicy::Local,
+                _ => TrafficPolicy::Cluster,
+            },
         }
     }
 }

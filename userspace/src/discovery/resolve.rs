@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use super::{
     choose::{ChosenEndpoints, choose},
-    objects::{NamespaceState, Service, ServicePort},
+    objects::{NamespaceState, Service, ServicePort, TrafficPolicy},
 };
 use crate::{
     config::ServiceRef,
@@ -76,7 +76,7 @@ impl NamespaceView<'_> {
                 .is_none_or(|port| *port == p.name || *port == p.number.to_string())
         };
         if let [only] = service.ports.iter().filter(matches).collect::<Vec<_>>()[..] {
-            return self.backend(name, service, only, tls, notes);
+            return self.backend(name, service, only, service.internal_policy, tls, notes);
         }
         let offered: Vec<_> = service
             .ports
@@ -122,6 +122,7 @@ impl NamespaceView<'_> {
         name: &str,
         service: &Service,
         port: &ServicePort,
+        policy: TrafficPolicy,
         tls: Option<&TlsSettings>,
         notes: &mut Notes,
     ) -> Backend {
@@ -138,7 +139,7 @@ impl NamespaceView<'_> {
                 reason: "RBAC denies EndpointSlices, which leaves the ClusterIPs",
             }
         } else {
-            choose(&self.state.slices_of(name), &port.name, self.zone)
+            choose(&self.state.slices_of(name), &port.name, policy, self.zone)
         };
         endpoints.retain(|endpoint| {
             let Err(why) = guard::check(endpoint.ip()) else {
@@ -180,7 +181,13 @@ impl NamespaceView<'_> {
             tls: tls.cloned().unwrap_or_default(),
             addresses: if endpoints.is_empty() {
                 let cause = format!("the Service {namespace}/{name} has no ready endpoints");
-                Addresses::Missing(Problem::caused_by(cause))
+                Addresses::Missing(match policy {
+                    TrafficPolicy::Cluster => Problem::caused_by(cause),
+                    TrafficPolicy::Local => Problem::new(
+                        format!("{cause} on this node, and its internalTrafficPolicy is Local"),
+                        "run one of its pods on this node, or set that policy to Cluster",
+                    ),
+                })
             } else {
                 Addresses::Endpoints(endpoints)
             },

@@ -28,6 +28,8 @@ use super::{
     output::shown,
 };
 
+/// A `service` route to the Service whose NodePort is discovered.
+const BY_NAME: &str = "127.0.0.1:32002";
 const NODE: &str = "here";
 
 struct Stage {
@@ -56,7 +58,7 @@ impl Stage {
         );
         let mut command = with_mounts(&mount, &images.dist.binary);
         Towline::confine(command.words("run --redirect ebpf --discover late --hold-timeout 3s"))?;
-        let route = "routes: [{port: 32001, service: {namespace: late, name: outside}}]";
+        let route = "routes: [{port: 32001, service: {namespace: late, name: outside}}, {port: 32002, service: {namespace: late, name: registry}}]";
         command
             .arg("--config")
             .arg(scratch::file("config.yaml", route)?)
@@ -244,6 +246,25 @@ impl Stage {
         })?;
         shown("under session affinity the node stays with its endpoint while others are added");
 
+        let on_nodes = [("10.1.0.1", "far"), ("10.1.0.2", NODE)]
+            .map(|(ip, node)| json!({ "addresses": [ip], "nodeName": node }));
+        self.slice_of("one", &on_nodes)?;
+        patch(json!({ "internalTrafficPolicy": "Local", "externalTrafficPolicy": "Local" }))?;
+        eventually(5, "this node alone", || answered_at(BY_NAME, &["10.1.0.2"]))?;
+        answered_by(&["10.1.0.1", "10.1.0.2"])?;
+        self.slice_of("one", &on_nodes[..1])?;
+        eventually(10, "the refusal", || {
+            expect_text(
+                &ask(BY_NAME, "GET /v2/")?.expect(503)?.text(),
+                &["internalTrafficPolicy is Local"],
+            )
+        })?;
+        patch(json!({ "internalTrafficPolicy": "Cluster", "externalTrafficPolicy": "Cluster" }))?;
+        eventually(5, "the other node", || answered_at(BY_NAME, &["10.1.0.1"]))?;
+        shown(
+            "a local traffic policy keeps a `service` route on the node, and leaves the NodePort alone",
+        );
+
         self.control
             .kubectl("-n late create service externalname outside --external-name registry.example")
             .run()?;
@@ -288,8 +309,12 @@ impl Stage {
 
 /// Checks that exactly these servers answer a run of requests.
 fn answered_by(expected: &[&str]) -> Result<()> {
+    answered_at(ROUTED, expected)
+}
+
+fn answered_at(route: &str, expected: &[&str]) -> Result<()> {
     let answers = (0..8)
-        .map(|_| Ok(ask(ROUTED, "GET /v2/")?.expect(200)?.text()))
+        .map(|_| Ok(ask(route, "GET /v2/")?.expect(200)?.text()))
         .collect::<Result<std::collections::BTreeSet<_>>>()?;
     check!(answers.iter().eq(expected), "{answers:?} answered")
 }
