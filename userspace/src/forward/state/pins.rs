@@ -86,9 +86,17 @@ impl Pins {
             }
             _ => AddressOrder::AsListed,
         };
+        // A Service lists the endpoints of its primary address family first.
+        let primary_is_ipv4 = addresses[0].dial.is_ipv4();
         peer.health.sort(addresses, order);
-        if matches!(affinity, Affinity::Session { .. }) {
-            addresses.sort_by_key(|address| !address.is_among(near));
+        if matches!(order, AddressOrder::PinnedBy(_)) && peer.backend.service.is_some() {
+            // The hash chooses only among the endpoints that kube-proxy would use.
+            addresses.sort_by_key(|address| {
+                (
+                    !address.is_among(near),
+                    address.dial.is_ipv4() != primary_is_ipv4,
+                )
+            });
         }
         if let Some(pinned) = self.pinned_endpoint(affinity) {
             addresses.sort_by_key(|address| address.endpoint != Some(pinned));
@@ -165,6 +173,7 @@ mod tests {
         fn new(affinity: Option<Duration>, near: &[u8]) -> Self {
             let mut route = simulation::route(&[1]);
             route.registry.affinity = affinity;
+            route.registry.service = Some("a/b".into());
             route.registry.near = near.iter().map(|&host| at(host).dial).collect();
             Self {
                 pins: Pins::default(),
@@ -220,6 +229,36 @@ mod tests {
         assert_eq!(route.send("POST /v2/other/blobs/uploads/", &[2]), 2);
         advance(WRITE_PIN_LIFETIME).await;
         assert_eq!(route.send(UPLOAD, &[1, 2, 3]), 1);
+    }
+
+    #[test]
+    fn the_hash_chooses_within_the_primary_family_and_the_hinted_endpoints() {
+        let ipv6 = |host| Address::direct(format!("[fd00::{host}]:5000").parse().unwrap());
+        let (four, six) = ([1, 2].map(at), [1, 2].map(ipv6));
+        let session = Some(WRITE_PIN_LIFETIME);
+        for (affinity, near, primary, secondary, expected) in [
+            (None, &[][..], four, six, &four[..]),
+            (None, &[], six, four, &six),
+            (session, &[], four, six, &four),
+            (session, &[], six, four, &six),
+            (None, &[2], four, six, &four[1..]),
+        ] {
+            let Route { pins, peer } = Route::new(affinity, near);
+            for repository in 0..20 {
+                let target = Target::new(
+                    Server::Registry,
+                    &format!("/v2/{repository}/blobs/uploads/"),
+                );
+                let mut addresses = [primary, secondary].concat();
+                pins.sort(
+                    &mut addresses,
+                    &target.server,
+                    Affinity::of(&Method::POST, &target, &peer),
+                    &peer,
+                );
+                assert!(expected.contains(&addresses[0]), "{addresses:?}");
+            }
+        }
     }
 
     #[test]
