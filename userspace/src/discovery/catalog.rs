@@ -56,6 +56,9 @@ pub struct Catalog {
     discovered: BTreeSet<u16>,
     /// The NodePorts that have no route because `MAX_ROUTES` leaves no room.
     over_limit: BTreeSet<u16>,
+    /// The ports that have left the configured routes while a discovered namespace was not listed. They may
+    /// turn out to be its NodePorts, so they keep their old routes until that is known.
+    awaiting_list: BTreeSet<u16>,
     /// This node's zone. towline has no permission to read its Node, so it takes the zone from the
     /// first endpoint that it sees on this node.
     zone: Option<String>,
@@ -111,7 +114,8 @@ impl Catalog {
                 },
             );
         }
-        self.configured.clear();
+        self.awaiting_list
+            .extend(self.configured.drain().map(|(port, _)| port));
         for (index, route) in config.routes.iter().enumerate() {
             self.configured.insert(route.port, index);
             for target in route.targets() {
@@ -241,9 +245,14 @@ impl Catalog {
 
     /// The ports that may have changed since the last call, each with its route if it has one.
     pub fn take_changes(&mut self) -> Vec<(u16, Option<DesiredRoute>)> {
+        self.awaiting_list
+            .retain(|port| !self.configured.contains_key(port));
+        if !self.awaiting_list.is_empty() && !self.may_discover_more() {
+            self.stale.append(&mut self.awaiting_list);
+        }
         self.enforce_route_limit();
         let mut changes = Vec::new();
-        for port in std::mem::take(&mut self.stale) {
+        for port in &std::mem::take(&mut self.stale) - &self.awaiting_list {
             let mut notes = Notes::default();
             let desired = match self.configured.get(&port) {
                 Some(&index) => Some(self.configured_route(&self.config.routes[index], &mut notes)),
@@ -255,6 +264,17 @@ impl Catalog {
             changes.push((port, desired));
         }
         changes
+    }
+
+    /// Whether the first list of a discovered namespace is still to come.
+    fn may_discover_more(&self) -> bool {
+        let mut discovered = self
+            .namespaces
+            .values()
+            .filter(|watched| watched.discover.is_some());
+        discovered.any(|watched| {
+            watched.state.unlisted().is_some() && !watched.state.services.is_forbidden
+        })
     }
 
     /// Logs the endpoints that were chosen for `port`, why there are none, and the Services that

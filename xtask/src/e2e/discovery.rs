@@ -238,7 +238,9 @@ impl Stage {
             "one",
             &[("10.1.0.1", true), ("10.1.0.2", true), ("10.1.0.3", true)],
         )?;
-        eventually(5, "all three", || check!(towline.metric("endpoints")? == 3))?;
+        eventually(5, "all three", || {
+            check!(towline.metric(r#"endpoints{route="31999"}"#)? == 3)
+        })?;
         answered_by(&["10.1.0.1"])?;
         patch(json!({ "sessionAffinity": "None" }))?;
         eventually(5, "turns", || {

@@ -158,6 +158,39 @@ fn a_change_touches_only_its_own_routes() {
 }
 
 #[test]
+fn a_port_that_may_be_discovered_keeps_its_route_until_the_first_list() {
+    let moved = || {
+        let mut catalog = Catalog::default();
+        catalog.configure(config(
+            "routes: [{port: 1, upstream: 'http://a'}, {port: 2, upstream: 'http://a'}]",
+        ));
+        catalog.take_changes();
+        catalog.configure(config(DISCOVER));
+        assert_eq!(changed_ports(&mut catalog), []);
+        catalog
+    };
+    let mut catalog = moved();
+    catalog.apply(
+        "ns",
+        Event::Services(Update::Listed([("a".into(), service(1))].into())),
+    );
+    assert_eq!(changed_ports(&mut catalog), []);
+    catalog.apply("ns", Event::Slices(Update::Listed(BTreeMap::new())));
+    assert_eq!(changed_ports(&mut catalog), [(1, true), (2, false)]);
+
+    let mut catalog = moved();
+    catalog.apply(
+        "ns",
+        Event::Services(Update::Forbidden(Problem::caused_by("403"))),
+    );
+    assert_eq!(changed_ports(&mut catalog), [(1, false), (2, false)]);
+
+    let mut catalog = moved();
+    catalog.configure(config("routes: [{port: 1, upstream: 'http://b'}]"));
+    assert_eq!(changed_ports(&mut catalog), [(1, true), (2, false)]);
+}
+
+#[test]
 fn a_node_port_past_the_limit_gets_its_route_when_another_goes() {
     let mut catalog = with_services(4097);
     assert_eq!(
