@@ -167,28 +167,17 @@ impl ApiServer {
     }
 }
 
-/// Completes a `server` such as `host:6443` as kubectl does: with TLS if the kubeconfig has any setting
-/// for that, and otherwise with plain HTTP and no credentials.
+/// Completes a `server` such as `host:6443` as kubectl does: with plain HTTP, and so with no credentials.
 fn add_missing_scheme(cluster: &mut Cluster, user: Option<&mut AuthInfo>) {
     let Some(server) = cluster
         .server
-        .as_ref()
+        .as_mut()
         .filter(|server| !server.contains("://"))
     else {
         return;
     };
-    let has_certificate = |user: &AuthInfo| {
-        user.client_certificate.is_some() || user.client_certificate_data.is_some()
-    };
-    let uses_tls = cluster.certificate_authority.is_some()
-        || cluster.certificate_authority_data.is_some()
-        || cluster.insecure_skip_tls_verify == Some(true)
-        || user.as_deref().is_some_and(has_certificate);
-    cluster.server = Some(format!(
-        "{}://{server}",
-        if uses_tls { "https" } else { "http" }
-    ));
-    if let (Some(user), false) = (user, uses_tls) {
+    server.insert_str(0, "http://");
+    if let Some(user) = user {
         *user = AuthInfo::default();
     }
 }
