@@ -223,9 +223,7 @@ async fn ask_node<T: DeserializeOwned>(
         }
         let cause = match timeout(command.timeout(), exec(cluster, pod, command.name())).await {
             Ok(Ok(result)) => return Ok(result),
-            Ok(Err(error)) if !error.is::<kube::Error>() => {
-                format!("its pod cannot be asked: {error}")
-            }
+            Ok(Err(error)) if error.is::<Problem>() => format!("its pod cannot be asked: {error}"),
             Ok(Err(error)) => {
                 is_silent = true;
                 format!(
@@ -257,7 +255,8 @@ fn root_cause(error: &str) -> &str {
     error.rsplit(": ").next().unwrap_or(error)
 }
 
-/// Runs `towline <subcommand> --output json` in the pod, and parses the output.
+/// Runs `towline <subcommand> --output json` in the pod, and parses the output. The error is a
+/// [`Problem`] if the command itself reported it.
 async fn exec<T: DeserializeOwned>(cluster: &Cluster, pod: &Pod, subcommand: &str) -> Result<T> {
     let container = pods::main_container(pod).context("it has no container")?;
     // The binary's path depends on how towline was installed. The readiness probe runs the same
@@ -291,10 +290,12 @@ async fn exec<T: DeserializeOwned>(cluster: &Cluster, pod: &Pod, subcommand: &st
     if let Ok(result) = serde_json::from_slice(&json) {
         return Ok(result);
     }
-    let last_error_line = error_output.lines().last().map(str::to_owned);
+    if let Some(line) = error_output.lines().last() {
+        return Err(Problem::caused_by(line).into());
+    }
+    // The API server reports here, too, that it cannot reach the kubelet.
     let failure = exit_status.await.and_then(|status| status.message);
-    let why = last_error_line.or(failure.map(|message| root_cause(&message).to_owned()));
-    Err(anyhow!(why.unwrap_or_else(|| {
+    Err(anyhow!(failure.unwrap_or_else(|| {
         "the connection ended without an answer".into()
     })))
 }
