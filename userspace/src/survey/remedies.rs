@@ -35,11 +35,19 @@ impl Manager {
 /// Adds `--kubeconfig`, `--context` and `--namespace`, as far as they were given, to each command that
 /// the remedy quotes in backticks. Without them, a pasted command might change another cluster.
 pub fn for_connection(mut problem: Problem, connection: &ConnectOptions) -> Problem {
-    let complete = |(index, part): (usize, &str)| match part.split_once(' ') {
-        Some((tool @ ("towline" | "kubectl" | "helm"), _)) if index % 2 == 1 => {
-            part.to_owned() + &flags_for(tool, connection)
+    let with_flags = |command: &str| match command.split_once(' ') {
+        Some((tool @ ("towline" | "kubectl" | "helm"), _)) => {
+            command.to_owned() + &flags_for(tool, connection)
         }
-        _ => part.to_owned(),
+        _ => command.to_owned(),
+    };
+    let complete = |(index, part): (usize, &str)| match index % 2 {
+        0 => part.to_owned(),
+        _ => part
+            .split(" | ")
+            .map(with_flags)
+            .collect::<Vec<_>>()
+            .join(" | "),
     };
     if let Some(remedy) = &mut problem.remedy {
         *remedy = remedy
@@ -109,12 +117,12 @@ mod tests {
         };
         let problem = Problem::new(
             "",
-            "helm or `helm rollback a`, `towline install`, `zarf init`, `towline`",
+            "helm or `helm rollback a`, `cat a | towline install`, `zarf init`, `towline`",
         );
         assert_eq!(
             for_connection(problem, &connection).remedy.unwrap(),
             "helm or `helm rollback a --kubeconfig 'my file' --kube-context b`, \
-             `towline install --kubeconfig 'my file' --context b --namespace c`, `zarf init`, `towline`"
+             `cat a | towline install --kubeconfig 'my file' --context b --namespace c`, `zarf init`, `towline`"
         );
     }
 }

@@ -67,8 +67,9 @@ fn remedy(routing: Routing, set: &DaemonSet, port: u16, pod: &Workload) -> Strin
     );
     let action = match Manager::of(set) {
         Manager::Install => format!("run `towline install --discover {discovered}`"),
+        // With --reuse-values, an index would replace the whole list.
         Manager::Helm { release } => format!(
-            "run `helm upgrade {release} deploy/chart --namespace {own} --reuse-values --set 'discover[{}].namespace={discovered}'`",
+            "run `helm get values {release} --namespace {own} --output json | helm upgrade {release} deploy/chart --namespace {own} --values - --set 'discover[{}].namespace={discovered}'`",
             routing.config.discover.len()
         ),
         Manager::Other => format!(
