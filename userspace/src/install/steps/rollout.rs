@@ -164,19 +164,19 @@ impl<'a> Rollout<'a> {
             if faults.is_empty() && !rollout.is_finished() {
                 last_progressing = Instant::now();
             }
+            // Asking the deadline may take seconds, which must not count as lack of progress.
+            let is_stuck = last_progressing.elapsed() >= FAULT_TIMEOUT;
             let is_out_of_time = self
                 .deadline
                 .has_run_out(self.cluster, &rollout.awaited())
                 .await;
-            if rollout.is_finished()
-                && (is_out_of_time || last_progressing.elapsed() >= FAULT_TIMEOUT)
-            {
+            if rollout.is_finished() && (is_out_of_time || is_stuck) {
                 bail!(
                     rollout
                         .why_none_is_ready()
                         .prefixed("it is ready on no node, because")
                 );
-            } else if last_progressing.elapsed() >= FAULT_TIMEOUT {
+            } else if is_stuck {
                 bail!("the pods cannot start: {}", faults.join(". "));
             } else if is_out_of_time {
                 let reasons = faults.iter().chain(&rollout.warnings).take(5);
