@@ -125,6 +125,11 @@ fn a_flag_that_does_not_apply_is_an_error() -> Result<()> {
             "--preset zarf --dry-run=client --host-image a",
             "--host-image",
         ),
+        (
+            "install",
+            "--preset zarf --dry-run=client --set tolerations[0].kye=a",
+            "tolerations[0].kye",
+        ),
         ("uninstall", "--dry-run=client", "--dry-run=client"),
     ] {
         let outcome = towline(command, flags)?.outcome(&[])?;

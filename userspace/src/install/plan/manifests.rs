@@ -2,7 +2,7 @@
 //! annotations, and for `--airgap` adds the payload's ConfigMaps and a DaemonSet for each node
 //! group.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use k8s_openapi::{
     api::{
         apps::v1::DaemonSet,
@@ -26,6 +26,7 @@ use crate::{
         },
         scheduling,
     },
+    config::ConfigError,
     hash,
     install::{
         airgap::{
@@ -199,11 +200,37 @@ fn render(
     let set = objects
         .iter()
         .position(|object| ObjectId::of(object).is::<DaemonSet>());
-    let mut set: DaemonSet = objects
-        .remove(set.context("the chart has no DaemonSet")?)
-        .try_parse()?;
+    let rendered = objects.remove(set.context("the chart has no DaemonSet")?);
+    let mut set: DaemonSet = rendered
+        .clone()
+        .try_parse()
+        .context("a value does not fit the DaemonSet")?;
+    if let Some(path) = first_missing(&json!(rendered), &json!(set)) {
+        bail!(ConfigError::new(
+            format!("a DaemonSet has no field {}", path.trim_start_matches('.')),
+            "fix the value that sets it"
+        ));
+    }
     set.metadata.annotations = added_architecture.map(|annotation| [annotation].into());
     Ok((objects, set))
+}
+
+/// The path of a value that is in `given` and not in `parsed`. Parsing drops unknown fields, so a misspelt
+/// key in `affinity`, say, would otherwise be ignored.
+fn first_missing(given: &Value, parsed: &Value) -> Option<String> {
+    let within = |step: String, given, parsed| Some(step + &first_missing(given, parsed)?);
+    match given {
+        Value::Null => None,
+        _ if parsed.is_null() => Some(String::new()),
+        Value::Object(map) => map
+            .iter()
+            .find_map(|(key, value)| within(format!(".{key}"), value, &parsed[key])),
+        Value::Array(list) => list
+            .iter()
+            .enumerate()
+            .find_map(|(index, value)| within(format!("[{index}]"), value, &parsed[index])),
+        _ => None,
+    }
 }
 
 /// Annotates the DaemonSet's pods with [`REVISION_ANNOTATION`] and [`START_ANNOTATION`].
