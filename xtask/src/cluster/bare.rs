@@ -23,9 +23,9 @@ pub fn set_nodes(control: &ControlPlane, count: usize, status: &Value) -> Result
     for (key, value) in status.as_object().into_iter().flatten() {
         base[key] = value.clone();
     }
+    let architecture = base["nodeInfo"]["architecture"].as_str().unwrap_or("amd64");
     let node = |number| {
-        let metadata =
-            json!({ "name": format!("bare{number}"), "labels": { "kubernetes.io/os": "linux" } });
+        let metadata = json!({ "name": format!("bare{number}"), "labels": { "kubernetes.io/os": "linux", "kubernetes.io/arch": architecture } });
         json!({ "apiVersion": "v1", "kind": "Node", "metadata": metadata, "status": base })
     };
     send(control, "create", (1..=count).map(node).collect())

@@ -43,6 +43,7 @@ pub struct Spec {
 pub struct Node {
     pub name: String,
     pub address: String,
+    pub machine: Machine,
     pub sandbox_image: String,
     pub process: Process,
     cgroup: PathBuf,
@@ -100,6 +101,7 @@ impl Node {
         Ok(Self {
             name: format!("node{number}"),
             address,
+            machine: spec.machine,
             sandbox_image: spec.sandbox_image.clone(),
             process,
             cgroup,

@@ -40,10 +40,7 @@ pub fn run(images: &Images) -> Result<()> {
             "Zarf's injector included",
         ];
         expect_text(&world.towline(&airgap).fails()?, &nowhere)?;
-        ensure!(
-            world.pods()?.len() == 2,
-            "the refusal left a pod behind, or took one"
-        );
+        world.await_single_pods()?;
         world.towline("uninstall --force").run()?;
         eventually(60, "the namespace to go", || {
             world.control.kubectl("get namespace towline").fails()

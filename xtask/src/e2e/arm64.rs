@@ -52,7 +52,7 @@ fn mixed_cluster(images: &Images) -> Result<std::path::PathBuf> {
     for (node, architecture) in [("bare1", "amd64"), ("bare2", "arm64")] {
         control
             .kubectl(&format!(
-                "label node {node} kubernetes.io/arch={architecture}"
+                "label --overwrite node {node} kubernetes.io/arch={architecture}"
             ))
             .run()?;
         let patch = json!({ "status": { "nodeInfo": { "architecture": architecture } } });

@@ -60,15 +60,30 @@ pub fn define_monitoring(control: &ControlPlane) -> Result<()> {
     Ok(())
 }
 
+/// Gives the objects that install names after their content the chart's names.
+fn restore_names(value: &mut Value) {
+    match value {
+        Value::String(name) if name.starts_with("towline-config-") => *name = "towline".into(),
+        Value::String(name) if name.starts_with("towline-proxy-") => *name = "towline-proxy".into(),
+        Value::Array(items) => items.iter_mut().for_each(restore_names),
+        Value::Object(map) => map.values_mut().for_each(restore_names),
+        _ => {}
+    }
+}
+
 /// An object without install's own marks, and with its config file as data.
-fn essence(mut object: Value) -> Result<Value> {
+pub fn essence(mut object: Value) -> Result<Value> {
+    restore_names(&mut object);
     if let Some(labels) = object["metadata"]["labels"].as_object_mut() {
         labels.remove("towline/installation");
     }
     if let Some(Value::Object(annotations)) =
         object.pointer_mut("/spec/template/metadata/annotations")
     {
-        annotations.remove("towline/revision");
+        annotations.retain(|key, _| !key.ends_with("revision"));
+    }
+    if let Some(Value::Object(metadata)) = object.pointer_mut("/spec/template/metadata") {
+        metadata.retain(|_, value| *value != json!({}));
     }
     let is_secret = object["kind"] == "Secret";
     if let Some(file) = object.pointer_mut("/data/config.yaml") {

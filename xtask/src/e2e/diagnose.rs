@@ -59,6 +59,9 @@ pub fn run(images: &Images) -> Result<()> {
         shown("doctor suspects a NetworkPolicy");
         world.nodes[1].sh("iptables -D FORWARD -p tcp --dport 5000 -j DROP")?;
         cluster_faults(world)?;
+        stuck_rollout(world)?;
+        unrouted_port(world)?;
+        unselected_node(world)?;
 
         world
             .control
@@ -69,15 +72,11 @@ pub fn run(images: &Images) -> Result<()> {
             "node1",
             "127.0.0.1:31999/registry:2",
         ))?;
-        world.control.kubectl("label node node2 towline-").run()?;
-        let findings = [
-            "node2: towline is not running",
-            "Pod registry/registry on node1 is stuck pulling its image from itself",
-        ];
+        let findings = ["Pod registry/registry on node1 is stuck pulling its image from itself"];
         eventually(60, "the findings", || {
             expect_text(&world.towline("status --cluster").fails()?, &findings)
         })?;
-        shown("status names a node without towline, and a registry that pulls from itself");
+        shown("status names a registry that pulls from itself");
 
         world.nodes.remove(0);
         for command in ["status --cluster", "doctor --cluster"] {
@@ -87,7 +86,10 @@ pub fn run(images: &Images) -> Result<()> {
                     || report.contains("the node is down"),
                 "{report}"
             );
-            ensure!(!report.contains("EOF while parsing"), "{report}");
+            ensure!(
+                !report.contains("EOF while parsing") && !report.contains("NetworkPolicy"),
+                "{report}"
+            );
         }
         shown("both name a dead node");
         Ok(())
@@ -101,7 +103,12 @@ fn cluster_faults(world: &World) -> Result<()> {
         eventually(20, "the finding", || {
             expect_text(&world.towline("status --cluster").fails()?, parts)
         })?;
-        expect_text(&world.towline("doctor --cluster").fails()?, parts)
+        for command in ["status --cluster", "doctor --cluster"] {
+            let report = world.towline(command).fails()?;
+            expect_text(&report, parts)?;
+            ensure!(!report.contains("nodes pass"), "{report}");
+        }
+        Ok(())
     };
     expect_text(
         &world.towline("doctor --cluster").run()?,
@@ -133,8 +140,78 @@ fn cluster_faults(world: &World) -> Result<()> {
         "zarf init --registry-mode=nodeport",
     ])?;
     control
-        .kubectl("-n zarf delete daemonset zarf-registry-proxy --wait=false")
+        .kubectl("-n zarf delete daemonset zarf-registry-proxy --cascade=foreground")
         .run()?;
     shown("status and doctor name lost permissions, and Zarf's proxy mode");
+    Ok(())
+}
+
+/// Waits until status is red with this finding, pastes its remedy, and waits until status is green.
+fn repair(world: &World, finding: &str) -> Result<()> {
+    let report = eventually(90, "the finding", || {
+        let report = world.towline("status --cluster").fails()?;
+        expect_text(&report, &[finding]).map(|()| report)
+    })?;
+    world.paste_remedy(&report)?;
+    world
+        .control
+        .kubectl("-n towline rollout status daemonset/towline")
+        .run()?;
+    world.await_single_pods()?;
+    eventually(90, "green status", || {
+        world.towline("status --cluster").run().map(drop)
+    })
+}
+
+fn stuck_rollout(world: &World) -> Result<()> {
+    let mut helm = world
+        .control
+        .helm("upgrade towline --namespace towline --reuse-values --set image.tag=absent");
+    helm.arg(xtask::root().join("deploy/chart")).run()?;
+    repair(
+        world,
+        "the rollout of the DaemonSet towline/towline is stuck",
+    )?;
+    shown("status names a stuck rollout, and its remedy ends that");
+    Ok(())
+}
+
+fn unrouted_port(world: &World) -> Result<()> {
+    let control = &world.control;
+    control.namespace("other")?;
+    let mut registry = objects::pod("other/plain", "node1", images::REGISTRY);
+    registry = objects::serving(registry, &[], json!({ "emptyDir": {} }));
+    world.start(&registry)?;
+    control.apply(&objects::service("other/plain", Some("plain"), 30500))?;
+    control.apply(&objects::pod(
+        "other/stuck",
+        "node2",
+        "127.0.0.1:30500/app:1",
+    ))?;
+    repair(
+        world,
+        "other/stuck fails to pull from the loopback port 30500",
+    )?;
+    eventually(90, "the route", || World::run_app(control, "node2", 30500))?;
+    control
+        .kubectl("-n other delete pod stuck --wait=false")
+        .run()?;
+    shown("status names a pull from a port without a route, and its remedy makes that work");
+    Ok(())
+}
+
+fn unselected_node(world: &World) -> Result<()> {
+    world.control.kubectl("label node node2 towline-").run()?;
+    eventually(60, "a survey of one node", || {
+        expect_text(
+            &world.towline("status --cluster").run()?,
+            &["1 of 1 nodes pass"],
+        )
+    })?;
+    world
+        .control
+        .kubectl("label node node2 towline=yes")
+        .run()?;
+    shown("a node outside the nodeSelector is no failure");
     Ok(())
 }

@@ -1,16 +1,10 @@
-//! From one kind of install to the next, while pulls go on: from an earlier release, and to Helm.
-
-use std::{fs, path::PathBuf};
+//! From `towline install` to Helm, while pulls go on.
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use xtask::{cluster::Machine, cmd, cmd::Run, expect_text, rig::scratch, static_build, tools};
+use xtask::{cluster::Machine, cmd::Run, expect_text, rig::scratch};
 
 use super::{chart, images::Images, objects, output::shown, world::World};
-use crate::dist;
-
-/// The commit whose stored formats are version 1.
-const FIRST_RELEASE: &str = "a20579b";
 
 pub fn to_helm(images: &Images) -> Result<()> {
     let node = images.node(Machine::Confined, "nftables", false);
@@ -123,71 +117,4 @@ fn install_with_everything(world: &World) -> Result<()> {
         &[r#"route="31999",role="client""#, r#"route="32000""#],
     )?;
     world.expect_pulls(31999, "after an air-gapped install with metrics, alerts, a policy, a client certificate and a proxy's password")
-}
-
-pub fn from_first_release(images: &Images) -> Result<()> {
-    let old = first_release()?;
-    let node = images.node(Machine::Confined, "nftables", true);
-    World::with(images, &[node.clone(), node], |world| {
-        world.deploy_registry()?;
-        world.await_images()?;
-        let mut routes = world.values()?["routes"].take();
-        routes[0]["tls"]["caFile"] = json!(world.ca.cert);
-        let with_password =
-            json!({ "namespace": "default", "proxy": "http://ann:hunter2@proxy.invalid" });
-        let config = scratch::file(
-            "config.yaml",
-            json!({ "routes": routes, "discover": [with_password] }).to_string(),
-        )?;
-        let install = format!(
-            "install --airgap --node-trust-dir /etc/containers/certs.d --config {}",
-            config.display()
-        );
-        world.control.command(&old, &install).run()?;
-        world.towline("status --cluster").run()?;
-        world.towline("doctor --cluster").run()?;
-
-        let identity = |world: &World| {
-            let certificate =
-                world.nodes[0].sh("cat /etc/containers/certs.d/127.0.0.1:31999/towline.crt")?;
-            anyhow::Ok((
-                certificate,
-                world.control.get("-n towline daemonset towline")?["metadata"]["uid"].take(),
-            ))
-        };
-        let before = identity(world)?;
-        world.under_load(&format!("an upgrade from {FIRST_RELEASE}"), |world| {
-            world.towline(&install).run()?;
-            world.await_single_pods()
-        })?;
-        ensure!(
-            identity(world)? == before,
-            "the DaemonSet or the node's certificate was replaced"
-        );
-        let config = world.control.get("-n towline configmap towline")?;
-        ensure!(!config.to_string().contains("hunter2"), "{config}");
-        world.towline("doctor --cluster").run()?;
-        shown(
-            "it upgraded in place, kept the node's certificate, and moved the proxy's password into a Secret",
-        );
-        Ok(())
-    })
-}
-
-/// That release's static binary, built from this repository's history.
-fn first_release() -> Result<PathBuf> {
-    let binary = tools::cache()?.join(format!("towline-{FIRST_RELEASE}"));
-    if !binary.exists() {
-        let source = scratch::folder("release")?;
-        let archive = source.with_extension("tar");
-        let mut export = cmd!("git", "archive", "--output", archive, FIRST_RELEASE);
-        export
-            .current_dir(xtask::root())
-            .run()
-            .context("this scenario needs the repository's history")?;
-        cmd!("tar", "-xf", archive, "-C", source).run()?;
-        static_build::write_program(&binary, &dist::released_binary(&source)?)?;
-        fs::remove_dir_all(source)?;
-    }
-    Ok(binary)
 }

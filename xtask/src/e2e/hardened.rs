@@ -1,11 +1,17 @@
 //! An air-gapped install on an awkward node: its kubelet's folder is noexec, its seccomp profile
-//! denies `bpf()`, and the image to borrow has name-service modules and a stop signal of its own.
+//! denies `bpf()`, and the image to borrow has name-service modules, CAs, a proxy and a stop signal of
+//! its own.
 
 use std::fs;
 
 use anyhow::{Result, ensure};
 use serde_json::json;
-use xtask::{cluster::Machine, cmd::Run, expect_text};
+use xtask::{
+    cluster::Machine,
+    cmd::Run,
+    expect_text,
+    rig::{Pair, scratch},
+};
 
 use super::{
     images::{self, Images},
@@ -15,8 +21,10 @@ use super::{
 
 pub fn run(images: &Images) -> Result<()> {
     let mut spec = images.node(Machine::Confined, "nftables", true);
-    spec.images.push(images::awkward()?);
+    let ca = Pair::authority("Registry CA")?;
+    spec.images.push(images::awkward(&ca.pem()?)?);
     World::with(images, &[spec], |world| {
+        world.ca = ca;
         let node = &world.nodes[0];
         node.sh("/usr/bin/mount --rbind /var/lib/kubelet /var/lib/kubelet
                  /usr/bin/mount -o remount,bind,noexec /var/lib/kubelet; mkdir -p /var/lib/kubelet/seccomp")?;
@@ -29,10 +37,16 @@ pub fn run(images: &Images) -> Result<()> {
         world.deploy_registry()?;
         world.await_images()?;
 
+        let by_system_roots = json!({ "port": 32001, "service": { "namespace": "registry", "name": "registry" }, "tls": {} });
         let install = format!(
-            "install --airgap --host-image {} {} --route 32000=http://localhost:1",
+            "install --airgap --host-image {} {} --route 32000=http://localhost:1 --values {}",
             images::AWKWARD,
-            world.config_flag()?
+            world.config_flag()?,
+            scratch::file(
+                "values.json",
+                json!({ "routes": [by_system_roots] }).to_string()
+            )?
+            .display()
         );
         let denied = format!(
             "{install} --set seccompProfile.type=Localhost --set seccompProfile.localhostProfile=no-bpf.json"
@@ -51,7 +65,9 @@ pub fn run(images: &Images) -> Result<()> {
         );
 
         world
-            .towline(&format!("{install} --set seccompProfile.type=Unconfined"))
+            .towline(
+                "install --set seccompProfile.type=Unconfined,seccompProfile.localhostProfile=null",
+            )
             .run()?;
         world.await_single_pods()?;
         world.expect_redirect("ebpf")?;
@@ -72,7 +88,13 @@ pub fn run(images: &Images) -> Result<()> {
             libraries.contains("/run/towline/towline") && !libraries.contains(".so"),
             "{libraries}"
         );
-        shown("a look-up loads nothing from the borrowed image");
+        let environment = node.sh(&format!("tr '\\0' '\\n' </proc/$({daemon})/environ"))?;
+        ensure!(!environment.contains("proxy.invalid"), "{environment}");
+        expect_text(
+            &node.sh("curl -si http://127.0.0.1:32001/v2/")?,
+            &["502", "certificate"],
+        )?;
+        shown("nothing comes from the borrowed image: no library, no proxy and no CA");
 
         // A daemon that ignored the signal would be killed only after 130 s.
         let mut logs = world

@@ -24,7 +24,8 @@ pub const REGISTRY: &str = "e2e.invalid/registry:1";
 /// Serves the image `library/registry` as Zarf's injector does.
 pub const INJECTOR: &str = "e2e.invalid/injector:1";
 
-/// Has a C library with a name-service module that it asks for, and stops on SIGQUIT, as nginx's does.
+/// Has a C library with a name-service module that it asks for, a CA bundle and proxy variables, and
+/// stops on SIGQUIT, as nginx's does.
 pub const AWKWARD: &str = "e2e.invalid/awkward:1";
 
 pub struct Images {
@@ -95,13 +96,22 @@ impl Images {
     }
 }
 
-/// The archive of [`AWKWARD`].
-pub fn awkward() -> Result<PathBuf> {
-    let config = json!({ "Entrypoint": ["/none"], "StopSignal": "SIGQUIT" });
+/// The archive of [`AWKWARD`], with this CA bundle.
+pub fn awkward(bundle: &str) -> Result<PathBuf> {
+    let variables = [
+        "HTTPS_PROXY=http://proxy.invalid",
+        "http_proxy=http://proxy.invalid",
+        "SSL_CERT_DIR=/etc/ssl/certs",
+    ];
+    let config = json!({ "Entrypoint": ["/none"], "StopSignal": "SIGQUIT", "Env": variables });
     archive(&image_with(AWKWARD, &config, |root| {
         let script = "cp -L --parents /lib/*-linux-gnu/libnss_hesiod.so.2 /lib/*-linux-gnu/libresolv.so.2 /lib/*-linux-gnu/libc.so.6 /lib/*-linux-gnu/ld-linux* .
-                      mkdir etc; echo 'hosts: hesiod files dns' >etc/nsswitch.conf";
-        cmd!("sh", "-ec", script).current_dir(root).run().map(drop)
+                      mkdir -p etc/ssl/certs; echo 'hosts: hesiod files dns' >etc/nsswitch.conf";
+        cmd!("sh", "-ec", script).current_dir(root).run()?;
+        Ok(fs::write(
+            root.join("etc/ssl/certs/ca-certificates.crt"),
+            bundle,
+        )?)
     })?)
 }
 

@@ -8,6 +8,7 @@ mod chart;
 mod dataplanes;
 mod diagnose;
 mod discovery;
+mod faults;
 mod handover;
 mod hardened;
 mod images;
@@ -17,8 +18,8 @@ mod memory;
 mod node_trust;
 mod objects;
 mod output;
-mod platforms;
 mod real_zarf;
+mod releases;
 mod replacement;
 mod stage;
 mod upgrade;
@@ -44,6 +45,9 @@ pub struct Options {
     /// The kernels for `ipvs` [default: all]
     #[arg(long, value_delimiter = ',')]
     kernel: Vec<Kernel>,
+    /// The seeds of the sequences for `install-faults`
+    #[arg(long, value_delimiter = ',', default_value = "1,2")]
+    seed: Vec<u64>,
     /// A folder with the binaries of containerd 2 or of CRI-O, for `zarf` and `node-trust`
     #[arg(long, value_name = "DIR")]
     runtime: Option<PathBuf>,
@@ -58,6 +62,8 @@ enum Scenario {
     Discovery,
     /// The chart's values, platforms, and what blocks an install, against the API server alone
     Install,
+    /// Seeded sequences of wrong flags, killed installs, crashing pods and new nodes
+    InstallFaults,
     /// kube-proxy's iptables mode, where towline must do no harm
     Iptables,
     /// kube-proxy's nftables mode, with eBPF and with bind
@@ -84,7 +90,7 @@ enum Scenario {
     Hardened,
     /// An air-gapped install with the chart's features, and the move from it to Helm
     Handover,
-    /// An upgrade in place from the first release, which is built for this
+    /// Upgrades in place from the earlier releases, which are built for this
     ReleaseUpgrade,
     /// Install, `status` and `doctor` on 500 bare nodes
     LargeCluster,
@@ -137,6 +143,10 @@ pub fn run(options: &Options) -> Result<()> {
         let outcome = match scenario {
             Scenario::Discovery => discovery::run(&images),
             Scenario::Install => install::run(&images),
+            Scenario::InstallFaults => options
+                .seed
+                .iter()
+                .try_for_each(|&seed| faults::run(&images, seed)),
             Scenario::Iptables => dataplanes::iptables(&images),
             Scenario::Nftables => dataplanes::nftables(&images),
             Scenario::Ovn => dataplanes::ovn(&images),
@@ -155,7 +165,7 @@ pub fn run(options: &Options) -> Result<()> {
             Scenario::AlwaysPull => always_pull::run(&images),
             Scenario::Hardened => hardened::run(&images),
             Scenario::Handover => handover::to_helm(&images),
-            Scenario::ReleaseUpgrade => handover::from_first_release(&images),
+            Scenario::ReleaseUpgrade => releases::run(&images),
             Scenario::LargeCluster => large::run(&images),
             Scenario::Memory => memory::run(&images),
             Scenario::Arm64 => arm64::run(&images),

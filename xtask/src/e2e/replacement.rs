@@ -293,6 +293,7 @@ fn preload(world: &World) -> Result<()> {
     ensure!(secrets.is_empty(), "a secret was copied");
     let endpoints = control.get("-n registry endpointslices")?;
     ensure!(!endpoints.to_string().contains("preload"), "{endpoints}");
+    ensure!(pods["items"][0]["spec"]["priorityClassName"] == "system-node-critical");
     ensure!(
         !world.nodes[1].sh("ps")?.contains("docker-registry"),
         "the image's program runs"
@@ -392,7 +393,9 @@ fn new_version_and_uninstall(world: &World) -> Result<()> {
         ))
         .run()?;
     await_registry(control)?;
-    world.towline("preload").run()?;
+    let report = world.towline("status --cluster").fails()?;
+    expect_text(&report, &["the preload holds only other images"])?;
+    world.paste_remedy(&report)?;
     let kept = control.get("-n registry daemonset towline-preload")?["spec"].to_string();
     ensure!(kept.contains(next) && !kept.contains(OWN_IMAGE), "{kept}");
 
@@ -407,6 +410,8 @@ fn new_version_and_uninstall(world: &World) -> Result<()> {
             .run()?
             .is_empty()
     );
-    shown("preload follows a new version, and goes with uninstall without --force");
+    shown(
+        "status names a stale preload, which then follows the new version, and goes with uninstall without --force",
+    );
     Ok(())
 }

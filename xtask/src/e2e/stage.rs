@@ -4,9 +4,10 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use xtask::{
+    check,
     cluster::{ControlPlane, Options, bare},
     cmd::Run,
-    expect_text,
+    eventually, expect_text,
 };
 
 use super::images::Images;
@@ -41,6 +42,24 @@ impl<'a> Stage<'a> {
 
     pub fn towline(&self, arguments: &str) -> Command {
         self.control.command(&self.images.dist.binary, arguments)
+    }
+
+    /// Uninstalls the only installation, and waits until its namespace has gone.
+    pub fn uninstall(&self) -> Result<()> {
+        self.install("uninstall")?;
+        self.await_no_namespace()
+    }
+
+    pub fn await_no_namespace(&self) -> Result<()> {
+        let wait = || {
+            self.control
+                .kubectl("get namespaces -o name --selector towline/installation")
+                .run()
+        };
+        bare::with_kubelets(&self.control, || {
+            eventually(60, "the namespace to go", || check!(wait()?.is_empty()))
+        })
+        .map(drop)
     }
 
     pub fn refuses(&self, arguments: &str, parts: &[&str]) -> Result<()> {

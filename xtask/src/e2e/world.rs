@@ -31,6 +31,8 @@ pub struct World<'a> {
     pub images: &'a Images,
     /// The registry's.
     pub ca: Pair,
+    /// The seconds between two pulls of [`World::under_load`], on a confined node.
+    pub pause: f32,
 }
 
 impl Images {
@@ -88,6 +90,7 @@ impl<'a> World<'a> {
             control,
             images,
             ca: Pair::authority("Registry CA")?,
+            pause: 0.0,
         };
         scenario(&mut world).inspect_err(|_| {
             for what in [
@@ -108,6 +111,24 @@ impl<'a> World<'a> {
 
     pub fn towline(&self, arguments: &str) -> Command {
         self.control.command(&self.images.dist.binary, arguments)
+    }
+
+    /// Runs the first command that a report quotes, in a shell, as an operator would paste it.
+    pub fn paste_remedy(&self, report: &str) -> Result<()> {
+        let remedy = report
+            .split('`')
+            .nth(1)
+            .with_context(|| format!("no command in:\n{report}"))?;
+        let folders = [
+            self.images.dist.binary.with_file_name(""),
+            ControlPlane::programs()?,
+        ];
+        let script = format!(
+            "PATH={}:$PATH; {remedy}",
+            std::env::join_paths(folders)?.display()
+        );
+        let mut shell = self.control.command("sh".as_ref(), "-c");
+        shell.arg(script).current_dir(xtask::root()).run().map(drop)
     }
 
     /// Waits until each node lists the image that it has for its sandboxes.
@@ -312,7 +333,7 @@ impl<'a> World<'a> {
         delete(&self.control, &pod)
     }
 
-    /// Does `work` while containerd pulls without pause on every node. No pull may fail.
+    /// Does `work` while containerd pulls again and again on every node. No pull may fail.
     pub fn under_load(
         &mut self,
         what: &str,
@@ -323,10 +344,18 @@ impl<'a> World<'a> {
                ctr -n load content fetch --plain-http $image >/dev/null && echo pulled || echo FAILED
                ctr -n load images rm --sync $image >/dev/null || true
                if [ -e /run/stop ]; then break; fi
+               sleep $pause
              done; touch /run/stopped) >>/run/pulls 2>&1 &";
-        self.nodes
-            .iter()
-            .try_for_each(|node| node.sh(LOOP).map(drop))?;
+        for node in &self.nodes {
+            // A guest has one emulated processor. Pulls without a pause leave so little of it that a pod
+            // takes minutes to start.
+            let pause = if node.machine == Machine::Confined {
+                self.pause
+            } else {
+                5.0
+            };
+            node.sh(&format!("pause={pause}; {LOOP}"))?;
+        }
         work(self)?;
         let mut count = 0;
         for node in &self.nodes {

@@ -72,6 +72,14 @@ impl Process {
         Ok(signal::kill(Pid::from_raw(self.pid().try_into()?), signal)?)
     }
 
+    /// Signals the process and those that it has started.
+    pub fn signal_group(&self, signal: Signal) -> Result<()> {
+        Ok(signal::killpg(
+            Pid::from_raw(self.pid().try_into()?),
+            signal,
+        )?)
+    }
+
     pub fn wait(&mut self, seconds: u64) -> Result<ExitStatus> {
         eventually(seconds, "a process to end", || {
             self.child.try_wait()?.context("it still runs")

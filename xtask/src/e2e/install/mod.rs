@@ -1,5 +1,10 @@
 //! `towline install` against the real API server, whose nodes are bare objects.
 
+mod inputs;
+mod other_tools;
+mod platforms;
+mod remembering;
+
 use anyhow::{Result, ensure};
 use serde_json::json;
 use xtask::{check, cluster::bare, cmd::Run, eventually, expect_text, rig::scratch};
@@ -7,8 +12,8 @@ use xtask::{check, cluster::bare, cmd::Run, eventually, expect_text, rig::scratc
 use super::{
     chart,
     images::Images,
+    objects::object,
     output::shown,
-    platforms,
     stage::{Stage, ZARF},
 };
 
@@ -17,7 +22,11 @@ pub fn run(images: &Images) -> Result<()> {
     stage.obstacles()?;
     stage.no_ready_node()?;
     bare::set_nodes(&stage.control, 1, &json!({}))?;
+    stage.refused_daemon_set()?;
     stage.removal()?;
+    remembering::run(&stage)?;
+    inputs::run(&stage)?;
+    other_tools::run(&stage)?;
     platforms::run(&mut stage)?;
     chart::values(&stage)
 }
@@ -53,16 +62,71 @@ impl Stage<'_> {
             &format!("{ZARF} --set metrics.rulez=true"),
             &["--set", "rulez"],
         )?;
-        self.control.kubectl("create configmap towline").run()?;
+        self.control
+            .kubectl("create serviceaccount towline")
+            .run()?;
         self.refuses(
             &format!("{ZARF} --namespace default"),
-            &["ConfigMap default/towline exists"],
+            &["ServiceAccount default/towline exists"],
         )?;
-        self.control.kubectl("delete configmap towline").run()?;
+        self.control
+            .kubectl("delete serviceaccount towline")
+            .run()?;
         shown(
             "install names RBAC, Pod Security, a missing namespace, a dynamic binary and someone else's object",
         );
         Ok(())
+    }
+
+    fn refused_daemon_set(&self) -> Result<()> {
+        self.forbid("apps", "daemonsets", "no DaemonSets here")?;
+        let probe = self
+            .towline(&format!("{ZARF} --namespace kube-public --dry-run=client"))
+            .run()?;
+        eventually(30, "the policy", || {
+            let outcome = self
+                .control
+                .kubectl("create --dry-run=server -f -")
+                .outcome(probe.as_bytes())?;
+            expect_text(&outcome.stderr, &["no DaemonSets here"])
+        })?;
+        let said = self.towline(ZARF).fails()?;
+        expect_text(&said, &["no DaemonSets here"])?;
+        let kinds = "namespaces,secrets,serviceaccounts,clusterroles,clusterrolebindings";
+        let left = self
+            .control
+            .kubectl(&format!(
+                "get -A -o name --selector towline/installation {kinds}"
+            ))
+            .run()?;
+        ensure!(
+            left.is_empty(),
+            "the refusal left {left}after it said: {said}"
+        );
+        self.control
+            .kubectl("delete validatingadmissionpolicybinding daemonsets")
+            .run()?;
+        eventually(30, "the policy to go", || self.install(ZARF))?;
+        self.uninstall()?;
+        shown("a first install that a policy on DaemonSets refuses leaves nothing");
+        Ok(())
+    }
+
+    /// Adds an admission policy, named after the resource, that refuses to create any.
+    fn forbid(&self, group: &str, resource: &str, message: &str) -> Result<()> {
+        const API: &str = "admissionregistration.k8s.io/v1";
+        let rules = json!([{ "apiGroups": [group], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": [resource] }]);
+        let checks = json!([{ "expression": "false", "message": message }]);
+        let policy = json!({ "spec": { "matchConstraints": { "resourceRules": rules }, "validations": checks } });
+        let binding = json!({ "spec": { "policyName": resource, "validationActions": ["Deny"] } });
+        self.control
+            .apply(&object(API, "ValidatingAdmissionPolicy", resource, policy))?;
+        self.control.apply(&object(
+            API,
+            "ValidatingAdmissionPolicyBinding",
+            resource,
+            binding,
+        ))
     }
 
     fn removal(&self) -> Result<()> {
@@ -72,7 +136,7 @@ impl Stage<'_> {
         self.install(&format!("{ZARF} --namespace edge"))?;
         ensure!(owned()?.contains("clusterrole."));
         self.install(
-            "install --discover default --namespace edge --image mirror.invalid/towline:2",
+            "install --reset --discover default --namespace edge --image mirror.invalid/towline:2",
         )?;
         let (objects, account) = (owned()?, "--as system:serviceaccount:edge:towline");
         ensure!(
@@ -125,10 +189,7 @@ impl Stage<'_> {
                 &["no node is Ready (bare1: cni plugin not initialized)"],
             )
         })?;
-        self.install("uninstall")?;
-        eventually(60, "the namespace to go", || {
-            self.control.kubectl("get namespace towline").fails()
-        })?;
+        self.control.kubectl("get namespace towline").fails()?;
         shown("install fails, with the reason, when it ends with no Ready node");
         Ok(())
     }

@@ -10,7 +10,7 @@ use xtask::{
     rig::scratch,
 };
 
-use super::{
+use crate::e2e::{
     chart,
     objects::object,
     output::shown,
@@ -28,7 +28,7 @@ pub fn run(stage: &mut Stage) -> Result<()> {
 /// Installs on a node that reports this, and returns what install said and its container.
 fn install_on(stage: &Stage, info: &Value, flags: &str) -> Result<(String, Value)> {
     bare::set_nodes(&stage.control, 1, &json!({ "nodeInfo": info }))?;
-    let said = stage.install(&format!("{ZARF} {flags}"))?;
+    let said = stage.install(&format!("{ZARF} --reset --force {flags}"))?;
     let mut set = stage.control.get("-n towline daemonset towline")?;
     Ok((
         said,
@@ -90,6 +90,14 @@ fn by_nodes(stage: &Stage) -> Result<()> {
         .fails()?;
 
     let policy = "--set networkPolicy.enabled=true --set networkPolicy.namespace=default";
+    // Tetragon shares Cilium's API group.
+    chart::define(
+        &stage.control,
+        "cilium.io/v1alpha1",
+        "TracingPolicy",
+        "tracingpolicies",
+        "Cluster",
+    )?;
     stage.refuses(&format!("{ZARF} {policy}"), &["nodeCIDRs is empty"])?;
     chart::define(
         &stage.control,
@@ -219,19 +227,12 @@ fn openshift(stage: &Stage) -> Result<()> {
 }
 
 fn refusal_by_scc(stage: &Stage) -> Result<()> {
-    const API: &str = "admissionregistration.k8s.io/v1";
     let control = &stage.control;
-    let rules = json!([{ "apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"] }]);
-    let checks = json!([{ "expression": "false", "message": "unable to validate against any security context constraint" }]);
-    let policy = json!({ "spec": { "matchConstraints": { "resourceRules": rules }, "validations": checks } });
-    let binding = json!({ "spec": { "policyName": "scc", "validationActions": ["Deny"] } });
-    control.apply(&object(API, "ValidatingAdmissionPolicy", "scc", policy))?;
-    control.apply(&object(
-        API,
-        "ValidatingAdmissionPolicyBinding",
-        "scc",
-        binding,
-    ))?;
+    stage.forbid(
+        "",
+        "pods",
+        "unable to validate against any security context constraint",
+    )?;
     eventually(30, "the policy", || {
         expect_text(
             &control
@@ -248,7 +249,7 @@ fn refusal_by_scc(stage: &Stage) -> Result<()> {
     };
     let before = capabilities()?;
     stage.refuses(
-        ZARF,
+        &format!("{ZARF} --reset"),
         &["no SecurityContextConstraints admits", "oc adm policy"],
     )?;
     ensure!(
