@@ -247,7 +247,7 @@ mod tests {
             for repository in 0..20 {
                 let target = Target::new(
                     Server::Registry,
-                    &format!("/v2/{repository}/blobs/uploads/"),
+                    format!("/v2/{repository}/blobs/uploads/"),
                 );
                 let mut addresses = [primary, secondary].concat();
                 pins.sort(
