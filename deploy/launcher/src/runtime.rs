@@ -150,7 +150,7 @@ mod memory {
         // SAFETY: the caller gives two ranges of this length.
         let copy = |index| unsafe {
             to.add(index)
-                .write_volatile(from.add(index).read_volatile())
+                .write_volatile(from.add(index).read_volatile());
         };
         if to.cast_const() < from {
             (0..length).for_each(copy);
@@ -166,7 +166,7 @@ mod memory {
             // SAFETY: the caller gives two ranges of this length.
             unsafe {
                 to.add(index)
-                    .write_volatile(from.add(index).read_volatile())
+                    .write_volatile(from.add(index).read_volatile());
             };
         }
         to

@@ -245,10 +245,8 @@ mod tests {
         ] {
             let Route { pins, peer } = Route::new(affinity, near);
             for repository in 0..20 {
-                let target = Target::new(
-                    Server::Registry,
-                    format!("/v2/{repository}/blobs/uploads/"),
-                );
+                let target =
+                    Target::new(Server::Registry, format!("/v2/{repository}/blobs/uploads/"));
                 let mut addresses = [primary, secondary].concat();
                 pins.sort(
                     &mut addresses,
