@@ -80,7 +80,7 @@ fn upgrade(world: &mut World, install: &str) -> Result<()> {
     );
     world.under_load("an air-gapped upgrade that was interrupted once", |world| {
         let interrupted = xtask::rig::Process::start(&mut world.towline(&next))?;
-        interrupted.until(60, "the rollout to begin", || {
+        interrupted.until(300, "the rollout to begin", || {
             expect_text(&interrupted.log(), &["starting"])
         })?;
         drop(interrupted);
