@@ -112,6 +112,11 @@ impl ControlPlane {
             .run(|| Process::start(command.env_clear().current_dir(&self.folder)))
     }
 
+    /// Ends the controller manager and the scheduler, and leaves etcd.
+    pub fn stop_controllers(&mut self) {
+        self.helpers.truncate(1);
+    }
+
     pub fn stop_api(&mut self) {
         self.api = None;
     }

@@ -14,6 +14,7 @@ mod hardened;
 mod images;
 mod install;
 mod large;
+mod many_pods;
 mod memory;
 mod node_trust;
 mod objects;
@@ -94,6 +95,8 @@ enum Scenario {
     ReleaseUpgrade,
     /// Install, `status` and `doctor` on 500 bare nodes
     LargeCluster,
+    /// The memory of the cluster commands, with 50,000 pods
+    ManyPods,
     /// A thousand stalled streams under the chart's memory limit, in QEMU
     Memory,
     /// The arm64 build under qemu-user, and a cluster of both architectures
@@ -167,6 +170,7 @@ pub fn run(options: &Options) -> Result<()> {
             Scenario::Handover => handover::to_helm(&images),
             Scenario::ReleaseUpgrade => releases::run(&images),
             Scenario::LargeCluster => large::run(&images),
+            Scenario::ManyPods => many_pods::run(&images),
             Scenario::Memory => memory::run(&images),
             Scenario::Arm64 => arm64::run(&images),
         };
