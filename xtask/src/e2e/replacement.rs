@@ -290,7 +290,10 @@ fn preload(world: &World) -> Result<()> {
     let secrets = control
         .kubectl("get secrets -A -o name --selector towline/installation")
         .run()?;
-    ensure!(secrets.is_empty(), "a secret was copied");
+    ensure!(
+        secrets.trim() == "secret/towline-values",
+        "a secret was copied"
+    );
     let endpoints = control.get("-n registry endpointslices")?;
     ensure!(!endpoints.to_string().contains("preload"), "{endpoints}");
     ensure!(pods["items"][0]["spec"]["priorityClassName"] == "system-node-critical");
