@@ -131,6 +131,21 @@ pub fn is_shortage(error: &io::Error) -> bool {
     )
 }
 
+/// Blocks or unblocks all signals in the calling thread. A blocked signal waits to be delivered.
+pub fn set_signals_blocked(is_blocked: bool) {
+    let how = if is_blocked {
+        libc::SIG_BLOCK
+    } else {
+        libc::SIG_UNBLOCK
+    };
+    let mut all = std::mem::MaybeUninit::uninit();
+    // SAFETY: `sigfillset` initialises the set, and no old mask is asked for.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(how, all.as_ptr(), std::ptr::null_mut());
+    }
+}
+
 /// The calling thread's effective capabilities.
 pub fn capabilities() -> CapabilitySet {
     rustix::thread::capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective)

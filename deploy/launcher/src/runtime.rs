@@ -39,7 +39,19 @@ extern "C" fn start(stack: *mut *const c_char) -> ! {
         };
         (1..=count).map(word).collect()
     };
+    block_signals();
     fail(&crate::launch(&arguments))
+}
+
+/// The kernel discards a signal that process 1 has no handler for, so a pod that is deleted while it starts
+/// would run on for its whole grace period. A blocked signal waits, also across `execve`, until towline has
+/// its handlers.
+fn block_signals() {
+    const SIG_BLOCK: usize = 0;
+    let all = u64::MAX;
+    let arguments = [SIG_BLOCK, (&raw const all) as usize, 0, size_of::<u64>()];
+    // SAFETY: the pointer and the size are those of `all`, and no old mask is asked for.
+    unsafe { system_call(Call::Sigprocmask, arguments) };
 }
 
 /// The system calls that rustix has no stable function for, and `write`, for which it wants a descriptor
@@ -47,6 +59,11 @@ extern "C" fn start(stack: *mut *const c_char) -> ! {
 #[derive(Clone, Copy)]
 enum Call {
     Write = if cfg!(target_arch = "x86_64") { 1 } else { 64 },
+    Sigprocmask = if cfg!(target_arch = "x86_64") {
+        14
+    } else {
+        135
+    },
     Execve = if cfg!(target_arch = "x86_64") {
         59
     } else {
@@ -62,17 +79,17 @@ enum Call {
 /// # Safety
 ///
 /// The arguments must be valid for the call.
-unsafe fn system_call(call: Call, [first, second, third]: [usize; 3]) -> isize {
+unsafe fn system_call(call: Call, [first, second, third, fourth]: [usize; 4]) -> isize {
     let result;
     // SAFETY: this is Linux's calling convention, and the caller vouches for the arguments.
     #[cfg(target_arch = "x86_64")]
     unsafe {
-        asm!("syscall", inlateout("rax") call as isize => result, in("rdi") first, in("rsi") second, in("rdx") third, lateout("rcx") _, lateout("r11") _);
+        asm!("syscall", inlateout("rax") call as isize => result, in("rdi") first, in("rsi") second, in("rdx") third, in("r10") fourth, lateout("rcx") _, lateout("r11") _);
     }
     // SAFETY: as above.
     #[cfg(target_arch = "aarch64")]
     unsafe {
-        asm!("svc 0", in("x8") call as usize, inlateout("x0") first => result, in("x1") second, in("x2") third);
+        asm!("svc 0", in("x8") call as usize, inlateout("x0") first => result, in("x1") second, in("x2") third, in("x3") fourth);
     }
     result
 }
@@ -89,6 +106,7 @@ pub fn exec(command: &[String]) -> isize {
         pointers[0] as usize,
         pointers.as_ptr() as usize,
         ENVIRONMENT.load(Relaxed) as usize,
+        0,
     ];
     // SAFETY: the strings end in NUL, and both lists in null.
     -unsafe { system_call(Call::Execve, arguments) }
@@ -98,11 +116,11 @@ fn fail(problem: &str) -> ! {
     // In pieces, since the heap may be what has failed.
     for piece in ["error: ", problem, "\n"] {
         // SAFETY: the pointer and the length are those of one string.
-        unsafe { system_call(Call::Write, [2, piece.as_ptr() as usize, piece.len()]) };
+        unsafe { system_call(Call::Write, [2, piece.as_ptr() as usize, piece.len(), 0]) };
     }
     loop {
         // SAFETY: the call takes no pointer.
-        unsafe { system_call(Call::ExitGroup, [1, 0, 0]) };
+        unsafe { system_call(Call::ExitGroup, [1, 0, 0, 0]) };
     }
 }
 

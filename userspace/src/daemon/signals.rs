@@ -5,6 +5,8 @@ use std::{fs::File, io};
 use futures_util::future::select_all;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
+use crate::sys;
+
 /// The handlers of all signals that make the control loop drain and exit.
 ///
 /// A runtime stops a container with its image's `STOPSIGNAL`. An air-gapped install runs towline in
@@ -16,6 +18,16 @@ pub struct StopSignals {
 }
 
 impl StopSignals {
+    /// Makes a signal that comes during start-up wait for [`Self::listen`], if this is a container's process 1.
+    /// The kernel would discard that signal, and the pod would serve on for its whole grace period. Any
+    /// other process is simply ended by it.
+    pub fn defer() {
+        if std::process::id() == 1 {
+            sys::set_signals_blocked(true);
+        }
+    }
+
+    /// Installs the handlers, and unblocks the signals that [`Self::defer`] or the launcher has blocked.
     pub fn listen() -> io::Result<Self> {
         let mut numbers = vec![
             libc::SIGTERM,
@@ -30,10 +42,12 @@ impl StopSignals {
             numbers.push(libc::SIGWINCH);
         }
         let listen = |number| signal(SignalKind::from_raw(number));
-        Ok(Self {
+        let signals = Self {
             interrupt: listen(libc::SIGINT)?,
             others: numbers.into_iter().map(listen).collect::<io::Result<_>>()?,
-        })
+        };
+        sys::set_signals_blocked(false);
+        Ok(signals)
     }
 
     /// Waits for any stop signal, SIGINT included.

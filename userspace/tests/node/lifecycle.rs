@@ -1,6 +1,8 @@
 //! Stopping, and handing over to a successor.
 
 use std::{
+    fs::File,
+    io::Write,
     net::TcpStream,
     sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
 };
@@ -69,4 +71,22 @@ fn the_drain_ends_at_its_timeout() -> Result<()> {
     assert!(towline.wait(10)?.success());
     assert!(conn.body(&mut answer).is_err());
     towline.await_log(&["stopping before all pulls have finished"])
+}
+
+#[test]
+fn process_1_obeys_a_stop_signal_that_came_while_it_started() -> Result<()> {
+    let (_rig, config) = (Rig::new()?, scratch::folder("config")?.join("config.yaml"));
+    cmd!("mkfifo", config).run()?;
+    let arguments = format!("run --config {}", config.display());
+    let mut container = Process::start(&mut wrapped(
+        "unshare --pid --fork --kill-child",
+        &arguments,
+    )?)?;
+    // Opening the pipe returns once towline has begun to read its config.
+    let mut pipe = File::create(&config)?;
+    cmd!("kill", "-TERM", container.family()[1].to_string()).run()?;
+    pipe.write_all(b"routes: []")?;
+    drop(pipe);
+    assert!(container.wait(20)?.success());
+    container.await_log(&["draining"])
 }
