@@ -22,6 +22,10 @@ pub const BYPASS_MARK: u32 = 0x74;
 /// Setting it takes no capability, and no type of service maps to it.
 pub const SELF_TEST_PRIORITY: u32 = 5;
 
+/// A socket with this `SO_PRIORITY` is never redirected. The daemon reaches a host port behind one of its own
+/// routes with it, since it has dropped the capability that [`BYPASS_MARK`] takes. No type of service maps to it.
+pub const BYPASS_PRIORITY: u32 = 3;
+
 /// The third word of an IPv4-mapped address.
 pub const MAPPED: u32 = 0xffff_u32.to_be();
 

@@ -35,8 +35,8 @@ use aya_ebpf::{
 use aya_log_ebpf::info;
 use socket::Socket;
 use towline_common::{
-    Address, BYPASS_MARK, Counts, EndpointKey, LOOPBACK_V4, LOOPBACK_V6, MAPPED, MAX_DIRECT_SLOTS,
-    MAX_ROUTES, Route, RouteKey, SELF_TEST_PRIORITY, Scope,
+    Address, BYPASS_MARK, BYPASS_PRIORITY, Counts, EndpointKey, LOOPBACK_V4, LOOPBACK_V6, MAPPED,
+    MAX_DIRECT_SLOTS, MAX_ROUTES, Route, RouteKey, SELF_TEST_PRIORITY, Scope,
 };
 
 /// The verdict that lets a system call go on. towline never gives another.
@@ -81,7 +81,8 @@ fn connect<const V6: bool>(ctx: &SockAddrContext) -> Option<Detour> {
     } else {
         return None;
     };
-    if !socket.is_tcp() || !in_scope(&socket) || socket.mark() == BYPASS_MARK {
+    let asks_for_bypass = socket.mark() == BYPASS_MARK || socket.priority() == BYPASS_PRIORITY;
+    if !socket.is_tcp() || !in_scope(&socket) || asks_for_bypass {
         return None;
     }
 
