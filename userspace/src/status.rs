@@ -2,7 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{clock, problem::Problem, route::Mode, text};
+use crate::{
+    clock,
+    problem::Problem,
+    route::{Backend, Mode, Scheme},
+    text,
+};
 
 /// The status of one daemon. A field that is missing from the JSON takes its default, so a command can
 /// read a daemon that has fewer fields.
@@ -34,6 +39,7 @@ pub struct RouteStatus {
     pub source: String,
     pub mode: Mode,
     pub upstream: String,
+    pub encryption: Encryption,
     /// `namespace/name`, if the route leads to a Service.
     pub service: Option<String>,
     /// What precedes `/v2/` in the paths that manifests were last pulled from.
@@ -46,6 +52,32 @@ pub struct RouteStatus {
     /// Connections that the kernel program redirected.
     pub redirects: u64,
     pub last_error: Option<LastError>,
+}
+
+/// Whether the hop from towline to a route's registry is encrypted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Encryption {
+    /// Verified TLS.
+    Tls,
+    /// Plain HTTP.
+    None,
+    /// Plain HTTP that stays on the node.
+    Local,
+    /// The daemon has not said.
+    #[default]
+    #[serde(other)]
+    Unknown,
+}
+
+impl Encryption {
+    pub fn of(registry: &Backend) -> Self {
+        match registry.origin.scheme {
+            Scheme::Https => Self::Tls,
+            Scheme::Http if registry.host_port.is_some() => Self::Local,
+            Scheme::Http => Self::None,
+        }
+    }
 }
 
 /// One address of a route's registry, and whether it has failed lately.

@@ -195,6 +195,11 @@ pub fn node_name() -> String {
     })
 }
 
+/// This node's own address, from the chart's `NODE_IP`.
+pub fn node_ip() -> Option<std::net::IpAddr> {
+    std::env::var("NODE_IP").ok()?.parse().ok()
+}
+
 /// How many programs run on an IPv4 `connect` in this cgroup, inherited ones included. aya's query
 /// opens each program, which would take `CAP_SYS_ADMIN`.
 pub fn count_connect_programs(cgroup: impl AsFd) -> io::Result<u32> {

@@ -203,6 +203,7 @@ impl RouteArgs {
                 identity,
             },
             server_name: self.server_name.clone(),
+            secret: None,
         };
 
         let mut flags = Config::default();
@@ -245,6 +246,7 @@ impl RouteArgs {
                 place: format!("--discover {namespace}"),
                 namespace: namespace.clone(),
                 tls: None,
+                zarf_proxy: false,
                 policy: defaults.clone(),
             }));
         Ok(Sources {

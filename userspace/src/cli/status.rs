@@ -4,7 +4,7 @@ use super::paint::{self, Colour, Output, print};
 use crate::{
     admin,
     route::Mode,
-    status::{Health, RouteStatus, Status},
+    status::{Encryption, Health, RouteStatus, Status},
     text::one_line,
 };
 
@@ -56,6 +56,7 @@ fn print_status(status: &Status) {
         "PORT",
         "MODE",
         "UPSTREAM",
+        "ENCRYPTED",
         "HEALTH",
         "IN FLIGHT",
         "SENT",
@@ -76,7 +77,7 @@ fn print_status(status: &Status) {
     }
 }
 
-fn row(route: &RouteStatus) -> [(Colour, String); 8] {
+fn row(route: &RouteStatus) -> [(Colour, String); 9] {
     let plain = |text: String| (Colour::Plain, text);
     let endpoints = route.endpoints.iter().map(|endpoint| {
         format!(
@@ -96,6 +97,7 @@ fn row(route: &RouteStatus) -> [(Colour, String); 8] {
             .into(),
         ),
         plain(route.upstream.clone()),
+        encryption_cell(route.encryption),
         match route.health {
             Health::Healthy => (Colour::Green, "healthy".into()),
             Health::Failing => (Colour::Red, "failing".into()),
@@ -110,4 +112,15 @@ fn row(route: &RouteStatus) -> [(Colour, String); 8] {
         ),
         plain(route.source.clone()),
     ]
+}
+
+/// The cell in the column ENCRYPTED.
+pub fn encryption_cell(encryption: Encryption) -> (Colour, String) {
+    let (colour, text) = match encryption {
+        Encryption::Tls => (Colour::Green, "yes"),
+        Encryption::None => (Colour::Yellow, "no"),
+        Encryption::Local => (Colour::Plain, "no, stays on the node"),
+        Encryption::Unknown => (Colour::Plain, "-"),
+    };
+    (colour, text.into())
 }

@@ -9,7 +9,9 @@ use serde_saphyr::Spanned;
 
 use super::{
     error::ConfigError,
-    model::{Config, DiscoverConfig, Location, RouteConfig, ServerSpec, ServiceRef},
+    model::{
+        Config, DiscoverConfig, Location, RouteConfig, ServerSpec, ServiceRef, ZARF_NAMESPACE,
+    },
     values::{parse_name, parse_port, parse_server_name, parse_timeout},
     yaml::{parse_yaml, with_stray_character},
 };
@@ -40,6 +42,7 @@ struct Entry {
     service: Option<Service>,
     realm: Option<Realm>,
     namespace: Option<String>,
+    zarf_proxy: Option<String>,
     #[serde(default, deserialize_with = "present_even_if_empty")]
     tls: Option<Tls>,
     mode: Option<Mode>,
@@ -182,6 +185,9 @@ impl EntryReader<'_> {
         if entry.namespace.is_some() {
             return Err(self.error("`namespace` belongs under `service`, or in a `discover` entry"));
         }
+        if entry.zarf_proxy.is_some() {
+            return Err(self.error("`zarfProxy` belongs in a `discover` entry"));
+        }
         let port = self.value("port", entry.port.as_ref(), parse_port)?;
         let realm = entry.realm.as_ref().map(
             |Realm {
@@ -217,8 +223,15 @@ impl EntryReader<'_> {
             return Err(self.error(format!("`{key}` belongs in a `routes` entry")));
         }
         let namespace = self.value("namespace", entry.namespace.as_ref(), parse_name)?;
+        let namespace = namespace.ok_or_else(|| self.error("`namespace` is missing"))?;
+        let zarf_proxy =
+            self.value("zarfProxy", entry.zarf_proxy.as_ref(), parse_bool)? == Some(true);
+        if zarf_proxy && namespace != ZARF_NAMESPACE {
+            return Err(self.error("`zarfProxy` belongs in the entry for the namespace zarf"));
+        }
         Ok(DiscoverConfig {
-            namespace: namespace.ok_or_else(|| self.error("`namespace` is missing"))?,
+            namespace,
+            zarf_proxy,
             tls: entry
                 .tls
                 .as_ref()
@@ -283,6 +296,7 @@ impl EntryReader<'_> {
                 identity,
             },
             server_name: self.value("serverName", tls.server_name.as_ref(), parse_server_name)?,
+            secret: None,
         })
     }
 
@@ -391,7 +405,10 @@ mod tests {
             keys
         };
         for (object, expected) in [
-            ("/properties/routes/items", entry_without(&["namespace"])),
+            (
+                "/properties/routes/items",
+                entry_without(&["namespace", "zarfProxy"]),
+            ),
             (
                 "/properties/discover/items",
                 entry_without(&["port", "upstream", "service", "realm"]),

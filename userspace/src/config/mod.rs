@@ -11,7 +11,9 @@ mod yaml;
 use std::path::{Path, PathBuf};
 
 pub use error::ConfigError;
-pub use model::{Config, DiscoverConfig, Location, RouteConfig, ServerSpec, ServiceRef};
+pub use model::{
+    Config, DiscoverConfig, Location, RouteConfig, ServerSpec, ServiceRef, ZARF_NAMESPACE,
+};
 pub use values::{parse_duration, parse_name, parse_port, parse_server_name, parse_timeout};
 pub use yaml::parse_yaml;
 

@@ -13,6 +13,9 @@ use crate::{
     route::{Host, Mode, Policy, Scheme, TlsSettings, guard},
 };
 
+/// The namespace that Zarf installs itself in.
+pub const ZARF_NAMESPACE: &str = "zarf";
+
 /// The routes that the administrator asked for, before any Service is looked up. `discovery` turns
 /// them into the desired routes, and `install` plans from them.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -47,6 +50,8 @@ pub struct DiscoverConfig {
     pub namespace: String,
     pub tls: Option<TlsSettings>,
     pub policy: Policy,
+    /// Whether the two host ports of Zarf's proxy mode become routes too. Only in [`ZARF_NAMESPACE`].
+    pub zarf_proxy: bool,
 }
 
 /// A server as a route configures it: the registry, or the token service.
@@ -96,6 +101,17 @@ impl Config {
         named
             .chain(self.discover.iter().map(|entry| entry.namespace.clone()))
             .collect()
+    }
+
+    /// The `discover` entry for Zarf's namespace, if there is one.
+    pub fn zarf(&self) -> Option<&DiscoverConfig> {
+        self.discover
+            .iter()
+            .find(|entry| entry.namespace == ZARF_NAMESPACE)
+    }
+
+    pub fn follows_zarf_proxy(&self) -> bool {
+        self.discover.iter().any(|entry| entry.zarf_proxy)
     }
 
     pub fn has_direct_mode(&self) -> bool {

@@ -5,14 +5,20 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use towline_common::MAX_DIRECT_SLOTS;
 
-use super::check::{Check, CheckContext, CheckHistory, CheckOutcome, CheckResult};
+use super::{
+    check::{Check, CheckContext, CheckHistory, CheckOutcome, CheckResult},
+    takeover::{Probe, ProbeResult, Takeover},
+};
 use crate::{
     discovery::DesiredRoute,
+    forward::RouteSnapshot,
     node_trust::Publication,
     problem::Problem,
     redirect::{DirectOutcome, Redirect, RedirectMethod},
     route::{Backend, Mode},
     serve::{Frontend, Listener},
+    status::Health,
+    trust::TrustSet,
 };
 
 /// How long a replaced listener stays open, for connections that the kernel has already redirected
@@ -39,6 +45,9 @@ pub struct ActiveRoute {
     pub desired: Arc<DesiredRoute>,
     pub frontend: Arc<Frontend>,
     pub phase: RoutePhase,
+    pub takeover: Takeover,
+    /// Whether `desired` has changed since the last probe of a shared port began.
+    is_probe_outdated: bool,
     /// Whether the route still has to wait for the runtime to trust the node's certificate.
     pub publication: Publication,
     /// The IPv4 listener, and then any IPv6 one. Empty until the route opens.
@@ -58,6 +67,12 @@ pub struct ActiveRoute {
 impl ActiveRoute {
     pub fn new(desired: DesiredRoute, frontend: Arc<Frontend>, publication: Publication) -> Self {
         Self {
+            takeover: if desired.shared.is_some() {
+                Takeover::Undecided
+            } else {
+                Takeover::TAKEN
+            },
+            is_probe_outdated: true,
             desired: Arc::new(desired),
             frontend,
             phase: RoutePhase::Opening,
@@ -71,9 +86,64 @@ impl ActiveRoute {
         }
     }
 
+    pub fn set_desired(&mut self, desired: DesiredRoute, context: &CheckContext, trust: &TrustSet) {
+        if desired.shared.is_none() && self.takeover != Takeover::TAKEN {
+            (self.takeover, self.is_kernel_entry_stale) = (Takeover::TAKEN, true);
+        }
+        (self.desired, self.is_probe_outdated) = (Arc::new(desired), true);
+        self.renew_snapshot(context, trust);
+    }
+
+    fn renew_snapshot(&self, context: &CheckContext, trust: &TrustSet) {
+        let (route_state, route) = (
+            &self.frontend.route_state,
+            self.takeover.route(&self.desired),
+        );
+        let previous = route_state.snapshot();
+        route_state.set_snapshot(RouteSnapshot::new(
+            &route,
+            Some(&previous),
+            trust,
+            &context.network,
+        ));
+    }
+
+    /// Whether the next check should probe the route's port, if that is shared. A probe costs the registry a
+    /// handshake, and every node would make one, so an idle route that has worked gets none.
+    fn wants_probe(&self) -> bool {
+        let route_state = &self.frontend.route_state;
+        self.is_probe_outdated
+            || !matches!(
+                self.takeover,
+                Takeover::Taken {
+                    is_in_doubt: false,
+                    ..
+                }
+            )
+            || route_state.metrics.in_flight.get() > 0
+            || route_state.health.summary().0 == Health::Failing
+    }
+
+    /// Takes the port or gives it back, as a probe's result demands.
+    pub fn apply_probe(&mut self, result: ProbeResult, context: &CheckContext, trust: &TrustSet) {
+        let Some(shared) = &self.desired.shared else {
+            return;
+        };
+        let port = self.desired.route.port;
+        tracing::debug!("route {port}: a probe of its server ended with {result:?}");
+        let next = self.takeover.after(result, port, shared);
+        let old = std::mem::replace(&mut self.takeover, next);
+        if old.is_taken() != self.takeover.is_taken() {
+            (self.phase, self.is_kernel_entry_stale) = (RoutePhase::Opening, true);
+        }
+        if old.route(&self.desired) != self.takeover.route(&self.desired) {
+            self.renew_snapshot(context, trust);
+        }
+    }
+
     /// Returns the route's next check. A route that is not open and lacks a prerequisite gets none,
     /// and enters `Waiting`.
-    pub fn prepare_check(&mut self, context: &CheckContext) -> Option<Check> {
+    pub fn prepare_check(&mut self, context: &CheckContext, trust: &TrustSet) -> Option<Check> {
         if self.listeners.is_empty()
             && let Some(reason) = self.missing_prerequisite()
         {
@@ -87,7 +157,13 @@ impl ActiveRoute {
             self.phase = waiting;
             return None;
         }
+        let probe = self
+            .wants_probe()
+            .then(|| Probe::new(&self.desired, trust, &context.network));
+        self.is_probe_outdated = false;
         Some(Check {
+            is_taken: self.takeover.is_taken(),
+            probe: probe.flatten(),
             context: context.clone(),
             frontend: self.frontend.clone(),
             listening: self.listener_addresses(),
@@ -98,6 +174,7 @@ impl ActiveRoute {
     /// Why the route does not serve, if it does not.
     pub fn problem(&self) -> Option<Problem> {
         match &self.phase {
+            _ if matches!(self.takeover, Takeover::LeftAlone(_)) => None,
             RoutePhase::Waiting(problem) | RoutePhase::Failing(problem) => Some(problem.clone()),
             RoutePhase::Opening => Some(Problem::caused_by("it is starting")),
             RoutePhase::Serving if self.desired.is_listed => None,
@@ -142,7 +219,7 @@ impl ActiveRoute {
             (_, CheckOutcome::Opened | CheckOutcome::Unknown) => return,
         };
         match &phase {
-            _ if phase == self.phase => {}
+            _ if phase == self.phase || !self.takeover.is_taken() => {}
             RoutePhase::Serving => tracing::info!(
                 "route {port}: 127.0.0.1:{port} leads to {}",
                 self.destination()
@@ -176,11 +253,13 @@ impl ActiveRoute {
             && is_due
             && !self.listeners.is_empty()
         {
-            self.direct_outcome = ebpf.route(
-                self.desired.route.port,
-                &self.listener_addresses(),
-                &self.direct_endpoints,
-            )?;
+            let port = self.desired.route.port;
+            if self.takeover.is_taken() {
+                self.direct_outcome =
+                    ebpf.route(port, &self.listener_addresses(), &self.direct_endpoints)?;
+            } else {
+                ebpf.maps.remove(port);
+            }
             self.is_kernel_entry_stale = false;
         }
         Ok(())
@@ -209,6 +288,9 @@ impl ActiveRoute {
             route, warnings, ..
         } = &*self.desired;
         let mut warnings = warnings.clone();
+        if let Takeover::LeftAlone(warning) = &self.takeover {
+            warnings.extend(warning.clone());
+        }
         let mut warn = |cause: &str, remedy| {
             warnings.push(Problem::new(
                 format!("route {}: {cause}", route.port),

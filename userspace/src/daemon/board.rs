@@ -55,6 +55,8 @@ struct BoardState {
     warnings: BTreeMap<&'static str, BTreeSet<Problem>>,
     /// The cgroups that the eBPF programs are attached to.
     cgroups: Vec<String>,
+    /// Why no config has been read yet.
+    missing_config: Option<Problem>,
     attach_error: Option<Problem>,
     descriptor_shortage: Option<Problem>,
     /// When the control loop last called `set_descriptor_shortage`, which it does each second.
@@ -144,6 +146,19 @@ impl StatusBoard {
         }
     }
 
+    /// Records why the daemon has started without its config, which takes readiness away, or that it has one.
+    pub fn set_missing_config(&self, problem: Option<Problem>) {
+        let mut state = self.state.lock();
+        if state.missing_config.is_some()
+            && problem.is_none()
+            && !matches!(state.phase, DaemonPhase::Draining)
+        {
+            // The config's namespaces have yet to be listed.
+            state.phase = DaemonPhase::Starting;
+        }
+        state.missing_config = problem.map(|problem| problem.prefixed("a usable config:"));
+    }
+
     pub fn set_draining(&self) {
         let mut state = self.state.lock();
         state.phase = DaemonPhase::Draining;
@@ -217,6 +232,7 @@ impl BoardState {
                 )];
             }
         };
+        reasons.extend(self.missing_config.clone());
         reasons.extend(self.attach_error.clone());
         reasons.extend(
             self.descriptor_shortage
@@ -276,7 +292,7 @@ impl admin::Subject for StatusBoard {
             warnings: messages(&warnings),
             waiting_for_details: waiting_for,
             warning_details: warnings,
-            routes: state.routes.values().map(route).collect(),
+            routes: state.routes.values().filter_map(route).collect(),
         }
     }
 }

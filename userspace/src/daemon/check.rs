@@ -12,6 +12,7 @@ use std::{
 use futures_util::future::join_all;
 use tokio::time::timeout;
 
+use super::takeover::{Probe, ProbeResult};
 use crate::{
     problem::Problem,
     redirect::RedirectMethod,
@@ -52,6 +53,10 @@ pub struct Check {
     /// The addresses of the route's listeners, IPv4 first.
     pub listening: Vec<SocketAddr>,
     pub history: CheckHistory,
+    /// Whether the kernel is meant to send the port's connections to the listeners.
+    pub is_taken: bool,
+    /// For a shared port, if it is time to find out again who should serve it.
+    pub probe: Option<Probe>,
 }
 
 /// What a check gives back to the control loop.
@@ -62,6 +67,7 @@ pub struct CheckResult {
     /// Where the kernel is to send connections in direct mode. `None` if that is not known now.
     pub direct: Option<Vec<SocketAddr>>,
     pub history: CheckHistory,
+    pub probed: Option<ProbeResult>,
 }
 
 /// Whether a route's port leads to towline.
@@ -85,7 +91,12 @@ impl Check {
             .await
             .unwrap_or_else(CheckOutcome::Fails);
         self.history.is_routine &= outcome == CheckOutcome::Works;
+        let probed = match self.probe.take() {
+            Some(probe) => Some(Box::pin(probe.run()).await),
+            None => None,
+        };
         CheckResult {
+            probed,
             opened,
             outcome,
             direct: self.direct_endpoints().await,
@@ -165,7 +176,7 @@ impl Check {
                 }
             }
         }
-        if redirects_this_process {
+        if redirects_this_process && self.is_taken {
             self.judge_routed_port().await
         } else {
             Ok(CheckOutcome::Works)

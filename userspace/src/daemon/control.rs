@@ -143,6 +143,7 @@ impl ControlLoop {
 
     fn apply_reload_report(&mut self, ReloadReport { checked, warnings }: ReloadReport) {
         if let Some(checked) = checked {
+            self.board.set_missing_config(None);
             self.table.trust = checked.trust;
             self.discovery.configure(checked.config);
         }

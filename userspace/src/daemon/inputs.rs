@@ -48,6 +48,8 @@ pub struct Inputs {
     pub store: TrustStore,
     /// How upstream servers are reached, with the proxy settings of the environment.
     pub network: Arc<Network>,
+    /// Why `checked` is empty, if [`Inputs::read_or_empty`] could not read the files.
+    pub error: Option<ConfigError>,
 }
 
 impl Inputs {
@@ -61,6 +63,21 @@ impl Inputs {
             checked,
             store,
             network,
+            error: None,
+        })
+    }
+
+    /// Like [`Self::read`], but gives no routes in place of an error, and leaves the files to the `Reloader`. At
+    /// boot they may be late, and the runtime has started by then.
+    pub fn read_or_empty(sources: &Sources) -> Self {
+        Self::read(sources).unwrap_or_else(|error| Self {
+            checked: CheckedConfig {
+                config: Arc::default(),
+                trust: TrustSet::default(),
+            },
+            store: TrustStore::new(),
+            network: Arc::new(Network::new(Egress::from_environment())),
+            error: Some(error),
         })
     }
 }
@@ -122,6 +139,7 @@ impl Reloader {
         sources: Sources,
         config: Arc<Config>,
         store: TrustStore,
+        config_error: Option<ConfigError>,
         metrics: Arc<Metrics>,
     ) -> Self {
         Self {
@@ -131,7 +149,7 @@ impl Reloader {
             metrics,
             content: Ok(Vec::new()),
             is_content_handled: false,
-            config_error: None,
+            config_error,
         }
     }
 

@@ -12,6 +12,7 @@ mod route_report;
 mod schedule;
 mod signals;
 mod table;
+pub mod takeover;
 
 use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
@@ -23,6 +24,7 @@ use control::ControlLoop;
 use file_thread::FileThread;
 pub use inputs::Inputs;
 use inputs::Reloader;
+use sd_notify::NotifyState;
 use signals::StopSignals;
 use table::RouteTable;
 use tokio::signal::unix::{SignalKind, signal};
@@ -34,6 +36,7 @@ use crate::{
     log_queue,
     metrics::Metrics,
     node_trust::NodeTrust,
+    problem::Problem,
     redirect::{self, Redirect},
     serve::Workers,
     sys,
@@ -84,26 +87,35 @@ pub fn run(settings: &Settings) -> anyhow::Result<()> {
 fn start(settings: &Settings) -> anyhow::Result<ControlLoop> {
     // SIGHUP ends a process that has no handler for it, so the handler comes first.
     let hangups = signal(SignalKind::hangup())?;
-    let Inputs {
-        checked,
-        store,
-        network,
-    } = Inputs::read(&settings.sources)?;
+    // Under systemd the container runtime waits for towline's notice, so no file is read before that.
+    let is_under_systemd = std::env::var_os("NOTIFY_SOCKET").is_some();
+    let early_files = (!is_under_systemd)
+        .then(|| Inputs::read(&settings.sources))
+        .transpose()?;
     for path in &settings.cgroups {
         redirect::cgroup::check(path).map_err(|error| ConfigError::new("--cgroup", error))?;
     }
-    let open_trust = |folder: &PathBuf| NodeTrust::open(folder, &settings.state_dir);
-    let node_trust = settings
-        .node_trust_dir
-        .as_ref()
-        .map(open_trust)
-        .transpose()?;
 
     // Capabilities are per thread. No other thread exists yet, so every later one inherits the
     // reduced set.
     sys::raise_file_limit();
     let mut redirect = Redirect::start(settings.redirect, &settings.cgroups, settings.ebpf_log)?;
     sys::drop_capabilities().context("cannot drop capabilities")?;
+    if let Err(error) = sd_notify::notify(&[NotifyState::Ready]) {
+        tracing::warn!("cannot notify systemd: {error}");
+    }
+    let Inputs {
+        checked,
+        store,
+        network,
+        error,
+    } = early_files.unwrap_or_else(|| Inputs::read_or_empty(&settings.sources));
+    let open_trust = |folder: &PathBuf| NodeTrust::open(folder, &settings.state_dir);
+    let node_trust = settings
+        .node_trust_dir
+        .as_ref()
+        .map(open_trust)
+        .transpose()?;
     log_queue::start_writing();
     // Gives back the megabytes that the eBPF loader used to parse the kernel's BTF.
     sys::trim_heap();
@@ -119,6 +131,11 @@ fn start(settings: &Settings) -> anyhow::Result<ControlLoop> {
     let metrics = Metrics::new(redirect.name());
     let board = Arc::new(StatusBoard::new(&mut redirect, metrics.clone()));
     board.set_warnings("proxies", network.warnings());
+    board.set_missing_config(
+        error
+            .as_ref()
+            .map(|error| Problem::caused_by(error.to_string())),
+    );
     start_admin(settings, board.clone(), metrics.clone())?;
     let workers = Workers::start(metrics.refused.clone())?;
     let context = CheckContext {
@@ -131,10 +148,11 @@ fn start(settings: &Settings) -> anyhow::Result<ControlLoop> {
         settings.sources.clone(),
         checked.config.clone(),
         store,
+        error,
         metrics.clone(),
     );
     Ok(ControlLoop {
-        discovery: Discovery::start(checked.config),
+        discovery: Discovery::start(checked.config, redirect.ebpf().is_some()),
         table: RouteTable::new(
             redirect,
             context,

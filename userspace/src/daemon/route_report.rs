@@ -8,7 +8,7 @@ use crate::{
     problem::Problem,
     redirect::Counters,
     route::{Addresses, Mode, Route},
-    status::{EndpointStatus, Health, RouteStatus},
+    status::{Encryption, EndpointStatus, Health, RouteStatus},
 };
 
 /// The control loop's latest view of one route. `RouteTable` puts it on the status board.
@@ -19,13 +19,19 @@ pub struct RouteReport {
     /// Why the route does not serve, if it does not.
     pub problem: Option<Problem>,
     pub warnings: Vec<Problem>,
+    /// Whether the port stays with the other program that serves it, so that it has no route to show.
+    pub is_left_alone: bool,
 }
 
 impl RouteReport {
     /// Builds the route's entry in `/status`. Also updates the metrics that nothing else sets:
     /// redirect counts, certificate expiry, whether the route is failing, and its number of
-    /// endpoints.
-    pub fn status(&self, counters: Option<&Counters>, node_expiry: Option<i64>) -> RouteStatus {
+    /// endpoints. `None` for a port that is left alone.
+    pub fn status(
+        &self,
+        counters: Option<&Counters>,
+        node_expiry: Option<i64>,
+    ) -> Option<RouteStatus> {
         let Route {
             port,
             source,
@@ -35,6 +41,11 @@ impl RouteReport {
         } = &self.desired.route;
         let route_state = &self.route_state;
         let metrics = &route_state.metrics;
+        if self.is_left_alone {
+            metrics.failing.set(0);
+            metrics.set_endpoints(None);
+            return None;
+        }
         let snapshot = route_state.snapshot();
         let counts = counters.map(|counters| counters.get(*port));
         if let Some(counts) = counts {
@@ -43,7 +54,7 @@ impl RouteReport {
                 metrics.set_redirects("direct", counts.direct);
             }
         }
-        let clients = snapshot.registry.trust.current();
+        let clients = snapshot.registry.clients();
         metrics.set_expiry("ca", clients.ca_expiry);
         metrics.set_expiry(
             "client",
@@ -63,11 +74,12 @@ impl RouteReport {
             address: address.to_string(),
             failing: snapshot.registry.health.is_failing(address),
         };
-        RouteStatus {
+        Some(RouteStatus {
             port: *port,
             source: source.clone(),
             mode: policy.mode,
             upstream: registry.origin.to_string(),
+            encryption: Encryption::of(registry),
             service: registry.service.clone(),
             path_prefix: route_state.health.path_prefix(),
             endpoints: addresses.into_iter().map(endpoint).collect(),
@@ -76,6 +88,6 @@ impl RouteReport {
             bytes: metrics.response_bytes.get(),
             redirects: counts.map_or(0, |counts| counts.proxied + counts.direct),
             last_error,
-        }
+        })
     }
 }

@@ -11,6 +11,7 @@ use super::{
     check::{CheckContext, CheckOutcome, CheckResult},
     route_report::RouteReport,
     schedule::{Schedule, ScheduleEvent},
+    takeover::Takeover,
 };
 use crate::{
     discovery::DesiredRoute,
@@ -18,7 +19,7 @@ use crate::{
     metrics::Metrics,
     node_trust::Publication,
     problem::Problem,
-    redirect::Redirect,
+    redirect::{Redirect, ebpf::Ebpf},
     route::{Addresses, Mode, Route},
     serve::{Frontend, Listener},
     sys, text,
@@ -38,6 +39,10 @@ const CHECK_SPACING: Duration = Duration::from_millis(50);
 /// a direct route whose check resolves DNS for the kernel. Pulls may fail until the next check of
 /// such a route, which outweighs the cost that `CHECK_SPACING` saves.
 const MAX_URGENT_INTERVAL: Duration = Duration::from_secs(5);
+
+/// The average time between two checks of a port that is left to its owner. Pulls work meanwhile, and each
+/// check costs the registry a handshake for each node.
+const LEFT_ALONE_INTERVAL: Duration = Duration::from_secs(10);
 
 /// The routes in service, by port, with the redirect that leads connections to them. The control
 /// loop owns the table.
@@ -92,19 +97,14 @@ impl RouteTable {
             return false;
         }
         log_route_change(&active.desired.route, &desired.route);
-        let route_state = &active.frontend.route_state;
-        route_state.set_snapshot(RouteSnapshot::new(
-            &desired.route,
-            Some(&route_state.snapshot()),
-            &self.trust,
-            &self.context.network,
-        ));
         let is_or_was_direct = [&desired, &*active.desired]
             .iter()
             .any(|version| version.route.policy.mode == Mode::Direct);
-        active.desired = Arc::new(desired);
-        // Only a check updates the kernel's direct endpoints, or opens a route that was waiting.
-        if is_or_was_direct || active.phase != RoutePhase::Serving {
+        let is_or_was_shared = desired.shared.is_some() || active.desired.shared.is_some();
+        active.set_desired(desired, &self.context, &self.trust);
+        // Only a check updates the kernel's direct endpoints, takes a shared port, or opens a route
+        // that was waiting.
+        if is_or_was_direct || is_or_was_shared || active.phase != RoutePhase::Serving {
             self.check_now(port);
         }
         self.report(port);
@@ -200,7 +200,7 @@ impl RouteTable {
         match self.checks.next().await {
             ScheduleEvent::Due(port) => {
                 let active = self.routes.get_mut(&port);
-                match active.and_then(|active| active.prepare_check(&self.context)) {
+                match active.and_then(|active| active.prepare_check(&self.context, &self.trust)) {
                     Some(check) => self.checks.run(port, check.run()),
                     None => self.report(port),
                 }
@@ -210,20 +210,32 @@ impl RouteTable {
     }
 
     /// Applies a finished check to its route, and schedules the route's next check.
-    fn apply_finding(&mut self, port: u16, result: CheckResult) {
+    fn apply_finding(&mut self, port: u16, mut result: CheckResult) {
         let route_count = u32::try_from(self.routes.len()).unwrap_or(u32::MAX);
         let Some(active) = self.routes.get_mut(&port) else {
             return;
         };
         let has_opened = result.outcome == CheckOutcome::Opened;
+        if let Some(probed) = result.probed.take() {
+            active.apply_probe(probed, &self.context, &self.trust);
+        }
         active.apply_finding(result, &mut self.redirect);
+
+        let is_failing = matches!(active.phase, RoutePhase::Failing(_));
+        let has_moved = is_failing
+            && self
+                .redirect
+                .ebpf()
+                .is_some_and(Ebpf::move_to_root_if_needed);
 
         let route = &active.desired.route;
         let follows_dns =
             route.policy.mode == Mode::Direct && route.registry.addresses == Addresses::Resolve;
         let mut interval = CHECK_INTERVAL.max(CHECK_SPACING * route_count);
-        if has_opened && active.phase == RoutePhase::Opening {
+        if has_moved || (has_opened && active.phase == RoutePhase::Opening) {
             interval = Duration::ZERO;
+        } else if matches!(active.takeover, Takeover::LeftAlone(Some(_))) {
+            interval = interval.max(LEFT_ALONE_INTERVAL);
         } else if follows_dns || active.phase != RoutePhase::Serving {
             interval = interval.min(MAX_URGENT_INTERVAL);
         }
@@ -240,6 +252,7 @@ impl RouteTable {
                 desired: active.desired.clone(),
                 route_state: active.frontend.route_state.clone(),
                 problem: active.problem(),
+                is_left_alone: matches!(active.takeover, Takeover::LeftAlone(_)),
                 warnings: active.warnings(self.context.method),
             });
         }

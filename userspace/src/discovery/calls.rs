@@ -100,25 +100,29 @@ impl CallError {
 pub struct ResourceClient<K> {
     client: Client,
     requests: core::Request,
+    /// The field selector, if only one object is wanted.
+    fields: Option<String>,
     kind: PhantomData<fn() -> K>,
 }
 
 impl<K: Resource<DynamicType = ()> + Clone + DeserializeOwned> ResourceClient<K> {
-    /// Builds a client, reading the credentials and the CA afresh.
-    pub async fn new(namespace: &str) -> Result<Self, Problem> {
+    /// Builds a client, reading the credentials and the CA afresh. With a `name` it sees only that object,
+    /// which is what an RBAC rule with `resourceNames` allows.
+    pub async fn new(namespace: &str, name: Option<&str>) -> Result<Self, Problem> {
         let built = tokio::task::spawn_blocking(build_client).await;
         Ok(Self {
             client: built.map_err(|error| Problem::caused_by(error.to_string()))??,
             requests: core::Request::new(K::url_path(&(), Some(namespace))),
+            fields: name.map(|name| format!("metadata.name={name}")),
             kind: PhantomData,
         })
     }
 
     /// Lists the objects from the API server's cache, which spares etcd.
     pub async fn list(&self) -> Result<ObjectList<K>, CallError> {
-        let body = self
-            .send(self.requests.list(&ListParams::default().match_any()))
-            .await?;
+        let mut params = ListParams::default().match_any();
+        params.field_selector.clone_from(&self.fields);
+        let body = self.send(self.requests.list(&params)).await?;
         let json = Limited::new(body, MAX_LIST_BYTES)
             .collect()
             .await
@@ -132,7 +136,8 @@ impl<K: Resource<DynamicType = ()> + Clone + DeserializeOwned> ResourceClient<K>
         resource_version: &str,
         seconds: u32,
     ) -> Result<impl Stream<Item = Result<WatchEvent<K>, CallError>> + use<K>, CallError> {
-        let params = WatchParams::default().timeout(seconds);
+        let mut params = WatchParams::default().timeout(seconds);
+        params.field_selector.clone_from(&self.fields);
         let body = self
             .send(self.requests.watch(&params, resource_version))
             .await?;

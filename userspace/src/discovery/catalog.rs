@@ -12,26 +12,18 @@ use std::{
 use towline_common::MAX_ROUTES;
 
 use super::{
-    objects::{Event, NamespaceState, Replaced, Service, Slice, TrafficPolicy},
+    decisions::{DecisionLog, log_if_without_node_port},
+    desired::DesiredRoute,
+    objects::{NamespaceState, Replaced, Service, Slice, TrafficPolicy},
     resolve::{NamespaceView, Notes},
+    watch::Event,
+    zarf::ZarfProxy,
 };
 use crate::{
-    config::{Config, DiscoverConfig, Location, RouteConfig, ServerSpec},
+    config::{Config, DiscoverConfig, Location, RouteConfig, ServerSpec, ZARF_NAMESPACE},
     problem::Problem,
-    route::{Addresses, Backend, Route},
-    text,
+    route::{Backend, Route},
 };
-
-/// A route that should exist, as the catalog hands it to the daemon's route table and to `doctor`.
-#[derive(Debug, PartialEq)]
-pub struct DesiredRoute {
-    pub route: Route,
-    /// Whether the namespaces of the route's Services have been listed. Until then the route's
-    /// endpoints are unknown.
-    pub is_listed: bool,
-    /// Problems with the route's Services, such as an ambiguous port or a refused endpoint.
-    pub warnings: Vec<Problem>,
-}
 
 /// The part of discovery's state that concerns no single route, for the status board and `doctor`.
 #[derive(Debug, Default)]
@@ -65,9 +57,10 @@ pub struct Catalog {
     /// The ports whose routes `take_changes` has to compute again.
     stale: BTreeSet<u16>,
     is_summary_stale: bool,
-    /// The debug lines last logged for each port, so that computing a route again repeats none.
-    /// Empty unless debug logging is on.
-    logged_decisions: HashMap<u16, Vec<String>>,
+    decisions: DecisionLog,
+    zarf: Option<ZarfProxy>,
+    /// Whether ports are redirected by eBPF, without which Zarf's host ports get no routes.
+    has_ebpf: bool,
 }
 
 /// A watched namespace: its objects, and what the configuration wants from them.
@@ -99,6 +92,13 @@ impl WatchedNamespace {
 }
 
 impl Catalog {
+    pub(super) fn new(has_ebpf: bool) -> Self {
+        Self {
+            has_ebpf,
+            ..Self::default()
+        }
+    }
+
     /// Replaces the configuration, and keeps the objects of the namespaces that are still watched.
     /// The ports of both the old and the new configuration become stale.
     pub(super) fn configure(&mut self, config: Arc<Config>) {
@@ -150,6 +150,8 @@ impl Catalog {
                 }
             }
         }
+        let zarf = self.zarf.take().unwrap_or_default();
+        self.zarf = config.follows_zarf_proxy().then_some(zarf);
         self.config = config;
         self.mark_all_stale();
     }
@@ -157,17 +159,32 @@ impl Catalog {
     fn mark_all_stale(&mut self) {
         self.stale
             .extend(self.configured.keys().chain(self.node_ports.keys()));
+        self.mark_zarf_stale();
+    }
+
+    fn mark_zarf_stale(&mut self) {
+        self.stale
+            .extend(self.zarf.iter().flat_map(ZarfProxy::ports));
         self.is_summary_stale = true;
     }
 
     /// Applies a watcher's event. An event from a namespace that is not watched any more is
     /// ignored.
     pub(super) fn apply(&mut self, namespace: &str, event: Event) {
+        let concerns_zarf = namespace == ZARF_NAMESPACE && self.zarf.is_some();
+        if concerns_zarf {
+            self.mark_zarf_stale();
+        }
         let Some(WatchedNamespace { state, .. }) = self.namespaces.get_mut(namespace) else {
             return;
         };
-        let is_about_one_object;
+        let mut is_about_one_object = true;
         match event {
+            Event::Zarf(event) => {
+                if let Some(zarf) = &mut self.zarf {
+                    zarf.apply(event);
+                }
+            }
             Event::Services(update) => {
                 is_about_one_object = update.is_about_one_object();
                 for replaced in state.services.apply(update) {
@@ -184,6 +201,10 @@ impl Catalog {
         if !is_about_one_object {
             self.stale.extend(self.namespaces[namespace].all_ports());
             self.is_summary_stale = true;
+        }
+        if let Some(zarf) = self.zarf.as_mut().filter(|_| concerns_zarf) {
+            zarf.update_endpoints(&self.namespaces[namespace].state);
+            self.mark_zarf_stale();
         }
     }
 
@@ -256,10 +277,14 @@ impl Catalog {
             let mut notes = Notes::default();
             let desired = match self.configured.get(&port) {
                 Some(&index) => Some(self.configured_route(&self.config.routes[index], &mut notes)),
-                None => self.discovered_route(port, &mut notes),
+                None => self
+                    .zarf_route(port, &mut notes)
+                    .or_else(|| self.discovered_route(port, &mut notes)),
             };
             if tracing::enabled!(tracing::Level::DEBUG) {
-                self.log_decisions(port, desired.as_ref(), notes.decisions);
+                let skipped = self.skipped_services(port).collect();
+                self.decisions
+                    .log(port, desired.as_ref(), notes.decisions, skipped);
             }
             changes.push((port, desired));
         }
@@ -272,37 +297,11 @@ impl Catalog {
             .namespaces
             .values()
             .filter(|watched| watched.discover.is_some());
-        discovered.any(|watched| {
-            watched.state.unlisted().is_some() && !watched.state.services.is_forbidden
-        })
-    }
-
-    /// Logs the endpoints that were chosen for `port`, why there are none, and the Services that
-    /// were skipped for it. A line that the previous call for this port had is not repeated.
-    fn log_decisions(&mut self, port: u16, desired: Option<&DesiredRoute>, mut lines: Vec<String>) {
-        match desired {
-            Some(DesiredRoute {
-                route,
-                is_listed: true,
-                ..
-            }) => {
-                for backend in std::iter::once(&route.registry).chain(&route.realm) {
-                    if let Addresses::Missing(why) = &backend.addresses {
-                        lines.push(why.cause.clone());
-                    }
-                }
-            }
-            // Until the first lists have arrived, the endpoints are incomplete.
-            _ => lines.clear(),
-        }
-        lines.extend(self.skipped_services(port));
-        let logged = self.logged_decisions.remove(&port).unwrap_or_default();
-        for line in lines.iter().filter(|line| !logged.contains(line)) {
-            tracing::debug!("route {port}: {}", text::one_line(line));
-        }
-        if !lines.is_empty() {
-            self.logged_decisions.insert(port, lines);
-        }
+        let awaits_zarf = self.zarf.as_ref().and_then(ZarfProxy::unlisted).is_some();
+        awaits_zarf
+            || discovered.any(|watched| {
+                watched.state.unlisted().is_some() && !watched.state.services.is_forbidden
+            })
     }
 
     /// A debug line for each discovered Service that has the NodePort `port` and does not get it.
@@ -335,7 +334,8 @@ impl Catalog {
                 self.over_limit.insert(*port);
             }
         }
-        let room = (MAX_ROUTES as usize).saturating_sub(self.configured.len());
+        let reserved = self.configured.len() + self.zarf.iter().flat_map(ZarfProxy::ports).count();
+        let room = (MAX_ROUTES as usize).saturating_sub(reserved);
         while self.discovered.len() > room
             && let Some(port) = self.discovered.pop_last()
         {
@@ -380,7 +380,18 @@ impl Catalog {
             route,
             is_listed,
             warnings: std::mem::take(&mut notes.warnings),
+            shared: None,
         }
+    }
+
+    fn zarf_route(&self, port: u16, notes: &mut Notes) -> Option<DesiredRoute> {
+        let zarf = self.zarf.as_ref().filter(|_| self.has_ebpf)?;
+        zarf.route(
+            port,
+            &self.view(ZARF_NAMESPACE),
+            &self.config.zarf()?.policy,
+            notes,
+        )
     }
 
     /// The route for a discovered NodePort, if the port has one. The port comes from the Service's
@@ -416,6 +427,7 @@ impl Catalog {
             route,
             is_listed: view.state.unlisted().is_none(),
             warnings: std::mem::take(&mut notes.warnings),
+            shared: None,
         })
     }
 
@@ -444,6 +456,12 @@ impl Catalog {
                     }
                 }));
         }
+        if let Some(zarf) = &self.zarf {
+            summary.warnings.extend(zarf.warnings(self.has_ebpf));
+            if let Some(why) = zarf.unlisted() {
+                summary.unlisted.entry(ZARF_NAMESPACE.into()).or_insert(why);
+            }
+        }
         let first_left_out = self
             .over_limit
             .first()
@@ -463,6 +481,7 @@ impl Catalog {
     pub fn is_pending(&self) -> bool {
         let mut states = self.namespaces.values().map(|watched| &watched.state);
         states.any(|state| state.services.is_pending() || state.slices.is_pending())
+            || self.zarf.as_ref().is_some_and(ZarfProxy::is_pending)
     }
 
     /// The addresses of all watched endpoints that run on this node, for `doctor`.
@@ -476,16 +495,6 @@ impl Catalog {
             .filter(|endpoint| endpoint.is_on_this_node)
             .map(|endpoint| endpoint.ip)
             .collect()
-    }
-}
-
-/// Logs that discovery skips a Service, if the Service has no NodePort to route.
-fn log_if_without_node_port(namespace: &str, name: &str, service: &Service) {
-    if service.node_ports().next().is_none() {
-        tracing::debug!(
-            "not discovering the Service {}, because it has no TCP NodePort",
-            text::one_line(&format!("{namespace}/{name}"))
-        );
     }
 }
 

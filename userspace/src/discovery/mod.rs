@@ -5,17 +5,22 @@ pub mod api;
 mod calls;
 mod catalog;
 mod choose;
+mod decisions;
+mod desired;
 mod exec_plugin;
 mod kubeconfig;
 mod objects;
 mod resolve;
 mod watch;
+mod zarf;
+pub mod zarf_objects;
 
 use std::{collections::BTreeMap, sync::Arc};
 
-pub use catalog::{Catalog, DesiredRoute};
+pub use catalog::Catalog;
+pub use desired::{DesiredRoute, SharedPort};
 use tokio::sync::mpsc;
-use watch::{Message, NamespaceWatch};
+use watch::{Message, Watches};
 
 use crate::config::Config;
 
@@ -25,11 +30,12 @@ use crate::config::Config;
 const MAX_QUEUED_EVENTS: usize = 256;
 
 /// The namespace watches, and the catalog that they feed. The control loop and `doctor` each drive
-/// one by calling `learn`.
+/// one by calling `apply_events`.
 pub struct Discovery {
     pub catalog: Catalog,
     /// The running watches, by namespace.
-    watches: BTreeMap<String, NamespaceWatch>,
+    watches: BTreeMap<String, Watches>,
+    zarf_watches: Option<Watches>,
     /// The sending side of `events`, which each new watch clones.
     sender: mpsc::Sender<Message>,
     events: mpsc::Receiver<Message>,
@@ -37,10 +43,11 @@ pub struct Discovery {
 
 impl Discovery {
     /// Starts watching the namespaces that `config` needs. Must be called inside a Tokio runtime.
-    pub fn start(config: Arc<Config>) -> Self {
+    pub fn start(config: Arc<Config>, has_ebpf: bool) -> Self {
         let (sender, events) = mpsc::channel(MAX_QUEUED_EVENTS);
         let mut discovery = Self {
-            catalog: Catalog::default(),
+            catalog: Catalog::new(has_ebpf),
+            zarf_watches: None,
             watches: BTreeMap::new(),
             sender,
             events,
@@ -60,9 +67,15 @@ impl Discovery {
             is_needed
         });
         for name in namespaces {
-            let start = |name: &String| NamespaceWatch::start(name, &self.sender);
+            let start = |name: &String| Watches::of_namespace(name, &self.sender);
             self.watches.entry(name).or_insert_with_key(start);
         }
+        let (running, start) = (self.zarf_watches.take(), || {
+            Watches::of_zarf_proxy(&self.sender)
+        });
+        self.zarf_watches = config
+            .follows_zarf_proxy()
+            .then(|| running.unwrap_or_else(start));
         self.catalog.configure(config);
     }
 

@@ -36,12 +36,6 @@ impl<T> Update<T> {
     }
 }
 
-/// An update of either kind, so that all watchers can share one channel to the catalog.
-pub enum Event {
-    Services(Update<Service>),
-    Slices(Update<Slice>),
-}
-
 /// The Services and EndpointSlices of one namespace, as the catalog last heard of them.
 #[derive(Debug, Default)]
 pub struct NamespaceState {
@@ -146,6 +140,16 @@ impl<T> Listing<T> {
             Update::Restored => (self.is_forbidden, self.problem) = (false, None),
         }
         Vec::new()
+    }
+
+    /// Why the first list has not arrived, unless it has or RBAC denies it.
+    pub fn awaited(&self) -> Option<Problem> {
+        let why = || {
+            self.problem
+                .clone()
+                .unwrap_or_else(|| Problem::caused_by("no answer yet"))
+        };
+        (!self.is_listed && !self.is_forbidden).then(why)
     }
 
     /// Whether the first list has neither arrived nor failed yet.

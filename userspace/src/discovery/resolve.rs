@@ -176,6 +176,7 @@ impl NamespaceView<'_> {
             origin,
             near,
             affinity: service.affinity,
+            host_port: None,
             service: Some(format!("{namespace}/{name}")),
             aliases: hosts.map(|host| (host, port.number)).collect(),
             tls: tls.cloned().unwrap_or_default(),

@@ -1,4 +1,4 @@
-//! Watches one namespace's Services and EndpointSlices, and sends their changes to the catalog.
+//! Watches the objects that routes are made from, and sends their changes to the catalog.
 //!
 //! Every node of the cluster watches the same objects. To spare the API server, a watcher lists
 //! once, resumes each watch from the last resource version, and backs off after any failure.
@@ -7,7 +7,11 @@ use std::{fmt, pin::pin, sync::Arc, time::Duration};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use futures_util::TryStreamExt;
-use k8s_openapi::api::{core::v1::Service, discovery::v1::EndpointSlice};
+use k8s_openapi::api::{
+    apps::v1::DaemonSet,
+    core::v1::{Secret, Service},
+    discovery::v1::EndpointSlice,
+};
 use kube::{Resource, ResourceExt, api::WatchEvent};
 use serde::de::DeserializeOwned;
 use tokio::{
@@ -18,9 +22,10 @@ use tokio::{
 
 use super::{
     calls::{CallError, MAX_WATCH_SECONDS, ResourceClient},
-    objects::{Event, Update},
+    objects::{self, Slice, Update},
+    zarf_objects::{CLIENT_SECRET, INJECTOR, PROXY, ZarfEvent},
 };
-use crate::problem::Problem;
+use crate::{config::ZARF_NAMESPACE, problem::Problem};
 
 /// The pauses between retries. The first is short, so that a brief failure costs little, and the
 /// cap bounds how long endpoints stay stale after the API server is back. Jitter lengthens each
@@ -59,20 +64,46 @@ const SILENCE_TIMEOUT: Duration = Duration::from_secs(10);
 /// ClusterIPs. A real revocation takes this long to be acted on.
 const DENIAL_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// An update of any kind, so that all watchers can share one channel to the catalog.
+pub enum Event {
+    Services(Update<objects::Service>),
+    Slices(Update<Slice>),
+    Zarf(ZarfEvent),
+}
+
 /// What a watcher sends to `Discovery`: the name of its namespace, and an event.
 pub type Message = (Arc<str>, Event);
 
-/// The two tasks that watch a namespace's Services and EndpointSlices. `Discovery` holds one for
-/// each namespace, and stops the tasks by dropping it.
-pub struct NamespaceWatch {
+/// A group of watcher tasks. `Discovery` stops them by dropping this.
+pub struct Watches {
     _tasks: JoinSet<()>,
 }
 
-impl NamespaceWatch {
-    pub fn start(namespace: &str, sender: &mpsc::Sender<Message>) -> Self {
+impl Watches {
+    /// Watches a namespace's Services and EndpointSlices.
+    pub fn of_namespace(namespace: &str, sender: &mpsc::Sender<Message>) -> Self {
         let mut tasks = JoinSet::new();
-        tasks.spawn(Watcher::<Service, _>::new(namespace, sender, Event::Services).run());
-        tasks.spawn(Watcher::<EndpointSlice, _>::new(namespace, sender, Event::Slices).run());
+        tasks.spawn(Watcher::<Service, _>::new(namespace, None, sender, Event::Services).run());
+        tasks.spawn(Watcher::<EndpointSlice, _>::new(namespace, None, sender, Event::Slices).run());
+        Self { _tasks: tasks }
+    }
+
+    /// Watches the two DaemonSets and the Secret of Zarf's proxy mode, each by its name.
+    pub fn of_zarf_proxy(sender: &mpsc::Sender<Message>) -> Self {
+        let mut tasks = JoinSet::new();
+        let daemon_set = |name, to_event| {
+            Watcher::<DaemonSet, _>::new(ZARF_NAMESPACE, Some(name), sender, to_event).run()
+        };
+        tasks.spawn(daemon_set(PROXY, |update| {
+            Event::Zarf(ZarfEvent::Proxy(update))
+        }));
+        tasks.spawn(daemon_set(INJECTOR, |update| {
+            Event::Zarf(ZarfEvent::Injector(update))
+        }));
+        let to_event = |update| Event::Zarf(ZarfEvent::Secret(update));
+        tasks.spawn(
+            Watcher::<Secret, _>::new(ZARF_NAMESPACE, Some(CLIENT_SECRET), sender, to_event).run(),
+        );
         Self { _tasks: tasks }
     }
 }
@@ -81,6 +112,8 @@ impl NamespaceWatch {
 /// towline's smaller type `T`.
 struct Watcher<K, T> {
     namespace: Arc<str>,
+    /// The name of the only object to watch, if not all are wanted.
+    name: Option<&'static str>,
     sender: mpsc::Sender<Message>,
     /// The variant of `Event` for this kind.
     to_event: fn(Update<T>) -> Event,
@@ -117,11 +150,13 @@ where
 {
     fn new(
         namespace: &str,
+        name: Option<&'static str>,
         sender: &mpsc::Sender<Message>,
         to_event: fn(Update<T>) -> Event,
     ) -> Self {
         Self {
             namespace: namespace.into(),
+            name,
             sender: sender.clone(),
             to_event,
             client: None,
@@ -199,7 +234,7 @@ where
         let client = match self.client.take() {
             Some(client) => client,
             None => {
-                self.await_reporting_silence(ResourceClient::new(&namespace))
+                self.await_reporting_silence(ResourceClient::new(&namespace, self.name))
                     .await?
             }
         };
@@ -306,7 +341,7 @@ where
             return left;
         }
         self.access = Access::Denied;
-        let problem = missing_role::<K>(&self.namespace);
+        let problem = missing_role::<K>(&self.namespace, self.name);
         if self.problem.replace(problem.clone()).as_ref() != Some(&problem) {
             self.send(Update::Forbidden(problem)).await;
         }
@@ -351,13 +386,20 @@ fn silence_problem() -> Problem {
 }
 
 /// The problem for a denial, with the RBAC rule that would fix it.
-fn missing_role<K: Resource<DynamicType = ()>>(namespace: &str) -> Problem {
+fn missing_role<K: Resource<DynamicType = ()>>(namespace: &str, name: Option<&str>) -> Problem {
     let (group, plural) = (K::group(&()), K::plural(&()));
+    let (what, names) = match name {
+        Some(name) => (
+            format!("{} {name}", K::kind(&())),
+            format!("resourceNames: [{name}], "),
+        ),
+        None => (plural.to_string(), String::new()),
+    };
     Problem::new(
-        format!("403 Forbidden for the {plural} in {namespace}"),
+        format!("403 Forbidden for the {what} in {namespace}"),
         format!(
             "towline's service account needs a Role in the namespace {namespace} with \
-             {{apiGroups: [\"{group}\"], resources: [{plural}], verbs: [list, watch]}}"
+             {{apiGroups: [\"{group}\"], resources: [{plural}], {names}verbs: [list, watch]}}"
         ),
     )
 }

@@ -22,10 +22,14 @@ pub use step::{Step, StepVerdict, has_failed};
 
 use crate::{
     admin,
-    daemon::{Inputs, Settings},
+    daemon::{
+        Inputs, Settings,
+        takeover::{Probe, Takeover},
+    },
     discovery::{Catalog, DesiredRoute, Discovery},
     forward::{RouteSnapshot, RouteState},
     metrics::Metrics,
+    redirect,
     status::{Health, RouteStatus, Status},
 };
 
@@ -56,7 +60,12 @@ pub async fn examine(
     let node = node::examine(&settings, daemon.as_ref(), &mut report);
     describe_daemon(daemon.as_ref(), &mut report);
 
-    let mut catalog = discover(Discovery::start(checked.config)).await;
+    let has_ebpf = daemon
+        .as_ref()
+        .map_or(settings.redirect != redirect::Choice::Bind, |status| {
+            status.redirect == "ebpf"
+        });
+    let mut catalog = discover(Discovery::start(checked.config, has_ebpf)).await;
     let changes = catalog.take_changes().into_iter();
     let desired: Vec<DesiredRoute> = changes.filter_map(|(_, desired)| desired).collect();
     describe_discovery(&mut catalog, &desired, &mut report);
@@ -69,8 +78,36 @@ pub async fn examine(
         routes.entry(route.port).or_default().daemon_status = Some(route);
     }
     let metrics = Metrics::new("doctor");
-    for DesiredRoute { mut route, .. } in desired {
-        let port = route.port;
+    for desired in desired {
+        let (port, mut takeover) = (desired.route.port, Takeover::TAKEN);
+        if let Some((probe, shared)) =
+            Probe::new(&desired, &checked.trust, &network).zip(desired.shared.as_ref())
+        {
+            takeover = Takeover::Undecided.after(probe.run().await, port, shared);
+        }
+        if let Takeover::LeftAlone(warning) = takeover {
+            // A runtime that needs node trust cannot use the port's owner.
+            let verdict = if settings.node_trust_dir.is_some() {
+                StepVerdict::Fail
+            } else {
+                StepVerdict::Warn
+            };
+            if let Some(warning) = warning {
+                report(Step::new(verdict, "discovery", warning));
+            }
+            continue;
+        }
+        if matches!(takeover, Takeover::TakenUntil(_)) {
+            // This node may not be meant to have the server, so its absence matters only if pulls fail.
+            routes.retain(|&other, route| {
+                other != port
+                    || route
+                        .daemon_status
+                        .is_some_and(|status| status.health == Health::Failing)
+            });
+            continue;
+        }
+        let mut route = takeover.route(&desired);
         // doctor has to report within seconds, so it does not wait as long as a pull would.
         route.policy.hold_timeout = 2 * STEP_TIMEOUT;
         route.policy.answer_timeout = Some(4 * STEP_TIMEOUT);

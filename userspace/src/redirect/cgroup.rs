@@ -22,7 +22,8 @@ pub enum Placement {
     /// free for a CNI: Cilium rewrites loopback NodePorts there, and some of its releases refuse to
     /// share the root with other programs.
     TopLevel(PathBuf),
-    /// This root cgroup itself, on a node that has neither a `system.slice` nor a `podruntime`.
+    /// This root cgroup itself, on a node that has neither a `system.slice` nor a `podruntime`, or whose
+    /// kernel runs no program of a child cgroup.
     Root(PathBuf),
 }
 

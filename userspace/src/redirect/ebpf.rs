@@ -224,8 +224,35 @@ impl Ebpf {
             redirects_this_process: false,
         };
         ebpf.attach()?;
-        ebpf.confine_and_test()?;
-        Ok(ebpf)
+        match ebpf.confine_and_test() {
+            Err(error) if !ebpf.move_to_root_if_needed() => Err(error),
+            _ => Ok(ebpf),
+        }
+    }
+
+    /// Moves the programs from the top-level cgroups to the root, if they run only there. Returns whether it did.
+    ///
+    /// That is so before Linux 5.15 on hybrid cgroups, from the moment that any task joins a `net_cls` or
+    /// `net_prio` cgroup: every new socket then counts as the root cgroup's.
+    pub fn move_to_root_if_needed(&mut self) -> bool {
+        let Placement::TopLevel(root) = &self.placement else {
+            return false;
+        };
+        let (root, redirected_before) = (root.clone(), self.redirects_this_process);
+        if self.confine_and_test().is_ok() {
+            return false;
+        }
+        if self.attach_to(&root).is_err() || self.confine_and_test().is_err() {
+            self.attachments.remove(&root);
+            self.redirects_this_process = redirected_before;
+            return false;
+        }
+        tracing::info!(
+            "attached to the root cgroup, since this kernel runs no program of the others"
+        );
+        self.attachments.retain(|path, _| *path == root);
+        self.placement = Placement::Root(root);
+        true
     }
 
     /// Attaches to the cgroups that have appeared since the last call. A failure detaches nothing.
@@ -283,7 +310,8 @@ impl Ebpf {
 
         // Before Linux 5.14 only a program can read the namespace's cookie. `netns` is then 0, and
         // the program fills it in when `client` connects.
-        let netns = sys::netns_cookie(&client).unwrap_or(0);
+        let learnt = self.maps.scope.get(&0, 0)?.netns;
+        let netns = sys::netns_cookie(&client).unwrap_or(learnt);
         let client_cookie = rustix::net::sockopt::socket_cookie(&client)?;
         self.maps.scope.set(
             0,

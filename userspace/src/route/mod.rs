@@ -3,11 +3,17 @@
 pub mod guard;
 mod origin;
 mod proxy;
+mod secret;
 
-use std::{net::SocketAddr, path::PathBuf, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+    time::Duration,
+};
 
 pub use origin::{Host, Origin, Scheme, Url, UrlError};
 pub use proxy::{Login, Proxy, ProxyChoice, ProxyProtocol};
+pub use secret::{SecretTls, SecretVersion};
 use serde::{Deserialize, Serialize};
 
 use crate::problem::Problem;
@@ -44,6 +50,16 @@ pub struct Backend {
     /// The timeout of the Service's session affinity, if it has one: for how long after its last
     /// request the node stays with one endpoint.
     pub affinity: Option<Duration>,
+    /// Set if the server is behind a host port of this node.
+    pub host_port: Option<HostPort>,
+}
+
+/// How a host port on this node's loopback is dialled. towline may route the same port, so the
+/// connection bypasses the redirect.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct HostPort {
+    /// The address to connect from, in place of loopback.
+    pub source: Option<IpAddr>,
 }
 
 impl Backend {
@@ -82,6 +98,7 @@ impl Backend {
             addresses: Addresses::Resolve,
             near: Vec::new(),
             affinity: None,
+            host_port: None,
         }
     }
 
@@ -121,6 +138,15 @@ pub struct TlsSettings {
     pub files: TrustFiles,
     /// The name to verify the server's certificate against, in place of the origin's host.
     pub server_name: Option<String>,
+    /// What takes the place of `files` for the server itself. Only discovery sets this.
+    pub secret: Option<SecretTls>,
+}
+
+impl TlsSettings {
+    pub fn has_client_certificate(&self) -> bool {
+        let from_secret = self.secret.as_ref().map(|secret| &secret.current.identity);
+        self.files.identity.is_some() || from_secret.is_some_and(Option::is_some)
+    }
 }
 
 /// The files from which `trust` reads a backend's CAs and client certificate.

@@ -1,60 +1,38 @@
 //! TLS toward registries and the other upstream hosts: which CAs a route trusts, and which client
-//! certificate it presents. Both are read from files, and reloaded when the files change.
+//! certificate it presents. This file has the store of those that are read from files, and reloads them
+//! when the files change.
 
 mod certificate;
+mod clients;
 mod crypto;
 mod curves;
 mod material;
 pub mod pem;
 mod refusal;
 mod roots;
+mod secret;
 mod system;
 #[cfg(test)]
 mod tests;
 mod verify;
 mod watched;
 
-use std::{
-    collections::HashMap,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
-};
+use std::{collections::HashMap, sync::Arc};
 
 pub use certificate::Certificate;
+use clients::build_clients;
+pub use clients::{ClientConfigs, for_api_proxy};
 pub use crypto::{install_for_libraries, provider};
-use material::{ClientCertResolver, Identity, parse_bundle};
+use material::{Identity, parse_bundle};
 use parking_lot::RwLock;
 pub use refusal::explain_certificate;
 use roots::Roots;
-use rustls::ClientConfig;
+pub use secret::{SecretTrust, check_secret};
 use system::{Locations, SystemRoots};
-use verify::Verifier;
 pub use watched::TrustError;
 use watched::{Reload, Watched};
 
 use crate::{clock, problem::Problem, route::TrustFiles, text};
-
-/// The rustls client configs of one route, built from one version of its trust files. `upstream`
-/// picks one for each new connection.
-pub struct ClientConfigs {
-    /// A number that is unique in the process. The pool keys connections by it, so that one which
-    /// was verified under other settings is never reused.
-    pub generation: u64,
-    /// For the registry: the route's CA or else the system roots, and the client certificate.
-    pub registry: Arc<ClientConfig>,
-    /// For the hosts that the registry names, such as storage and token services: the route's CA
-    /// and the system roots, and no client certificate.
-    pub foreign: Arc<ClientConfig>,
-    /// For an `https://` proxy: as in containerd, the route's CA, the system roots and the client
-    /// certificate.
-    pub proxy: Arc<ClientConfig>,
-    /// When the last certificate in the route's `caFile` expires, in Unix seconds.
-    pub ca_expiry: Option<i64>,
-    /// The client certificate, if the route has one.
-    pub identity: Option<Certificate>,
-}
 
 /// A shared handle on the current [`ClientConfigs`] of one set of files. Each upstream peer holds one,
 /// and the [`TrustStore`] replaces its content on a reload.
@@ -65,7 +43,7 @@ impl Trust {
     /// A handle that trusts no server and reads no file.
     pub fn none() -> Self {
         let roots = Arc::new(Roots::default());
-        let clients = build_clients(&TrustFiles::default(), None, None, &roots);
+        let clients = build_clients(None, None, None, &roots);
         Self(Arc::new(RwLock::new(clients)))
     }
 
@@ -155,7 +133,7 @@ impl TrustStore {
             .clone()
             .map(|pair| Watched::open(pair.into(), Identity::parse));
         let identity = identity.transpose()?;
-        let clients = build_clients(files, ca.as_ref(), identity.as_ref(), &self.system.roots);
+        let clients = build_from_files(files, ca.as_ref(), identity.as_ref(), &self.system.roots);
         let trust = Trust(Arc::new(RwLock::new(clients)));
         self.entries.insert(
             files.clone(),
@@ -196,7 +174,7 @@ impl TrustStore {
             ];
             if system == Reload::Applied || own.contains(&Reload::Applied) {
                 let clients =
-                    build_clients(files, ca.as_ref(), identity.as_ref(), &self.system.roots);
+                    build_from_files(files, ca.as_ref(), identity.as_ref(), &self.system.roots);
                 *trust.0.write() = clients;
             }
             if !entry.is_logged || own.contains(&Reload::Applied) {
@@ -265,60 +243,15 @@ fn expiry_warning(roots: &Roots, now: i64) -> Option<Problem> {
     })
 }
 
-/// The client config for an `https://` proxy in front of the API server. It trusts the system roots
-/// and, as kubectl does, the cluster's CAs.
-pub fn for_api_proxy(cluster_cas: &[Vec<u8>]) -> Arc<ClientConfig> {
-    let mut cluster_roots = Roots::default();
-    for der in cluster_cas {
-        cluster_roots.add(&der[..].into());
-    }
-    let system = SystemRoots::open(Locations::from_environment());
-    let verifier = Verifier {
-        roots: Arc::new(cluster_roots.merged_with(&system.roots)),
-        ca_file: None,
-        is_for_foreign_hosts: true,
-    };
-    client_config(verifier, None)
-}
-
-fn build_clients(
+fn build_from_files(
     files: &TrustFiles,
     ca: Option<&Watched<Arc<Roots>, 1>>,
     identity: Option<&Watched<Identity, 2>>,
     system: &Arc<Roots>,
 ) -> Arc<ClientConfigs> {
-    static GENERATIONS: AtomicU64 = AtomicU64::new(0);
     let (ca, identity) = (
         ca.map(|ca| &ca.value),
         identity.map(|identity| &identity.value),
     );
-    let verifier = |roots, is_for_foreign_hosts| Verifier {
-        roots,
-        ca_file: files.ca.clone(),
-        is_for_foreign_hosts,
-    };
-    let (registry_roots, all_roots) = match ca {
-        Some(ca) => (ca.clone(), Arc::new(ca.merged_with(system))),
-        None => (system.clone(), system.clone()),
-    };
-    Arc::new(ClientConfigs {
-        generation: GENERATIONS.fetch_add(1, Ordering::Relaxed),
-        registry: client_config(verifier(registry_roots, false), identity),
-        foreign: client_config(verifier(all_roots.clone(), true), None),
-        proxy: client_config(verifier(all_roots, true), identity),
-        ca_expiry: ca.and_then(|ca| ca.certificates().map(|root| root.not_after).max()),
-        identity: identity.and_then(|identity| identity.certificate.clone()),
-    })
-}
-
-fn client_config(verifier: Verifier, identity: Option<&Identity>) -> Arc<ClientConfig> {
-    let mut config = ClientConfig::builder_with_provider(provider().clone())
-        .with_safe_default_protocol_versions()
-        .expect("ring supports the default TLS versions")
-        .dangerous()
-        .with_custom_certificate_verifier(Arc::new(verifier))
-        .with_client_cert_resolver(Arc::new(ClientCertResolver(identity.cloned())));
-    // Offer HTTP/1.1 only: HTTP/2 costs 50% more CPU per byte.
-    config.alpn_protocols = vec![b"http/1.1".to_vec()];
-    Arc::new(config)
+    build_clients(files.ca.as_deref(), ca, identity, system)
 }

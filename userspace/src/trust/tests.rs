@@ -5,7 +5,7 @@ use std::{fs, path::Path};
 use tempfile::TempDir;
 use xtask::{cmd, cmd::Run};
 
-use super::*;
+use super::{verify::Verifier, *};
 
 /// Runs a script in a new folder, after making an RSA and an EC pair there.
 fn made_by(script: &str) -> TempDir {

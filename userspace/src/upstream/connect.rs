@@ -3,7 +3,8 @@
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use socket2::{SockRef, TcpKeepalive};
-use tokio::net::TcpStream;
+use tokio::net::{TcpSocket, TcpStream};
+use towline_common::BYPASS_PRIORITY;
 
 use super::{
     net::{
@@ -17,7 +18,7 @@ use super::{
 use crate::{
     io::Conn,
     problem::Problem,
-    route::{Scheme, guard},
+    route::{HostPort, Scheme, guard},
     trust::{Certificate, ClientConfigs},
 };
 
@@ -55,7 +56,7 @@ pub fn reuse(
     address: Address,
     max_idle: Duration,
 ) -> Option<Connection> {
-    let slot = slot(pool, peer, address, &peer.trust.current());
+    let slot = slot(pool, peer, address, &peer.clients());
     Some(Connection {
         conn: slot.take(max_idle)?,
         peer: peer.clone(),
@@ -67,19 +68,13 @@ pub fn reuse(
 
 /// Opens a new connection, which goes to `pool` after its request.
 pub async fn connect(pool: Pool, peer: Arc<Peer>, address: Address) -> Result<Connection, Error> {
-    let clients = peer.trust.current();
+    let clients = peer.clients();
     let mut conn = dial(&peer, address).await?;
-    let backend = &peer.backend;
-    if backend.origin.scheme == Scheme::Https {
-        let config = if peer.is_foreign {
-            &clients.foreign
-        } else {
-            &clients.registry
-        };
-        let name = backend.tls.server_name.as_ref();
-        conn.handshake(config.clone(), name.unwrap_or(&backend.origin.host))
-            .await
-            .map_err(|error| peer.explain(ErrorKind::Unreachable, address, &error))?;
+    if peer.backend.origin.scheme == Scheme::Https
+        && let Err(error) = handshake(&mut conn, &peer, &clients).await
+    {
+        let earlier = Box::pin(connect_by_replaced_secret(&peer, address)).await;
+        conn = earlier.ok_or_else(|| peer.explain(ErrorKind::Unreachable, address, &error))?;
     }
     Ok(Connection {
         slot: slot(&pool, &peer, address, &clients),
@@ -88,6 +83,29 @@ pub async fn connect(pool: Pool, peer: Arc<Peer>, address: Address) -> Result<Co
         address,
         is_reused: false,
     })
+}
+
+async fn handshake(conn: &mut Conn, peer: &Peer, clients: &ClientConfigs) -> io::Result<()> {
+    let config = if peer.is_foreign {
+        &clients.foreign
+    } else {
+        &clients.registry
+    };
+    let name = peer.backend.tls.server_name.as_ref();
+    conn.handshake(config.clone(), name.unwrap_or(&peer.backend.origin.host))
+        .await
+}
+
+/// Connects to an endpoint that started before its Secret was replaced. Each version gets a handshake of its
+/// own, because the endpoint accepts only the client certificate that goes with its own CA.
+async fn connect_by_replaced_secret(peer: &Peer, address: Address) -> Option<Conn> {
+    for clients in peer.secret.as_ref()?.replaced_for(address.endpoint?.ip()) {
+        let mut conn = dial(peer, address).await.ok()?;
+        if handshake(&mut conn, peer, clients).await.is_ok() {
+            return Some(conn);
+        }
+    }
+    None
 }
 
 fn slot(pool: &Pool, peer: &Peer, address: Address, clients: &ClientConfigs) -> Slot {
@@ -102,7 +120,7 @@ fn slot(pool: &Pool, peer: &Peer, address: Address, clients: &ClientConfigs) -> 
 /// handshake with the server is left to the caller.
 pub async fn dial(peer: &Peer, address: Address) -> Result<Conn, Error> {
     refuse_loop(peer, address.dial)?;
-    let opened = open_tcp(address.dial).await;
+    let opened = open_tcp(address.dial, peer.backend.host_port).await;
     let Some(proxy) = &peer.proxy else {
         let explain = |error| peer.explain(ErrorKind::Unreachable, address, &error);
         return opened.map(Conn::new).map_err(explain);
@@ -122,7 +140,8 @@ pub async fn dial(peer: &Peer, address: Address) -> Result<Conn, Error> {
 /// Fails if `address` is a loopback port that one of towline's own routes serves.
 fn refuse_loop(peer: &Peer, address: SocketAddr) -> Result<(), Error> {
     let is_loopback = guard::is_redirected_ip(address.ip());
-    if is_loopback && peer.network.routed.read().contains(&address.port()) {
+    let is_bypassed = peer.backend.host_port.is_some();
+    if is_loopback && !is_bypassed && peer.network.routed.read().contains(&address.port()) {
         let cause = format!("{address} would loop back into towline");
         let problem = Problem::new(cause, "give the real address");
         return Err(Error::new(ErrorKind::Permanent, problem));
@@ -130,8 +149,19 @@ fn refuse_loop(peer: &Peer, address: SocketAddr) -> Result<(), Error> {
     Ok(())
 }
 
-async fn open_tcp(address: SocketAddr) -> io::Result<TcpStream> {
-    let tcp = TcpStream::connect(address).await?;
+async fn open_tcp(address: SocketAddr, host_port: Option<HostPort>) -> io::Result<TcpStream> {
+    let socket = if address.is_ipv4() {
+        TcpSocket::new_v4()?
+    } else {
+        TcpSocket::new_v6()?
+    };
+    if let Some(HostPort { source }) = host_port {
+        SockRef::from(&socket).set_priority(BYPASS_PRIORITY)?;
+        if let Some(source) = source {
+            socket.bind((source, 0).into())?;
+        }
+    }
+    let tcp = socket.connect(address).await?;
     tcp.set_nodelay(true)?;
     SockRef::from(&tcp).set_tcp_keepalive(&KEEPALIVE)?;
     Ok(tcp)

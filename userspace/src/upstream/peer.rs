@@ -17,7 +17,7 @@ use crate::{
         Addresses, Backend, Host, Origin, Proxy, ProxyChoice, ProxyProtocol, Scheme, TlsSettings,
         guard,
     },
-    trust::Trust,
+    trust::{ClientConfigs, SecretTrust, Trust},
 };
 
 /// What all [`Peer`]s share: the environment's proxy settings, the DNS cache and the routed ports.
@@ -55,6 +55,7 @@ impl Network {
         choice: &ProxyChoice,
     ) -> Result<Option<Proxy>, Problem> {
         match choice {
+            _ if backend.host_port.is_some() => Ok(None),
             ProxyChoice::Via(proxy) => Ok(Some(proxy.clone())),
             ProxyChoice::Default if backend.addresses == Addresses::Resolve => {
                 self.egress.proxy_for(&backend.origin)
@@ -71,7 +72,9 @@ pub struct Peer {
     pub backend: Backend,
     pub health: Arc<EndpointHealth>,
     pub proxy: Option<Proxy>,
-    pub trust: Trust,
+    /// From the route's files. With a `secret`, this serves only proxies and the hosts that the server names.
+    pub(super) trust: Trust,
+    pub(super) secret: Option<SecretTrust>,
     /// Whether a server named this host, as in a redirect, rather than the administrator.
     pub(super) is_foreign: bool,
     /// What is wrong with the proxy variable that applies. towline must not decide to bypass the
@@ -99,6 +102,7 @@ impl Peer {
         let (origin, name) = (&backend.origin, &backend.tls.server_name);
         Self {
             pool_name: format!("{origin} {name:?} {proxy:?} {login:?}").into(),
+            secret: backend.tls.secret.as_ref().map(SecretTrust::new),
             unusable_proxy,
             is_foreign: false,
             backend,
@@ -124,6 +128,14 @@ impl Peer {
             is_foreign: true,
             pool_name: format!("foreign {}", peer.pool_name).into(),
             ..peer
+        }
+    }
+
+    /// The current client configs for this server.
+    pub fn clients(&self) -> Arc<ClientConfigs> {
+        match &self.secret {
+            Some(secret) => secret.current.clone(),
+            None => self.trust.current(),
         }
     }
 
@@ -266,7 +278,7 @@ impl Peer {
     /// Turns an I/O error with this server into an [`Error`]. The result is of `kind` unless the
     /// error proves to be permanent or the address unroutable.
     pub(super) fn explain(&self, kind: ErrorKind, address: Address, error: &io::Error) -> Error {
-        let clients = self.trust.current();
+        let clients = self.clients();
         let identity = if self.is_foreign {
             None
         } else {
@@ -279,6 +291,11 @@ impl Peer {
                 None => Problem::new(name, format!("it must trust the issuer \"{}\"", own.issuer)),
             }
         });
-        Error::from_io(kind, &self.describe(address), error, rejection)
+        let mut explained = Error::from_io(kind, &self.describe(address), error, rejection);
+        // The server and its Secret change apart from each other, so a mismatch may pass within seconds.
+        if self.secret.is_some() && explained.kind == ErrorKind::Permanent {
+            explained.kind = kind;
+        }
+        explained
     }
 }

@@ -225,13 +225,13 @@ fn nothing_stays_attached_after_sigkill() -> Result<()> {
 }
 
 /// Runs towline as on a systemd host with hybrid cgroups, whose root is `root`.
-fn run_under_systemd(root: &std::path::Path) -> Result<Towline> {
+fn run_under_systemd(root: &std::path::Path, prelude: &str) -> Result<Towline> {
     fs::create_dir(root.join("system.slice"))?;
     // In a cgroup namespace, with the machine's hierarchy unmounted, this test's cgroup is the root.
     let mount = "umount -a -l -t cgroup2; ! grep cgroup2 /proc/self/mounts || exit 9
                  mount -t tmpfs v1 /sys/fs/cgroup; mkdir /sys/fs/cgroup/unified
                  mount -t cgroup2 v2 /sys/fs/cgroup/unified; echo $$ >/sys/fs/cgroup/unified/system.slice/cgroup.procs";
-    let inner = with_mounts(mount, BINARY);
+    let inner = with_mounts(&format!("{mount}{prelude}"), BINARY);
     let enter = format!(
         "echo $$ >{}/cgroup.procs; exec unshare --cgroup \"$@\"",
         root.display()
@@ -244,7 +244,7 @@ fn run_under_systemd(root: &std::path::Path) -> Result<Towline> {
 #[test]
 fn running_out_of_descriptors_detaches_nothing_and_is_reported() -> Result<()> {
     let (_rig, root) = (Rig::new()?, own_cgroup("short")?);
-    let towline = run_under_systemd(&root)?;
+    let towline = run_under_systemd(&root, "")?;
     let in_use = fs::read_dir(format!("/proc/{}/fd", towline.pid()))?.flatten();
     let in_use: Vec<usize> = in_use
         .filter_map(|fd| fd.file_name().to_str()?.parse().ok())
@@ -264,7 +264,7 @@ fn running_out_of_descriptors_detaches_nothing_and_is_reported() -> Result<()> {
 #[test]
 fn on_a_hybrid_systemd_host_each_top_level_cgroup_is_covered() -> Result<()> {
     let (_rig, root) = (Rig::new()?, own_cgroup("hybrid")?);
-    let towline = run_under_systemd(&root)?;
+    let towline = run_under_systemd(&root, "")?;
 
     assert_eq!(
         towline.status()?["cgroups"],
@@ -278,6 +278,24 @@ fn on_a_hybrid_systemd_host_each_top_level_cgroup_is_covered() -> Result<()> {
     eventually(5, "the new cgroup", || {
         check!(attached(&root.join("user.slice"))? == 4)
     })
+}
+
+/// This imitates such a kernel: another cgroup is mounted over the one that towline runs in.
+#[test]
+fn where_programs_on_child_cgroups_never_run_the_root_is_used() -> Result<()> {
+    let (_rig, root) = (Rig::new()?, own_cgroup("root")?);
+    fs::create_dir(root.join("other.slice"))?;
+    let hide = "; cd /sys/fs/cgroup/unified; mount --bind other.slice system.slice";
+    let towline = run_under_systemd(&root, hide)?;
+    assert_eq!(
+        towline.status()?["cgroups"],
+        json!(["/sys/fs/cgroup/unified"])
+    );
+    assert_eq!(
+        (attached(&root)?, attached(&root.join("other.slice"))?),
+        (4, 0)
+    );
+    Ok(())
 }
 
 #[test]

@@ -32,6 +32,7 @@ mod self_test;
 mod storage;
 mod support;
 mod surroundings;
+mod systemd;
 mod tokens;
 mod trust;
 mod waiting;

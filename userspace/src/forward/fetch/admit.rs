@@ -49,7 +49,7 @@ pub fn admit(
         _ => None,
     };
     let has_client_certificate =
-        own_peer.is_some_and(|peer| peer.backend.tls.files.identity.is_some());
+        own_peer.is_some_and(|peer| peer.backend.tls.has_client_certificate());
     if method.is_safe() || !has_client_certificate || snapshot.policy.allow_push {
         return Ok(());
     }

@@ -100,6 +100,7 @@ pub fn request(files: &Files, flags: &str) -> Result<InstallRequest, ConfigError
                 tls.unwrap().files.ca = Some(files.path(name));
             }
             ("discover", name) => routes.flags.discover.push(DiscoverConfig {
+                zarf_proxy: false,
                 place,
                 namespace: name.into(),
                 tls: None,

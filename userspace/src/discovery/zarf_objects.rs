@@ -1,0 +1,79 @@
+//! The objects of Zarf's proxy mode, and the few fields that towline keeps of them.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::Secret};
+
+use super::objects::Update;
+use crate::route::SecretVersion;
+
+/// The DaemonSet of socat, which leads a host port to the registry.
+pub const PROXY: &str = "zarf-registry-proxy";
+/// The DaemonSet whose host port serves the images of socat and of the registry.
+pub const INJECTOR: &str = "zarf-injector";
+/// The Secret with the registry's CA, and socat's client certificate.
+pub const CLIENT_SECRET: &str = "zarf-registry-client-tls";
+/// The registry's Service. This is also the name that socat verifies.
+pub const REGISTRY: &str = "zarf-docker-registry";
+/// The ports of [`PROXY`] and [`INJECTOR`] unless `zarf init` is given others.
+pub const DEFAULT_PORTS: [u16; 2] = [5000, 5001];
+
+/// What one of the three watchers reports.
+pub enum ZarfEvent {
+    Proxy(Update<ZarfDaemonSet>),
+    Injector(Update<ZarfDaemonSet>),
+    Secret(Update<SecretVersion>),
+}
+
+/// What one of Zarf's two DaemonSets serves on each of its nodes.
+#[derive(Clone, Copy, Debug)]
+pub struct ZarfDaemonSet {
+    /// The loopback address that runtimes pull from. `None` if the pods hold no port of the node.
+    pub address: Option<SocketAddr>,
+    pub is_on_host_network: bool,
+}
+
+impl From<DaemonSet> for ZarfDaemonSet {
+    fn from(set: DaemonSet) -> Self {
+        let pod = set
+            .spec
+            .and_then(|spec| spec.template.spec)
+            .unwrap_or_default();
+        let is_on_host_network = pod.host_network == Some(true);
+        let address = pod.containers.first().and_then(|container| {
+            let port = container.ports.as_ref()?.first()?;
+            let number = port
+                .host_port
+                .or(is_on_host_network.then_some(port.container_port))?;
+            // On an IPv6 cluster, only the listen address in the command line tells that.
+            let mut words = container.command.iter().chain(&container.args).flatten();
+            let ip: IpAddr = if words.any(|word| word.contains("[::")) {
+                Ipv6Addr::LOCALHOST.into()
+            } else {
+                Ipv4Addr::LOCALHOST.into()
+            };
+            Some(
+                (
+                    ip,
+                    u16::try_from(number).ok().filter(|&number| number != 0)?,
+                )
+                    .into(),
+            )
+        });
+        Self {
+            address,
+            is_on_host_network,
+        }
+    }
+}
+
+impl From<Secret> for SecretVersion {
+    fn from(secret: Secret) -> Self {
+        let mut data = secret.data.unwrap_or_default();
+        let mut take = |key| data.remove(key).map(|content| content.0);
+        Self {
+            ca: take("ca.crt").unwrap_or_default(),
+            identity: take("tls.crt").zip(take("tls.key")),
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! Builds rustls's client configs from parsed CAs and a client certificate.
+
+use std::{
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use rustls::ClientConfig;
+
+use super::{
+    certificate::Certificate,
+    crypto::provider,
+    material::{ClientCertResolver, Identity},
+    roots::Roots,
+    system::{Locations, SystemRoots},
+    verify::Verifier,
+};
+
+/// The rustls client configs of one route, built from one version of its trust files. `upstream`
+/// picks one for each new connection.
+pub struct ClientConfigs {
+    /// A number that is unique in the process. The pool keys connections by it, so that one which
+    /// was verified under other settings is never reused.
+    pub generation: u64,
+    /// For the registry: the route's CA or else the system roots, and the client certificate.
+    pub registry: Arc<ClientConfig>,
+    /// For the hosts that the registry names, such as storage and token services: the route's CA
+    /// and the system roots, and no client certificate.
+    pub foreign: Arc<ClientConfig>,
+    /// For an `https://` proxy: as in containerd, the route's CA, the system roots and the client
+    /// certificate.
+    pub proxy: Arc<ClientConfig>,
+    /// When the last certificate in the route's `caFile` expires, in Unix seconds.
+    pub ca_expiry: Option<i64>,
+    /// The client certificate, if the route has one.
+    pub identity: Option<Certificate>,
+}
+
+/// The client config for an `https://` proxy in front of the API server. It trusts the system roots
+/// and, as kubectl does, the cluster's CAs.
+pub fn for_api_proxy(cluster_cas: &[Vec<u8>]) -> Arc<ClientConfig> {
+    let mut cluster_roots = Roots::default();
+    for der in cluster_cas {
+        cluster_roots.add(&der[..].into());
+    }
+    let system = SystemRoots::open(Locations::from_environment());
+    let verifier = Verifier {
+        roots: Arc::new(cluster_roots.merged_with(&system.roots)),
+        ca_file: None,
+        is_for_foreign_hosts: true,
+    };
+    client_config(verifier, None)
+}
+
+/// `ca_file` is where `ca` came from, for messages.
+pub fn build_clients(
+    ca_file: Option<&Path>,
+    ca: Option<&Arc<Roots>>,
+    identity: Option<&Identity>,
+    system: &Arc<Roots>,
+) -> Arc<ClientConfigs> {
+    static GENERATIONS: AtomicU64 = AtomicU64::new(0);
+    let verifier = |roots, is_for_foreign_hosts| Verifier {
+        roots,
+        ca_file: ca_file.map(Into::into),
+        is_for_foreign_hosts,
+    };
+    let (registry_roots, all_roots) = match ca {
+        Some(ca) => (ca.clone(), Arc::new(ca.merged_with(system))),
+        None => (system.clone(), system.clone()),
+    };
+    Arc::new(ClientConfigs {
+        generation: GENERATIONS.fetch_add(1, Ordering::Relaxed),
+        registry: client_config(verifier(registry_roots, false), identity),
+        foreign: client_config(verifier(all_roots.clone(), true), None),
+        proxy: client_config(verifier(all_roots, true), identity),
+        ca_expiry: ca.and_then(|ca| ca.certificates().map(|root| root.not_after).max()),
+        identity: identity.and_then(|identity| identity.certificate.clone()),
+    })
+}
+
+fn client_config(verifier: Verifier, identity: Option<&Identity>) -> Arc<ClientConfig> {
+    let mut config = ClientConfig::builder_with_provider(provider().clone())
+        .with_safe_default_protocol_versions()
+        .expect("ring supports the default TLS versions")
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(verifier))
+        .with_client_cert_resolver(Arc::new(ClientCertResolver(identity.cloned())));
+    // Offer HTTP/1.1 only: HTTP/2 costs 50% more CPU per byte.
+    config.alpn_protocols = vec![b"http/1.1".to_vec()];
+    Arc::new(config)
+}
