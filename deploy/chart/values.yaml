@@ -80,7 +80,7 @@ openshift:
   enabled: false
   # Uses the cluster's injected CA bundle as the system roots. MicroShift has none.
   trustedCA: true
-  # Lets the pods in the zarf namespace run with their fixed user ids.
+  # Lets the pods in the zarf namespace run with their fixed user ids and, with `zarfProxy`, their host ports.
   zarfGrant: false
 
 # Admits the nodes to a registry whose namespace denies ingress by default. Elsewhere it would make

@@ -16,10 +16,10 @@ pub const RENDERS: [(&str, &str); 8] = [
     ("variants/openshift", "{openshift: {enabled: true}}"),
     (
         "variants/zarf",
-        "{discover: [{namespace: zarf}], rbac: {clusterWide: true}}",
+        "{discover: [{namespace: zarf, zarfProxy: true}], rbac: {clusterWide: true}}",
     ),
     (
         "variants/zarf-scc",
-        "{openshift: {enabled: true, zarfGrant: true}}",
+        "{discover: [{namespace: zarf, zarfProxy: true}], rbac: {clusterWide: true}, openshift: {enabled: true, zarfGrant: true}}",
     ),
 ];

@@ -19,9 +19,12 @@
 - name: {{ $name }}
   value: {{ replace "$" "$$" $value | quote }}
 {{- end }}
-{{- if or .Values.metrics.expose .Values.metrics.podMonitor }}
+{{- $exposesMetrics := or .Values.metrics.expose .Values.metrics.podMonitor }}
+{{- if or $exposesMetrics (include "towline.followsZarfProxy" .) }}
 - name: NODE_IP
   valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+{{- end }}
+{{- if $exposesMetrics }}
 - name: TOWLINE_METRICS_LISTEN
   value: "$(NODE_IP):{{ .Values.metrics.port }}"
 {{- end }}

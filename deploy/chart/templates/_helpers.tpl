@@ -2,6 +2,11 @@
 {{- if hasPrefix "towline" .Release.Name }}{{ .Release.Name }}{{ else }}towline-{{ .Release.Name }}{{ end }}
 {{- end }}
 
+{{/* The name of an object outside the release's namespace, which no release in another namespace has too. */}}
+{{- define "towline.clusterName" -}}
+{{ include "towline.name" . }}{{ if ne .Release.Namespace "towline" }}-{{ .Release.Namespace }}{{ end }}
+{{- end }}
+
 {{- define "towline.selector" -}}
 app.kubernetes.io/name: towline
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
@@ -28,6 +33,10 @@ labels:
 {{- $all = concat $all (list (dig "service" "namespace" "" .) (dig "realm" "service" "namespace" "" .)) }}
 {{- end }}
 {{- $all | compact | uniq | sortAlpha | toJson }}
+{{- end }}
+
+{{- define "towline.followsZarfProxy" -}}
+{{ range .Values.discover }}{{ if .zarfProxy }}true{{ end }}{{ end }}
 {{- end }}
 
 {{- define "towline.binary" -}}

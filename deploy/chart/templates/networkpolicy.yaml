@@ -6,7 +6,7 @@
 apiVersion: {{ if .cilium }}cilium.io/v2{{ else }}networking.k8s.io/v1{{ end }}
 kind: {{ if .cilium }}Cilium{{ end }}NetworkPolicy
 metadata:
-  name: {{ include "towline.name" $ }}
+  name: {{ include "towline.clusterName" $ }}
   namespace: {{ required "networkPolicy.namespace must name the registry's namespace" .namespace | quote }}
   labels:
     {{- include "towline.labels" $ | nindent 4 }}

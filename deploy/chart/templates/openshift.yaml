@@ -1,12 +1,13 @@
 {{- if .Values.openshift.enabled }}
 {{- $name := include "towline.name" . }}
+{{- $clusterName := include "towline.clusterName" . }}
 {{- $bind := eq .Values.redirect "bind" }}
 {{- $hostPath := not (empty (or (not $bind) .Values.nodeTrust.dir .Values.trust.nodeBundle)) }}
 {{- $seccomp := include "towline.seccompProfile" . | fromYaml }}
 apiVersion: security.openshift.io/v1
 kind: SecurityContextConstraints
 metadata:
-  name: {{ $name }}
+  name: {{ $clusterName }}
   labels:
     {{- include "towline.labels" . | nindent 4 }}
 users: ["system:serviceaccount:{{ .Release.Namespace }}:{{ $name }}"]
@@ -48,11 +49,38 @@ metadata:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: {{ $name }}-zarf-scc
+  name: {{ $clusterName }}-zarf-scc
   labels:
     {{- include "towline.labels" . | nindent 4 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "system:openshift:scc:nonroot-v2"}
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:serviceaccounts:zarf"}
+{{- if include "towline.followsZarfProxy" . }}
+---
+# In proxy mode Zarf's two DaemonSets need a fixed user id together with a host port or the host's network,
+# which none of OpenShift's own SCCs allows short of `privileged`.
+apiVersion: security.openshift.io/v1
+kind: SecurityContextConstraints
+metadata:
+  name: {{ $clusterName }}-zarf-proxy
+  labels:
+    {{- include "towline.labels" . | nindent 4 }}
+users: ["system:serviceaccount:zarf:default"]
+allowHostNetwork: true
+allowHostPorts: true
+allowHostDirVolumePlugin: false
+allowHostIPC: false
+allowHostPID: false
+allowPrivilegedContainer: false
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+requiredDropCapabilities: [ALL]
+seccompProfiles: [runtime/default]
+runAsUser: {type: MustRunAsNonRoot}
+seLinuxContext: {type: MustRunAs}
+fsGroup: {type: RunAsAny}
+supplementalGroups: {type: RunAsAny}
+volumes: [configMap, emptyDir, secret]
+{{- end }}
 {{- end }}
 {{- end }}

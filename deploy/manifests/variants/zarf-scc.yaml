@@ -1,4 +1,4 @@
-# Rendered by `cargo xtask manifests` from deploy/chart, with {openshift: {enabled: true, zarfGrant: true}}
+# Rendered by `cargo xtask manifests` from deploy/chart, with {discover: [{namespace: zarf, zarfProxy: true}], rbac: {clusterWide: true}, openshift: {enabled: true, zarfGrant: true}}
 ---
 # Source: towline/templates/namespace.yaml
 apiVersion: v1
@@ -40,7 +40,9 @@ metadata:
     zarf.dev/agent: ignore
 data:
   config.yaml: |
-    discover: []
+    discover:
+    - namespace: zarf
+      zarfProxy: true
     routes: []
 ---
 # Source: towline/templates/openshift.yaml
@@ -55,6 +57,32 @@ metadata:
     zarf.dev/agent: ignore
     config.openshift.io/inject-trusted-cabundle: "true"
 ---
+# Source: towline/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: towline
+  labels:
+    app.kubernetes.io/name: towline
+    app.kubernetes.io/instance: "towline"
+    zarf.dev/agent: ignore
+rules:
+  - {apiGroups: [""], resources: [services], verbs: [list, watch]}
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+---
+# Source: towline/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: towline-zarf-proxy
+  labels:
+    app.kubernetes.io/name: towline
+    app.kubernetes.io/instance: "towline"
+    zarf.dev/agent: ignore
+rules:
+  - {apiGroups: [""], resources: [secrets], resourceNames: [zarf-registry-client-tls], verbs: [list, watch]}
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [zarf-injector, zarf-registry-proxy], verbs: [list, watch]}
+---
 # Source: towline/templates/openshift.yaml
 # Cluster-scoped, since the zarf namespace comes and goes.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -68,6 +96,32 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "system:openshift:scc:nonroot-v2"}
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:serviceaccounts:zarf"}
+---
+# Source: towline/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: towline
+  labels:
+    app.kubernetes.io/name: towline
+    app.kubernetes.io/instance: "towline"
+    zarf.dev/agent: ignore
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: towline}
+subjects:
+  - {kind: ServiceAccount, name: towline, namespace: "towline"}
+---
+# Source: towline/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: towline-zarf-proxy
+  labels:
+    app.kubernetes.io/name: towline
+    app.kubernetes.io/instance: "towline"
+    zarf.dev/agent: ignore
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: towline-zarf-proxy}
+subjects:
+  - {kind: ServiceAccount, name: towline, namespace: "towline"}
 ---
 # Source: towline/templates/daemonset.yaml
 apiVersion: apps/v1
@@ -127,6 +181,8 @@ spec:
               value: "text"
             - name: TOWLINE_REDIRECT
               value: "ebpf"
+            - name: NODE_IP
+              valueFrom: {fieldRef: {fieldPath: status.hostIP}}
           securityContext:
             privileged: false
             allowPrivilegeEscalation: false
@@ -203,3 +259,31 @@ seLinuxContext: {type: RunAsAny}
 fsGroup: {type: RunAsAny}
 supplementalGroups: {type: RunAsAny}
 volumes: [configMap, emptyDir, projected, secret, hostPath]
+---
+# Source: towline/templates/openshift.yaml
+# In proxy mode Zarf's two DaemonSets need a fixed user id together with a host port or the host's network,
+# which none of OpenShift's own SCCs allows short of `privileged`.
+apiVersion: security.openshift.io/v1
+kind: SecurityContextConstraints
+metadata:
+  name: towline-zarf-proxy
+  labels:
+    app.kubernetes.io/name: towline
+    app.kubernetes.io/instance: "towline"
+    zarf.dev/agent: ignore
+users: ["system:serviceaccount:zarf:default"]
+allowHostNetwork: true
+allowHostPorts: true
+allowHostDirVolumePlugin: false
+allowHostIPC: false
+allowHostPID: false
+allowPrivilegedContainer: false
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+requiredDropCapabilities: [ALL]
+seccompProfiles: [runtime/default]
+runAsUser: {type: MustRunAsNonRoot}
+seLinuxContext: {type: MustRunAs}
+fsGroup: {type: RunAsAny}
+supplementalGroups: {type: RunAsAny}
+volumes: [configMap, emptyDir, secret]

@@ -1,4 +1,4 @@
-# Rendered by `cargo xtask manifests` from deploy/chart, with {discover: [{namespace: zarf}], rbac: {clusterWide: true}}
+# Rendered by `cargo xtask manifests` from deploy/chart, with {discover: [{namespace: zarf, zarfProxy: true}], rbac: {clusterWide: true}}
 ---
 # Source: towline/templates/namespace.yaml
 apiVersion: v1
@@ -39,6 +39,7 @@ data:
   config.yaml: |
     discover:
     - namespace: zarf
+      zarfProxy: true
     routes: []
 ---
 # Source: towline/templates/rbac.yaml
@@ -56,6 +57,19 @@ rules:
 ---
 # Source: towline/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: towline-zarf-proxy
+  labels:
+    app.kubernetes.io/name: towline
+    app.kubernetes.io/instance: "towline"
+    zarf.dev/agent: ignore
+rules:
+  - {apiGroups: [""], resources: [secrets], resourceNames: [zarf-registry-client-tls], verbs: [list, watch]}
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [zarf-injector, zarf-registry-proxy], verbs: [list, watch]}
+---
+# Source: towline/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: towline
@@ -64,6 +78,19 @@ metadata:
     app.kubernetes.io/instance: "towline"
     zarf.dev/agent: ignore
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: towline}
+subjects:
+  - {kind: ServiceAccount, name: towline, namespace: "towline"}
+---
+# Source: towline/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: towline-zarf-proxy
+  labels:
+    app.kubernetes.io/name: towline
+    app.kubernetes.io/instance: "towline"
+    zarf.dev/agent: ignore
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: towline-zarf-proxy}
 subjects:
   - {kind: ServiceAccount, name: towline, namespace: "towline"}
 ---
@@ -123,6 +150,8 @@ spec:
               value: "text"
             - name: TOWLINE_REDIRECT
               value: "auto"
+            - name: NODE_IP
+              valueFrom: {fieldRef: {fieldPath: status.hostIP}}
           securityContext:
             privileged: false
             allowPrivilegeEscalation: false

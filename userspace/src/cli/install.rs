@@ -28,7 +28,7 @@ pub struct ClusterArgs {
     #[arg(long, env = "TOWLINE_CONTEXT", value_name = "NAME")]
     context: Option<String>,
 
-    /// towline's own namespace [default: that of the only installation, or else towline]
+    /// towline's own namespace [default: that of the only installation, or else towline; for a new one with --preset zarf, kube-system]
     #[arg(long, short, env = "TOWLINE_NAMESPACE", value_name = "NAME", value_parser = config::parse_name)]
     namespace: Option<String>,
 }
@@ -51,7 +51,7 @@ impl From<ClusterArgs> for ConnectOptions {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Preset {
-    /// Discover the zarf namespace, before it exists
+    /// Serve Zarf's registry in either of its modes, also before Zarf is there
     Zarf,
 }
 
@@ -122,7 +122,7 @@ pub struct InstallArgs {
     #[arg(long, env = "TOWLINE_NO_NODE_TRUST", value_parser = BoolishValueParser::new(), conflicts_with = "node_trust_dir")]
     no_node_trust: bool,
 
-    /// On OpenShift, let Zarf's pods run with their fixed user ids
+    /// On OpenShift, let Zarf's pods run with their fixed user ids and host ports
     #[arg(long, env = "TOWLINE_GRANT_ZARF_SCC", value_parser = BoolishValueParser::new())]
     grant_zarf_scc: bool,
 
@@ -142,6 +142,14 @@ pub struct InstallArgs {
         hide_env_values = true
     )]
     set: Vec<String>,
+
+    /// Move the installation in this namespace to the one in --namespace, with its settings
+    #[arg(long, env = "TOWLINE_MOVE_FROM", value_name = "NAME", value_parser = config::parse_name)]
+    move_from: Option<String>,
+
+    /// Run as towline's Zarf component: air-gapped unless installed otherwise, and only warning while Zarf is served
+    #[arg(long, env = "TOWLINE_ZARF_COMPONENT", value_parser = BoolishValueParser::new(), hide = true)]
+    zarf_component: bool,
 
     /// Start from no settings, in place of the stored ones
     #[arg(long, env = "TOWLINE_RESET", value_parser = BoolishValueParser::new())]
@@ -167,6 +175,9 @@ impl InstallArgs {
     pub async fn execute(self) -> anyhow::Result<()> {
         let request = self.request()?;
         match (self.mode.dry_run, &self.cluster.into()) {
+            (DryRun::None, connection) if self.zarf_component => {
+                install::install_for_zarf(connection, request).await
+            }
             (DryRun::None, connection) => install::install(connection, &request).await,
             (mode, connection) => install::dry_run(connection, &request, mode == DryRun::Client)
                 .await
@@ -190,6 +201,8 @@ impl InstallArgs {
             airgap: self.airgap,
             host_image: self.host_image.clone(),
             binaries: self.binary.clone(),
+            move_from: self.move_from.clone(),
+            is_zarf_component: self.zarf_component,
             reset: self.reset,
             force: self.force,
             timeout: self.timeout,

@@ -4,11 +4,14 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::paint::{self, Colour, Output, print};
+use super::{
+    paint::{self, Colour, Output, print},
+    status::encryption_cell,
+};
 use crate::{
     cluster::{api::ConnectOptions, nodes},
     problem::Problem,
-    status::{Health, RouteStatus, Status},
+    status::{Encryption, Health, RouteStatus, Status},
     survey::{NodeCommand, NodeResult, Survey},
     text::one_line,
 };
@@ -28,7 +31,7 @@ struct NodeStatus {
     name: String,
     pod: Option<String>,
     status: Option<Status>,
-    /// Why `status` is `None`.
+    /// Why `status` is `None`, or a failure that it does not show.
     problem: Option<String>,
 }
 
@@ -59,7 +62,10 @@ pub async fn show(connection: &ConnectOptions, output: Output) -> anyhow::Result
     }
 
     let results = survey.ask_nodes(NodeCommand::Status).await;
-    let nodes: Vec<_> = results.into_iter().map(NodeStatus::from).collect();
+    let nodes: Vec<_> = results
+        .into_iter()
+        .map(|result| NodeStatus::new(result, &survey))
+        .collect();
     let is_healthy =
         problems.is_empty() && !nodes.is_empty() && nodes.iter().all(NodeStatus::is_healthy);
     match output {
@@ -102,7 +108,7 @@ pub fn conclusion(problems: usize, passed: usize, total: usize) -> String {
 
 /// Prints a row for each route that any node has.
 fn print_routes(nodes: &[NodeStatus]) {
-    let mut routes: BTreeMap<(u16, &str), Vec<Health>> = BTreeMap::new();
+    let mut routes: BTreeMap<(u16, &str, Encryption), Vec<Health>> = BTreeMap::new();
     for route in nodes
         .iter()
         .flat_map(|node| &node.status)
@@ -110,11 +116,11 @@ fn print_routes(nodes: &[NodeStatus]) {
     {
         let destination = route.service.as_deref().unwrap_or(&route.upstream);
         routes
-            .entry((route.port, destination))
+            .entry((route.port, destination, route.encryption))
             .or_default()
             .push(route.health);
     }
-    let row = |((port, destination), healths): ((u16, &str), Vec<Health>)| {
+    let row = |((port, destination, encryption), healths): ((u16, &str, _), Vec<Health>)| {
         let failing = healths
             .iter()
             .filter(|health| **health == Health::Failing)
@@ -122,6 +128,7 @@ fn print_routes(nodes: &[NodeStatus]) {
         [
             (Colour::Plain, port.to_string()),
             (Colour::Plain, destination.to_owned()),
+            encryption_cell(encryption),
             (Colour::Plain, healths.len().to_string()),
             (
                 if failing > 0 {
@@ -137,7 +144,7 @@ fn print_routes(nodes: &[NodeStatus]) {
         print(format_args!(
             "{}\n",
             paint::table(
-                ["ROUTE", "LEADS TO", "NODES", "FAILING"],
+                ["ROUTE", "LEADS TO", "ENCRYPTED", "NODES", "FAILING"],
                 routes.into_iter().map(row)
             )
         ));
@@ -171,21 +178,6 @@ fn print_nodes(nodes: &[NodeStatus]) {
     }
 }
 
-impl From<NodeResult<Status>> for NodeStatus {
-    fn from(
-        NodeResult {
-            node, pod, outcome, ..
-        }: NodeResult<Status>,
-    ) -> Self {
-        Self {
-            name: node,
-            pod,
-            problem: outcome.as_ref().err().map(ToString::to_string),
-            status: outcome.ok(),
-        }
-    }
-}
-
 fn failing_routes(status: &Status) -> impl Iterator<Item = &RouteStatus> {
     status
         .routes
@@ -194,10 +186,30 @@ fn failing_routes(status: &Status) -> impl Iterator<Item = &RouteStatus> {
 }
 
 impl NodeStatus {
+    fn new(
+        NodeResult {
+            node, pod, outcome, ..
+        }: NodeResult<Status>,
+        survey: &Survey,
+    ) -> Self {
+        let problem = match &outcome {
+            Ok(status) => survey.unseen_failure(&node, status),
+            Err(problem) => Some(problem.clone()),
+        };
+        Self {
+            name: node,
+            pod,
+            problem: problem.as_ref().map(ToString::to_string),
+            status: outcome.ok(),
+        }
+    }
+
     fn is_healthy(&self) -> bool {
-        self.status
-            .as_ref()
-            .is_some_and(|status| status.ready && failing_routes(status).count() == 0)
+        self.problem.is_none()
+            && self
+                .status
+                .as_ref()
+                .is_some_and(|status| status.ready && failing_routes(status).count() == 0)
     }
 
     /// The lines about this node that go below the table: what the daemon waits for, its warnings
@@ -221,7 +233,11 @@ impl NodeStatus {
                 message.unwrap_or("it has no ready endpoints")
             )
         });
-        waits.chain(status.warnings.clone()).chain(errors).collect()
+        waits
+            .chain(status.warnings.clone())
+            .chain(errors)
+            .chain(self.problem.clone())
+            .collect()
     }
 
     fn row(&self) -> [(Colour, String); 8] {

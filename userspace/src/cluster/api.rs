@@ -22,6 +22,9 @@ use crate::{
     problem::Problem,
 };
 
+/// The namespace that hardened clusters exempt from their admission policies, for node agents.
+pub const SYSTEM_NAMESPACE: &str = "kube-system";
+
 /// The Secret in which `install` stores its values.
 pub const STATE_SECRET: &str = "towline-values";
 
@@ -51,7 +54,7 @@ pub struct ConnectOptions {
 
 impl ConnectOptions {
     /// The namespace that towline is installed in. The default is never the namespace of the
-    /// kubeconfig's context, because towline needs a namespace of its own.
+    /// kubeconfig's context, because towline's pods need more than most namespaces admit.
     pub fn namespace(&self) -> &str {
         self.namespace.as_deref().unwrap_or("towline")
     }
@@ -201,25 +204,7 @@ impl Cluster {
         if connection.namespace.is_some() {
             return Ok(cluster);
         }
-        let owned = format!("{TOWLINE_SELECTOR},{OWNER_LABEL}");
-        let labels = if installer == Installer::Any {
-            TOWLINE_SELECTOR
-        } else {
-            &owned
-        };
-        let sets = cluster.list_reduced(None, labels, |set: DaemonSet| set.namespace());
-        let mut found: BTreeSet<_> = sets
-            .await
-            .map_err(explain_rbac)?
-            .into_iter()
-            .flatten()
-            .collect();
-        if found.is_empty() {
-            // The stored values outlive a DaemonSet that someone has deleted. Whoever may not list
-            // Secrets could not read them anyway.
-            let secrets = cluster.list_reduced(None, &owned, |secret: Secret| secret.namespace());
-            found.extend(secrets.await.into_iter().flatten().flatten());
-        }
+        let mut found = cluster.installations(installer).await?;
         if found.len() > 1 && !found.contains(&cluster.namespace) {
             let cause = format!(
                 "towline is installed in {}",
@@ -233,6 +218,39 @@ impl Cluster {
             cluster.namespace = only;
         }
         Ok(cluster)
+    }
+
+    /// The namespaces in which towline is installed.
+    pub async fn installations(&self, installer: Installer) -> Result<BTreeSet<String>> {
+        let owned = format!("{TOWLINE_SELECTOR},{OWNER_LABEL}");
+        let labels = if installer == Installer::Any {
+            TOWLINE_SELECTOR
+        } else {
+            &owned
+        };
+        let sets = self.list_reduced(None, labels, |set: DaemonSet| set.namespace());
+        let mut found: BTreeSet<_> = sets
+            .await
+            .map_err(explain_rbac)?
+            .into_iter()
+            .flatten()
+            .collect();
+        if found.is_empty() {
+            // The stored values outlive a DaemonSet that someone has deleted. Whoever may not list
+            // Secrets could not read them anyway.
+            let secrets = self.list_reduced(None, &owned, |secret: Secret| secret.namespace());
+            found.extend(secrets.await.into_iter().flatten().flatten());
+        }
+        Ok(found)
+    }
+
+    /// The same client, for the installation in another namespace.
+    #[must_use]
+    pub fn in_namespace(&self, namespace: &str) -> Self {
+        Self {
+            client: self.client.clone(),
+            namespace: namespace.into(),
+        }
     }
 
     fn api_of(&self, id: &ObjectId) -> Api<DynamicObject> {
@@ -293,6 +311,12 @@ impl Cluster {
             ..object
         };
         self.list_at(DynamicObject::url_path(kind, None), &labels, with_kind)
+            .await
+    }
+
+    /// Lists all objects of a kind that k8s-openapi may lack, in the whole cluster.
+    pub async fn list_dynamic(&self, kind: &ApiResource) -> Result<Vec<DynamicObject>, ApiError> {
+        self.list_at(DynamicObject::url_path(kind, None), "", identity)
             .await
     }
 
@@ -360,6 +384,20 @@ impl Cluster {
             .api_of(&id)
             .patch(&id.name, &params, &Patch::Apply(object))
             .await?)
+    }
+
+    /// Makes an object of another installation belong to this one.
+    pub async fn adopt(&self, id: &ObjectId) -> Result<()> {
+        let patch =
+            serde_json::json!({ "metadata": { "labels": { OWNER_LABEL: self.namespace } } });
+        let patched = self
+            .api_of(id)
+            .patch(&id.name, &PatchParams::default(), &Patch::Merge(patch))
+            .await;
+        patched
+            .map(drop)
+            .map_err(ApiError::from)
+            .with_context(|| format!("cannot relabel {id}"))
     }
 
     /// Applies the objects in order, and stops at the first failure.

@@ -126,3 +126,12 @@ pub fn names_where(nodes: &[Node], matches: impl Fn(&Node) -> bool) -> Option<St
         .map(ResourceExt::name_any);
     Some(format_names(names)).filter(|names| !names.is_empty())
 }
+
+pub fn runs_cri_o(node: &Node) -> bool {
+    runtime_version(node, "cri-o").is_some()
+}
+
+/// Whether the node has CRI-O 1.35 or later, which does not fall back to plain HTTP on loopback.
+pub fn requires_tls(node: &Node) -> bool {
+    runtime_version(node, "cri-o").is_some_and(|version| *version >= [1, 35][..])
+}

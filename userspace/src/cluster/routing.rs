@@ -13,7 +13,10 @@ use super::{
     api::{ApiError, Cluster},
     pods,
 };
-use crate::config::{Config, Location, Sources};
+use crate::{
+    config::{Config, Location, Sources},
+    discovery::zarf_objects::DEFAULT_PORTS,
+};
 
 /// The ports that discovery may route: the API server's default range for NodePorts.
 const NODE_PORTS: RangeInclusive<u16> = 30000..=32767;
@@ -28,6 +31,8 @@ pub struct Routing<'a> {
     pub config: &'a Config,
     /// The Services of all namespaces.
     pub services: &'a [Service],
+    /// The host ports of Zarf's proxy mode.
+    pub zarf_ports: &'a [u16],
 }
 
 impl Routing<'_> {
@@ -58,6 +63,7 @@ impl Routing<'_> {
     pub fn is_routed(&self, port: u16) -> bool {
         let is_configured = self.config.routes.iter().any(|route| route.port == port);
         is_configured
+            || (self.config.follows_zarf_proxy() && self.zarf_ports.contains(&port))
             || self
                 .services
                 .iter()
@@ -65,10 +71,13 @@ impl Routing<'_> {
     }
 
     /// Whether the image is, was or may later be pulled through towline. Discovered ports come and
-    /// go, so with discovery every port in the NodePort range counts.
+    /// go, so with discovery every port in the NodePort range counts, and with `zarfProxy` so do Zarf's
+    /// default host ports.
     pub fn serves_image(&self, image: &str) -> bool {
         pods::loopback_port(image).is_some_and(|port| {
-            self.is_routed(port) || (!self.config.discover.is_empty() && NODE_PORTS.contains(&port))
+            self.is_routed(port)
+                || (!self.config.discover.is_empty() && NODE_PORTS.contains(&port))
+                || (self.config.follows_zarf_proxy() && DEFAULT_PORTS.contains(&port))
         })
     }
 }

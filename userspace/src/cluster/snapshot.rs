@@ -16,7 +16,10 @@ use super::{
     routing::Routing,
     workloads::Workload,
 };
-use crate::config::Config;
+use crate::{
+    config::{Config, ZARF_NAMESPACE},
+    discovery::zarf_objects::{self, ZarfDaemonSet},
+};
 
 /// The cluster's objects as a command found them. `install`, `preload`, `uninstall` and `survey`
 /// base their decisions on one of these.
@@ -34,6 +37,8 @@ pub struct ClusterSnapshot {
     pub daemon_sets: Vec<DaemonSet>,
     /// The DaemonSets of `towline preload`.
     pub preloads: Vec<DaemonSet>,
+    /// The host ports of Zarf's proxy mode. Empty in any other mode.
+    pub zarf_ports: Vec<u16>,
 }
 
 impl ClusterSnapshot {
@@ -47,6 +52,16 @@ impl ClusterSnapshot {
         );
         (snapshot.workloads, snapshot.services, snapshot.preloads) =
             rest.map_err(cannot_inspect)?;
+        for name in [zarf_objects::PROXY, zarf_objects::INJECTOR] {
+            let set: Option<DaemonSet> = cluster
+                .get(Some(ZARF_NAMESPACE), name)
+                .await
+                .map_err(cannot_inspect)?;
+            let address = set.and_then(|set| ZarfDaemonSet::from(set).address);
+            snapshot
+                .zarf_ports
+                .extend(address.map(|address| address.port()));
+        }
         Ok(snapshot)
     }
 
@@ -77,11 +92,19 @@ impl ClusterSnapshot {
         self.workloads.iter().filter(|pod| pod.is_behind(service))
     }
 
-    /// Says which pods use images on the loopback ports for which `is_lost` holds, if any do.
+    /// Says which pods use images on the loopback ports for which `is_lost` holds, if any do. Zarf's
+    /// own proxy can serve its host ports to any runtime but CRI-O, so those count only there.
     pub fn users_of_ports(&self, is_lost: impl Fn(u16) -> bool) -> Option<String> {
         let mut verdicts = BTreeMap::new();
         let mut users = self.workloads.iter().filter(|pod| {
-            let mut ports = pod.image_names().filter_map(pods::loopback_port);
+            let needs_towline = |port: &u16| {
+                !self.zarf_ports.contains(port)
+                    || self.node(&pod.node).is_some_and(nodes::runs_cri_o)
+            };
+            let mut ports = pod
+                .image_names()
+                .filter_map(pods::loopback_port)
+                .filter(needs_towline);
             !pod.has_ended
                 && !pod.is_preload()
                 && ports.any(|port| *verdicts.entry(port).or_insert_with(|| is_lost(port)))
@@ -102,6 +125,7 @@ impl ClusterSnapshot {
         Routing {
             config,
             services: &self.services,
+            zarf_ports: &self.zarf_ports,
         }
     }
 

@@ -17,8 +17,6 @@ pub struct Workload {
     /// Empty until the pod is scheduled.
     pub node: String,
     pub ip: Option<String>,
-    /// The name of the pod's controller, such as its DaemonSet.
-    pub owner: Option<String>,
     labels: Vec<(Box<str>, Box<str>)>,
     pub images: Vec<ImageUse>,
     pub pull_secrets: Vec<String>,
@@ -55,10 +53,6 @@ impl From<Pod> for Workload {
             name: pod.name_any(),
             node: pods::node_of(&pod).into(),
             ip: pod.status.as_ref().and_then(|status| status.pod_ip.clone()),
-            owner: pod
-                .owner_references()
-                .first()
-                .map(|owner| owner.name.clone()),
             labels: labels
                 .map(|(key, value)| (key.as_str().into(), value.as_str().into()))
                 .collect(),

@@ -14,6 +14,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::{
     airgap::borrow::is_pinned,
+    namespace,
     plan::{
         cluster_info::ClusterInfo,
         manifests::{Manifests, PlannedDaemonSet},
@@ -23,12 +24,13 @@ use super::{
     state::{StoredState, Unfinished},
     steps::{
         deadline::Deadline, migration, preflight, probe_pods, prune, pull_proof,
-        put_back::put_back, rollout::Rollout, trial,
+        put_back::put_back, relocation, rollout::Rollout, trial,
     },
+    uninstall,
 };
 use crate::{
     cluster::{
-        api::{Cluster, ConnectOptions, Installer, ObjectId, to_dynamic},
+        api::{Cluster, ConnectOptions, ObjectId, to_dynamic},
         pods,
     },
     problem::Problem,
@@ -44,8 +46,12 @@ const PUT_BACK_INTERVAL: Duration = Duration::from_secs(5);
 /// Installs or upgrades towline. If that fails or is interrupted, the last successful install is put
 /// back.
 pub async fn install(connection: &ConnectOptions, request: &InstallRequest) -> Result<()> {
-    let cluster = Cluster::connect_to_installation(connection, Installer::Towline).await?;
-    let mut prepared = Prepared::new(&cluster, request).await?;
+    install_in(&namespace::connect(connection, request).await?, request).await
+}
+
+/// Like [`install`], in the cluster's namespace.
+pub async fn install_in(cluster: &Cluster, request: &InstallRequest) -> Result<()> {
+    let mut prepared = Prepared::new(cluster, request).await?;
     let installation = &prepared.info.installation;
     let run = format!("{:016x}", fastrand::u64(..));
     let mut under_way = installation.settled_state();
@@ -59,17 +65,17 @@ pub async fn install(connection: &ConnectOptions, request: &InstallRequest) -> R
         StoredState::new(Some(prepared.desired.settings.clone()), &objects)
             .to_secret(&cluster.namespace),
     );
-    preflight::permissions(&cluster, &objects).await?;
+    preflight::permissions(cluster, &objects).await?;
 
     let mut interrupts = Interrupts::listen()?;
     let outcome = interrupts
-        .unless_interrupted(change(&cluster, &mut prepared, request, &under_way))
+        .unless_interrupted(change(cluster, &mut prepared, request, &under_way))
         .await;
     let nodes = match outcome {
         Ok(nodes) => nodes,
         Err(error) => {
             if let Err(failure) = interrupts
-                .unless_interrupted(recover(&cluster, &prepared.info, &run))
+                .unless_interrupted(recover(cluster, &prepared.info, &run))
                 .await
             {
                 progress(format_args!(
@@ -84,18 +90,31 @@ pub async fn install(connection: &ConnectOptions, request: &InstallRequest) -> R
     let finish = async {
         let mut wanted = prepared.manifests.all();
         wanted.push(under_way.to_secret(&cluster.namespace));
-        prune::prune(&cluster, &wanted).await?;
+        prune::prune(cluster, &wanted).await?;
         progress(format_args!(
             "towline is ready on {nodes} {}.",
             if nodes == 1 { "node" } else { "nodes" }
         ));
-        survey::report_warnings(&cluster).await;
+        survey::report_warnings(cluster).await;
         Ok(())
     };
     interrupts.unless_interrupted(finish).await.context(
         "towline is installed, but old objects may be left, which the next install removes",
     )?;
-    next_step(&prepared).iter().for_each(progress);
+    if let Some(source) = &request.move_from {
+        let source = cluster.in_namespace(source);
+        let remove = async {
+            relocation::adopt_preload(cluster, &source).await?;
+            uninstall::remove(&source, request.force, false).await
+        };
+        interrupts.unless_interrupted(remove).await.context(
+            "towline is installed in the new namespace, and the same command finishes removing it from the old one",
+        )?;
+    }
+    // As a component, towline leaves the rest to Zarf.
+    if !request.is_zarf_component {
+        next_step(&prepared).iter().for_each(progress);
+    }
     Ok(())
 }
 
@@ -130,7 +149,7 @@ async fn change(
     cluster.apply_all(&manifests.policies).await?;
     let nodes = tokio::select! {
         nodes = roll_out(cluster, info, manifests, deadline) => nodes?,
-        never = migration::retire_old_pods(cluster, &info.snapshot.pods), if prepared.is_format_1 => match never {},
+        never = migration::retire_old_pods(cluster, &info.snapshot.pods), if prepared.is_format_1 && info.moved.is_none() => match never {},
     };
 
     if StoredState::read(cluster)
@@ -260,13 +279,12 @@ async fn roll_out(
 
 /// With the preset for Zarf, what the administrator has yet to do.
 fn next_step(Prepared { info, desired, .. }: &Prepared) -> Option<&'static str> {
-    // Zarf sets this variable when it runs towline's component, and does the rest itself.
-    if !desired.settings.is_for_zarf || std::env::var_os("ZARF_VAR_TOWLINE_FLAGS").is_some() {
+    if !desired.settings.is_for_zarf || !info.snapshot.zarf_ports.is_empty() {
         return None;
     }
     let mut services = info.snapshot.services.iter();
     if !services.any(|service| pods::full_name(service) == "zarf/zarf-docker-registry") {
-        Some("Next: zarf init. After that, `towline preload` lets its registry move between nodes.")
+        Some("Next: zarf init --registry-mode=proxy")
     } else if info.snapshot.preloads.is_empty() {
         Some("Next: `towline preload` lets Zarf's registry move between nodes.")
     } else {

@@ -16,7 +16,7 @@ use k8s_openapi::{
     ByteString,
     api::{
         apps::v1::DaemonSet,
-        core::v1::{ConfigMap, Pod, ResourceQuota},
+        core::v1::{ConfigMap, Pod, ResourceQuota, Secret, Service},
     },
 };
 use kube::{ResourceExt, api::DynamicObject};
@@ -39,6 +39,8 @@ use crate::{
         routing::installed_config,
         snapshot::ClusterSnapshot,
     },
+    config::ZARF_NAMESPACE,
+    discovery::zarf_objects,
     hash,
     problem::Problem,
     progress::progress,
@@ -75,6 +77,7 @@ struct ObjectBuilder<'a> {
 }
 
 /// The objects that `preload` applies.
+#[derive(Default)]
 struct PreloadPlan {
     /// Every object, including the DaemonSets.
     objects: Vec<DynamicObject>,
@@ -95,6 +98,9 @@ impl Preload {
     pub async fn apply(&self, connection: &ConnectOptions) -> Result<()> {
         let cluster = Cluster::connect_to_installation(connection, Installer::Any).await?;
         let PreloadPlan { objects, sets } = self.plan(&cluster).await?;
+        if sets.is_empty() {
+            return prune::prune_preload(&cluster, &[]).await;
+        }
         preflight::permissions(&cluster, &objects).await?;
         let mut new_quotas = Vec::new();
         for quota in objects
@@ -128,6 +134,9 @@ impl Preload {
     async fn plan(&self, cluster: &Cluster) -> Result<PreloadPlan> {
         let snapshot = ClusterSnapshot::gather(cluster).await?;
         let by_namespace = images_by_namespace(cluster, &snapshot).await?;
+        if by_namespace.is_empty() {
+            return Ok(PreloadPlan::default());
+        }
         let binaries = Binary::for_nodes(&self.binaries, &snapshot.nodes, &BTreeSet::new())?;
         let mut own_sets = snapshot.daemon_sets.iter();
         let own_set = own_sets.find(|set| set.namespace().as_ref() == Some(&cluster.namespace));
@@ -225,12 +234,32 @@ async fn images_by_namespace<'a>(
             .extend(pod.pull_secrets.iter().map(String::as_str));
     }
     if all.is_empty() {
-        bail!(Problem::new(
-            "no route leads to a Service that has pods",
-            "run this once the registry is there, as after `zarf init`",
-        ));
+        let Some(why) = why_zarf_needs_nothing(cluster, snapshot).await? else {
+            bail!(Problem::new(
+                "no route leads to a Service that has pods",
+                "run this once the registry is there, as after `zarf init`",
+            ));
+        };
+        progress(format_args!("There is nothing to keep: {why}."));
     }
     Ok(all)
+}
+
+/// Says why Zarf's registry cannot get stuck pulling from itself, if Zarf is installed and that is so.
+async fn why_zarf_needs_nothing(
+    cluster: &Cluster,
+    snapshot: &ClusterSnapshot,
+) -> Result<Option<&'static str>> {
+    if !snapshot.zarf_ports.is_empty() {
+        return Ok(Some(
+            "in proxy mode, Zarf's injector serves the registry's image on each node",
+        ));
+    }
+    let state: Option<Secret> = cluster.get(Some(ZARF_NAMESPACE), "zarf-state").await?;
+    let registry: Option<Service> = cluster
+        .get(Some(ZARF_NAMESPACE), zarf_objects::REGISTRY)
+        .await?;
+    Ok((state.is_some() && registry.is_none()).then_some("Zarf uses an external registry"))
 }
 
 impl ObjectBuilder<'_> {

@@ -12,6 +12,7 @@ use super::{
         guard::{Basis, Guard},
         summary::Summary,
     },
+    namespace,
     plan::{
         cluster_info::ClusterInfo,
         manifests::{InstallPlan, Manifests},
@@ -21,11 +22,11 @@ use super::{
         secrets,
         stored::Settings,
     },
-    state::{Installation, StoredState},
-    steps::{inventory::Inventory, migration},
+    state::StoredState,
+    steps::{migration, relocation},
 };
 use crate::{
-    cluster::api::{Cluster, ConnectOptions, Installer, ObjectId},
+    cluster::api::{Cluster, ConnectOptions, ObjectId},
     config::{Config, ConfigError},
     problem::Problem,
     progress::progress,
@@ -44,16 +45,49 @@ pub struct Prepared {
 impl Prepared {
     /// Prepares an install in this cluster.
     pub async fn new(cluster: &Cluster, request: &InstallRequest) -> Result<Self> {
-        let (state, inventory) =
-            tokio::try_join!(StoredState::read(cluster), Inventory::list(cluster))?;
-        let info =
-            ClusterInfo::inspect(cluster, Installation::new(state, inventory.of_install)).await?;
-        let is_format_1 = info.installation.settings().is_none()
-            && migration::is_format_1(cluster, &info.snapshot).await;
+        let mut info =
+            ClusterInfo::inspect(cluster, relocation::read_installation(cluster).await?).await?;
+        let source = request
+            .move_from
+            .as_deref()
+            .filter(|_| info.installation.last_good.is_empty());
+        let previous = cluster.in_namespace(source.unwrap_or(&cluster.namespace));
+        if let Some(source) = source {
+            let moved = info
+                .moved
+                .insert(relocation::read_installation(&previous).await?);
+            if moved.last_good.is_empty() {
+                bail!(ConfigError::new(
+                    "--move-from",
+                    format!("`towline install` made nothing in the namespace {source}")
+                ));
+            }
+        }
+        let is_format_1 = info.previous().settings().is_none()
+            && migration::is_format_1(&previous, &info.snapshot).await;
         let prepared = Self {
             is_format_1,
             ..Self::plan(info, &cluster.namespace, request)?
         };
+
+        if let Some(source) = source {
+            relocation::check_references(cluster, source, &prepared.plan.values).await?;
+        } else if let Some(source) = request.move_from.as_deref().filter(|_| !request.force) {
+            let old = relocation::read_installation(&cluster.in_namespace(source)).await?;
+            if let Some(settings) = old.settings()
+                && request.lay_over(settings, crate::VERSION)?.settings != prepared.desired.settings
+            {
+                bail!(Problem::new(
+                    format!(
+                        "the namespace {} has an installation with other settings than the one in {source}",
+                        cluster.namespace
+                    ),
+                    format!(
+                        "uninstall it first, or pass --force to keep it and lose the settings in {source}"
+                    ),
+                ));
+            }
+        }
 
         // The API server adds defaults to a DaemonSet, and keeps what others have added to it.
         let mut planned = prepared.manifests.all();
@@ -70,7 +104,7 @@ impl Prepared {
     }
 
     fn plan(mut info: ClusterInfo, namespace: &str, request: &InstallRequest) -> Result<Self> {
-        let desired = match &info.installation.state {
+        let desired = match &info.previous().state {
             Some(StoredState {
                 settings: Some(stored),
                 version,
@@ -92,7 +126,7 @@ impl Prepared {
 
     /// Prints the difference that the `planned` objects make, and fails if it needs `--force`.
     fn review(&self, planned: &[DynamicObject], request: &InstallRequest) -> Result<()> {
-        let installation = &self.info.installation;
+        let installation = self.info.previous();
         let namespace = &self.plan.namespace;
         let defaults = Summary::of(&chart::render(namespace, &Values::default())?);
         let is_first = installation.last_good.is_empty();
@@ -139,6 +173,7 @@ impl Prepared {
             progress("An earlier install did not finish. This one starts from the last that did.");
         }
         progress(match (is_first, all.is_empty()) {
+            _ if self.info.moved.is_some() => format!("Moving to the namespace {namespace}:"),
             (true, _) => format!("Installing in the namespace {namespace}:"),
             (false, true) => format!("No setting changes in the namespace {namespace}."),
             (false, false) => format!("Changes in the namespace {namespace}:"),
@@ -157,7 +192,7 @@ impl Prepared {
     /// config cannot be read, the pods may still be running with an earlier one, so any port counts.
     fn refuse_ports_in_use(&self, old: Option<&Config>) -> Result<()> {
         let snapshot = &self.info.snapshot;
-        let had_pods = !self.info.installation.daemon_sets().is_empty();
+        let had_pods = !self.info.previous().daemon_sets().is_empty();
         let is_routed = |config, port| snapshot.routing(config).is_routed(port);
         let is_lost = |port| {
             old.map_or(had_pods, |old| is_routed(old, port))
@@ -199,18 +234,22 @@ pub async fn dry_run(
     offline: bool,
 ) -> Result<String> {
     if offline {
-        let prepared = Prepared::plan(ClusterInfo::default(), connection.namespace(), request)?;
+        let prepared = Prepared::plan(
+            ClusterInfo::default(),
+            namespace::offline(connection, request)?,
+            request,
+        )?;
         let objects = prepared.manifests.all();
         prepared.review(&objects, request)?;
         return to_yaml(&objects);
     }
-    let cluster = Cluster::connect_to_installation(connection, Installer::Towline).await;
+    let cluster = namespace::connect(connection, request).await;
     let cluster = cluster.inspect_err(|_| progress("note: --dry-run=client needs no cluster"))?;
     let prepared = Prepared::new(&cluster, request).await?;
     let mut objects = prepared.manifests.all();
     let stored = prepared
         .info
-        .installation
+        .previous()
         .settings()
         .map(|stored| stored.values.overrides());
     if !request.reset && stored.is_some_and(|values| secrets::hide(values) != *values) {

@@ -36,10 +36,15 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(150);
 /// while pods use images that they could not pull again.
 pub async fn uninstall(connection: &ConnectOptions, force: bool, dry_run: bool) -> Result<()> {
     let cluster = Cluster::connect_to_installation(connection, Installer::Towline).await?;
+    remove(&cluster, force, dry_run).await
+}
+
+/// Like [`uninstall`], for the installation in the cluster's namespace.
+pub async fn remove(cluster: &Cluster, force: bool, dry_run: bool) -> Result<()> {
     let Inventory {
         of_install: mut to_delete,
         of_preload,
-    } = Inventory::list(&cluster).await?;
+    } = Inventory::list(cluster).await?;
     let namespace: Option<Namespace> = cluster.get(None, &cluster.namespace).await?;
     let namespace = namespace
         .filter(|namespace| cluster.owns(namespace))
@@ -52,11 +57,11 @@ pub async fn uninstall(connection: &ConnectOptions, force: bool, dry_run: bool) 
         return Ok(());
     }
 
-    let snapshot = ClusterSnapshot::gather(&cluster).await?;
+    let snapshot = ClusterSnapshot::gather(cluster).await?;
     let own = snapshot.installed_in(&cluster.namespace);
     let successors = successors(&snapshot, &own);
     if !force {
-        refuse_if_in_use(&cluster, &snapshot, &own, &successors).await?;
+        refuse_if_in_use(cluster, &snapshot, &own, &successors).await?;
     }
     match successors.first() {
         Some(successor) => progress(format_args!(
@@ -80,11 +85,11 @@ pub async fn uninstall(connection: &ConnectOptions, force: bool, dry_run: bool) 
         delete(&ObjectId::of(object)).await?;
     }
     if !dry_run {
-        probe_pods::remove_all(&cluster).await?;
-        await_stop(&cluster, &own).await?;
+        probe_pods::remove_all(cluster).await?;
+        await_stop(cluster, &own).await?;
     }
     if let Some(namespace) = namespace {
-        match find_foreign_object(&cluster).await {
+        match find_foreign_object(cluster).await {
             Ok(None) => delete(&namespace).await?,
             Ok(Some(foreign)) => progress(format_args!("kept {namespace}, which holds {foreign}")),
             Err(error) => progress(format_args!(

@@ -3,13 +3,17 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use k8s_openapi::api::{
-    apps::v1::DaemonSet,
-    authorization::v1::{ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec},
-};
+use k8s_openapi::api::apps::v1::DaemonSet;
 use kube::ResourceExt;
 
-use super::{ask::serving_pods, registries, rollouts, unrouted};
+use super::{
+    ask::serving_pods,
+    new_pods,
+    permissions::{self, Loss},
+    registries,
+    remedies::Manager,
+    rollouts, unrouted,
+};
 use crate::{
     cluster::{
         api::{ApiError, Cluster, explain_rbac},
@@ -21,9 +25,6 @@ use crate::{
     config::Config,
     problem::Problem,
 };
-
-/// The first version of CRI-O that does not fall back to plain HTTP on loopback.
-const FIRST_CRI_O_REQUIRING_TLS: [u32; 2] = [1, 35];
 
 /// The cluster-wide problems and warnings that `status --cluster` and `doctor --cluster` print.
 #[derive(Default)]
@@ -68,15 +69,23 @@ pub async fn gather(cluster: &Cluster, snapshot: &ClusterSnapshot) -> Result<Fin
             .problems
             .extend(rollouts::stuck(cluster, snapshot, set).await);
     }
-    findings.problems.extend(zarf_proxy_mode(snapshot, &config));
+    findings.check_zarf_proxy(snapshot, &config, first_set);
     findings.check_node_trust(snapshot);
 
     // These checks create a dry-run pod and access reviews, which read-only credentials do not
     // allow. A failure to run them is therefore only a warning.
     for set in &snapshot.daemon_sets {
         let checks = async {
-            findings.check_pull_policy(cluster, snapshot, set).await?;
-            findings.check_permissions(cluster, set).await
+            findings
+                .problems
+                .extend(new_pods::obstacle(cluster, snapshot, set).await?);
+            for loss in permissions::lost(cluster, snapshot, set).await? {
+                match loss {
+                    Loss::Needed(problem) => findings.problems.push(problem),
+                    Loss::Optional(problem) => findings.warnings.push(problem),
+                }
+            }
+            Ok::<_, ApiError>(())
         };
         if let Err(error) = checks.await {
             let cause = format!(
@@ -109,27 +118,6 @@ fn nothing_installed(snapshot: &ClusterSnapshot) -> Problem {
     Problem::new("towline is not installed", remedy)
 }
 
-/// Reports Zarf's proxy mode if towline discovers the `zarf` namespace. In proxy mode Zarf's
-/// registry has no NodePort, and Zarf runs a proxy of its own that CRI-O cannot use.
-fn zarf_proxy_mode(snapshot: &ClusterSnapshot, config: &Config) -> Option<Problem> {
-    let mut in_zarf = snapshot
-        .workloads
-        .iter()
-        .filter(|pod| pod.namespace == "zarf");
-    let has_proxy = in_zarf.any(|pod| pod.owner.as_deref() == Some("zarf-registry-proxy"));
-    (has_proxy
-        && config
-            .discover
-            .iter()
-            .any(|entry| entry.namespace == "zarf"))
-    .then(|| {
-        Problem::new(
-            "Zarf is in proxy mode, in which its registry has no NodePort for towline to route",
-            "run `zarf init --registry-mode=nodeport`",
-        )
-    })
-}
-
 impl Findings {
     /// Reports CRI-O nodes on which towline runs without node trust, and so without TLS.
     fn check_node_trust(&mut self, snapshot: &ClusterSnapshot) {
@@ -147,10 +135,9 @@ impl Findings {
         };
         let affected = |requires_tls: bool| {
             nodes::names_where(&snapshot.nodes, |node| {
-                let version = nodes::runtime_version(node, "cri-o");
-                version.is_some_and(|version| {
-                    (*version >= FIRST_CRI_O_REQUIRING_TLS[..]) == requires_tls
-                }) && lacks_trust(&node.name_any())
+                nodes::runs_cri_o(node)
+                    && nodes::requires_tls(node) == requires_tls
+                    && lacks_trust(&node.name_any())
             })
         };
         if let Some(names) = affected(true) {
@@ -167,127 +154,31 @@ impl Findings {
         }
     }
 
-    /// Reports `AlwaysPullImages` if it was turned on after the install. Pods from before the
-    /// plugin keep running, so the need to pull would only show when they are replaced.
-    async fn check_pull_policy(
-        &mut self,
-        cluster: &Cluster,
-        snapshot: &ClusterSnapshot,
-        set: &DaemonSet,
-    ) -> Result<(), ApiError> {
-        let next_pod = pods::from_template(set);
-        let has_unproven_pods = snapshot
-            .pods_of(set)
-            .any(|pod| !pods::always_pulls(pod) || pods::pull_failure(pod).is_some());
-        if pods::always_pulls(&next_pod) || !has_unproven_pods {
-            return Ok(());
-        }
-        if pods::always_pulls(&cluster.create(&next_pod, true).await?) {
-            let image: String = pods::images(&next_pod).collect();
-            if pods::is_local_name(&image) {
-                self.problems.push(Problem::new(
-                    format!("AlwaysPullImages has been turned on, so a new pod of towline would pull {image}, unverified, from whatever holds its node's port 443"),
-                    "install again with the image of a registry that nodes can pull from, or turn the plugin off",
-                ));
-                return Ok(());
-            }
-            self.problems.push(Problem::new(
-                format!("AlwaysPullImages has been turned on, so a new pod of towline starts only where {image} can be pulled"),
-                "run `towline install` again, which tries that on each node. With Helm, try it, and set image.pullPolicy to Always",
-            ));
-        }
-        Ok(())
-    }
-
-    /// Checks that the DaemonSet's service account may still list and watch Services and
-    /// EndpointSlices in the namespaces that its routes use.
-    async fn check_permissions(
-        &mut self,
-        cluster: &Cluster,
-        set: &DaemonSet,
-    ) -> Result<(), ApiError> {
-        let account_namespace = set.namespace().unwrap_or_default();
-        let account =
-            pods::template_spec(set).and_then(|spec| spec.service_account_name.as_deref());
-        let account = account.unwrap_or("default");
-        for namespace in installed_config(cluster, [set])
-            .await?
-            .unwrap_or_default()
-            .namespaces()
+    /// Reports Zarf's proxy mode if towline does not serve it. Zarf's own proxy then does, except to CRI-O.
+    fn check_zarf_proxy(&mut self, snapshot: &ClusterSnapshot, config: &Config, set: &DaemonSet) {
+        let routing = snapshot.routing(config);
+        if snapshot
+            .zarf_ports
+            .iter()
+            .all(|&port| routing.is_routed(port))
         {
-            let lost_permission = |resource: &str| {
-                Problem::new(
-                    format!(
-                        "towline's service account {account_namespace}/{account} may no longer list and watch {resource} in {namespace}"
-                    ),
-                    "run `towline install` or `helm upgrade` again, which restores its Role",
-                )
-            };
-            if !may_watch(
-                cluster,
-                (&account_namespace, account),
-                &namespace,
-                ("", "services"),
-            )
-            .await?
-            {
-                self.problems.push(lost_permission("services"));
-            } else if !may_watch(
-                cluster,
-                (&account_namespace, account),
-                &namespace,
-                ("discovery.k8s.io", "endpointslices"),
-            )
-            .await?
-            {
-                self.warnings
-                    .push(lost_permission("endpointslices").with_note("using ClusterIPs instead"));
+            return;
+        }
+        let remedy = match Manager::of(set) {
+            Manager::Install => {
+                "run `towline install --preset zarf`, and remove any `zarfProxy: false`"
             }
-        }
-        Ok(())
-    }
-}
-
-/// Asks the API server whether the service account may both list and watch a resource in
-/// `namespace`.
-async fn may_watch(
-    cluster: &Cluster,
-    (account_namespace, account): (&str, &str),
-    namespace: &str,
-    (group, resource): (&str, &str),
-) -> Result<bool, ApiError> {
-    for verb in ["list", "watch"] {
-        let groups = [
-            "system:authenticated".into(),
-            "system:serviceaccounts".into(),
-            format!("system:serviceaccounts:{account_namespace}"),
-        ];
-        let spec = SubjectAccessReviewSpec {
-            user: Some(format!(
-                "system:serviceaccount:{account_namespace}:{account}"
-            )),
-            groups: Some(groups.into()),
-            resource_attributes: Some(ResourceAttributes {
-                namespace: Some(namespace.into()),
-                group: Some(group.into()),
-                resource: Some(resource.into()),
-                verb: Some(verb.into()),
-                ..ResourceAttributes::default()
-            }),
-            ..SubjectAccessReviewSpec::default()
+            _ => "give `discover` the entry {namespace: zarf, zarfProxy: true}",
         };
-        let review = cluster
-            .create(
-                &SubjectAccessReview {
-                    spec,
-                    ..Default::default()
-                },
-                false,
-            )
-            .await?;
-        if !review.status.is_some_and(|status| status.allowed) {
-            return Ok(false);
+        let cause = "Zarf is in proxy mode, and towline is not set to serve that";
+        if let Some(names) = nodes::names_where(&snapshot.nodes, nodes::requires_tls) {
+            self.problems.push(Problem::new(
+                format!("{cause}, so CRI-O on {names} cannot pull"),
+                remedy,
+            ));
+        } else if config.zarf().is_some() {
+            self.warnings
+                .push(Problem::new(cause, remedy).with_note("pulls go through Zarf's own proxy"));
         }
     }
-    Ok(true)
 }

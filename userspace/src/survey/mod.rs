@@ -3,6 +3,8 @@
 
 mod ask;
 mod findings;
+mod new_pods;
+mod permissions;
 mod registries;
 mod remedies;
 mod rollouts;
@@ -21,6 +23,7 @@ use crate::{
         nodes,
         snapshot::ClusterSnapshot,
     },
+    problem::Problem,
     progress::progress,
     status::Status,
 };
@@ -70,6 +73,11 @@ impl Survey {
             *problem = remedies::for_connection(problem.clone(), &self.connection);
         }
         results
+    }
+
+    /// Reports pulls on this node that fail without reaching its towline, whose `status` therefore lacks them.
+    pub fn unseen_failure(&self, node: &str, status: &Status) -> Option<Problem> {
+        unrouted::failing_past_towline(&self.snapshot, node, status)
     }
 
     /// For each pod's address, its node, if that is down or is among the `silent` ones.

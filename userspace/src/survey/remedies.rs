@@ -37,7 +37,11 @@ impl Manager {
 pub fn for_connection(mut problem: Problem, connection: &ConnectOptions) -> Problem {
     let with_flags = |command: &str| match command.split_once(' ') {
         Some((tool @ ("towline" | "kubectl" | "helm"), _)) => {
-            command.to_owned() + &flags_for(tool, connection)
+            let mut connection = connection.clone();
+            connection
+                .namespace
+                .take_if(|_| command.contains("--move-from"));
+            command.to_owned() + &flags_for(tool, &connection)
         }
         _ => command.to_owned(),
     };

@@ -15,6 +15,7 @@ use crate::{
         workloads::Workload,
     },
     problem::Problem,
+    status::Status,
 };
 
 /// One problem for each such port. `set` is a DaemonSet of the installation that should route them.
@@ -35,7 +36,7 @@ pub fn failing_pulls(
             .filter(|image| image.fails_to_pull && !pods::is_local_name(&image.name));
         if let Some(port) = failing
             .filter_map(|image| pods::loopback_port(&image.name))
-            .find(|port| !routing.is_routed(*port))
+            .find(|port| !routing.is_routed(*port) && !routing.zarf_ports.contains(port))
         {
             by_port.entry(port).or_default().push(pod);
         }
@@ -51,6 +52,33 @@ pub fn failing_pulls(
         )
     };
     by_port.into_iter().map(problem).collect()
+}
+
+/// Reports a pod on `node` that fails to pull from a host port of Zarf's, if the node's towline leaves that port
+/// to Zarf. The node is ready then, but CRI-O cannot use Zarf's own proxy.
+pub fn failing_past_towline(
+    snapshot: &ClusterSnapshot,
+    node: &str,
+    status: &Status,
+) -> Option<Problem> {
+    let is_left_alone = |port: &u16| {
+        snapshot.zarf_ports.contains(port) && status.routes.iter().all(|route| route.port != *port)
+    };
+    if !snapshot.zarf_ports.iter().any(is_left_alone) {
+        return None;
+    }
+    let mut on_node = snapshot
+        .workloads
+        .iter()
+        .filter(|pod| pod.node == node && !pod.has_ended && !pod.is_terminating);
+    on_node.find_map(|pod| {
+        let failing = pod.images.iter().filter(|image| image.fails_to_pull);
+        let port = failing.filter_map(|image| pods::loopback_port(&image.name)).find(is_left_alone)?;
+        Some(Problem::new(
+            format!("Pod {pod} fails to pull from port {port}, which towline leaves to Zarf on this node"),
+            "see the node's warnings, and whether Zarf's injector runs there",
+        ))
+    })
 }
 
 fn remedy(routing: Routing, set: &DaemonSet, port: u16, pod: &Workload) -> String {

@@ -170,12 +170,14 @@ impl Summary {
                 (setting.shown, setting.is_protected) = (id.to_string(), true);
                 return;
             }
+            // These follow from `zarfProxy`, which the config file shows.
+            (_, name) if name.ends_with("-zarf-proxy") => return,
             ("PodMonitor", _) => "metrics.podMonitor",
             ("PrometheusRule", _) => "metrics.rules",
             ("ConfigMap", "towline-dashboard") => "metrics.dashboard",
             ("ConfigMap", "towline-trusted-ca") => "openshift.trustedCA",
             ("SecurityContextConstraints", _) => "openshift.enabled",
-            ("ClusterRoleBinding", "towline-zarf-scc") => "openshift.zarfGrant",
+            ("ClusterRoleBinding", name) if name.ends_with("-zarf-scc") => "openshift.zarfGrant",
             ("ClusterRole", _) => "rbac.clusterWide",
             ("ResourceQuota", _) => "priorityQuota",
             _ => return,

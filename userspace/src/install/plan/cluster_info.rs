@@ -34,6 +34,8 @@ use crate::{
 pub struct ClusterInfo {
     pub snapshot: ClusterSnapshot,
     pub installation: Installation,
+    /// With `--move-from`, the installation in that namespace, until one in this namespace has succeeded.
+    pub moved: Option<Installation>,
     platform: Platform,
     /// Whether towline's namespace exists.
     pub has_namespace: bool,
@@ -49,6 +51,7 @@ impl ClusterInfo {
             Ok::<_, ApiError>(Self {
                 snapshot,
                 installation,
+                moved: None,
                 platform: Platform::detect(cluster).await?,
                 has_namespace: namespace.is_some(),
                 has_foreign_namespace: namespace.is_some_and(|found| !cluster.owns(&found)),
@@ -58,6 +61,11 @@ impl ClusterInfo {
             .await
             .map_err(explain_rbac)
             .context("cannot inspect the cluster")
+    }
+
+    /// The installation whose settings and choices the install starts from.
+    pub fn previous(&self) -> &Installation {
+        self.moved.as_ref().unwrap_or(&self.installation)
     }
 
     /// Forgets the nodes that these values keep towline away from, so that they decide nothing.
@@ -105,7 +113,7 @@ impl ClusterInfo {
             ));
         }
         self.platform
-            .advise(config, settings.is_for_zarf, &values)
+            .advise(self.snapshot.routing(config), settings.is_for_zarf, &values)
             .iter()
             .for_each(progress);
 
@@ -134,7 +142,7 @@ impl ClusterInfo {
     /// Packs a binary for each architecture that has nodes or is installed. A pool of nodes may be
     /// scaled to zero, so an installed architecture is dropped only on request.
     fn payloads(&self, values: &Values, request: &InstallRequest) -> Result<Vec<Payload>> {
-        let sets = self.installation.daemon_sets();
+        let sets = self.previous().daemon_sets();
         let mut installed: BTreeSet<&str> = sets
             .iter()
             .filter_map(borrow::selected_architecture)
@@ -168,7 +176,7 @@ impl ClusterInfo {
             return Ok(());
         }
         // The DaemonSets of a failed install must not decide which image is the coming one.
-        let installed = self.installation.daemon_sets();
+        let installed = self.previous().daemon_sets();
         let installed: Vec<_> = installed.iter().collect();
         let host_image = desired
             .settings

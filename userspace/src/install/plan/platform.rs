@@ -9,14 +9,15 @@ use crate::{
     cluster::{
         api::{ApiError, Cluster, ObjectId, api_resource},
         nodes::{self, kubelet_version, runtime_version},
+        routing::Routing,
     },
-    config::Config,
+    discovery::zarf_objects::DEFAULT_PORTS,
     install::chart::Values,
     problem::Problem,
 };
 
-/// The address that nodes pull from for Zarf's registry, at its default NodePort.
-const ZARF_REGISTRY: &str = "127.0.0.1:31999";
+/// The default NodePort of Zarf's registry.
+const ZARF_NODE_PORT: u16 = 31999;
 
 /// What the API server reveals about the distribution. `install` combines this with the nodes'
 /// versions to adapt the chart's values, and `preload` uses it to detect OpenShift.
@@ -93,16 +94,16 @@ impl Platform {
         }
         if self.is_openshift() && values.suggest("openshift.enabled", true) {
             messages.push(if self.has_group("config.openshift.io") {
-                "Found OpenShift: adding the SecurityContextConstraints `towline`, and the cluster's CA bundle.".into()
+                "Found OpenShift: adding a SecurityContextConstraints, and the cluster's CA bundle."
+                    .into()
             } else {
                 values.suggest("openshift.trustedCA", false);
-                "Found MicroShift: adding the SecurityContextConstraints `towline`.".into()
+                "Found MicroShift: adding a SecurityContextConstraints.".into()
             });
         }
-        let runs_cri_o = nodes
-            .iter()
-            .any(|node| runtime_version(node, "cri-o").is_some());
-        if runs_cri_o && values.suggest("nodeTrust.dir", "/etc/containers/certs.d") {
+        if nodes.iter().any(nodes::runs_cri_o)
+            && values.suggest("nodeTrust.dir", "/etc/containers/certs.d")
+        {
             messages.push("CRI-O wants TLS on loopback.".into());
         }
         if uses_ebpf
@@ -146,37 +147,64 @@ impl Platform {
     }
 
     /// Returns lines about the steps on OpenShift that `install` leaves to the administrator.
-    pub fn advise(&self, config: &Config, is_for_zarf: bool, values: &Values) -> Vec<String> {
+    pub fn advise(&self, routing: Routing, is_for_zarf: bool, values: &Values) -> Vec<String> {
         let mut messages = Vec::new();
         if self.is_openshift() && is_for_zarf && values.get("openshift.zarfGrant") != true {
-            messages.push("Zarf's own pods have fixed user ids, which OpenShift rejects. Pass --grant-zarf-scc, or run:".into());
-            messages.push(
+            messages.extend([
+                "Zarf's own pods have fixed user ids, and in proxy mode host ports, which OpenShift rejects.".into(),
+                "Pass --grant-zarf-scc. In Zarf's NodePort mode, this is enough too:".into(),
                 "  oc adm policy add-scc-to-group nonroot-v2 system:serviceaccounts:zarf".into(),
-            );
+            ]);
         }
-        let allowed = &self.allowed_registries;
-        if allowed.is_empty() {
-            return messages;
-        }
-        let mut blocked: Vec<_> = config
-            .routes
-            .iter()
-            .map(|route| format!("127.0.0.1:{}", route.port))
-            .collect();
-        blocked.extend(is_for_zarf.then(|| ZARF_REGISTRY.to_owned()));
-        blocked.retain(|address| !allowed.contains(address));
-        let may_be_injector =
-            |address: &String| address.starts_with("127.0.0.1:") && address != ZARF_REGISTRY;
-        if is_for_zarf && !allowed.iter().any(may_be_injector) {
-            blocked.push("the injector's port, which `zarf init --injector-port` fixes".into());
-        }
-        if !blocked.is_empty() {
+        if let Some(blocked) = self.blocked_registries(routing, is_for_zarf) {
             messages.push(format!(
-                "warning: allowedRegistries in image.config.openshift.io/cluster would block pulls; add {}",
-                blocked.join(" and ")
+                "warning: allowedRegistries in image.config.openshift.io/cluster would block pulls; add {blocked}"
             ));
         }
         messages
+    }
+
+    /// The addresses that `allowedRegistries` lacks. For Zarf it has to allow one of the two modes: the one that
+    /// is in use, if that is known.
+    fn blocked_registries(&self, routing: Routing, is_for_zarf: bool) -> Option<String> {
+        let allowed = &self.allowed_registries;
+        if allowed.is_empty() {
+            return None;
+        }
+        let lacking = |ports: &[u16]| -> Vec<String> {
+            let addresses = ports.iter().map(|port| format!("127.0.0.1:{port}"));
+            addresses
+                .filter(|address| !allowed.contains(address))
+                .collect()
+        };
+        let routed: Vec<_> = routing
+            .config
+            .routes
+            .iter()
+            .map(|route| route.port)
+            .collect();
+        let mut blocked = lacking(&routed);
+        if is_for_zarf && !routing.zarf_ports.is_empty() {
+            blocked.extend(lacking(routing.zarf_ports));
+        } else if is_for_zarf {
+            let (for_proxy, mut for_node_port) =
+                (lacking(&DEFAULT_PORTS), lacking(&[ZARF_NODE_PORT]));
+            let on_loopback = allowed
+                .iter()
+                .filter(|address| address.starts_with("127.0.0.1:"));
+            if on_loopback.count() + for_node_port.len() < 2 {
+                for_node_port
+                    .push("the injector's port, which `zarf init --injector-port` fixes".into());
+            }
+            if !for_proxy.is_empty() && !for_node_port.is_empty() {
+                blocked.push(format!(
+                    "{} for Zarf's proxy mode, or for its NodePort mode {}",
+                    for_proxy.join(" and "),
+                    for_node_port.join(" and ")
+                ));
+            }
+        }
+        (!blocked.is_empty()).then(|| blocked.join(" and "))
     }
 }
 

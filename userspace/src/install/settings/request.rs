@@ -15,7 +15,7 @@ use super::{
     stored::Settings,
 };
 use crate::{
-    config::{self, Config, ConfigError, Sources},
+    config::{self, Config, ConfigError, Sources, ZARF_NAMESPACE},
     install::chart::{Assignment, Values},
     text_file,
 };
@@ -43,6 +43,10 @@ pub struct InstallRequest {
     pub host_image: Option<String>,
     /// Static builds to send, in place of the running program or for other architectures.
     pub binaries: Vec<PathBuf>,
+    /// The namespace of an installation whose settings to take, and which to remove afterwards.
+    pub move_from: Option<String>,
+    /// Whether Zarf runs this install, as towline's component.
+    pub is_zarf_component: bool,
     pub reset: bool,
     pub force: bool,
     /// How long to wait for the pods to become ready.
@@ -121,17 +125,16 @@ impl InstallRequest {
         }
         routes::lay_over(&self.routes, &self.config_file, values, &mut named)?;
         if self.is_for_zarf {
-            routes::add_discovery("zarf", values);
+            routes::add_discovery(ZARF_NAMESPACE, values);
+        }
+        if self.is_for_zarf || stored.is_for_zarf {
+            routes::suggest_zarf_proxy(values);
         }
         self.choose_image(&mut settings, &mut named)?;
         image::check_is_current(stored, stored_by, &settings, &named)?;
 
         let config = settings.config()?;
-        let discovers_zarf = config
-            .discover
-            .iter()
-            .any(|entry| entry.namespace == "zarf");
-        settings.is_for_zarf = discovers_zarf && (self.is_for_zarf || stored.is_for_zarf);
+        settings.is_for_zarf = config.zarf().is_some() && (self.is_for_zarf || stored.is_for_zarf);
         routes::settle_files(
             &stored.config().unwrap_or_default(),
             &config,

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::named::{Named, entry_key};
 use crate::{
-    config::{self, Config, ConfigError, Location, Sources},
+    config::{self, Config, ConfigError, Location, Sources, ZARF_NAMESPACE},
     install::chart::Values,
     problem::Problem,
     progress::progress,
@@ -72,6 +72,10 @@ pub fn lay_over(
         }
         for (mut entry, parsed) in raw.discover.into_iter().flatten().zip(&mut discover) {
             embed_tls(&mut entry, parsed.tls.as_ref(), values)?;
+            // The chart reads this key, and would take the text "false" for true.
+            if let Some(text) = entry.get_mut("zarfProxy") {
+                *text = parsed.zarf_proxy.into();
+            }
             named.add_replaced_entry(put("discover", entry, values));
         }
     }
@@ -83,6 +87,16 @@ pub fn add_discovery(namespace: &str, values: &mut Values) {
     let entry = json!({ "namespace": namespace });
     if find("discover", &entry, values).is_none() {
         put("discover", entry, values);
+    }
+}
+
+/// Turns `zarfProxy` on in the entry for Zarf's namespace, unless that sets the key.
+pub fn suggest_zarf_proxy(values: &mut Values) {
+    if let Some(Value::Object(mut entry)) =
+        find("discover", &json!({ "namespace": ZARF_NAMESPACE }), values)
+    {
+        entry.entry("zarfProxy").or_insert(true.into());
+        put("discover", entry.into(), values);
     }
 }
 

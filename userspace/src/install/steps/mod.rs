@@ -8,5 +8,6 @@ pub mod probe_pods;
 pub mod prune;
 pub mod pull_proof;
 pub mod put_back;
+pub mod relocation;
 pub mod rollout;
 pub mod trial;

@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::Pod};
-use kube::api::DynamicObject;
+use kube::{ResourceExt, api::DynamicObject};
 use tokio::time::sleep;
 
 use crate::{
     cluster::{
+        admission,
         api::{ApiError, Cluster, ObjectId, explain_rbac},
         pods,
     },
@@ -111,40 +112,16 @@ pub async fn admission(cluster: &Cluster, set: &DaemonSet) -> Result<Pod> {
         sleep(ADMISSION_RETRY_INTERVAL).await;
         outcome = cluster.create(&pod, true).await;
     }
-    outcome.map_err(|error| {
-        explain_admission(error, pod.metadata.namespace.as_deref().unwrap_or_default())
-    })
-}
-
-/// Turns admission's refusal of a pod into a cause and a remedy.
-fn explain_admission(error: ApiError, namespace: &str) -> anyhow::Error {
-    let message = &error.message;
-    let (cause, remedy) = if error.is_rbac_denial() {
-        return explain_rbac(error);
-    } else if message.contains("violates PodSecurity") {
-        (
-            "Pod Security blocks towline's pods, which use the host's network",
-            format!(
-                "leave out --namespace, or run `kubectl label --overwrite namespace {namespace} pod-security.kubernetes.io/enforce=privileged`"
-            ),
-        )
-    } else if message.contains("security context constraint") {
-        (
-            "no SecurityContextConstraints admits towline's pods",
-            format!(
-                "grant one that does: `oc adm policy add-scc-to-user SCC -z towline -n {namespace}`"
-            ),
-        )
-    } else if message.contains("quota") {
-        (
-            "a quota blocks towline's pods",
-            "raise it. If it is about their priority class, pass --set priorityQuota=true".into(),
-        )
-    } else {
-        (
-            "an admission policy blocks towline's pods",
-            format!("exempt the namespace {namespace} from it"),
-        )
+    let admitted = match outcome {
+        Ok(admitted) => admitted,
+        Err(error) if error.is_rbac_denial() => return Err(explain_rbac(error)),
+        Err(error) => bail!(admission::explain_refusal(
+            &error,
+            &pod.namespace().unwrap_or_default()
+        )),
     };
-    Problem::new(format!("{cause} ({message})"), remedy).into()
+    match admission::explain_mutation(cluster, &admitted).await {
+        Some(problem) => bail!(problem),
+        None => Ok(admitted),
+    }
 }
