@@ -4,13 +4,26 @@ use std::fmt::Write;
 
 use anyhow::Result;
 
-/// Where the binaries are put while Zarf deploys, below its working directory.
-const FOLDER: &str = ".towline-init";
+/// Where the binaries are put while Zarf deploys. Its working directory may be read-only, and an action is not
+/// told of its temporary one. `component.sh` names the same folder.
+const FOLDER: &str = "~/.towline-init";
+
+pub const INSTALL: &str = "install --preset zarf --zarf-component $ZARF_VAR_TOWLINE_FLAGS";
+pub const PRELOAD: &str = "preload";
+
+/// The script with which a component runs towline with these arguments.
+pub fn script(arguments: &str) -> String {
+    let body = include_str!("../../deploy/zarf/component.sh")
+        .lines()
+        .skip(2);
+    body.fold(format!("set -- {arguments}\n"), |all, line| {
+        all + line + "\n"
+    })
+}
 
 /// A `zarf.yaml` for these binaries, each with its architecture and its file's name.
 pub fn components(binaries: &[(&str, String)]) -> Result<String> {
     let mut files = String::new();
-    let mut flags = String::new();
     for (architecture, name) in binaries {
         // The one that runs is that of the machine that deploys, which need not be the nodes'.
         let machine = if *architecture == "arm64" {
@@ -22,23 +35,23 @@ pub fn components(binaries: &[(&str, String)]) -> Result<String> {
             files,
             "      - {{source: {name}, target: {FOLDER}/{machine}, executable: true}}"
         )?;
-        write!(flags, " --binary {FOLDER}/{machine}")?;
     }
     let component = |name: &str, description: &str, arguments: &str| {
+        let script = script(arguments).replace('\n', "\n              ");
         format!(
             "  - name: {name}
-    description: {description}
+    description: {description}. Needs Linux on the machine that runs Zarf.
     required: true
     files:
 {files}    actions:
       onDeploy:
         after:
-          - cmd: {FOLDER}/$(uname -m) {arguments}{flags}
-        onSuccess:
-          - cmd: rm -r {FOLDER}
-        onFailure:
-          - cmd: rm -rf {FOLDER}
-"
+          - description: {name}, which needs Linux on the machine that runs Zarf
+            shell: {{windows: sh}}
+            cmd: |
+              {}
+",
+            script.trim_end()
         )
     };
     Ok(format!(
@@ -54,15 +67,7 @@ variables:
 components:
 {}{}",
         env!("CARGO_PKG_VERSION"),
-        component(
-            "towline",
-            "Makes 127.0.0.1:<nodePort> reach Zarf's injector and registry on every node",
-            "install --preset zarf --airgap $ZARF_VAR_TOWLINE_FLAGS",
-        ),
-        component(
-            "towline-preload",
-            "Keeps the registry's own image on every node, so that it can move",
-            "preload",
-        ),
+        component("towline", "Lets every node pull from Zarf's injector and registry", INSTALL),
+        component("towline-preload", "Keeps the registry's own image on every node, so that it can move", PRELOAD),
     ))
 }
