@@ -6,7 +6,7 @@ address=10.77.0.1$number
 
 if [ "$1" = guest ]; then
   /usr/bin/mount -t sysfs sys /sys
-  /usr/bin/mount -t cgroup2 cgroup2 /sys/fs/cgroup
+  [ -e /node/systemd.flags ] || /usr/bin/mount -t cgroup2 cgroup2 /sys/fs/cgroup
   modprobe -a virtio_net virtio-rng overlay br_netfilter veth dummy nf_conntrack ip_vs ip_vs_rr
 fi
 ln -s /proc/self/fd /dev/fd
@@ -14,12 +14,6 @@ mkdir -p /dev/pts /dev/shm /etc/cni/net.d
 /usr/bin/mount -t tmpfs run /run
 /usr/bin/mount -t devpts pts /dev/pts
 /usr/bin/mount --make-rshared /
-
-# The cgroups are laid out as systemd would.
-runtime=/sys/fs/cgroup/system.slice/containerd.service
-[ ! -e /node/crio.conf ] || runtime=/sys/fs/cgroup/system.slice/crio.service
-mkdir -p /sys/fs/cgroup/init.scope "$runtime"
-echo 1 >/sys/fs/cgroup/init.scope/cgroup.procs
 
 hostname "node$number"
 echo "127.0.0.1 localhost" >/etc/hosts
@@ -34,9 +28,20 @@ for other in 1 2 3; do
   [ "$other" = "$number" ] || ip route add "10.244.$other.0/24" via "10.77.0.1$other"
 done
 echo 1 >/proc/sys/net/ipv4/ip_forward
-socat "TCP-LISTEN:2222,bind=$address,fork,reuseaddr" EXEC:/bin/sh,stderr &
-
 cp /node/pods.conflist /etc/cni/net.d
+
+if [ -e /node/systemd.flags ]; then
+  [ -e /usr/bin/systemd ] || cp -a /node/root/. /
+  SYSTEMD_PROC_CMDLINE=$(cat /node/systemd.flags) exec systemd --system --unit multi-user.target
+fi
+
+# The cgroups are laid out as systemd would.
+runtime=/sys/fs/cgroup/system.slice/containerd.service
+[ ! -e /node/crio.conf ] || runtime=/sys/fs/cgroup/system.slice/crio.service
+mkdir -p /sys/fs/cgroup/init.scope "$runtime"
+echo 1 >/sys/fs/cgroup/init.scope/cgroup.procs
+
+socat "TCP-LISTEN:2222,bind=$address,fork,reuseaddr" EXEC:/bin/sh,stderr &
 start_runtime() {
   sh -c "echo 0 >$runtime/cgroup.procs; exec $1" >/var/log/runtime 2>&1 &
   while [ ! -S "$2" ]; do sleep 0.2; done

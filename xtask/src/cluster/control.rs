@@ -1,4 +1,4 @@
-//! etcd, kube-apiserver and the controllers. Pod Security's default is `restricted`.
+//! etcd, kube-apiserver and the controllers. Pod Security's default is `restricted`, with kube-system exempt.
 
 use std::{
     fs,
@@ -137,7 +137,7 @@ impl ControlPlane {
     pub fn start_api(&mut self, options: &Options) -> Result<()> {
         self.stop_api();
         let defaults = json!({ "enforce": "restricted" });
-        let security = json!({ "apiVersion": "pod-security.admission.config.k8s.io/v1", "kind": "PodSecurityConfiguration", "defaults": defaults });
+        let security = json!({ "apiVersion": "pod-security.admission.config.k8s.io/v1", "kind": "PodSecurityConfiguration", "defaults": defaults, "exemptions": { "namespaces": ["kube-system"] } });
         let mut plugins = vec![json!({ "name": "PodSecurity", "configuration": security })];
         if options.limits_critical_pods {
             let scope = json!({ "scopeName": "PriorityClass", "operator": "In", "values": ["system-node-critical"] });
@@ -162,6 +162,7 @@ impl ControlPlane {
              --kubelet-client-certificate {client_cert} --kubelet-client-key {client_key}
              --kubelet-preferred-address-types InternalIP --service-account-issuer https://kubernetes.default.svc
              --service-account-key-file tokens.key --service-account-signing-key-file tokens.key
+             --feature-gates MutatingAdmissionPolicy=true --runtime-config admissionregistration.k8s.io/v1beta1=true
              --enable-aggregator-routing --admission-control-config-file admission.json --enable-admission-plugins NodeRestriction{}",
             if options.always_pull_images { ",AlwaysPullImages" } else { "" }
         ))?;

@@ -104,7 +104,7 @@ pub fn root() -> Result<PathBuf> {
             ln -s /bin/busybox sbin/modprobe
             for v in '' 6; do for s in '' -save -restore; do ln -s xtables-nft-multi usr/bin/ip${v}tables$s; done; done
             cp -a --parents /usr/lib/*/xtables /etc/protocols .
-            for plugin in bridge host-local loopback; do cp /usr/lib/cni/$plugin opt/cni/bin; done
+            for plugin in bridge host-local loopback portmap; do cp /usr/lib/cni/$plugin opt/cni/bin; done
             echo root:x:0:0::/:/bin/sh >etc/passwd; echo root:x:0: >etc/group";
         cmd!("sh", "-ec", script).current_dir(root).run().map(drop)
     })

@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 
-use super::{ControlPlane, Kernel, Runtime, disk};
+use super::{Cgroups, ControlPlane, Kernel, Runtime, disk, systemd};
 use crate::{
     cmd,
     cmd::Run,
@@ -38,6 +38,8 @@ pub struct Spec {
     pub runtime: Runtime,
     /// A folder that it finds as `/shared`.
     pub shared: Option<PathBuf>,
+    /// Boots systemd with these cgroups, in place of a script. Needs a guest.
+    pub systemd: Option<Cgroups>,
 }
 
 pub struct Node {
@@ -187,10 +189,11 @@ fn files(control: &ControlPlane, number: u8, spec: &Spec) -> Result<PathBuf> {
         "type": "bridge", "isDefaultGateway": true, "hairpinMode": true,
         "ipam": { "type": "host-local", "subnet": format!("10.244.{number}.0/24"), "dataDir": "/run/cni-addresses" },
     });
+    let host_ports = json!({ "type": "portmap", "capabilities": { "portMappings": true } });
     let kubelet = json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
         "authentication": { "x509": { "clientCAFile": "/node/ca.crt" } },
-        "cgroupDriver": "cgroupfs", "evictionHard": { "memory.available": "10Mi" }, "failSwapOn": false,
+        "cgroupDriver": if spec.systemd.is_some() { "systemd" } else { "cgroupfs" }, "evictionHard": { "memory.available": "10Mi" }, "failSwapOn": false,
         "imageMinimumGCAge": "1s", "syncFrequency": "10s", "oomScoreAdj": 0,
         // The machine's cgroup v2 may have no controllers to hand down.
         "cgroupsPerQOS": !confined, "localStorageCapacityIsolation": !confined, "enforceNodeAllocatable": [],
@@ -210,7 +213,8 @@ fn files(control: &ControlPlane, number: u8, spec: &Spec) -> Result<PathBuf> {
         ("ca.crt", control.ca.pem()?),
         (
             "pods.conflist",
-            json!({ "cniVersion": "1.0.0", "name": "pods", "plugins": [bridge] }).to_string(),
+            json!({ "cniVersion": "1.0.0", "name": "pods", "plugins": [bridge, host_ports] })
+                .to_string(),
         ),
         ("kubelet.json", kubelet.to_string()),
         (
@@ -227,6 +231,9 @@ fn files(control: &ControlPlane, number: u8, spec: &Spec) -> Result<PathBuf> {
         ),
     ] {
         fs::write(folder.join(name), content)?;
+    }
+    if let Some(cgroups) = spec.systemd {
+        systemd::prepare(&folder, cgroups)?;
     }
     for (index, archive) in spec.images.iter().enumerate() {
         fs::copy(archive, folder.join(format!("{index}.tar")))?;

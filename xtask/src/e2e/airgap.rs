@@ -3,7 +3,6 @@
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::json;
 use xtask::{
     check,
     cluster::{Kernel, Machine, Node},
@@ -44,8 +43,7 @@ pub fn run(images: &Images) -> Result<()> {
             upgrade(world, &install)?;
             collect_and_reboot(world)?;
             damage(world, &install)?;
-            join(world, &install)?;
-            systemd(world)
+            join(world, &install)
         },
     )
 }
@@ -172,54 +170,4 @@ fn join(world: &mut World, install: &str) -> Result<()> {
     world.nodes.push(node);
     world.towline("status --cluster").run()?;
     world.expect_pulls(31999, "on each node of the mixed cluster")
-}
-
-fn systemd(world: &mut World) -> Result<()> {
-    world.towline("uninstall --force").run()?;
-    eventually(120, "the namespace to go", || {
-        world.control.kubectl("get namespace towline").fails()
-    })?;
-
-    // These nodes have no systemd, so the unit's command runs with its variables and capabilities.
-    let unit = fs::read_to_string(xtask::root().join("deploy/systemd/towline.service"))?;
-    let setting = |key: &str| {
-        unit.lines()
-            .find_map(|line| line.strip_prefix(key))
-            .context("the unit has changed")
-    };
-    let capabilities = setting("CapabilityBoundingSet=")?
-        .to_lowercase()
-        .replace("cap_", ",+")
-        .replace(' ', "");
-    world
-        .control
-        .kubectl(
-            "-n registry create role towline --verb list,watch --resource services,endpointslices",
-        )
-        .run()?;
-    world
-        .control
-        .kubectl("-n registry create rolebinding towline --role towline --user towline")
-        .run()?;
-    world.nodes.remove(0);
-    for node in &world.nodes {
-        node.sh("mkdir -p /etc/towline /usr/local/bin")?;
-        fs::copy(
-            &world.images.dist.binary,
-            node.path("/usr/local/bin/towline")?,
-        )?;
-        fs::write(node.path("/etc/towline/ca.crt")?, world.ca.pem()?)?;
-        fs::write(
-            node.path("/etc/towline/config.yaml")?,
-            json!({ "routes": world.values()?["routes"] }).to_string(),
-        )?;
-        fs::write(
-            node.path("/etc/towline/kubeconfig")?,
-            world.control.kubeconfig("/CN=towline")?,
-        )?;
-        let (variables, command) = (setting("Environment=")?, setting("ExecStart=")?);
-        node.sh(&format!("{variables} /usr/bin/setpriv --bounding-set -all{capabilities} {command} >/var/log/towline 2>&1 &"))?;
-    }
-    world.expect_redirect("ebpf")?;
-    world.expect_pulls(31999, "by the systemd unit's command")
 }

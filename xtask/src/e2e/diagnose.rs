@@ -123,26 +123,7 @@ fn cluster_faults(world: &World) -> Result<()> {
     expect(&["may no longer list and watch services in registry"])?;
     control.apply(&binding)?;
 
-    // An imitation: only the DaemonSet's name is Zarf's.
-    let pod = objects::pod("zarf/proxy", "", images::PAUSE);
-    let template =
-        json!({ "metadata": { "labels": pod["metadata"]["labels"] }, "spec": pod["spec"] });
-    let spec =
-        json!({ "selector": { "matchLabels": pod["metadata"]["labels"] }, "template": template });
-    control.apply(&objects::object(
-        "apps/v1",
-        "DaemonSet",
-        "zarf/zarf-registry-proxy",
-        json!({ "spec": spec }),
-    ))?;
-    expect(&[
-        "Zarf is in proxy mode",
-        "zarf init --registry-mode=nodeport",
-    ])?;
-    control
-        .kubectl("-n zarf delete daemonset zarf-registry-proxy --cascade=foreground")
-        .run()?;
-    shown("status and doctor name lost permissions, and Zarf's proxy mode");
+    shown("status and doctor name lost permissions");
     Ok(())
 }
 

@@ -1,10 +1,13 @@
 //! `cargo xtask e2e`: towline on real Kubernetes.
 
+mod admission;
 mod airgap;
 mod always_pull;
 mod api_proxies;
 mod arm64;
+mod capture;
 mod chart;
+mod components;
 mod dataplanes;
 mod diagnose;
 mod discovery;
@@ -23,9 +26,12 @@ mod real_zarf;
 mod releases;
 mod replacement;
 mod stage;
+mod systemd;
 mod upgrade;
 mod world;
 mod zarf;
+mod zarf_proxy;
+mod zarf_proxy_replay;
 
 use std::{path::PathBuf, time::Instant};
 
@@ -49,10 +55,10 @@ pub struct Options {
     /// The seeds of the sequences for `install-faults`
     #[arg(long, value_delimiter = ',', default_value = "1,2")]
     seed: Vec<u64>,
-    /// A folder with the binaries of containerd 2 or of CRI-O, for `zarf` and `node-trust`
+    /// A folder with the binaries of containerd 2 or of CRI-O, for `zarf`, `zarf-proxy` and `node-trust`
     #[arg(long, value_name = "DIR")]
     runtime: Option<PathBuf>,
-    /// A folder with `zarf` and its init package, with which `zarf` is no replay
+    /// A folder with `zarf` and its init package, with which `zarf` and `zarf-proxy` are no replays
     #[arg(long, value_name = "DIR")]
     zarf: Option<PathBuf>,
 }
@@ -81,6 +87,12 @@ enum Scenario {
     NodeTrust,
     /// A replay of `zarf init` after an air-gapped install, on IPVS in QEMU and on the imitation
     Zarf,
+    /// A replay of Zarf's proxy mode: its certificates, its ports, a capture between the nodes, and the components
+    ZarfProxy,
+    /// Imitations of the admission policies that follow Zarf, and the move to kube-system
+    Admission,
+    /// Nodes that boot systemd, with the DaemonSet and with the shipped unit, in QEMU
+    Systemd,
     /// Reboot, garbage collection, a joining node and damage, after an air-gapped install, in QEMU
     AirgapLifecycle,
     /// A self-hosted registry is drained, and every node is replaced
@@ -103,7 +115,7 @@ enum Scenario {
     Arm64,
 }
 
-const WITH_ANY_RUNTIME: [Scenario; 2] = [Scenario::Zarf, Scenario::NodeTrust];
+const WITH_ANY_RUNTIME: [Scenario; 3] = [Scenario::Zarf, Scenario::ZarfProxy, Scenario::NodeTrust];
 
 pub fn run(options: &Options) -> Result<()> {
     tools::require_root("e2e")?;
@@ -119,7 +131,7 @@ pub fn run(options: &Options) -> Result<()> {
             || scenarios
                 .iter()
                 .all(|scenario| WITH_ANY_RUNTIME.contains(scenario)),
-        "--runtime works with the scenarios zarf and node-trust"
+        "--runtime works with the scenarios zarf, zarf-proxy and node-trust"
     );
     let runtime = options
         .runtime
@@ -163,6 +175,12 @@ pub fn run(options: &Options) -> Result<()> {
                 Some(folder) => real_zarf::run(&images, folder),
                 None => zarf::run(&images),
             },
+            Scenario::ZarfProxy => match &options.zarf {
+                Some(folder) => real_zarf::run_in_proxy_mode(&images, folder),
+                None => zarf_proxy::run(&images),
+            },
+            Scenario::Admission => admission::run(&images),
+            Scenario::Systemd => systemd::run(&images),
             Scenario::AirgapLifecycle => airgap::run(&images),
             Scenario::NodeReplacement => replacement::run(&images),
             Scenario::AlwaysPull => always_pull::run(&images),

@@ -16,10 +16,12 @@ use xtask::{
 };
 
 use super::{
+    capture::Capture,
     images::{self, Images},
     objects,
     output::shown,
     world::{NodeObject, World},
+    zarf_proxy, zarf_proxy_replay,
 };
 
 struct Zarf {
@@ -65,19 +67,37 @@ impl Zarf {
     }
 
     /// These clusters have no storage class, so the registry's claim gets a folder of its node.
-    fn init(&self, world: &World) -> Result<()> {
+    fn init(&self, world: &World, flags: &str) -> Result<()> {
         for node in &world.nodes {
             node.sh("mkdir -p -m 777 /var/lib/registry")?;
         }
         let spec = json!({ "capacity": { "storage": "20Gi" }, "accessModes": ["ReadWriteOnce"], "hostPath": { "path": "/var/lib/registry" } });
-        world.control.apply(&json!({ "apiVersion": "v1", "kind": "PersistentVolume", "metadata": { "name": "registry" }, "spec": spec }))?;
-        self.command(world, "init --confirm --timeout 5m")
+        world.control.apply(&json!({ "apiVersion": "v1", "kind": "PersistentVolume", "metadata": { "name": format!("registry-{}", fastrand::u32(..)) }, "spec": spec }))?;
+        self.command(world, &format!("init --confirm --timeout 5m {flags}"))
             .run()
             .map(drop)
     }
 
+    fn show_versions(&self, world: &World) -> Result<()> {
+        let version = self.command(world, "version").run()?;
+        let runtime =
+            world.control.get("node node1")?["status"]["nodeInfo"]["containerRuntimeVersion"]
+                .take();
+        let how = if self.has_towline {
+            "with towline as its first component"
+        } else {
+            "after an air-gapped install"
+        };
+        shown(format_args!(
+            "Zarf {} on {runtime}: init works {how}, and a workload runs",
+            version.trim()
+        ));
+        Ok(())
+    }
+
     /// Pushes an image as `zarf package deploy` would, and has the agent rewrite a pod to use it.
-    fn run_workload(&self, world: &World, name: &str) -> Result<()> {
+    /// Returns the image's name.
+    fn run_workload(&self, world: &World, name: &str) -> Result<String> {
         let password = self.command(world, "tools get-creds registry").run()?;
         let endpoints = world.control.get(
             "-n zarf endpointslices --selector kubernetes.io/service-name=zarf-docker-registry",
@@ -93,15 +113,16 @@ impl Zarf {
             .control
             .kubectl("create --dry-run=server -o jsonpath={.spec.containers[0].image} -f -");
         let rewritten = admit.feed(pod.to_string().as_bytes())?;
-        let repository = rewritten
-            .strip_prefix("127.0.0.1:31999/")
+        let (_, repository) = rewritten
+            .split_once('/')
+            .filter(|(host, _)| host.starts_with("127.0.0.1:"))
             .context("the agent did not rewrite the image")?;
         let mut push = clients::push(&world.images.app, &format!("{address}:5000/{repository}"));
         world.control.net.run(|| {
             push.arg(format!("--dest-creds=zarf-push:{}", password.trim()))
                 .run()
         })?;
-        world.start(&pod)
+        world.start(&pod).map(|()| rewritten)
     }
 }
 
@@ -113,22 +134,10 @@ pub fn run(images: &Images, folder: &Path) -> Result<()> {
         if !zarf.has_towline {
             world.towline("install --preset zarf --airgap").run()?;
         }
-        zarf.init(world)?;
+        zarf.init(world, "")?;
         zarf.run_workload(world, "first")?;
         world.expect_redirect("ebpf")?;
-        let version = zarf.command(world, "version").run()?;
-        let runtime =
-            world.control.get("node node1")?["status"]["nodeInfo"]["containerRuntimeVersion"]
-                .take();
-        let how = if zarf.has_towline {
-            "with towline as its first component"
-        } else {
-            "after an air-gapped install"
-        };
-        shown(format_args!(
-            "Zarf {} on {runtime}: init works {how}, and a workload runs",
-            version.trim()
-        ));
+        zarf.show_versions(world)?;
 
         if !zarf.has_towline {
             world.towline("preload").run()?;
@@ -158,9 +167,73 @@ pub fn run(images: &Images, folder: &Path) -> Result<()> {
                 &[r#""ready":true"#],
             )
         })?;
-        zarf.init(world)?;
+        zarf.init(world, "")?;
         zarf.run_workload(world, "second")?;
         shown("after the registry's node is lost, `zarf init` again recovers");
+        Ok(())
+    })
+}
+
+pub fn run_in_proxy_mode(images: &Images, folder: &Path) -> Result<()> {
+    let (zarf, node) = (Zarf::in_folder(folder)?, zarf_proxy::node(images));
+    World::with(images, &[node.clone(), node], |world| {
+        world.await_images()?;
+        let capture = Capture::start(&world.control)?;
+        if !zarf.has_towline {
+            world.towline("install --preset zarf --airgap").run()?;
+        }
+        zarf_proxy_replay::namespace(world)?;
+        zarf.init(world, "--registry-mode=proxy")?;
+        let image = zarf.run_workload(world, "first")?;
+        zarf.show_versions(world)?;
+        zarf_proxy::expect_served(world)?;
+
+        let password = zarf
+            .command(world, "tools get-creds registry-readonly")
+            .run()?;
+        let login = format!("zarf-pull:{}", password.trim());
+        (world.pause, world.pull) = (0.2, images.pull_script(&image, &login));
+        let ca = |world: &World| {
+            anyhow::Ok(
+                world
+                    .control
+                    .get("-n zarf secret zarf-registry-client-tls")?["data"]["ca.crt"]
+                    .take(),
+            )
+        };
+        let old_ca = ca(world)?;
+        world.under_load("zarf tools update-creds", |world| {
+            let update = "tools update-creds registry --confirm --registry-pull-username zarf-pull";
+            zarf.command(world, update)
+                .arg(format!("--registry-pull-password={}", password.trim()))
+                .run()?;
+            world
+                .control
+                .kubectl("-n zarf rollout status --timeout 180s daemonset")
+                .run()
+                .map(drop)
+        })?;
+        ensure!(ca(world)? != old_ca, "Zarf has kept its CA");
+        capture.expect_encrypted(&login)?;
+
+        zarf.init(world, "--registry-mode=nodeport")?;
+        zarf.run_workload(world, "second")?;
+        world.await_routes(&[31999])?;
+        zarf.init(world, "--registry-mode=proxy")?;
+        zarf.run_workload(world, "third")?;
+        world.await_routes(&[5000, 5001])?;
+        shown("towline follows a switch to the NodePort mode, and back");
+
+        zarf.command(world, "destroy --confirm").run()?;
+        world.await_routes(&[])?;
+        zarf_proxy_replay::namespace(world)?;
+        zarf.init(world, "--registry-mode=proxy --registry-port 6000 --injector-port 6001 --set HOST_NETWORK_PROXY=true")?;
+        zarf.run_workload(world, "fourth")?;
+        world.await_routes(&[6000, 6001])?;
+        eventually(60, "green status", || {
+            world.towline("status --cluster").run()
+        })?;
+        shown("and a destroy, and an init with other ports on the host's network");
         Ok(())
     })
 }

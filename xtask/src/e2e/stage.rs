@@ -12,7 +12,7 @@ use xtask::{
 
 use super::images::Images;
 
-pub const ZARF: &str = "install --preset zarf";
+pub const ZARF: &str = "install --preset zarf --namespace towline";
 
 pub struct Stage<'a> {
     pub control: ControlPlane,

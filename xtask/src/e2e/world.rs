@@ -33,6 +33,8 @@ pub struct World<'a> {
     pub ca: Pair,
     /// The seconds between two pulls of [`World::under_load`], on a confined node.
     pub pause: f32,
+    /// The script with which [`World::under_load`] pulls once.
+    pub pull: String,
 }
 
 impl Images {
@@ -43,6 +45,28 @@ impl Images {
         spec.images
             .extend((!airgap).then(|| self.dist.archive.clone()));
         spec
+    }
+
+    /// A script that pulls an image with the runtime's own client, and keeps nothing. `login` may be empty.
+    pub fn pull_script(&self, image: &str, login: &str) -> String {
+        let flag = |name| {
+            if login.is_empty() {
+                String::new()
+            } else {
+                format!("{name} '{login}'")
+            }
+        };
+        if self.runtime.is_cri_o() {
+            return format!(
+                "rm -rf /run/pulled; skopeo copy -q {} docker://{image} dir:/run/pulled",
+                flag("--src-creds")
+            );
+        }
+        let (fetch, remove) = (
+            format!("content fetch --plain-http {}", flag("--user")),
+            "images rm --sync",
+        );
+        format!("ctr -n load {fetch} {image} && {{ ctr -n load {remove} {image} || true; }}")
     }
 
     /// A node that has only its sandbox image, which is one of the two pause images.
@@ -59,6 +83,7 @@ impl Images {
             images: vec![archive.clone()],
             runtime: self.runtime.clone(),
             shared: None,
+            systemd: None,
         }
     }
 }
@@ -91,12 +116,14 @@ impl<'a> World<'a> {
             images,
             ca: Pair::authority("Registry CA")?,
             pause: 0.0,
+            pull: images.pull_script("127.0.0.1:31999/app:1", ""),
         };
         scenario(&mut world).inspect_err(|_| {
             for what in [
                 "get pods -A -o wide",
                 "get events -A --field-selector type=Warning,reason!=MissingClusterDNS",
                 "-n towline logs --prefix -l app.kubernetes.io/name=towline",
+                "-n kube-system logs --prefix -l app.kubernetes.io/name=towline",
             ] {
                 let outcome = world.control.kubectl(what).outcome(&[]);
                 eprintln!(
@@ -266,7 +293,9 @@ impl<'a> World<'a> {
     /// towline's pods.
     pub fn pods(&self) -> Result<Vec<Value>> {
         Ok(serde_json::from_value(
-            self.control.get("-n towline pods")?["items"].take(),
+            self.control
+                .get("pods --all-namespaces --selector app.kubernetes.io/name=towline")?["items"]
+                .take(),
         )?)
     }
 
@@ -287,6 +316,26 @@ impl<'a> World<'a> {
                 "{status}"
             )
         })
+    }
+
+    /// Waits until every node is ready with exactly these routes, and returns the first node's status.
+    pub fn await_routes(&self, ports: &[u16]) -> Result<Value> {
+        for node in &self.nodes {
+            eventually(
+                90,
+                &format!("the routes {ports:?} on {}", node.name),
+                || {
+                    let status = Self::status(node)?;
+                    let routes = status["routes"].as_array().into_iter().flatten();
+                    let found: Vec<_> = routes.map(|route| &route["port"]).collect();
+                    check!(
+                        status["ready"] == true && json!(found) == json!(ports),
+                        "{status}"
+                    )
+                },
+            )?;
+        }
+        Self::status(&self.nodes[0])
     }
 
     fn app(node: &str, port: u16) -> Value {
@@ -339,10 +388,9 @@ impl<'a> World<'a> {
         what: &str,
         work: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
-        const LOOP: &str = "rm -f /run/stop /run/stopped; : >/run/pulls; image=127.0.0.1:31999/app:1
+        const LOOP: &str = "rm -f /run/stop /run/stopped; : >/run/pulls
             (for _ in $(seq 5000); do
-               ctr -n load content fetch --plain-http $image >/dev/null && echo pulled || echo FAILED
-               ctr -n load images rm --sync $image >/dev/null || true
+               pull >/dev/null && echo pulled || echo FAILED
                if [ -e /run/stop ]; then break; fi
                sleep $pause
              done; touch /run/stopped) >>/run/pulls 2>&1 &";
@@ -354,7 +402,10 @@ impl<'a> World<'a> {
             } else {
                 5.0
             };
-            node.sh(&format!("pause={pause}; {LOOP}"))?;
+            node.sh(&format!(
+                "pause={pause}; pull() {{ {}; }}; {LOOP}",
+                self.pull
+            ))?;
         }
         work(self)?;
         let mut count = 0;

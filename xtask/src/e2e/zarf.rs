@@ -40,6 +40,7 @@ pub fn run(images: &Images) -> Result<()> {
                 &[
                     &format!("Borrowing {} on all nodes", images::PAUSE),
                     "node1: ready",
+                    "Choosing the namespace kube-system",
                     "Next: zarf init",
                 ],
             )?;

@@ -191,7 +191,8 @@ fn openshift(stage: &Stage) -> Result<()> {
             "Unconfined",
             "/etc/containers/certs.d and /var/lib/towline writable",
             "oc adm policy add-scc-to-group",
-            "add 127.0.0.1:31999",
+            "add 127.0.0.1:5000 and 127.0.0.1:5001 for Zarf's proxy mode",
+            "NodePort mode 127.0.0.1:31999",
         ],
     )?;
     ensure!(container["securityContext"]["seccompProfile"]["type"] == "Unconfined");
@@ -205,6 +206,9 @@ fn openshift(stage: &Stage) -> Result<()> {
         variable(&container, "TOWLINE_REDIRECT") == "ebpf"
             && variable(&container, "SSL_CERT_FILE").is_string()
     );
+    install_on(stage, &cri_o("1.27.1"), "--grant-zarf-scc")?;
+    let for_zarf = control.get("securitycontextconstraints towline-zarf-proxy")?;
+    ensure!(for_zarf["allowHostPorts"] == true && for_zarf["allowPrivilegedContainer"] == false);
     let (_, container) = install_on(stage, &cri_o("1.27.1"), "--redirect bind")?;
     ensure!(
         variable(&container, "TOWLINE_REDIRECT") == "bind"
