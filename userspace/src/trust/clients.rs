@@ -8,7 +8,7 @@ use std::{
     },
 };
 
-use rustls::ClientConfig;
+use rustls::{ClientConfig, client::Resumption};
 
 use super::{
     certificate::Certificate,
@@ -91,5 +91,7 @@ fn client_config(verifier: Verifier, identity: Option<&Identity>) -> Arc<ClientC
         .with_client_cert_resolver(Arc::new(ClientCertResolver(identity.cloned())));
     // Offer HTTP/1.1 only: HTTP/2 costs 50% more CPU per byte.
     config.alpn_protocols = vec![b"http/1.1".to_vec()];
+    // A resumed session skips the verifier, and so would outlive the server's certificate.
+    config.resumption = Resumption::disabled();
     Arc::new(config)
 }
