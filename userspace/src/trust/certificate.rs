@@ -8,6 +8,7 @@ use x509_parser::{
     public_key::PublicKey,
 };
 
+use super::policies::Policies;
 use crate::{clock, problem::Problem, text};
 
 /// The smallest RSA key that is accepted, because ring verifies no signature by a shorter one.
@@ -39,6 +40,9 @@ pub struct Certificate {
     pub allows_servers: bool,
     /// The size of the key, if it is an RSA key under [`MIN_RSA_BITS`].
     pub weak_rsa_bits: Option<usize>,
+    /// The identifier of a critical extension that Go does not know, if there is one.
+    pub unknown_critical_extension: Option<String>,
+    pub policies: Policies,
 }
 
 impl Certificate {
@@ -63,6 +67,8 @@ impl Certificate {
             max_path_length: constraints.and_then(|found| found.path_len_constraint),
             allows_servers: purposes.is_none_or(|found| found.value.server_auth || found.value.any),
             weak_rsa_bits: rsa_bits(&x509).filter(|&bits| bits < MIN_RSA_BITS),
+            unknown_critical_extension: unknown_critical_extension(&x509),
+            policies: Policies::of(&x509),
             subject: display_name(x509.subject()),
             issuer: display_name(x509.issuer()),
             names: names.filter_map(host_name).collect(),
@@ -108,6 +114,21 @@ fn names_another_key(x509: &X509Certificate<'_>) -> bool {
         }
     }
     issuer_key_id.is_some() && issuer_key_id != subject_key_id
+}
+
+fn unknown_critical_extension(x509: &X509Certificate<'_>) -> Option<String> {
+    /// The extensions under `2.5.29` that Go parses.
+    const KNOWN: [u8; 12] = [14, 15, 17, 19, 30, 31, 32, 33, 35, 36, 37, 54];
+    let is_known = |id: &[u8]| matches!(id, [0x55, 0x1d, last] if KNOWN.contains(last));
+    let mut extensions = x509.extensions().iter();
+    let unknown = extensions.find(|one| one.critical && !is_known(one.oid.as_bytes()))?;
+    Some(unknown.oid.to_id_string())
+}
+
+/// The issuer's distinguished name, in DER.
+pub fn raw_issuer(der: &[u8]) -> Option<Vec<u8>> {
+    let (_, x509) = X509Certificate::from_der(der).ok()?;
+    Some(x509.issuer().as_raw().into())
 }
 
 fn rsa_bits(x509: &X509Certificate<'_>) -> Option<usize> {

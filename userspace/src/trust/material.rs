@@ -10,7 +10,7 @@ use rustls::{
 use tracing::debug;
 
 use super::{
-    certificate::Certificate,
+    certificate::{self, Certificate},
     crypto::provider,
     pem,
     roots::Roots,
@@ -74,18 +74,27 @@ impl Identity {
     }
 }
 
-/// Answers for rustls when a server asks for a client certificate, and logs the answer. The
-/// identity is offered whichever CAs the server names.
+/// Answers for rustls when a server asks for a client certificate, and logs the answer. As in
+/// Go, the identity is withheld from a server that names CAs, but none in the identity's chain.
 #[derive(Debug)]
 pub struct ClientCertResolver(pub Option<Identity>);
 
 impl ResolvesClientCert for ClientCertResolver {
-    fn resolve(&self, _cas: &[&[u8]], schemes: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
+    fn resolve(&self, cas: &[&[u8]], schemes: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
         let Some(identity) = &self.0 else {
             debug!("the server asks for a client certificate, and there is none for it");
             return None;
         };
         let subject = identity.subject();
+        let mut issuers = identity
+            .key
+            .cert
+            .iter()
+            .filter_map(|der| certificate::raw_issuer(der));
+        if !cas.is_empty() && !issuers.any(|issuer| cas.contains(&&issuer[..])) {
+            debug!("the server names other CAs than that of the client certificate \"{subject}\"");
+            return None;
+        }
         // rustls makes the same check next, and sends no certificate if it fails.
         if identity.key.key.choose_scheme(schemes).is_some() {
             debug!("offering the client certificate \"{subject}\"");

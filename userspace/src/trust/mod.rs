@@ -8,6 +8,7 @@ mod crypto;
 mod curves;
 mod material;
 pub mod pem;
+mod policies;
 mod refusal;
 mod roots;
 mod secret;

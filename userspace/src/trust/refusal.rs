@@ -47,10 +47,11 @@ pub fn describe(error: &webpki::Error) -> &'static str {
         E::EndEntityUsedAsCa => "an intermediate certificate that is no CA's",
         E::CertExpired { .. } => "an intermediate certificate that has expired",
         E::CertNotValidYet { .. } => "an intermediate certificate that is not valid yet",
+        E::BadDerTime => "a certificate with a date before 1970, or a malformed one",
         E::CertDistrusted => "a certificate from a CA that browsers no longer trust",
         E::NameConstraintViolation => {
-            "a certificate that is outside its CA's name constraints, or under a directoryName \
-             constraint, which towline cannot check"
+            "a certificate that is outside its CA's name constraints, or under a directoryName, \
+             email or URI constraint, which towline cannot check"
         }
         E::PathLenConstraintViolated => "a chain that is longer than one of its CAs allows",
         #[expect(deprecated, reason = "towline's own rule for key usage returns it")]
@@ -122,6 +123,12 @@ impl Refusal<'_> {
                      one of that name, and which"
                 ))
             }),
+            // The leaf has been parsed, so the extension is an intermediate's.
+            E::UnsupportedCriticalExtension => Problem::new(
+                "an intermediate certificate with a critical extension that towline cannot check, such as policy constraints",
+                format!("add the certificate of its CA \"{}\" to caFile", self.leaf.issuer),
+            )
+            .and_remedy(PIN_REMEDY),
             E::CertExpired { .. } => Problem::new(describe(error), "renew it"),
             E::CertNotValidYet { .. } => Problem::new(describe(error), "check this node's clock"),
             _ => Problem::new(describe(error), "reissue it").and_remedy(PIN_REMEDY),

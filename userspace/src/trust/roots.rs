@@ -11,7 +11,7 @@ use webpki::{
     EndEntityCert, ExtendedKeyUsageValidator, KeyPurposeId, KeyPurposeIdIter, VerifiedPath,
 };
 
-use super::{certificate::Certificate, crypto::provider};
+use super::{certificate::Certificate, crypto::provider, policies};
 use crate::{clock, hash, problem::Problem};
 
 /// A set of trusted certificates: a route's `caFile`, the system roots, or both. The verifier
@@ -149,9 +149,10 @@ impl Roots {
     }
 
     /// Applies [`check_authority`] to each intermediate on the path, and to the root unless it is
-    /// built in.
+    /// built in. Also checks the path's policies.
     fn check_path(&self, path: &VerifiedPath<'_>, now: i64) -> Result<(), Problem> {
         let mut below = 0;
+        let mut ca_policies = Vec::new();
         for intermediate in path.intermediate_certificates() {
             let certificate = Certificate::parse(&intermediate.der()).ok_or_else(|| {
                 Problem::new(
@@ -161,6 +162,14 @@ impl Roots {
             })?;
             check_authority(&certificate, below, now)?;
             below += 1;
+            ca_policies.push(certificate.policies);
+        }
+        let leaf = Certificate::parse(&path.end_entity().der());
+        if !leaf.is_some_and(|leaf| policies::are_met(ca_policies.iter().rev(), &leaf.policies)) {
+            return Err(Problem::new(
+                "a chain that requires an explicit policy, and has none that is valid throughout",
+                "reissue the certificate with a policy of its CA's",
+            ));
         }
         let index = self.anchors.element_offset(path.anchor());
         match index.and_then(|index| self.certificates[index].as_ref()) {
@@ -184,6 +193,11 @@ fn check_authority(ca: &Certificate, below: u32, now: i64) -> Result<(), Problem
         reissue("may not sign for TLS servers, by its extended key usage")
     } else if ca.max_path_length.is_some_and(|limit| below > limit) {
         reissue("may not have so many CAs below it, by its path length")
+    } else if let Some(id) = &ca.unknown_critical_extension {
+        Problem::new(
+            format!("has the unknown critical extension {id}"),
+            "reissue that CA's certificate without it",
+        )
     } else if let Some(problem) = ca.date_problem(now) {
         problem
     } else {

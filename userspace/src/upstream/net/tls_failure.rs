@@ -1,7 +1,7 @@
 //! Explains in plain words why TLS failed. Each cause is worded to follow the name of the other
 //! side, as in "registry:5000 does not speak TLS".
 
-use rustls::{AlertDescription as Alert, Error, PeerIncompatible};
+use rustls::{AlertDescription as Alert, Error, InvalidMessage, PeerIncompatible};
 
 use crate::{io::TlsError, problem::Problem, trust};
 
@@ -21,6 +21,12 @@ pub fn explain(error: &TlsError, cert_rejection: Option<Problem>) -> (Permanence
         Renegotiation => Problem::new(
             "asks to renegotiate TLS, as for a client certificate on some paths only",
             "have it ask in the first handshake, or not at all",
+        ),
+        BeforeCertificate(Error::InvalidMessage(
+            InvalidMessage::HandshakePayloadTooLarge | InvalidMessage::CertificatePayloadTooLarge,
+        )) => Problem::new(
+            "presented a chain of certificates over 64 KiB",
+            "have it send only its own certificate and the intermediates above that",
         ),
         BeforeCertificate(Error::InvalidMessage(_)) => Problem::new(
             "does not speak TLS",
