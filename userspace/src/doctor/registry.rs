@@ -14,7 +14,7 @@ use crate::{
     },
     problem::Problem,
     route::{Scheme, Url, guard},
-    upstream::Pool,
+    upstream::{Pool, local::USER_AGENT},
 };
 
 pub async fn examine(route: Arc<RouteState>, ping_path: &str, steps: &mut Vec<Step>) {
@@ -109,7 +109,9 @@ pub fn serves_tokens(status: StatusCode) -> bool {
 /// Sends a GET through the route, and drops the body. An error response that towline itself made is
 /// returned as its problem.
 async fn get(context: &ConnectionContext, path: &str) -> Result<Response<()>, Problem> {
-    let request = Request::get(path).body(());
+    let request = Request::get(path)
+        .header(header::USER_AGENT, USER_AGENT)
+        .body(());
     let request = request.map_err(|_| Problem::caused_by("its path cannot be requested"))?;
     let mut response = request::handle(context, request.into_parts().0, None).await;
     match response.extensions_mut().remove() {

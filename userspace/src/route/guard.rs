@@ -116,9 +116,30 @@ fn unwrap_v4(ip: IpAddr) -> IpAddr {
     }
 }
 
+/// Drops the forbidden ones among a host's addresses. Fails if that leaves none.
+pub fn retain_allowed(addresses: &mut Vec<std::net::SocketAddr>) -> Result<(), Forbidden> {
+    let refusal = addresses.iter().try_for_each(|address| check(address.ip()));
+    addresses.retain(|address| check(address.ip()).is_ok());
+    if addresses.is_empty() {
+        refusal
+    } else {
+        Ok(())
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn one_forbidden_address_does_not_spoil_the_others() {
+        let [forbidden, allowed] =
+            ["[fe80::1]:443", "10.0.0.1:443"].map(|text| text.parse().unwrap());
+        let mut addresses = vec![forbidden, allowed];
+        assert_eq!(retain_allowed(&mut addresses), Ok(()));
+        assert_eq!(addresses, [allowed]);
+        assert!(retain_allowed(&mut vec![forbidden]).is_err());
+    }
 
     #[test]
     fn dangerous_hosts_are_refused_in_any_spelling() {

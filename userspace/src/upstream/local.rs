@@ -9,6 +9,9 @@ use hyper::{body::Incoming, client::conn::http1};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 
+/// The `User-Agent` of towline's own requests. Some firewalls refuse a request without one.
+pub const USER_AGENT: &str = concat!("towline/", env!("CARGO_PKG_VERSION"));
+
 /// The largest body that [`text`] reads into memory. The limit is far above the size of the status
 /// report of a daemon with the maximum number of routes.
 const MAX_TEXT: usize = 64 << 20;
@@ -25,6 +28,7 @@ pub async fn ask(
         .method(method)
         .uri(path)
         .header(header::HOST, host)
+        .header(header::USER_AGENT, USER_AGENT)
         .header(header::CONNECTION, "close")
         .body(String::new())
         .map_err(io::Error::other)?;

@@ -159,12 +159,8 @@ impl Peer {
             Addresses::Endpoints(endpoints) => endpoints.iter().copied().map(Some).collect(),
             Addresses::Resolve if self.proxy.is_some() => vec![None],
             Addresses::Resolve => {
-                let found = self.resolve("", origin, freshness).await?;
-                self.check_foreign(|| {
-                    found
-                        .iter()
-                        .try_for_each(|address| guard::check(address.ip()))
-                })?;
+                let mut found = self.resolve("", origin, freshness).await?;
+                self.check_foreign(|| guard::retain_allowed(&mut found))?;
                 return Ok(found.into_iter().map(Address::direct).collect());
             }
         };
