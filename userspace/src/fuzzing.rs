@@ -122,6 +122,7 @@ pub fn rewriters(input: &[u8]) {
         names: names(&registry),
         dialled: &dialled,
         relays_token_services: true,
+        requires_tls: false,
         request_path: "/v2/",
     };
     if rewriter.apply(&mut headers).is_err() {

@@ -301,6 +301,8 @@ impl Request<'_> {
             names: snapshot.names(),
             dialled: &rewrite::dialled_origin(*scheme, self.host.as_ref(), route.port, *is_ipv6),
             relays_token_services: snapshot.policy.follow_redirects,
+            requires_tls: snapshot.names().scheme_of(&answer.target.server) == Scheme::Https
+                && !snapshot.policy.allow_http_redirects,
             request_path: self.path,
         };
         let token_services = rewriter.apply(headers).map_err(Failure::bad_gateway)?;

@@ -183,7 +183,7 @@ pub struct Policy {
     pub allow_push: bool,
     /// Whether towline itself follows redirects and relays requests to foreign token services.
     pub follow_redirects: bool,
-    /// Whether a redirect may lead from HTTPS to HTTP.
+    /// Whether a redirect or a challenge may lead from HTTPS to HTTP.
     pub allow_http_redirects: bool,
     pub proxy: ProxyChoice,
     /// The most connections over which one blob is fetched.

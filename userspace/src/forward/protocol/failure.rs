@@ -56,8 +56,9 @@ impl Failure {
             Server::Registry => error.problem,
             Server::ConfiguredTokenService => error.problem.prefixed(format_args!("{server}:")),
             Server::AdvertisedTokenService(_) => {
-                let remedy =
-                    format!("{FOREIGN_HOST_REMEDY}, and `realm` names a Service in its place");
+                let remedy = format!(
+                    "{FOREIGN_HOST_REMEDY}, and `realm` names a Service in its place. One that is advertised as http:// is asked in the clear only with `allowHttpRedirects: true`"
+                );
                 let problem = error.problem.and_remedy(&remedy);
                 problem.prefixed(format_args!("cannot relay {server}:"))
             }

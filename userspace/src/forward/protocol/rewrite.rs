@@ -29,6 +29,18 @@ pub fn dialled_origin(
     Origin { scheme, host, port }
 }
 
+/// The same host by HTTPS. Port 80 becomes 443, and any other port stays.
+fn over_tls(mut host: Host) -> Host {
+    if host.origin.scheme == Scheme::Http {
+        if host.origin.has_default_port() {
+            host.origin.port = Scheme::Https.default_port();
+        }
+        host.origin.scheme = Scheme::Https;
+        host.authority = host.origin.authority();
+    }
+    host
+}
+
 /// Rewrites the `Location`, `Link` and `WWW-Authenticate` headers of one response. `request` makes
 /// a rewriter for each response that has any of them.
 pub struct Rewriter<'a> {
@@ -37,6 +49,8 @@ pub struct Rewriter<'a> {
     pub dialled: &'a Origin,
     /// Whether a token service on another host is relayed, rather than left to the client.
     pub relays_token_services: bool,
+    /// Whether a relayed token service is asked by HTTPS even if it is advertised as `http://`.
+    pub requires_tls: bool,
     /// The path and query of the client's request, for the id of a relayed token service.
     pub request_path: &'a str,
 }
@@ -184,7 +198,12 @@ impl Rewriter<'_> {
         } else if self.names.is_route(origin) {
             Some(Server::Registry)
         } else if self.relays_token_services && !is_on_loopback {
-            Some(Server::AdvertisedTokenService(Host::of(url)))
+            let host = Host::of(url);
+            Some(Server::AdvertisedTokenService(if self.requires_tls {
+                over_tls(host)
+            } else {
+                host
+            }))
         } else {
             None
         }

@@ -102,7 +102,17 @@ impl ServerNames<'_> {
         origin.host == registry.host && origin.has_default_port() && registry.has_default_port()
     }
 
-    fn scheme_of(&self, server: &Server) -> Scheme {
+    /// Whether `from` is a token service in plain HTTP, and `origin` is HTTPS on the same host.
+    fn is_token_service_over_tls(&self, from: &Server, origin: &Origin) -> bool {
+        let own = match (from, self.realm) {
+            (Server::AdvertisedTokenService(host), _) => &host.origin,
+            (Server::ConfiguredTokenService, Some(realm)) => &realm.origin,
+            _ => return false,
+        };
+        own.host == origin.host && (own.scheme, origin.scheme) == (Scheme::Http, Scheme::Https)
+    }
+
+    pub fn scheme_of(&self, server: &Server) -> Scheme {
         match server {
             Server::Registry => self.registry.origin.scheme,
             Server::ConfiguredTokenService => self.realm.unwrap_or(self.registry).origin.scheme,
@@ -188,6 +198,9 @@ impl Target {
         let server = match (from, names.own_server(&url.origin)) {
             (_, Some(own)) => own,
             (Server::AdvertisedTokenService(host), _) if host.origin == url.origin => from.clone(),
+            _ if names.is_token_service_over_tls(from, &url.origin) => {
+                Server::AdvertisedTokenService(Host::of(&url))
+            }
             _ if names.is_registry_over_tls(&url.origin) => Server::RegistryOverTls(Host::of(&url)),
             _ if scheme == Scheme::Https && url.origin.scheme == Scheme::Http && !allow_http => {
                 return Err(Problem::new(

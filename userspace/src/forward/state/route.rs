@@ -54,11 +54,11 @@ impl RouteState {
 
     /// Replaces the snapshot. Requests that are waiting switch to the new one at once.
     pub fn set_snapshot(&self, snapshot: RouteSnapshot) {
-        if !self
-            .snapshot()
-            .registry
-            .is_same_server_and_trust(&snapshot.registry)
-        {
+        let old = self.snapshot();
+        if old.policy.allow_http_redirects != snapshot.policy.allow_http_redirects {
+            self.token_services.clear();
+        }
+        if !old.registry.is_same_server_and_trust(&snapshot.registry) {
             // What was learnt from the old registry does not apply to the new one. In particular, a
             // token service is trusted only because that registry advertised it.
             self.token_services.clear();
