@@ -55,7 +55,7 @@ pub(super) fn prepare(files: &Path, cgroups: Cgroups) -> Result<()> {
     )?;
     fs::create_dir_all(&units)?;
     let journal = "cp /lib/systemd/system/systemd-journald.service /lib/systemd/system/systemd-journald.socket .
-                   ln -s /usr/bin/systemd-journald ..";
+                   ln -s /usr/bin/systemd-journald /usr/bin/systemd ..";
     cmd!("sh", "-ec", journal).current_dir(&units).run()?;
 
     let services = SERVICES

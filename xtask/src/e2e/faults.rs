@@ -157,7 +157,7 @@ impl Sequence<'_, '_> {
                 let process = self.start_until(&install, TRIAL)?;
                 eventually(60, "a trial pod", || {
                     expect_text(
-                        &self.world.control.kubectl("-n towline get pods").run()?,
+                        &self.world.control.kubectl("get pods --all-namespaces").run()?,
                         &["towline-trial"],
                     )
                 })?;

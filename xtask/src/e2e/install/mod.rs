@@ -50,7 +50,7 @@ impl Stage<'_> {
         self.control.kubectl("get namespace towline").fails()?;
 
         self.refuses(
-            &format!("{ZARF} --namespace default"),
+            "install --preset zarf --namespace default",
             &["Pod Security blocks", "kubectl label"],
         )?;
         self.control.kubectl("get serviceaccount towline").fails()?;
@@ -66,7 +66,7 @@ impl Stage<'_> {
             .kubectl("create serviceaccount towline")
             .run()?;
         self.refuses(
-            &format!("{ZARF} --namespace default"),
+            "install --preset zarf --namespace default",
             &["ServiceAccount default/towline exists"],
         )?;
         self.control
@@ -81,7 +81,7 @@ impl Stage<'_> {
     fn refused_daemon_set(&self) -> Result<()> {
         self.forbid("apps", "daemonsets", "no DaemonSets here")?;
         let probe = self
-            .towline(&format!("{ZARF} --namespace kube-public --dry-run=client"))
+            .towline("install --preset zarf --namespace kube-public --dry-run=client")
             .run()?;
         eventually(30, "the policy", || {
             let outcome = self
@@ -133,7 +133,7 @@ impl Stage<'_> {
         let owned = || {
             self.control.kubectl("get -A -o name -l towline/installation ns,ds,cm,sa,role,rolebinding,clusterrole,clusterrolebinding").run()
         };
-        self.install(&format!("{ZARF} --namespace edge"))?;
+        self.install("install --preset zarf --namespace edge")?;
         ensure!(owned()?.contains("clusterrole."));
         self.install(
             "install --reset --discover default --namespace edge --image mirror.invalid/towline:2",

@@ -51,7 +51,7 @@ fn gke(stage: &mut Stage) -> Result<()> {
     expect_text(&said, &["Found GKE", "ready on 1 node"])?;
     // A refused upgrade takes nothing away.
     stage.refuses(
-        &format!("{ZARF} --namespace other --set priorityQuota=false --set rbac.create=false"),
+        "install --preset zarf --namespace other --set priorityQuota=false --set rbac.create=false",
         &["quota", "priorityQuota=true"],
     )?;
     stage.control.kubectl("get namespace other").fails()?;
