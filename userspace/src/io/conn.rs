@@ -19,6 +19,7 @@ use super::{
     buffer::{self, LARGE_READ, SMALL_READ},
     pipe::Piped,
     tls::TlsClient,
+    turn::Turn,
     window::ReceiveWindow,
 };
 use crate::sys;
@@ -50,6 +51,7 @@ pub struct Conn {
     /// A piece in a pipe, which is sent after `outbox`.
     piped: Option<Piped>,
     window: ReceiveWindow,
+    turn: Turn,
     /// The socket's `SO_RCVLOWAT`.
     batch_size: u32,
     /// The `TCP_NOTSENT_LOWAT` that was set for the current upload, or 0.
@@ -70,6 +72,7 @@ impl Conn {
             sent: 0,
             piped: None,
             window: ReceiveWindow::default(),
+            turn: Turn::default(),
             batch_size: batch::NONE,
             unsent_limit: 0,
             send_claim: Claim::default(),
@@ -224,6 +227,7 @@ impl Conn {
         most: usize,
         silence_timeout: Duration,
     ) -> io::Result<Piece> {
+        self.turn.wait().await;
         self.window.before_read(&self.tcp)?;
         let mut batch_size = self.next_batch_size(expected, most);
         // TLS records without data, such as session tickets, do not extend the wait.
@@ -250,7 +254,7 @@ impl Conn {
             match read {
                 Some(bytes) if bytes.is_empty() => {}
                 Some(bytes) => {
-                    self.window.claim.count_moved(bytes.len());
+                    self.count_piece(bytes.len());
                     return Ok(Piece::Data(bytes));
                 }
                 None => break,
@@ -266,6 +270,7 @@ impl Conn {
         if !self.is_plain() {
             return None;
         }
+        self.turn.wait().await;
         self.window.before_read(&self.tcp).ok()?;
         self.set_batch_size(self.next_batch_size(expected, most))
             .ok()?;
@@ -279,9 +284,14 @@ impl Conn {
         .await;
         let most = usize::try_from(expected).map_or(most, |expected| expected.min(most));
         let piped = Piped::take_from(&self.tcp, most)?;
-        self.window.claim.count_moved(piped.len());
+        self.count_piece(piped.len());
         let _ = self.window.measure(&self.tcp);
         Some(piped)
+    }
+
+    fn count_piece(&mut self, bytes: usize) {
+        self.window.after_read(bytes);
+        self.turn.count(bytes);
     }
 
     /// Whether the connection has no TLS, with either the server or a proxy.
@@ -328,7 +338,7 @@ impl Conn {
 
     /// Resets the state of the last request, and returns whether the connection is worth pooling.
     pub fn prepare_for_reuse(&mut self) -> bool {
-        self.window.claim.reset_moved();
+        self.window.end_body();
         (self.unsent_limit, self.send_claim) = (0, Claim::default());
         self.window.is_worth_pooling() && self.set_batch_size(batch::NONE).is_ok()
     }

@@ -8,6 +8,7 @@ mod conn;
 mod pipe;
 mod stream;
 mod tls;
+mod turn;
 mod window;
 
 pub use budget::{Claim, FAST_UNSENT_LIMIT};
@@ -16,3 +17,5 @@ pub use conn::{Conn, Piece};
 pub use pipe::Piped;
 pub use stream::Stream;
 pub use tls::TlsError;
+pub use turn::turns_taken;
+pub use window::start_small;

@@ -4,10 +4,13 @@
 //! during towline's reads. So the kernel's tuning stays on while the budget has room for the next
 //! enlargement, and the size is frozen otherwise.
 
-use std::io;
+use std::{
+    io,
+    time::{Duration, Instant},
+};
 
 use socket2::SockRef;
-use tokio::net::TcpStream;
+use tokio::net::{TcpSocket, TcpStream};
 
 use super::budget::Claim;
 use crate::sys;
@@ -15,12 +18,34 @@ use crate::sys;
 /// The size with which a receive buffer starts under Linux's defaults. This much needs no claim.
 const INITIAL_SIZE: usize = 128 << 10;
 
-/// Roughly the factor by which the kernel may enlarge the buffer during one read.
-const GROWTH_FACTOR: usize = 4;
+/// Roughly the factor by which the kernel enlarges the buffer during one read.
+const GROWTH_FACTOR: usize = 2;
+
+/// A buffer of this size grows no further, whatever `tcp_rmem` allows, so that no stream has much of the budget.
+/// It still carries over 1 Gbit/s on a link of 100 ms.
+const MAX_GROWING_SIZE: usize = 16 << 20;
+
+/// A client that lets this long pass between two reads sets the pace, so a larger buffer would only hold a larger
+/// backlog. A client that keeps up takes a piece within a few milliseconds.
+const SLOW_CLIENT_GAP: Duration = Duration::from_millis(50);
 
 /// The buffer size that the kernel needs to gather a full batch. Asking for a batch enlarges the
 /// buffer to this size.
 const BATCHING_SIZE: usize = 2 << 20;
+
+/// Gives a socket that has yet to connect a buffer of [`INITIAL_SIZE`], if `tcp_rmem` would start it with a large one.
+/// Before Linux 5.14 the buffer could then never grow, so it stays, and is claimed at the first read.
+pub fn start_small(socket: &TcpSocket) -> io::Result<()> {
+    let options = SockRef::from(socket);
+    if options.recv_buffer_size()? > 2 * INITIAL_SIZE
+        && sys::lock_receive_buffer(socket, false).is_ok()
+    {
+        // The kernel doubles the size that it is given, and locks it.
+        options.set_recv_buffer_size(INITIAL_SIZE / 2)?;
+        sys::lock_receive_buffer(socket, false)?;
+    }
+    Ok(())
+}
 
 /// Controls the size of one socket's receive buffer. A `Conn` calls it before and after each read
 /// of a body.
@@ -29,6 +54,8 @@ pub struct ReceiveWindow {
     /// The budget's share for what the buffer has beyond [`INITIAL_SIZE`].
     pub claim: Claim,
     state: Sizing,
+    /// When the last piece of the current body was read.
+    last_read: Option<Instant>,
 }
 
 /// Whether the kernel may enlarge the receive buffer.
@@ -42,19 +69,38 @@ enum Sizing {
 }
 
 impl ReceiveWindow {
-    /// Freezes the buffer's size if the budget has no room for the next enlargement, and unfreezes
-    /// it once there is room.
+    /// Freezes the buffer's size unless the stream has use for the next enlargement and the budget has room for
+    /// it, and unfreezes it once both hold.
     pub fn before_read(&mut self, tcp: &TcpStream) -> io::Result<()> {
         let next_size = (self.size() * GROWTH_FACTOR).max(BATCHING_SIZE);
-        match (self.state, self.claim.find_room(next_size)) {
-            (Sizing::Growing, false) => self.freeze(tcp)?,
-            (Sizing::Frozen, true) => {
+        let has_room = self.claim.find_room(next_size);
+        let has_use = self.size() < MAX_GROWING_SIZE
+            && self
+                .last_read
+                .is_none_or(|read| read.elapsed() < SLOW_CLIENT_GAP);
+        match self.state {
+            Sizing::Growing if !has_room => self.freeze(tcp)?,
+            Sizing::Growing if !has_use && sys::lock_receive_buffer(tcp, true).is_ok() => {
+                self.state = Sizing::Frozen;
+            }
+            Sizing::Frozen if has_room && has_use => {
                 sys::lock_receive_buffer(tcp, false)?;
                 self.state = Sizing::Growing;
             }
             _ => {}
         }
         Ok(())
+    }
+
+    pub fn after_read(&mut self, bytes: usize) {
+        self.claim.count_moved(bytes);
+        self.last_read = Some(Instant::now());
+    }
+
+    /// Forgets the pace of this body's client, since the next may have another.
+    pub fn end_body(&mut self) {
+        self.claim.reset_moved();
+        self.last_read = None;
     }
 
     fn freeze(&mut self, tcp: &TcpStream) -> io::Result<()> {

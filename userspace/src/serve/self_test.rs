@@ -11,7 +11,7 @@ use tokio::{
 use towline_common::SELF_TEST_PRIORITY;
 
 use super::frontend::Frontend;
-use crate::{sys, upstream::local};
+use crate::{io::turns_taken, sys, upstream::local};
 
 const PATH: &str = "/.towline/self-test";
 /// The header by which a response is known to be towline's own. Its value is [`Frontend::id`].
@@ -36,7 +36,7 @@ pub enum SelfTestResult {
     NoResponse,
     /// The connection was refused, dropped or reset.
     NoConnection,
-    /// This instance or the receiving one had no descriptor to spare.
+    /// This instance or the receiving one had no descriptor to spare, or this one was busy with streams.
     Unknown,
 }
 
@@ -72,8 +72,10 @@ pub async fn self_test(address: SocketAddr, frontend: &Frontend) -> SelfTestResu
             Some(_) => SelfTestResult::AnotherTowline,
         })
     };
+    let turns_before = turns_taken();
     match timeout(RESPONSE_TIMEOUT, ask).await {
         Ok(result) => result.unwrap_or(SelfTestResult::NoConnection),
+        Err(_) if turns_taken() != turns_before => SelfTestResult::Unknown,
         Err(_) => SelfTestResult::NoResponse,
     }
 }

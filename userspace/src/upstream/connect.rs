@@ -16,7 +16,7 @@ use super::{
     pool::{Key, Pool, Slot},
 };
 use crate::{
-    io::Conn,
+    io::{Conn, start_small},
     problem::Problem,
     route::{HostPort, Scheme, guard},
     trust::{Certificate, ClientConfigs},
@@ -88,6 +88,8 @@ pub async fn connect(pool: Pool, peer: Arc<Peer>, address: Address) -> Result<Co
 async fn handshake(conn: &mut Conn, peer: &Peer, clients: &ClientConfigs) -> io::Result<()> {
     let config = if peer.is_foreign {
         &clients.foreign
+    } else if peer.withholds_identity {
+        &clients.registry_without_identity
     } else {
         &clients.registry
     };
@@ -126,7 +128,12 @@ pub async fn dial(peer: &Peer, address: Address) -> Result<Conn, Error> {
         return opened.map(Conn::new).map_err(explain);
     };
     let tcp = opened.map_err(|error| tunnel::explain_io(proxy, &error))?;
-    let tls = peer.trust.current().proxy.clone();
+    let clients = peer.trust.current();
+    let tls = if peer.withholds_identity {
+        clients.foreign.clone()
+    } else {
+        clients.proxy.clone()
+    };
     if peer.forwarding_proxy().is_some() {
         return Box::pin(tunnel::handshake(tcp, proxy, &tls)).await;
     }
@@ -161,6 +168,7 @@ async fn open_tcp(address: SocketAddr, host_port: Option<HostPort>) -> io::Resul
             socket.bind((source, 0).into())?;
         }
     }
+    start_small(&socket)?;
     let tcp = socket.connect(address).await?;
     tcp.set_nodelay(true)?;
     SockRef::from(&tcp).set_tcp_keepalive(&KEEPALIVE)?;
