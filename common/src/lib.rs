@@ -63,6 +63,9 @@ pub struct Route {
     pub listener: u16,
     /// How many slots of `ENDPOINTS` are filled. Zero sends every connection to `listener`.
     pub endpoints: u16,
+    /// 1 if the route cannot serve yet, and only keeps other servers off its port. A self-test passes over such an
+    /// entry, and so finds any other instance that could serve. Otherwise 0.
+    pub is_placeholder: u16,
 }
 
 /// Key of `ENDPOINTS`.

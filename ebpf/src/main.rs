@@ -94,6 +94,9 @@ fn connect<const V6: bool>(ctx: &SockAddrContext) -> Option<Detour> {
     // SAFETY: the entry is copied at once, and RCU keeps a replaced one alive until we return.
     let route = *unsafe { ROUTES.get(key) }?;
     let is_self_test = socket.priority() == SELF_TEST_PRIORITY;
+    if is_self_test && route.is_placeholder != 0 {
+        return None;
+    }
     let endpoint = if is_self_test {
         None
     } else {

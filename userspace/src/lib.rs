@@ -33,6 +33,7 @@ mod config;
 mod io;
 mod log_queue;
 mod metrics;
+mod pull;
 mod status;
 mod trust;
 
@@ -41,6 +42,7 @@ mod route;
 
 mod clock;
 mod hash;
+mod local_user;
 mod problem;
 mod sys;
 mod text;

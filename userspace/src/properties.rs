@@ -53,7 +53,7 @@ proptest! {
     #[test]
     fn rewriting_replaces_the_origin_and_no_other_byte(rest in REST, other in "[a-z<>=, ]{0,12}") {
         let (registry, dialled) = (fuzzing::registry(), "http://[::1]:7".parse().unwrap());
-        let rewriter = Rewriter { names: fuzzing::names(&registry), dialled: &dialled, relays_token_services: true, request_path: "/v2/" };
+        let rewriter = Rewriter { names: fuzzing::names(&registry), dialled: &dialled, relays_token_services: true, requires_tls: false, request_path: "/v2/" };
         let forms = |origin: &str| [
             format!("{origin}{rest}"),
             format!("<{origin}{rest}>; title=\"{other}\""),

@@ -95,7 +95,7 @@ pub enum Health {
     Healthy,
     /// A pull has failed and none has got as far since, or there are no endpoints.
     Failing,
-    /// No request has been forwarded yet.
+    /// No manifest, token or blob has been delivered yet.
     #[default]
     #[serde(other)]
     Unused,

@@ -9,7 +9,7 @@ use tokio::{
 };
 use tokio_util::either::Either;
 
-use crate::{status::Status, upstream::local};
+use crate::{pull::Pulls, status::Status, text, upstream::local};
 
 /// How long a query may take. The admin thread waits for nothing, so only a frozen daemon takes longer.
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -41,6 +41,16 @@ impl Address {
                 Self::Unix(at) => at.display().to_string(),
             };
             anyhow::anyhow!("no towline answers at {name} ({error}); is it running?")
+        })
+    }
+
+    pub async fn pulls(&self) -> anyhow::Result<Pulls> {
+        let (_, body) = self.get("/pulls").await?;
+        serde_json::from_str(&body).map_err(|_| {
+            anyhow::anyhow!(
+                "the daemon gave no history: {:.200}",
+                text::one_line(body.trim())
+            )
         })
     }
 

@@ -1,4 +1,4 @@
-//! `/healthz`, `/readyz`, `/status` and `/metrics`, and a client for them.
+//! `/healthz`, `/readyz`, `/status`, `/pulls` and `/metrics`, and a client for them.
 
 mod client;
 mod reserve;

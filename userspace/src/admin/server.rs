@@ -25,7 +25,7 @@ use tokio::{
 };
 
 use super::reserve::Reserve;
-use crate::{metrics::Metrics, status::Status, upstream::MAX_HEAD};
+use crate::{local_user, metrics::Metrics, pull::Pulls, status::Status, upstream::MAX_HEAD};
 
 /// The most connections at once on each listener, so that an exposed listener can starve neither the
 /// probes nor the pulls of descriptors. Probes and a few scrapers need far fewer.
@@ -42,11 +42,15 @@ pub trait Subject: Send + Sync + 'static {
     fn waiting_for(&self) -> Vec<String>;
     /// The daemon's status. Taking it also brings the metrics up to date.
     fn status(&self) -> Status;
+    fn pulls(&self) -> Pulls;
 }
 
 /// Which paths a listener serves.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {
+    /// All paths, as a connection from root or from towline's own user gets them on a listener for `All`.
+    Privileged,
+    /// All paths but `/pulls`, which names images.
     All,
     /// `/metrics` alone, for an address that other machines can reach.
     Metrics,
@@ -97,7 +101,7 @@ impl Admin {
                 }
                 sleep(Duration::from_millis(250)).await;
             };
-            admin.serve(access, |cx| listener.poll_accept(cx)).await;
+            admin.serve(access, |cx| listener.poll_accept(cx), local_user::of_client).await;
         });
     }
 
@@ -110,7 +114,11 @@ impl Admin {
         let (admin, listener) = (self.clone(), UnixListener::bind(path)?);
         self.runtime.spawn(async move {
             admin
-                .serve(Access::All, |cx| listener.poll_accept(cx))
+                .serve(
+                    Access::All,
+                    |cx| listener.poll_accept(cx),
+                    |stream| Some(stream.peer_cred().ok()?.uid()),
+                )
                 .await;
         });
         Ok(())
@@ -120,6 +128,7 @@ impl Admin {
         &self,
         access: Access,
         accept: impl Fn(&mut Context) -> Poll<io::Result<(S, A)>>,
+        user_of: fn(&S) -> Option<u32>,
     ) where
         S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
     {
@@ -127,7 +136,14 @@ impl Admin {
         loop {
             match poll_fn(|cx| self.reserve.accept_with_spare(|| accept(cx))).await {
                 Ok((stream, _)) => {
-                    _ = connections.spawn(self.clone().serve_connection(stream, access));
+                    let is_privileged = access == Access::All
+                        && user_of(&stream).is_some_and(local_user::is_privileged);
+                    let access = if is_privileged {
+                        Access::Privileged
+                    } else {
+                        access
+                    };
+                    connections.spawn(self.clone().serve_connection(stream, access));
                 }
                 Err(_) => sleep(Duration::from_millis(100)).await,
             }
@@ -176,6 +192,16 @@ impl Admin {
                     format!("waiting for {}\n", reasons.join("\nwaiting for ")),
                 ),
             },
+            "/pulls" if access == Access::Privileged => (
+                StatusCode::OK,
+                "application/json",
+                serde_json::to_string(&self.subject.pulls()).unwrap_or_default(),
+            ),
+            "/pulls" => (
+                StatusCode::FORBIDDEN,
+                TEXT,
+                "the history of pulls is for root and towline's own user; try sudo\n".into(),
+            ),
             "/status" => {
                 let json = serde_json::to_string(&self.subject.status()).unwrap_or_default();
                 (StatusCode::OK, "application/json", json)
@@ -183,7 +209,7 @@ impl Admin {
             _ => (
                 StatusCode::NOT_FOUND,
                 TEXT,
-                "try /healthz, /readyz, /status or /metrics\n".into(),
+                "try /healthz, /readyz, /status, /pulls or /metrics\n".into(),
             ),
         };
         let mut response = Response::new(body);

@@ -6,6 +6,7 @@ mod doctor;
 mod install;
 mod logging;
 mod paint;
+mod pulls;
 mod run;
 mod status;
 mod survey;
@@ -65,6 +66,19 @@ enum Command {
     /// Show what a running towline is doing
     #[command(after_help = "Examples:\n  towline status\n  towline status --cluster --output json")]
     Status {
+        /// Ask every node, through its pod
+        #[arg(long, env = "TOWLINE_CLUSTER", value_parser = clap::builder::BoolishValueParser::new())]
+        cluster: bool,
+        #[command(flatten)]
+        output: OutputArgs,
+        #[command(flatten)]
+        admin: AdminArgs,
+        #[command(flatten)]
+        connection: ClusterArgs,
+    },
+    /// Show the recent, failed and slowest pulls, and where their time went
+    #[command(after_help = "Examples:\n  towline pulls\n  towline pulls --cluster --output json")]
+    Pulls {
         /// Ask every node, through its pod
         #[arg(long, env = "TOWLINE_CLUSTER", value_parser = clap::builder::BoolishValueParser::new())]
         cluster: bool,
@@ -151,10 +165,10 @@ pub fn main() -> ExitCode {
     }
 }
 
-/// `status` and `doctor` have flags for one node and flags for `--cluster`. Fails if a flag of the other
+/// `status`, `pulls` and `doctor` have flags for one node and flags for `--cluster`. Fails if a flag of the other
 /// kind was typed. Variables do not count, since they are set for several commands at once.
 fn refuse_unused_flags(matches: &ArgMatches) -> anyhow::Result<()> {
-    let Some((name @ ("status" | "doctor"), given)) = matches.subcommand() else {
+    let Some((name @ ("status" | "pulls" | "doctor"), given)) = matches.subcommand() else {
         return Ok(());
     };
     let for_cluster = ClusterArgs::augment_args(clap::Command::new(""));
@@ -193,11 +207,12 @@ fn execute(command: Command) -> anyhow::Result<bool> {
         }
         Command::Run(args) => {
             args.log.start();
-            let settings = args.settings()?;
-            if let Some(file) = args.check_config {
-                let mut sources = settings.sources.clone();
-                sources.file = Some(file);
-                daemon::Inputs::read(&sources)?;
+            let mut settings = args.settings()?;
+            if args.check_config {
+                daemon::Inputs::read(&settings.sources)?
+                    .error
+                    .map_or(Ok(()), Err)?;
+                settings.sources.file = None;
             }
             let outcome = daemon::run(&settings);
             crate::log_queue::finish();
@@ -211,6 +226,15 @@ fn execute(command: Command) -> anyhow::Result<bool> {
         } => block_on(survey::show(&connection.into(), output.output)),
         Command::Status { admin, output, .. } => {
             block_on(status::show(&admin.address(), output.output))
+        }
+        Command::Pulls {
+            cluster: true,
+            connection,
+            output,
+            ..
+        } => block_on(pulls::show_cluster(&connection.into(), output.output)),
+        Command::Pulls { admin, output, .. } => {
+            block_on(pulls::show(&admin.address(), output.output))
         }
         Command::Doctor {
             cluster: true,

@@ -95,9 +95,9 @@ pub struct RunArgs {
     #[arg(long, env = "TOWLINE_EBPF_LOG", value_parser = BoolishValueParser::new(), help_heading = "Observing")]
     ebpf_log: bool,
 
-    /// Start only if this config file would load, without serving its routes; for install's trial pods
-    #[arg(long, env = "TOWLINE_CHECK_CONFIG", value_name = "FILE", hide = true)]
-    pub check_config: Option<PathBuf>,
+    /// Start only if the config file would load, without serving its routes; for install's trial pods
+    #[arg(long, env = "TOWLINE_CHECK_CONFIG", value_parser = BoolishValueParser::new(), hide = true)]
+    pub check_config: bool,
 }
 
 /// The flags that say where the daemon's admin server listens. `status`, `probe` and `doctor` use

@@ -2,7 +2,7 @@
 //!
 //! Numbers and booleans are read as text first, so that quoting them makes no difference.
 
-use std::{cell::RefCell, fmt::Display, path::Path};
+use std::{fmt::Display, path::Path};
 
 use serde::{Deserialize, Deserializer};
 use serde_saphyr::Spanned;
@@ -17,12 +17,14 @@ use super::{
 };
 use crate::{
     problem::Problem,
-    route::{Host, Mode, Policy, Scheme, TlsSettings, TrustFiles},
+    route::{AllowedUsers, Host, Mode, Policy, Scheme, TlsSettings, TrustFiles},
 };
 
 /// The largest `parallelRanges`. Sixteen parts of 4 MiB fill the 64 MiB that the whole process may
 /// buffer, so more connections would gain little.
 const MAX_PARALLEL_RANGES: u16 = 16;
+
+const EMPTY_CA_REMEDY: &str = "name the CA's file, or remove the key to trust the system roots";
 
 /// One YAML document. The lists of all documents in the file are joined.
 #[derive(Deserialize)]
@@ -47,6 +49,7 @@ struct Entry {
     tls: Option<Tls>,
     mode: Option<Mode>,
     allow_push: Option<String>,
+    allow_users: Option<serde_json::Value>,
     follow_redirects: Option<String>,
     allow_http_redirects: Option<String>,
     proxy: Option<String>,
@@ -113,7 +116,6 @@ fn translate(
     documents: &[Document],
     defaults: &Policy,
 ) -> Result<Config, ConfigError> {
-    let warnings = RefCell::default();
     let reader = |list: &str, index: usize, entry: &Spanned<Entry>| EntryReader {
         place: format!(
             "{} line {}, {list}[{index}]",
@@ -122,7 +124,6 @@ fn translate(
         ),
         folder: path.parent().unwrap_or(Path::new("")),
         defaults,
-        warnings: &warnings,
     };
     let routes = documents
         .iter()
@@ -141,7 +142,6 @@ fn translate(
         discover: discover
             .map(|(index, entry)| reader("discover", index, entry).discover(&entry.value))
             .collect::<Result<_, _>>()?,
-        warnings: warnings.take(),
         is_file_empty: false,
     })
 }
@@ -154,7 +154,6 @@ struct EntryReader<'a> {
     /// The config file's folder, which relative paths start from.
     folder: &'a Path,
     defaults: &'a Policy,
-    warnings: &'a RefCell<Vec<Problem>>,
 }
 
 impl EntryReader<'_> {
@@ -301,20 +300,13 @@ impl EntryReader<'_> {
     }
 
     fn ca_file(&self, tls: &Tls) -> Result<Option<String>, ConfigError> {
-        const REMEDY: &str = "name the CA's file, or remove the key";
         match &tls.ca_file {
-            None => Ok(None),
+            // A key without a value closes the route, by its policy.
+            None | Some(MaybeEmpty(None)) => Ok(None),
             Some(MaybeEmpty(Some(file))) if file.trim().is_empty() => {
-                Err(self.error(format!("`caFile` is empty; {REMEDY}")))
+                Err(self.error(format!("`caFile` is empty; {EMPTY_CA_REMEDY}")))
             }
             Some(MaybeEmpty(Some(file))) => Ok(Some(file.clone())),
-            // Config files with a bare `caFile:` are in use, so this is a warning and not an error.
-            Some(MaybeEmpty(None)) => {
-                let place = &self.place;
-                let cause = format!("{place}: `caFile` is empty, so the system roots are trusted");
-                self.warnings.borrow_mut().push(Problem::new(cause, REMEDY));
-                Ok(None)
-            }
         }
     }
 
@@ -339,6 +331,22 @@ impl EntryReader<'_> {
             "answerTimeout": answer_timeout by |text| parse_timeout(text).map(Some);
             "stallTimeout": stall_timeout by parse_timeout;
         }
+        if let Some(users) = &entry.allow_users {
+            policy.allow_users =
+                parse_users(users).map_err(|problem| self.at_key("allowUsers").error(problem))?;
+        }
+        let realm_tls = entry.realm.iter().flat_map(|realm| &realm.tls);
+        if entry
+            .tls
+            .iter()
+            .chain(realm_tls)
+            .any(|tls| matches!(tls.ca_file, Some(MaybeEmpty(None))))
+        {
+            policy.closed_because = Some(Problem::new(
+                format!("{}: `caFile` has no value", self.place),
+                EMPTY_CA_REMEDY,
+            ));
+        }
         policy.mode = entry.mode.unwrap_or(policy.mode);
         // `--read-ahead` is only a default, and a direct route cannot read ahead. Without this, the
         // flag would make such a route invalid.
@@ -355,6 +363,25 @@ fn parse_bool(text: &str) -> Result<bool, &'static str> {
         "false" | "no" | "off" => Ok(false),
         _ => Err("it must be true or false"),
     }
+}
+
+fn parse_users(value: &serde_json::Value) -> Result<AllowedUsers, &'static str> {
+    let id = |item: &serde_json::Value| match item.as_str() {
+        Some(text) => text.trim().parse().ok(),
+        None => item.as_u64()?.try_into().ok(),
+    };
+    let users = match value.as_array() {
+        Some(items) => items
+            .iter()
+            .map(id)
+            .collect::<Option<_>>()
+            .map(AllowedUsers::Listed),
+        None => value
+            .as_str()
+            .filter(|text| text.trim().eq_ignore_ascii_case("all"))
+            .map(|_| AllowedUsers::All),
+    };
+    users.ok_or("it must be a list of numeric user ids, such as [1000], or `all`")
 }
 
 fn parse_parallel_ranges(text: &str) -> Result<u16, String> {

@@ -17,7 +17,7 @@ pub use model::{
 pub use values::{parse_duration, parse_name, parse_port, parse_server_name, parse_timeout};
 pub use yaml::parse_yaml;
 
-use crate::{problem::Problem, route::Policy, text_file};
+use crate::{route::Policy, text_file};
 
 /// The largest config file that is read, so that a wrong path cannot fill memory. The limit is four
 /// times what a ConfigMap holds.
@@ -60,14 +60,25 @@ impl Sources {
         let from_file = from_file.unwrap_or_default();
         config.routes.extend(from_file.routes);
         config.discover.extend(from_file.discover);
-        config.warnings = from_file.warnings;
-        if config.is_file_empty {
-            let cause = format!("{}: it is empty", path.display());
-            config
-                .warnings
-                .push(Problem::new(cause, "for no routes, write `routes: []`"));
-        }
         config.validate(self.node_trust)?;
         Ok(config)
+    }
+
+    /// Fails if `config` is incomplete: its file is empty, or a `caFile` has no value. A reload and `install` refuse
+    /// such a config. A daemon that starts with one serves the complete routes, and is not ready.
+    pub fn require_complete(&self, config: &Config) -> Result<(), ConfigError> {
+        if let Some(path) = self.file.as_ref().filter(|_| config.is_file_empty) {
+            return Err(ConfigError::new(
+                path.display(),
+                "it is empty; to have no routes, write `routes: []`",
+            ));
+        }
+        match config
+            .policies()
+            .find_map(|policy| policy.closed_because.as_ref())
+        {
+            Some(problem) => Err(ConfigError::new("a route cannot open", problem)),
+            None => Ok(()),
+        }
     }
 }

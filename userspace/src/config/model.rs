@@ -8,10 +8,7 @@ use std::{
 use towline_common::MAX_ROUTES;
 
 use super::error::ConfigError;
-use crate::{
-    problem::Problem,
-    route::{Host, Mode, Policy, Scheme, TlsSettings, guard},
-};
+use crate::route::{Host, Mode, Policy, Scheme, TlsSettings, guard};
 
 /// The namespace that Zarf installs itself in.
 pub const ZARF_NAMESPACE: &str = "zarf";
@@ -22,8 +19,6 @@ pub const ZARF_NAMESPACE: &str = "zarf";
 pub struct Config {
     pub routes: Vec<RouteConfig>,
     pub discover: Vec<DiscoverConfig>,
-    /// What was accepted, but is probably a mistake.
-    pub warnings: Vec<Problem>,
     /// Whether a config file is given, and is blank or holds only comments.
     pub is_file_empty: bool,
 }
@@ -114,10 +109,13 @@ impl Config {
         self.discover.iter().any(|entry| entry.zarf_proxy)
     }
 
-    pub fn has_direct_mode(&self) -> bool {
+    pub(super) fn policies(&self) -> impl Iterator<Item = &Policy> {
         let routes = self.routes.iter().map(|route| &route.policy);
-        let mut policies = routes.chain(self.discover.iter().map(|entry| &entry.policy));
-        policies.any(|policy| policy.mode == Mode::Direct)
+        routes.chain(self.discover.iter().map(|entry| &entry.policy))
+    }
+
+    pub fn has_direct_mode(&self) -> bool {
+        self.policies().any(|policy| policy.mode == Mode::Direct)
     }
 
     /// All TLS settings, each with the flag or line that gave it.

@@ -98,7 +98,7 @@ fn aliases_that_multiply_are_refused() {
 }
 
 #[test]
-fn an_empty_file_has_no_routes_and_a_warning_unless_it_says_so() {
+fn an_empty_file_differs_from_one_that_has_no_routes() {
     for (text, is_empty) in [
         ("", true),
         ("# nothing\n", true),
@@ -109,12 +109,8 @@ fn an_empty_file_has_no_routes_and_a_warning_unless_it_says_so() {
     ] {
         let config = load(text).unwrap();
         assert_eq!(
-            (
-                config.routes.len(),
-                config.is_file_empty,
-                config.warnings.len()
-            ),
-            (0, is_empty, is_empty.into()),
+            (config.routes.len(), config.is_file_empty,),
+            (0, is_empty),
             "{text:?}"
         );
     }
@@ -138,6 +134,25 @@ fn a_bare_tls_key_asks_for_tls() {
             .tls
             .is_some()
     );
+}
+
+#[test]
+fn allow_users_takes_ids_or_all() {
+    use crate::route::AllowedUsers::{All, Listed};
+    let users = |value: &str| {
+        load(format!("{PLAIN}    allowUsers: {value}\n"))
+            .map(|config| config.routes[0].policy.allow_users.clone())
+    };
+    assert_eq!(users("[1000, '65532']"), Ok(Listed(vec![1000, 65532])));
+    assert_eq!(users(""), Ok(Listed(Vec::new())));
+    assert_eq!(users("all"), Ok(All));
+    for wrong in ["[ann]", "[-1]", "[4294967296]", "true", "1000", "[all]"] {
+        let error = users(wrong).unwrap_err().to_string();
+        assert!(
+            error.contains("allowUsers") && error.contains("[1000]"),
+            "{error}"
+        );
+    }
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 use towline_common::MAX_DIRECT_SLOTS;
 
 use super::{
-    check::{Check, CheckContext, CheckHistory, CheckOutcome, CheckResult},
+    check::{Check, CheckContext, CheckHistory, CheckOutcome, CheckPurpose, CheckResult},
     takeover::{Probe, ProbeResult, Takeover},
 };
 use crate::{
@@ -29,8 +29,8 @@ const REPLACEMENT_GRACE: Duration = Duration::from_secs(1);
 /// Whether a route serves. The route's checks set the phase, and readiness follows from it.
 #[derive(Clone, Debug, PartialEq)]
 pub enum RoutePhase {
-    /// The route lacks its Service's first list or its published certificate. It has no listeners,
-    /// so any other instance on the node keeps the port's pulls.
+    /// The route lacks its Service's first list, its CA or its published certificate. Any other
+    /// instance on the node keeps the port's pulls. Without one, the route has listeners to keep other servers off.
     Waiting(Problem),
     /// The route has yet to pass its first self-test.
     Opening,
@@ -141,21 +141,33 @@ impl ActiveRoute {
         }
     }
 
-    /// Returns the route's next check. A route that is not open and lacks a prerequisite gets none,
-    /// and enters `Waiting`.
+    /// Returns the route's next check. A route that has not served yet and lacks a prerequisite enters
+    /// `Waiting`, and gets a check only if it has a port to keep meanwhile.
     pub fn prepare_check(&mut self, context: &CheckContext, trust: &TrustSet) -> Option<Check> {
-        if self.listeners.is_empty()
-            && let Some(reason) = self.missing_prerequisite()
+        let was_waiting = matches!(self.phase, RoutePhase::Waiting(_));
+        let mut purpose = CheckPurpose::Serve;
+        if let Some(problem) = self
+            .missing_prerequisite()
+            .filter(|_| was_waiting || self.listeners.is_empty())
         {
-            let waiting = RoutePhase::Waiting(Problem::caused_by(reason));
-            if self.phase != waiting {
+            if !was_waiting {
                 tracing::debug!(
-                    "route {}: waiting, because {reason}",
+                    "route {}: waiting, because {problem}",
                     self.desired.route.port
                 );
             }
-            self.phase = waiting;
-            return None;
+            if !was_waiting || self.listeners.is_empty() && !self.reserves_port() {
+                self.phase = RoutePhase::Waiting(problem);
+            }
+            if !self.reserves_port() {
+                return None;
+            }
+            purpose = CheckPurpose::Wait;
+        } else if was_waiting {
+            self.phase = RoutePhase::Opening;
+            if !self.listeners.is_empty() {
+                (purpose, self.is_kernel_entry_stale) = (CheckPurpose::StopWaiting, true);
+            }
         }
         let probe = self
             .wants_probe()
@@ -163,6 +175,7 @@ impl ActiveRoute {
         self.is_probe_outdated = false;
         Some(Check {
             is_taken: self.takeover.is_taken(),
+            purpose,
             probe: probe.flatten(),
             context: context.clone(),
             frontend: self.frontend.clone(),
@@ -180,16 +193,27 @@ impl ActiveRoute {
             RoutePhase::Serving if self.desired.is_listed => None,
             // A config change has pointed the route at a namespace that has not been listed yet.
             // The route stays open, and its requests are held.
-            RoutePhase::Serving => self.missing_prerequisite().map(Problem::caused_by),
+            RoutePhase::Serving => self.missing_prerequisite(),
         }
     }
 
+    /// Whether the route keeps its port while it waits. A certificate comes within moments, and a shared port has its owner.
+    fn reserves_port(&self) -> bool {
+        let waits_long =
+            !self.desired.is_listed || self.desired.route.policy.closed_because.is_some();
+        waits_long && self.desired.shared.is_none()
+    }
+
     /// What the route still needs before it may open.
-    fn missing_prerequisite(&self) -> Option<&'static str> {
-        if !self.desired.is_listed {
-            Some("its Service has not been listed yet")
+    fn missing_prerequisite(&self) -> Option<Problem> {
+        if let Some(problem) = &self.desired.route.policy.closed_because {
+            Some(problem.clone())
+        } else if !self.desired.is_listed {
+            Some(Problem::caused_by("its Service has not been listed yet"))
         } else if self.publication == Publication::Pending {
-            Some("the runtime does not trust its certificate yet")
+            Some(Problem::caused_by(
+                "the runtime does not trust its certificate yet",
+            ))
         } else {
             None
         }
@@ -212,7 +236,27 @@ impl ActiveRoute {
             tracing::debug!("route {port}: the endpoints for direct mode are {direct:?}");
             (self.direct_endpoints, self.is_kernel_entry_stale) = (direct, true);
         }
+        if result.outcome == CheckOutcome::LeftToAnother && !self.listeners.is_empty() {
+            tracing::info!("route {port}: leaving the port to another instance");
+            self.listeners.clear();
+            if let Some(ebpf) = redirect.ebpf() {
+                ebpf.maps.remove(port);
+            }
+        }
         let phase = match (self.update_kernel_entry(redirect), result.outcome) {
+            (Err(failure), CheckOutcome::Reserved(_))
+            | (_, CheckOutcome::Reserved(Some(failure))) => {
+                let lack = self.missing_prerequisite().unwrap_or_default().cause;
+                RoutePhase::Waiting(failure.prefixed(format_args!(
+                    "{lack}, and meanwhile it cannot keep its port:"
+                )))
+            }
+            (_, CheckOutcome::Reserved(None) | CheckOutcome::LeftToAnother) => {
+                match self.missing_prerequisite() {
+                    Some(problem) => RoutePhase::Waiting(problem),
+                    None => return,
+                }
+            }
             (Err(problem), _) | (_, CheckOutcome::Fails(problem)) => RoutePhase::Failing(problem),
             (_, CheckOutcome::Works | CheckOutcome::LostIpv6) => RoutePhase::Serving,
             (_, CheckOutcome::Opened) if self.phase != RoutePhase::Serving => RoutePhase::Opening,
@@ -231,6 +275,12 @@ impl ActiveRoute {
     }
 
     fn replace_listeners(&mut self, listeners: Vec<Listener>) {
+        if listeners
+            .first()
+            .is_some_and(|first| first.address.is_ipv6())
+        {
+            return self.listeners.extend(listeners);
+        }
         let old = std::mem::replace(&mut self.listeners, listeners);
         self.is_kernel_entry_stale = true;
         if let Some(first) = old.first() {
@@ -255,8 +305,12 @@ impl ActiveRoute {
         {
             let port = self.desired.route.port;
             if self.takeover.is_taken() {
-                self.direct_outcome =
-                    ebpf.route(port, &self.listener_addresses(), &self.direct_endpoints)?;
+                self.direct_outcome = ebpf.route(
+                    port,
+                    &self.listener_addresses(),
+                    &self.direct_endpoints,
+                    matches!(self.phase, RoutePhase::Waiting(_)),
+                )?;
             } else {
                 ebpf.maps.remove(port);
             }

@@ -15,6 +15,7 @@ use crate::{
     admin,
     metrics::Metrics,
     problem::Problem,
+    pull::Pulls,
     redirect::{Counters, Redirect},
     status::Status,
     sys, text,
@@ -55,7 +56,7 @@ struct BoardState {
     warnings: BTreeMap<&'static str, BTreeSet<Problem>>,
     /// The cgroups that the eBPF programs are attached to.
     cgroups: Vec<String>,
-    /// Why no config has been read yet.
+    /// Why no complete config has been read yet.
     missing_config: Option<Problem>,
     attach_error: Option<Problem>,
     descriptor_shortage: Option<Problem>,
@@ -202,6 +203,13 @@ impl StatusBoard {
         }
     }
 
+    /// Ends the pulls that have no request in flight, so that the failed ones are logged before the daemon exits.
+    pub fn end_pulls(&self) {
+        for report in self.state.lock().routes.values() {
+            report.route_state.pulls.end_pulls_idle_for(Duration::ZERO);
+        }
+    }
+
     /// Waits until no route has had a request in flight for `IDLE_POLLS` polls in a row.
     pub async fn no_requests_in_flight(&self) {
         let is_busy = |report: &RouteReport| report.route_state.metrics.in_flight.get() > 0;
@@ -261,6 +269,17 @@ impl admin::Subject for StatusBoard {
 
     fn waiting_for(&self) -> Vec<String> {
         messages(&self.state.lock().waiting_for())
+    }
+
+    fn pulls(&self) -> Pulls {
+        let state = self.state.lock();
+        let mut pulls: Vec<_> = state
+            .routes
+            .values()
+            .flat_map(|report| report.route_state.pulls.all())
+            .collect();
+        pulls.sort_by(|one, other| one.time.cmp(&other.time));
+        Pulls { pulls }
     }
 
     fn status(&self) -> Status {

@@ -15,7 +15,7 @@ use tokio::time::timeout;
 use super::takeover::{Probe, ProbeResult};
 use crate::{
     problem::Problem,
-    redirect::RedirectMethod,
+    redirect::{self, RedirectMethod},
     route::{Mode, Scheme},
     serve::{Frontend, Listener, SelfTestResult, Workers, self_test},
     upstream::{Freshness, Network},
@@ -55,13 +55,24 @@ pub struct Check {
     pub history: CheckHistory,
     /// Whether the kernel is meant to send the port's connections to the listeners.
     pub is_taken: bool,
+    pub purpose: CheckPurpose,
     /// For a shared port, if it is time to find out again who should serve it.
     pub probe: Option<Probe>,
 }
 
+/// What a check is for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum CheckPurpose {
+    Serve,
+    /// The route cannot serve yet. It keeps other servers off its port, unless another instance is there.
+    Wait,
+    /// The route has been keeping its port, and can serve now.
+    StopWaiting,
+}
+
 /// What a check gives back to the control loop.
 pub struct CheckResult {
-    /// Listeners to take the place of the route's.
+    /// Listeners to take the place of the route's, or an IPv6 listener alone to add to them.
     pub opened: Option<Vec<Listener>>,
     pub outcome: CheckOutcome,
     /// Where the kernel is to send connections in direct mode. `None` if that is not known now.
@@ -79,7 +90,11 @@ pub enum CheckOutcome {
     /// The new listeners receive. The kernel is yet to send connections there.
     Opened,
     Fails(Problem),
-    /// Descriptors are too short to tell, so the route stays as it is.
+    /// A waiting route keeps its port, or has this problem in doing so.
+    Reserved(Option<Problem>),
+    /// A waiting route leaves its port to another instance.
+    LeftToAnother,
+    /// Descriptors or CPU time are too short to tell, so the route stays as it is.
     Unknown,
 }
 
@@ -109,6 +124,8 @@ impl Check {
             return Ok(CheckOutcome::Unknown);
         }
         match self.context.method {
+            _ if self.purpose == CheckPurpose::Wait => Ok(self.reserve(opened).await),
+            _ if self.purpose == CheckPurpose::StopWaiting => Ok(CheckOutcome::Opened),
             RedirectMethod::Bind => self.judge_bound(opened).await,
             RedirectMethod::Ebpf {
                 redirects_this_process,
@@ -116,13 +133,53 @@ impl Check {
         }
     }
 
+    /// Takes a waiting route's port if this instance is alone, since any local process could otherwise pose as the registry.
+    async fn reserve(&mut self, opened: &mut Option<Vec<Listener>>) -> CheckOutcome {
+        let is_bound = self.context.method == RedirectMethod::Bind;
+        let tests = if is_bound { TESTS_OF_A_SHARED_PORT } else { 1 };
+        let results = join_all((0..tests).map(|_| self_test(self.routed(), &self.frontend))).await;
+        if results.contains(&SelfTestResult::AnotherTowline) {
+            return CheckOutcome::LeftToAnother;
+        } else if results.contains(&SelfTestResult::Unknown) {
+            return CheckOutcome::Unknown;
+        }
+        let mut problem = self.open_missing(opened).err();
+        if is_bound && results.contains(&SelfTestResult::OtherServer) {
+            let cause = format!("a server that is no towline answers at {}", self.routed());
+            problem = Some(Problem::new(
+                cause,
+                "stop it (`ss -tlnp` names it), or use --redirect ebpf",
+            ));
+        }
+        if let Some(listeners) = opened.as_ref().filter(|_| !is_bound) {
+            // This notes in the history whether IPv6 works.
+            let addresses: Vec<_> = listeners.iter().map(|one| one.address).collect();
+            self.reach(&addresses).await;
+        }
+        CheckOutcome::Reserved(problem)
+    }
+
+    /// Opens the listeners if there are none. In bind mode, also tries again for a missing IPv6 listener.
+    fn open_missing(&self, opened: &mut Option<Vec<Listener>>) -> Result<(), Problem> {
+        if self.listening.is_empty() {
+            *opened = Some(self.listen()?);
+        }
+        let count = opened.as_ref().map_or(self.listening.len(), Vec::len);
+        if self.context.method == RedirectMethod::Bind
+            && count == 1
+            && let Some(socket) = redirect::bind_ipv6(self.routed().port())?
+        {
+            let listener = self.serve(socket)?;
+            opened.get_or_insert_default().push(listener);
+        }
+        Ok(())
+    }
+
     async fn judge_bound(
         &mut self,
         opened: &mut Option<Vec<Listener>>,
     ) -> Result<CheckOutcome, Problem> {
-        if self.listening.is_empty() {
-            *opened = Some(self.listen()?);
-        }
+        self.open_missing(opened)?;
         if self.history.is_routine && self.test(self.routed()).await == SelfTestResult::Ours {
             return Ok(CheckOutcome::Works);
         }
@@ -238,26 +295,26 @@ impl Check {
 
     fn listen(&self) -> Result<Vec<Listener>, Problem> {
         let CheckContext {
-            method,
-            workers,
-            network,
+            method, network, ..
         } = &self.context;
         let is_routed = |port| network.routed.read().contains(&port);
-        let serve = |socket| {
-            Listener::serve(socket, self.frontend.clone(), workers.clone())
-                .map_err(|error| Problem::caused_by(format!("cannot listen: {error}")))
-        };
         method
             .listen(self.routed().port(), is_routed)?
             .into_iter()
-            .map(serve)
+            .map(|socket| self.serve(socket))
             .collect()
+    }
+
+    fn serve(&self, socket: std::net::TcpListener) -> Result<Listener, Problem> {
+        Listener::serve(socket, self.frontend.clone(), self.context.workers.clone())
+            .map_err(|error| Problem::caused_by(format!("cannot listen: {error}")))
     }
 
     async fn direct_endpoints(&self) -> Option<Vec<SocketAddr>> {
         let route_state = &self.frontend.route_state;
         let snapshot = route_state.snapshot();
         if snapshot.policy.mode != Mode::Direct
+            || self.purpose == CheckPurpose::Wait
             || snapshot.registry.backend.origin.scheme != Scheme::Http
         {
             return Some(Vec::new());

@@ -60,6 +60,7 @@ impl ControlLoop {
                 "stopping before all pulls have finished"
             );
         }
+        self.board.end_pulls();
         if let Some(certificates) = self.certificates {
             // Ending the thread withdraws the node's certificate, unless a successor relies on it.
             certificates.finish().await;

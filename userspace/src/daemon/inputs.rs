@@ -48,7 +48,7 @@ pub struct Inputs {
     pub store: TrustStore,
     /// How upstream servers are reached, with the proxy settings of the environment.
     pub network: Arc<Network>,
-    /// Why `checked` is empty, if [`Inputs::read_or_empty`] could not read the files.
+    /// Why `checked` is incomplete, or is empty because [`Inputs::read_or_empty`] could not read the files.
     pub error: Option<ConfigError>,
 }
 
@@ -58,12 +58,13 @@ impl Inputs {
         let network = Arc::new(Network::new(Egress::from_environment()));
         let mut store = TrustStore::new();
         check_environment(&config, &network, &store)?;
+        let error = sources.require_complete(&config).err();
         let checked = CheckedConfig::new(config, &mut store)?;
         Ok(Self {
             checked,
             store,
             network,
-            error: None,
+            error,
         })
     }
 
@@ -197,20 +198,13 @@ impl Reloader {
         Some(checked)
     }
 
-    /// Parses `content`. A file that has become empty is rejected, so that it removes no routes.
+    /// Parses `content`. An incomplete file is rejected, so that it removes no route and no CA.
     fn parse(&self) -> Result<Config, ConfigError> {
         let config = self
             .sources
             .combine(self.content.as_ref().map_err(Clone::clone)?)?;
-        match &self.sources.file {
-            Some(path) if config.is_file_empty && !self.config.is_file_empty => {
-                Err(ConfigError::new(
-                    path.display(),
-                    "it is empty; to remove all routes, write `routes: []`",
-                ))
-            }
-            _ => Ok(config),
-        }
+        self.sources.require_complete(&config)?;
+        Ok(config)
     }
 }
 

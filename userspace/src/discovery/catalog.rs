@@ -438,7 +438,7 @@ impl Catalog {
             return None;
         }
         let mut summary = Summary {
-            warnings: self.config.warnings.clone(),
+            warnings: Vec::new(),
             ..Summary::default()
         };
         for (name, WatchedNamespace { state, .. }) in &self.namespaces {

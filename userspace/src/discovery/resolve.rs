@@ -57,6 +57,9 @@ impl NamespaceView<'_> {
         let Some(service) = services.items.get(name) else {
             return missing(match &services.problem {
                 Some(problem) if !services.is_listed => problem.clone(),
+                None if !services.is_listed => Problem::caused_by(format!(
+                    "the API server has not listed the Service {namespace}/{name} yet"
+                )),
                 _ => Problem::caused_by(format!("the Service {namespace}/{name} does not exist")),
             });
         };

@@ -54,8 +54,14 @@ pub async fn examine(
     mut report: impl FnMut(Step),
 ) -> anyhow::Result<()> {
     let Inputs {
-        checked, network, ..
+        checked,
+        network,
+        error,
+        ..
     } = Inputs::read(&settings.sources)?;
+    if let Some(error) = error {
+        report(Step::fail("config", error.to_string(), "fix the file"));
+    }
     let daemon = admin.status().await.ok();
     let node = node::examine(&settings, daemon.as_ref(), &mut report);
     describe_daemon(daemon.as_ref(), &mut report);

@@ -9,7 +9,7 @@ use http::{HeaderMap, Request, Response, StatusCode, header};
 use super::step::Step;
 use crate::{
     forward::{
-        RouteState, bearer_realm,
+        ClientUser, RouteState, bearer_realm,
         request::{self, ConnectionContext},
     },
     problem::Problem,
@@ -23,6 +23,7 @@ pub async fn examine(route: Arc<RouteState>, ping_path: &str, steps: &mut Vec<St
         pool: Pool::default(),
         scheme: Scheme::Http,
         is_ipv6: false,
+        user: ClientUser::own(),
     };
     let response = match get(&context, ping_path).await {
         Ok(response) => response,

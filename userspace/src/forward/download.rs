@@ -38,32 +38,34 @@ impl Download {
     /// Reads the next piece, of about `read_size` bytes or fewer, and records it. An error means that
     /// the client's body has to be truncated.
     pub async fn read_recorded(&mut self, read_size: usize) -> Result<Option<Bytes>, Problem> {
+        self.recorder.begin_read();
         let piece = self.body.read_in_order(read_size).await;
-        let piece = piece.inspect_err(|problem| self.recorder.failed(problem))?;
+        let piece = piece.inspect_err(|problem| self.recorder.broke(problem))?;
         if let (Some(manifest_copy), Some(piece)) = (&mut self.manifest_copy, &piece) {
             manifest_copy.copy(piece);
         }
-        self.record(piece.as_ref().map(Bytes::len));
+        self.recorder.sent(piece.as_deref().unwrap_or_default());
+        self.finish_if_whole(piece.is_none());
         Ok(piece)
     }
 
     /// See [`Body::may_splice`].
     pub fn may_splice(&mut self, delivery: Delivery, room: usize) -> bool {
-        self.body
-            .may_splice(delivery, room, self.manifest_copy.is_some())
+        let is_copied = self.manifest_copy.is_some() || self.recorder.checks_content();
+        self.body.may_splice(delivery, room, is_copied)
     }
 
     /// Moves the next piece into a pipe, and records it. See [`Body::splice`].
     pub async fn splice_recorded(&mut self, most: usize) -> Option<Piped> {
+        self.recorder.begin_read();
         let piped = self.body.splice(most).await?;
-        self.record(Some(piped.len()));
+        self.recorder.sent_unseen(piped.len());
+        self.finish_if_whole(false);
         Some(piped)
     }
 
-    /// Records a piece of this length, or with `None` the end of the body.
-    fn record(&mut self, length: Option<usize>) {
-        self.recorder.sent(length.unwrap_or(0));
-        if length.is_none() || self.remaining() == Some(0) {
+    fn finish_if_whole(&mut self, has_ended: bool) {
+        if has_ended || self.remaining() == Some(0) {
             self.recorder.whole();
             if let Some(manifest_copy) = self.manifest_copy.take() {
                 manifest_copy.finish();

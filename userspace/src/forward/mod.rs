@@ -3,16 +3,19 @@
 //! [`request`] is the place to start.
 
 pub mod body;
+mod destination;
 mod download;
 mod fetch;
+mod outcome;
 pub mod protocol;
 mod read_ahead;
 mod recorder;
 pub mod request;
 mod state;
+mod upload;
 
 pub use body::Delivery;
 pub use download::Download;
-pub use fetch::retry::retry_after;
+pub use fetch::{identity::ClientUser, retry::retry_after};
 pub use protocol::{challenge::bearer_realm, failure::Failure};
 pub use state::{health::Stage, log::RateLimit, route::RouteState, snapshot::RouteSnapshot};

@@ -1,50 +1,49 @@
 //! Handles one client request: finds its target, fetches the response, rewrites the response's
-//! headers, and records what it says of the route's health.
+//! headers, and records the outcome.
 
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use futures_util::{StreamExt, TryStreamExt};
 use http::{HeaderMap, HeaderValue, Method, StatusCode, header, request::Parts};
+use tokio::time::Instant;
 use tracing::debug;
 
 use super::{
     body::Body,
+    destination::Destination,
     download::Download,
     fetch::{
         attempts::{RetryPolicy, is_busy},
+        identity::{ClientUser, Requester, Withheld},
+        probe,
         run::Fetch,
         transport::FetchedResponse,
     },
+    outcome::Outcome,
     protocol::{
+        content::ContentCheck,
         failure::Failure,
         headers,
-        path::{ApiPath, RequestKind},
-        relay::{CONFIGURED_TOKEN_SERVICE_PREFIX, RELAY_PREFIX, TokenServiceId},
+        path::{self, ApiPath, RequestKind},
+        relay::TokenServiceId,
         rewrite::{self, Rewriter},
         target::{Server, Target},
+        verdict::{Exchange, Verdict},
     },
     read_ahead::walker::{ManifestCopy, ManifestWalker},
     recorder::RequestRecorder,
-    state::{
-        health::{self, HealthVerdict},
-        outage::Hold,
-        read_ahead_store::StoredResponse,
-        route::RouteState,
-    },
+    state::{outage::Hold, route::RouteState, trace::Trace},
+    upload::{count_upload_bytes, read_form},
 };
 use crate::{
     problem::Problem,
     route::Scheme,
-    upstream::{self, Outgoing, Pool, Upload},
+    upstream::{self, Pool, ResponseBody, Upload},
 };
 
-/// The largest form in a POST for a token. The form is held in memory so that it can be sent again.
-/// It holds only credentials and scopes, so the limit is generous, and still bounds the memory.
-const MAX_FORM_SIZE: usize = 64 << 10;
-/// How long a client may take to send that form. A working client sends so little at once, so the
-/// timeout only has to free the request of a client that has stalled.
-const FORM_TIMEOUT: Duration = Duration::from_secs(60);
+/// A client that has waited this long for a read-ahead gets its result, even a bad one, so as not to wait twice.
+/// After a shorter wait, the client's own request costs little.
+const LONG_WAIT_FOR_READ_AHEAD: Duration = Duration::from_secs(1);
 
 /// What the requests of one client connection share. `serve` makes a context for each connection,
 /// and `doctor` makes one for its own requests.
@@ -56,6 +55,7 @@ pub struct ConnectionContext {
     pub scheme: Scheme,
     /// Whether the client connected over IPv6.
     pub is_ipv6: bool,
+    pub user: ClientUser,
 }
 
 /// The body of the response that [`handle`] returns, for `serve` to write to the client.
@@ -87,104 +87,70 @@ pub async fn handle(
     let destination = Destination::of(path);
     let kind = destination.kind(route);
 
-    let mut recorder = RequestRecorder::begin(route, kind, &method, uri.path());
-    if method == Method::GET
-        && upload.is_none()
-        && let Some(read_ahead) = route.read_ahead_store.take(path, &headers)
-        && let Some(stored) = read_ahead.finish().await
-    {
-        return deliver_stored(stored, kind, recorder);
-    }
+    let trace = Arc::<Trace>::default();
     let mut request = Request {
         context,
         path,
         host,
         kind,
         hold: route.outages.hold_for(&method, path),
+        recorder: RequestRecorder::begin(route, trace.clone(), kind, &method, uri.path()),
         fetch: Fetch {
             route: route.clone(),
             transport: context.pool.clone(),
             method,
             headers,
             form: Bytes::new(),
+            requester: Requester {
+                user: context.user.clone(),
+                asks_for_registry: false,
+            },
+            trace,
         },
     };
-    let fetched = request.fetch(destination, upload).await;
-    request.update_outages(&fetched);
+    let mut fetched = request.fetch(destination, upload).await;
+    match request.fetch.requester.withheld(&route.snapshot()) {
+        Some(withheld) => fetched = explain_refusal(fetched, withheld),
+        None => request.update_outages(&fetched),
+    }
     match fetched {
-        Ok(Fetched { start, answer }) => request.deliver(start, answer, recorder),
-        Err(failure) => {
-            recorder.gave_up(&failure);
-            error_response(&failure, route.port)
-        }
+        Ok(Fetched { start, answer }) => request.deliver(start, answer),
+        Err(failure) => request.fail(&failure),
     }
 }
 
-/// The client's response for a request that was read ahead.
-fn deliver_stored(
-    StoredResponse { headers, body }: StoredResponse,
-    kind: RequestKind,
-    mut recorder: RequestRecorder,
-) -> http::Response<Content> {
-    debug!("it has been read ahead");
-    recorder.responded(StatusCode::OK);
-    recorder.pass_when_complete(health::stage(kind, &Method::GET));
-    recorder.sent(body.len());
-    recorder.whole();
-    let mut response = http::Response::new(Content::Whole(body));
-    *response.headers_mut() = headers;
-    response
+/// Makes a server's refusal of a request that went without the client certificate say so. A challenge stays, since
+/// a login may do.
+fn explain_refusal(
+    fetched: Result<Fetched, Failure>,
+    withheld: Withheld,
+) -> Result<Fetched, Failure> {
+    let cause = match &fetched {
+        Err(failure) if failure.status.is_server_error() && !failure.is_registry_unavailable => {
+            failure.problem.cause.clone()
+        }
+        Ok(Fetched {
+            answer: FetchedResponse {
+                response, target, ..
+            },
+            ..
+        }) if matches!(response.status.as_u16(), 400 | 401 | 403 | 495 | 496)
+            && !response.headers.contains_key(header::WWW_AUTHENTICATE) =>
+        {
+            format!("{} answered {}", target.server, response.status)
+        }
+        _ => return fetched,
+    };
+    Err(Failure::new(
+        StatusCode::FORBIDDEN,
+        withheld.explain(&cause),
+    ))
 }
 
 fn error_response(failure: &Failure, port: u16) -> http::Response<Content> {
     failure
         .to_response(port)
         .map(|json| Content::Whole(json.into()))
-}
-
-/// Which of the route's servers a request is for, according to its path.
-enum Destination<'a> {
-    /// The registry or the configured token service.
-    Known(Target),
-    /// An advertised token service, which has yet to be looked up.
-    Relayed {
-        /// `None` if the id in the path is malformed.
-        id: Option<TokenServiceId>,
-        /// The query with its `?`, or empty.
-        query: &'a str,
-    },
-}
-
-impl<'a> Destination<'a> {
-    fn of(path: &'a str) -> Self {
-        if let Some(rest) = path.strip_prefix(RELAY_PREFIX) {
-            let (id, query) = rest.split_at(rest.find('?').unwrap_or(rest.len()));
-            let id = TokenServiceId::parse(id);
-            return Self::Relayed { id, query };
-        }
-        Self::Known(match path.strip_prefix(CONFIGURED_TOKEN_SERVICE_PREFIX) {
-            Some(rest) if rest.starts_with('/') => {
-                Target::new(Server::ConfiguredTokenService, rest)
-            }
-            _ => Target::new(Server::Registry, path),
-        })
-    }
-
-    /// The kind of the request. A path at the registry counts as a request for a token if a
-    /// challenge has advertised that path.
-    fn kind(&self, route: &RouteState) -> RequestKind {
-        match self {
-            Self::Known(target) if target.server == Server::Registry => {
-                match ApiPath::of(&target.path).kind {
-                    RequestKind::Other if route.token_services.contains(target) => {
-                        RequestKind::Token
-                    }
-                    kind => kind,
-                }
-            }
-            _ => RequestKind::Token,
-        }
-    }
 }
 
 /// One client request while it is being forwarded.
@@ -196,6 +162,7 @@ struct Request<'a> {
     host: Option<HeaderValue>,
     kind: RequestKind,
     hold: Hold,
+    recorder: RequestRecorder,
     fetch: Fetch<Pool>,
 }
 
@@ -226,8 +193,7 @@ impl Request<'_> {
                 Target::new(service.server, service.path + query)
             }
         };
-        let is_token_request =
-            self.kind == RequestKind::Token && route.token_services.contains(&start);
+        let is_token_request = self.classify(&start).await;
         let upload = match upload {
             Some(upload) if is_token_request && self.fetch.method == Method::POST => {
                 self.fetch.form = Box::pin(read_form(count_upload_bytes(upload, route))).await?;
@@ -236,13 +202,88 @@ impl Request<'_> {
             }
             upload => upload.map(|upload| count_upload_bytes(upload, route)),
         };
-        let answer = self.fetch.run(&start, self.retry_policy(), upload).await?;
+        if is_token_request {
+            let in_form = || path::repository_in_scope(str::from_utf8(&self.fetch.form).ok()?);
+            self.recorder
+                .set_scope(path::repository_in_scope(self.path).or_else(in_form));
+        }
+        let read_ahead = if upload.is_none() {
+            self.take_read_ahead().await
+        } else {
+            None
+        };
+        let answer = match read_ahead {
+            Some(result) => result?,
+            None => self.fetch.run(&start, self.retry_policy(), upload).await?,
+        };
         Ok(Fetched { start, answer })
     }
 
+    /// Works out whether `start` may get the client certificate, and whether it is part of a pull at all. Returns
+    /// whether it is a token service that the registry has advertised.
+    async fn classify(&mut self, start: &Target) -> bool {
+        let route = &self.context.route;
+        let has_certificate = route.snapshot().has_client_certificate();
+        let is_api = start.server == Server::Registry && path::is_registry_api(&start.path);
+        if has_certificate && !is_api && route.token_services.latest().is_none() {
+            // Only an earlier instance may have seen the challenge that names this path.
+            let ping = format!("{}/v2/", route.health.path_prefix());
+            let _ = Box::pin(self.repeat_challenge(&ping)).await;
+        }
+        let may_be_token = matches!(self.kind, RequestKind::Token | RequestKind::Other);
+        let is_token_request = may_be_token && route.token_services.contains(start);
+        self.fetch.requester.asks_for_registry = is_api || is_token_request;
+        let is_withheld =
+            has_certificate && self.fetch.requester.withheld(&route.snapshot()).is_some();
+        if is_withheld || !self.fetch.requester.asks_for_registry {
+            self.recorder.mark_as_stray();
+        }
+        is_token_request
+    }
+
+    /// The result of a read-ahead for this request, unless there is none or the request had better be forwarded.
+    async fn take_read_ahead(
+        &mut self,
+    ) -> Option<Result<FetchedResponse<upstream::Body>, Failure>> {
+        let route = &self.context.route;
+        if self.fetch.method != Method::GET
+            || self.fetch.requester.withheld(&route.snapshot()).is_some()
+        {
+            return None;
+        }
+        let mut read_ahead = route
+            .read_ahead_store
+            .take(self.path, &self.fetch.headers)?;
+        let asked = Instant::now();
+        // Should the client leave meanwhile, this is what it was waiting for.
+        self.fetch.trace.notes().was_sent = true;
+        let result = read_ahead.take_over().await?;
+        let waited = asked.elapsed();
+        read_ahead.was_used = match &result {
+            Ok(answer) if answer.response.status == StatusCode::OK => true,
+            Err(failure) if failure.is_registry_unavailable => false,
+            _ => waited >= LONG_WAIT_FOR_READ_AHEAD,
+        };
+        let mut notes = self.fetch.trace.notes();
+        if !read_ahead.was_used {
+            notes.was_sent = false;
+            if self.hold == Hold::Full {
+                self.hold = Hold::Rest { waited };
+            }
+            return None;
+        }
+        debug!("it has been read ahead");
+        if let Ok(answer) = &result {
+            (notes.server, notes.address) =
+                (answer.target.server.clone(), Some(answer.responder.address));
+        }
+        self.recorder.read_ahead_began = Some(read_ahead.began);
+        Some(result)
+    }
+
     /// The advertised token service that `id` identifies. If this instance does not know the
-    /// service, it repeats the challenged request without credentials, to see the challenge itself.
-    async fn token_service(&self, id: Option<TokenServiceId>) -> Result<Target, Failure> {
+    /// service, it repeats the challenged request, to see the challenge itself.
+    async fn token_service(&mut self, id: Option<TokenServiceId>) -> Result<Target, Failure> {
         let route = &self.context.route;
         let unknown = || {
             let cause = "the registry advertises no such token service";
@@ -255,31 +296,51 @@ impl Request<'_> {
         if let Some(service) = route.token_services.find(&id) {
             return Ok(service);
         }
-        debug!("asking the registry for a challenge that another instance has passed on");
-        let anonymous = Fetch {
-            method: Method::GET,
-            headers: HeaderMap::new(),
-            ..self.fetch.clone()
-        };
-        let request_path = Target::new(Server::Registry, &*id.challenged_path);
-        let mut answer = anonymous
-            .run(&request_path, self.retry_policy(), None)
-            .await?;
-        self.rewrite(&mut answer)?;
+        let repeated = self.repeat_challenge(&id.challenged_path).await;
+        // Any client can make up an id.
+        repeated.inspect_err(|_| self.recorder.mark_as_stray())?;
         route.token_services.find(&id).ok_or_else(unknown)
     }
 
-    /// Tells the outage tracker whether the request was served or found no server. A failure other
-    /// than a 503 shows neither.
+    /// Requests `path` from the registry without credentials, and remembers the token services in its challenge.
+    async fn repeat_challenge(&self, path: &str) -> Result<(), Failure> {
+        debug!("asking the registry for a challenge that another instance may have passed on");
+        let mut anonymous = Fetch {
+            method: Method::GET,
+            headers: HeaderMap::new(),
+            trace: Arc::default(),
+            ..self.fetch.clone()
+        };
+        anonymous.requester.asks_for_registry = path::is_registry_api(path);
+        let target = Target::new(Server::Registry, path);
+        self.rewrite(&mut anonymous.run(&target, self.retry_policy(), None).await?)
+    }
+
+    /// Tells the outage tracker whether the request was served. A failure other than a 503 will not pass by waiting.
     fn update_outages(&self, fetched: &Result<Fetched, Failure>) {
-        let outages = &self.context.route.outages;
+        let (route, method) = (&self.context.route, &self.fetch.method);
         match fetched {
-            Ok(Fetched { answer, .. }) if !is_busy(answer.response.status) => {
-                outages.record_served();
+            Ok(Fetched { answer, .. }) if is_busy(answer.response.status) => route
+                .outages
+                .record_busy(method, self.path, answer.response.status),
+            Ok(_) => route.outages.record_served(self.path),
+            Err(failure) if failure.is_registry_unavailable => {
+                if route.outages.record_outage(method, self.path) {
+                    tokio::spawn(probe::until_outage_ends(Arc::downgrade(route)));
+                }
             }
-            Err(failure) if failure.status != StatusCode::SERVICE_UNAVAILABLE => {}
-            _ => outages.record_gave_up(&self.fetch.method, self.path, self.hold),
+            Err(failure)
+                if is_busy(failure.status) && failure.status != StatusCode::BAD_GATEWAY =>
+            {
+                route.outages.record_busy(method, self.path, failure.status);
+            }
+            Err(_) => {}
         }
+    }
+
+    fn fail(mut self, failure: &Failure) -> http::Response<Content> {
+        self.recorder.gave_up(failure);
+        error_response(failure, self.context.route.port)
     }
 
     /// Prepares a response's headers for the client, and remembers any token services that the
@@ -315,43 +376,82 @@ impl Request<'_> {
         Ok(())
     }
 
-    /// Turns the upstream response into the client's response. Also records the health verdict, and
-    /// starts reading ahead after a manifest.
+    /// Judges the head of the response, and records the result. Returns towline's own error if that takes the
+    /// response's place.
+    fn judge(&mut self, answer: &FetchedResponse<upstream::Body>) -> Option<Failure> {
+        let (route, response, server) =
+            (&self.context.route, &answer.response, &answer.target.server);
+        let (kind, status, prefix) = (self.kind, response.status, ApiPath::of(self.path).prefix);
+        let exchange = Exchange {
+            kind,
+            method: &self.fetch.method,
+            // containerd asks the next host for what a mirror lacks.
+            is_expected: self.recorder.expects_content()
+                && path::mirror_parameter(self.path).is_none(),
+            has_known_prefix: route.health.has_path_prefix(prefix),
+            follows_redirects: route.snapshot().policy.follow_redirects,
+            server,
+            status,
+            headers: &response.headers,
+        };
+        let (mut check, mut replacement) = (None, None);
+        let outcome = match exchange.judge() {
+            Verdict::Content => {
+                if self.fetch.method != Method::HEAD {
+                    check = ContentCheck::new(
+                        kind,
+                        status,
+                        &response.headers,
+                        response.body.length().known(),
+                    );
+                }
+                if kind == RequestKind::Manifest && !exchange.has_known_prefix {
+                    route.health.set_path_prefix(prefix);
+                }
+                Outcome::Delivered
+            }
+            Verdict::Answer => Outcome::Answered,
+            Verdict::Refusal => Outcome::Refused {
+                problem: Problem::caused_by(format!(
+                    "{server} answered {status} to a request for {}",
+                    kind.describe()
+                )),
+                is_by_registry: true,
+            },
+            Verdict::Failure(problem) => Outcome::Failed(problem),
+            Verdict::FailureAtOtherHost(problem) => {
+                replacement = Some(Failure::new(status, problem.clone()));
+                Outcome::Failed(problem)
+            }
+        };
+        self.recorder.responded(status, outcome, check);
+        replacement
+    }
+
+    /// Turns the upstream response into the client's response, and starts reading ahead after a manifest.
     fn deliver(
-        self,
+        mut self,
         start: Target,
         mut answer: FetchedResponse<upstream::Body>,
-        mut recorder: RequestRecorder,
     ) -> http::Response<Content> {
         let route = &self.context.route;
         if let Err(failure) = self.rewrite(&mut answer) {
-            recorder.gave_up(&failure);
-            return error_response(&failure, route.port);
+            return self.fail(&failure);
         }
-        let status = answer.response.status;
-        recorder.responded(status);
-        let (method, server) = (&self.fetch.method, &answer.target.server);
-        match health::judge(self.kind, method, server, status, &answer.response.headers) {
-            HealthVerdict::Passed(stage) => recorder.pass_when_complete(stage),
-            HealthVerdict::Failed(problem) => recorder.failed(&problem),
-            HealthVerdict::FailedAtOtherHost(problem) => {
-                recorder.failed(&problem);
-                let mut response = error_response(&Failure::new(status, problem), route.port);
-                if let Some(delay) = answer.response.headers.remove(header::RETRY_AFTER) {
-                    response.headers_mut().insert(header::RETRY_AFTER, delay);
-                }
-                return response;
+        if let Some(failure) = self.judge(&answer) {
+            let mut response = error_response(&failure, route.port);
+            if let Some(delay) = answer.response.headers.remove(header::RETRY_AFTER) {
+                response.headers_mut().insert(header::RETRY_AFTER, delay);
             }
-        }
-        if self.kind == RequestKind::Manifest && status.is_success() {
-            route
-                .health
-                .set_path_prefix(ApiPath::of(&start.path).prefix);
+            return response;
         }
 
+        let (status, snapshot, mut recorder) =
+            (answer.response.status, route.snapshot(), self.recorder);
         let reads_ahead = self.kind == RequestKind::Manifest
             && status == StatusCode::OK
-            && route.snapshot().policy.read_ahead;
+            && snapshot.policy.read_ahead
+            && self.fetch.requester.withheld(&snapshot).is_none();
         let mut walker = None;
         match self.fetch.method {
             Method::HEAD if reads_ahead => {
@@ -365,7 +465,7 @@ impl Request<'_> {
 
         let reason = answer.response.reason.take();
         let (headers, content) = if let Some(whole) = answer.response.body.take_whole() {
-            recorder.sent(whole.len());
+            recorder.sent(&whole);
             recorder.whole();
             if let Some(walker) = walker {
                 walker.after_document(&whole);
@@ -390,37 +490,4 @@ impl Request<'_> {
         }
         response
     }
-}
-
-/// Wraps `upload`, so that its bytes count in the route's metrics as they pass.
-fn count_upload_bytes(upload: Upload, route: &RouteState) -> Upload {
-    let counter = route.metrics.request_bytes.clone();
-    let count = move |piece: &Outgoing| _ = counter.inc_by(piece.len() as u64);
-    Upload {
-        pieces: upload.pieces.inspect_ok(count).boxed(),
-        ..upload
-    }
-}
-
-/// Reads the body of a POST for a token into memory, within [`MAX_FORM_SIZE`] and [`FORM_TIMEOUT`].
-async fn read_form(mut upload: Upload) -> Result<Bytes, Failure> {
-    let refuse = |status, why: &str| {
-        let cause = format!("a request for a token {why}");
-        Failure::new(status, Problem::caused_by(cause))
-    };
-    let read = async {
-        let mut form = Vec::new();
-        while let Some(piece) = upload.pieces.next().await {
-            let Ok(Outgoing::Bytes(piece)) = piece else {
-                return Err(refuse(StatusCode::BAD_REQUEST, "ended early"));
-            };
-            form.extend(piece);
-            if form.len() > MAX_FORM_SIZE {
-                return Err(refuse(StatusCode::PAYLOAD_TOO_LARGE, "exceeds 64 KiB"));
-            }
-        }
-        Ok(form.into())
-    };
-    let read = tokio::time::timeout(FORM_TIMEOUT, read).await;
-    read.map_err(|_| refuse(StatusCode::REQUEST_TIMEOUT, "stalled"))?
 }

@@ -65,6 +65,12 @@ route_metrics! {
         "requests_in_flight", "Requests being served.";
     failures: Counter = Counter::default(),
         "failures", "Requests that failed or were cut short, by towline or a server.";
+    failure_causes: Labelled<[(&'static str, &'static str); 2], Counter> = Labelled::new(),
+        "failure_causes", "Those failures, by the stage of the pull and the party that failed.";
+    outcomes: Labelled<Label, Counter> = Labelled::new(),
+        "outcomes", "Requests that have ended, by how.";
+    pull_duration: Histogram = histogram_from(0.025),
+        "pull_duration_seconds", "Time from the first request of a successful pull to the end of its last.";
     failing: Gauge = Gauge::default(),
         "route_failing", "Whether `towline status` shows the route as failing.";
     resumes: Counter = Counter::default(),
@@ -94,6 +100,17 @@ fn histogram_from(first_bucket: f64) -> Histogram {
 impl RouteMetrics {
     pub fn count_request(&self, kind: &'static str, status: u16) {
         self.requests.get(RequestLabels { kind, status }).inc();
+    }
+
+    pub fn count_outcome(&self, outcome: &'static str) {
+        self.outcomes.get([("outcome", outcome)]).inc();
+    }
+
+    pub fn count_failure(&self, stage: &'static str, party: &'static str) {
+        self.failures.inc();
+        self.failure_causes
+            .get([("stage", stage), ("party", party)])
+            .inc();
     }
 
     /// The counters for `readAhead`. Their series appear with the first call.

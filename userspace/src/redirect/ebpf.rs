@@ -321,7 +321,7 @@ impl Ebpf {
             },
             0,
         )?;
-        self.maps.set(port, &[listener.local_addr()?], &[])?;
+        self.maps.set(port, &[listener.local_addr()?], &[], false)?;
         let redirected = client.connect_timeout(&dialled, TEST_CONNECT_TIMEOUT);
         self.maps.remove(port);
 
@@ -343,14 +343,17 @@ impl Ebpf {
         port: u16,
         listeners: &[SocketAddr],
         direct: &[SocketAddr],
+        is_placeholder: bool,
     ) -> Result<DirectOutcome, Problem> {
-        self.maps.set(port, listeners, direct).map_err(|error| {
-            if self.programs.has_small_maps {
-                memlock::small_maps_problem()
-            } else {
-                Problem::of(&error)
-            }
-        })
+        self.maps
+            .set(port, listeners, direct, is_placeholder)
+            .map_err(|error| {
+                if self.programs.has_small_maps {
+                    memlock::small_maps_problem()
+                } else {
+                    Problem::of(&error)
+                }
+            })
     }
 
     /// Detaches the programs from all cgroups, so that this instance redirects no new connection.

@@ -71,6 +71,7 @@ impl Maps {
         port: u16,
         listeners: &[SocketAddr],
         direct: &[SocketAddr],
+        is_placeholder: bool,
     ) -> anyhow::Result<DirectOutcome> {
         self.counters.add(port, self.cpus)?;
         let mut outcome = DirectOutcome::Stored;
@@ -93,6 +94,7 @@ impl Maps {
                 Route {
                     listener: listener.port(),
                     endpoints,
+                    is_placeholder: is_placeholder.into(),
                 },
                 0,
             )?;

@@ -132,6 +132,17 @@ impl RedirectMethod {
     }
 }
 
+/// Binds `[::1]:port`, which an earlier attempt could not. `None` if the node has no IPv6.
+pub fn bind_ipv6(port: u16) -> Result<Option<TcpListener>, Problem> {
+    match bind((Ipv6Addr::LOCALHOST, port).into()) {
+        Err(error) if error.kind() == io::ErrorKind::AddrInUse => Err(Problem::new(
+            format!("another process holds [::1]:{port}, and gets the pulls from localhost:{port}"),
+            "stop it (`ss -tlnp` names it), or use --redirect ebpf",
+        )),
+        bound => Ok(bound.ok()),
+    }
+}
+
 /// Opens a private listener, on a port that the kernel picks. A routed port is rejected, because
 /// the listener would get that route's connections while the route is closed.
 fn bind_private(ip: IpAddr, is_routed: impl Fn(u16) -> bool) -> io::Result<TcpListener> {

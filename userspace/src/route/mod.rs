@@ -170,7 +170,7 @@ pub enum Mode {
     Direct,
 }
 
-/// The settings that decide how a route's requests are forwarded. Each field is a key of the config
+/// The settings that decide how a route's requests are forwarded. All but the last field are keys of the config
 /// file, and `docs/configuration.md` describes them.
 #[derive(Clone, Debug, PartialEq)]
 #[expect(
@@ -181,6 +181,8 @@ pub struct Policy {
     pub mode: Mode,
     /// Lifts the pull-only rule of a route with a client certificate.
     pub allow_push: bool,
+    /// For whom the client certificate is presented, beside root and towline's own user.
+    pub allow_users: AllowedUsers,
     /// Whether towline itself follows redirects and relays requests to foreign token services.
     pub follow_redirects: bool,
     /// Whether a redirect or a challenge may lead from HTTPS to HTTP.
@@ -196,6 +198,15 @@ pub struct Policy {
     pub answer_timeout: Option<Duration>,
     /// How long a response body may stall before the rest is requested on a second connection.
     pub stall_timeout: Duration,
+    /// Why the route must forward nothing, as when its `caFile` has no value.
+    pub closed_because: Option<Problem>,
+}
+
+/// The route's `allowUsers` key.
+#[derive(Clone, Debug, PartialEq)]
+pub enum AllowedUsers {
+    Listed(Vec<u32>),
+    All,
 }
 
 impl Policy {
@@ -212,6 +223,8 @@ impl Default for Policy {
         Self {
             mode: Mode::Proxy,
             allow_push: false,
+            allow_users: AllowedUsers::Listed(Vec::new()),
+            closed_because: None,
             follow_redirects: true,
             allow_http_redirects: false,
             proxy: ProxyChoice::Default,

@@ -16,7 +16,7 @@ pub enum Scheme {
 }
 
 impl Scheme {
-    pub(super) fn default_port(self) -> u16 {
+    pub fn default_port(self) -> u16 {
         match self {
             Self::Http => 80,
             Self::Https => 443,

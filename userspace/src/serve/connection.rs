@@ -22,8 +22,9 @@ use super::{
     workers::{SHORT_IDLE_TIMEOUT, WorkerSlot},
 };
 use crate::{
-    forward::{Failure, Stage, request::ConnectionContext},
+    forward::{ClientUser, Failure, Stage, request::ConnectionContext},
     io::{LARGE_READ, SMALL_READ},
+    local_user,
     problem::Problem,
     route::Scheme,
     upstream::net::tls_failure,
@@ -60,6 +61,7 @@ pub async fn serve(
             pool: slot.pool(),
             scheme,
             is_ipv6,
+            user: user_of(&client),
         },
     };
     let serve_requests = async {
@@ -83,6 +85,12 @@ pub async fn serve(
         () = idle_too_long => debug!(route, "closing an idle connection"),
         () = idle_while_closing => debug!(route, "closing a connection, since its route closes"),
     }
+}
+
+/// The handle must not keep the connection open, since a read-ahead may outlive that.
+fn user_of(client: &Arc<Client>) -> ClientUser {
+    let client = Arc::downgrade(client);
+    ClientUser::new(move || local_user::of_client(&client.upgrade()?.tcp))
 }
 
 async fn serve_tls(mut io: ClientStream, handler: RequestHandler) {

@@ -1,4 +1,4 @@
-//! Runs `towline status` or `towline doctor` in towline's pod on every node, as `kubectl exec`
+//! Runs `towline status`, `pulls` or `doctor` in towline's pod on every node, as `kubectl exec`
 //! would, and collects the results.
 
 use std::{collections::HashMap, time::Duration};
@@ -54,6 +54,7 @@ const DOCTOR_TIMEOUT: Duration = Duration::from_secs(120);
 #[derive(Clone, Copy)]
 pub enum NodeCommand {
     Status,
+    Pulls,
     Doctor,
 }
 
@@ -61,13 +62,14 @@ impl NodeCommand {
     fn name(self) -> &'static str {
         match self {
             Self::Status => "status",
+            Self::Pulls => "pulls",
             Self::Doctor => "doctor",
         }
     }
 
     fn timeout(self) -> Duration {
         match self {
-            Self::Status => STATUS_TIMEOUT,
+            Self::Status | Self::Pulls => STATUS_TIMEOUT,
             Self::Doctor => DOCTOR_TIMEOUT,
         }
     }
@@ -167,9 +169,13 @@ fn why_no_pod(snapshot: &ClusterSnapshot, node: &Node) -> Problem {
     }
 }
 
-/// The status of the daemon in this pod. `None` if it does not answer.
-pub async fn status_of<T: DeserializeOwned>(cluster: &Cluster, pod: &Pod) -> Option<T> {
-    timeout(STATUS_TIMEOUT, exec(cluster, pod, "status"))
+/// The command's output in this pod. `None` if it does not answer.
+pub async fn ask_pod<T: DeserializeOwned>(
+    cluster: &Cluster,
+    pod: &Pod,
+    command: NodeCommand,
+) -> Option<T> {
+    timeout(command.timeout(), exec(cluster, pod, command.name()))
         .await
         .ok()?
         .ok()

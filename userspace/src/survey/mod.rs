@@ -13,7 +13,7 @@ mod unrouted;
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-pub use ask::{NodeCommand, NodeResult, status_of};
+pub use ask::{NodeCommand, NodeResult, ask_pod};
 pub use findings::Findings;
 use serde::de::DeserializeOwned;
 

@@ -27,6 +27,8 @@ pub struct ClientConfigs {
     pub generation: u64,
     /// For the registry: the route's CA or else the system roots, and the client certificate.
     pub registry: Arc<ClientConfig>,
+    /// For the registry, on behalf of a client that may not use the certificate.
+    pub registry_without_identity: Arc<ClientConfig>,
     /// For the hosts that the registry names, such as storage and token services: the route's CA
     /// and the system roots, and no client certificate.
     pub foreign: Arc<ClientConfig>,
@@ -74,7 +76,8 @@ pub fn build_clients(
     };
     Arc::new(ClientConfigs {
         generation: GENERATIONS.fetch_add(1, Ordering::Relaxed),
-        registry: client_config(verifier(registry_roots, false), identity),
+        registry: client_config(verifier(registry_roots.clone(), false), identity),
+        registry_without_identity: client_config(verifier(registry_roots, false), None),
         foreign: client_config(verifier(all_roots.clone(), true), None),
         proxy: client_config(verifier(all_roots, true), identity),
         ca_expiry: ca.and_then(|ca| ca.certificates().map(|root| root.not_after).max()),

@@ -10,6 +10,7 @@ use super::{
 use crate::route::{SecretTls, SecretVersion};
 
 /// The client configs for each version of a Secret. A peer builds them from its backend.
+#[derive(Clone)]
 pub struct SecretTrust {
     pub current: Arc<ClientConfigs>,
     replaced: Vec<(Arc<ClientConfigs>, BTreeSet<IpAddr>)>,

@@ -53,6 +53,8 @@ pub struct Body {
     conn: Option<Conn>,
     /// Received, and not yet handed out.
     unread: Bytes,
+    /// Handed out and put back, so already without its framing. It comes before `unread`.
+    returned: Bytes,
     framing: Framing,
     /// Where the connection goes afterwards, if the server allows its reuse.
     slot: Option<Slot>,
@@ -63,6 +65,7 @@ impl Body {
         Self {
             conn: Some(conn),
             unread,
+            returned: Bytes::new(),
             framing,
             slot,
         }
@@ -70,8 +73,16 @@ impl Body {
 
     /// All of the body, if it came together with the head.
     pub fn take_whole(&mut self) -> Option<Bytes> {
+        if !self.returned.is_empty() {
+            return (self.conn.is_none()).then(|| std::mem::take(&mut self.returned));
+        }
         let has_arrived = self.length().known()? <= self.unread.len() as u64;
         has_arrived.then(|| self.decode().ok())?
+    }
+
+    /// Puts back all that has been read, so that the body is as good as new.
+    pub fn put_back(&mut self, start: Bytes) {
+        self.returned = start;
     }
 
     /// Takes data out of what has been received, and releases the connection after the last.
@@ -111,13 +122,20 @@ impl Body {
 impl ResponseBody for Body {
     fn length(&self) -> Length {
         match self.framing {
-            Framing::Length(left) => Length::Known(left),
+            Framing::Length(left) => Length::Known(left + self.returned.len() as u64),
             Framing::Chunked(_) => Length::Chunked,
             Framing::Close => Length::UntilClose,
         }
     }
 
     async fn read_decoded(&mut self, most: usize, timeout: Duration) -> io::Result<Piece> {
+        if !self.returned.is_empty() {
+            let piece = take(&mut self.returned, most as u64);
+            if self.returned.is_empty() {
+                self.returned = Bytes::new();
+            }
+            return Ok(Piece::Data(piece));
+        }
         loop {
             let data = self.decode()?;
             if !data.is_empty() {
@@ -141,6 +159,7 @@ impl ResponseBody for Body {
     fn is_verbatim(&self) -> bool {
         matches!(self.framing, Framing::Length(_))
             && self.unread.is_empty()
+            && self.returned.is_empty()
             && self.conn.as_ref().is_some_and(Conn::is_plain)
     }
 

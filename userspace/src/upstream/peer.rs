@@ -68,6 +68,7 @@ impl Network {
 /// A server, with all that is needed to connect to it: a registry, a token service, or a host that
 /// one of those named. `forward` and `doctor` ask a peer for its addresses, and then connect to
 /// one.
+#[derive(Clone)]
 pub struct Peer {
     pub backend: Backend,
     pub health: Arc<EndpointHealth>,
@@ -77,6 +78,8 @@ pub struct Peer {
     pub(super) secret: Option<SecretTrust>,
     /// Whether a server named this host, as in a redirect, rather than the administrator.
     pub(super) is_foreign: bool,
+    /// Whether neither the server nor a proxy may be given the client certificate.
+    pub(super) withholds_identity: bool,
     /// What is wrong with the proxy variable that applies. towline must not decide to bypass the
     /// proxy, so while this is set the server cannot be reached.
     unusable_proxy: Option<Problem>,
@@ -105,6 +108,7 @@ impl Peer {
             secret: backend.tls.secret.as_ref().map(SecretTrust::new),
             unusable_proxy,
             is_foreign: false,
+            withholds_identity: false,
             backend,
             health,
             proxy,
@@ -128,6 +132,18 @@ impl Peer {
             is_foreign: true,
             pool_name: format!("foreign {}", peer.pool_name).into(),
             ..peer
+        }
+    }
+
+    /// The same server, on connections of their own that lack the client certificate. A refusal on those says
+    /// nothing of the endpoints' health.
+    #[must_use]
+    pub fn without_identity(&self) -> Self {
+        Self {
+            withholds_identity: true,
+            pool_name: format!("without identity {}", self.pool_name).into(),
+            health: Arc::default(),
+            ..self.clone()
         }
     }
 
@@ -275,7 +291,7 @@ impl Peer {
     /// error proves to be permanent or the address unroutable.
     pub(super) fn explain(&self, kind: ErrorKind, address: Address, error: &io::Error) -> Error {
         let clients = self.clients();
-        let identity = if self.is_foreign {
+        let identity = if self.is_foreign || self.withholds_identity {
             None
         } else {
             clients.identity.as_ref()

@@ -18,6 +18,10 @@ use crate::{forward::fetch::transport::Transport, io::take, problem::Problem};
 /// server, so these are for trying a few replicas, of which one may lack the blob.
 const MAX_EMPTY_RESUMES: u32 = 5;
 
+/// The pause after a request that yielded no new byte. It doubles, so that the requests in a row span
+/// several seconds, in which an ingress or a replica can recover.
+const FIRST_RESUME_PAUSE: Duration = Duration::from_millis(250);
+
 /// How many more requests a stream may make. A server that gives a few bytes for each would
 /// otherwise be asked without end.
 #[derive(Default)]
@@ -151,6 +155,7 @@ impl<T: Transport> Stream<T> {
         if let Some(interruption) = self.interruption.take() {
             let route = &self.source.fetch.route;
             route.metrics.resumes.inc();
+            self.source.fetch.trace.notes().resumes += 1;
             route
                 .log
                 .warn(format_args!("{interruption} and was resumed"));
@@ -220,6 +225,9 @@ impl<T: Transport> Stream<T> {
                 let otherwise = || Problem::caused_by("several requests got little or no further");
                 let error = self.last_error.take().unwrap_or_else(otherwise);
                 return Err(self.truncated(error));
+            }
+            if self.empty_resumes > 0 && !self.is_part() {
+                tokio::time::sleep(FIRST_RESUME_PAUSE * (1 << (self.empty_resumes - 1))).await;
             }
             self.empty_resumes += 1;
 

@@ -18,7 +18,7 @@ use crate::{
 /// Checks that a request with `method` may be sent to `target`.
 ///
 /// A route is not a general proxy, and an advertised token service gets only requests for tokens. A
-/// route with a client certificate shares it with everything on the node, so such a route forwards
+/// route with a client certificate shares it among processes on the node, so such a route forwards
 /// only reads and requests for tokens, unless `allowPush` is set.
 pub fn admit(
     snapshot: &RouteSnapshot,
@@ -27,6 +27,9 @@ pub fn admit(
     target: &Target,
 ) -> Result<(), Failure> {
     let refuse = |status, cause, remedy| Err(Failure::new(status, Problem::new(cause, remedy)));
+    if let Some(problem) = &snapshot.policy.closed_because {
+        return Err(Failure::bad_gateway(problem.clone()));
+    }
     if method == Method::CONNECT || !target.path.starts_with('/') {
         return refuse(
             StatusCode::METHOD_NOT_ALLOWED,
@@ -68,7 +71,7 @@ pub fn admit(
     };
     refuse(
         status,
-        "the route is pull-only, because it shares its client certificate with everything on the node",
+        "the route is pull-only, because it shares its client certificate among processes on the node",
         "set allowPush to change that",
     )
 }

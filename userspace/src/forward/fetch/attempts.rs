@@ -36,7 +36,12 @@ const ERROR_BACKOFF: ExponentialBuilder = BACKOFF
 const BUSY_BACKOFF: ExponentialBuilder = BACKOFF
     .with_min_delay(Duration::from_millis(50))
     .with_max_delay(Duration::from_secs(1));
-/// What both backoffs share: pauses double, and jitter lengthens each by up to as much again.
+/// The pauses after a 429, which keep doubling, so that [`MAX_RATE_LIMITED`] requests span the default hold.
+const RATE_LIMIT_BACKOFF: ExponentialBuilder = BACKOFF.with_min_delay(Duration::from_millis(150));
+/// How many 429s end a fetch, from all endpoints together. A direct client asks five times. With its four repeats,
+/// which are not retried here, the registry gets under three times as many requests.
+const MAX_RATE_LIMITED: usize = 8;
+/// What all backoffs share: pauses double, and jitter lengthens each by up to as much again.
 const BACKOFF: ExponentialBuilder = ExponentialBuilder::new().without_max_times().with_jitter();
 
 /// A pause that would outlast the hold ends this long before the hold does, for one last attempt.
@@ -68,8 +73,9 @@ impl RetryPolicy {
             hold_timeout: match hold {
                 Hold::Full => policy.hold_timeout,
                 Hold::SingleAttempt(limit) => limit.min(policy.hold_timeout),
+                Hold::Rest { waited } => policy.hold_timeout.saturating_sub(waited),
             },
-            may_retry: hold == Hold::Full,
+            may_retry: !matches!(hold, Hold::SingleAttempt(_)),
             answer_timeout: policy.answer_timeout(),
             overtake_after: policy.hold_timeout / 4,
             stagger: STAGGER,
@@ -198,6 +204,10 @@ pub struct Attempts {
     max_redirects_seen: usize,
     /// How many errors and busy responses have led to a backoff.
     failures: usize,
+    /// How many responses were 429s.
+    rate_limited: usize,
+    /// The server whose busy response could be delivered.
+    busy_server: Option<Server>,
     jitter: fastrand::Rng,
 }
 
@@ -219,6 +229,8 @@ impl Attempts {
             records: Vec::new(),
             max_redirects_seen: 0,
             failures: 0,
+            rate_limited: 0,
+            busy_server: None,
             jitter,
         }
     }
@@ -261,6 +273,11 @@ impl Attempts {
     /// listed.
     pub fn requires_pinned_endpoint(&self, now: Instant) -> bool {
         self.retry_policy.may_retry && now + self.retry_policy.hold_timeout / 2 < self.hold_until
+    }
+
+    /// Whether the current server has given a busy response, which the client gets if no better one comes.
+    pub fn has_busy_response(&self) -> bool {
+        self.busy_server.as_ref() == Some(&self.server)
     }
 
     pub fn has_failures(&self) -> bool {
@@ -322,9 +339,14 @@ impl Attempts {
             }
             false
         });
+        let mut until = now + self.retry_policy.answer_timeout;
+        if self.has_busy_response() && !self.retry_policy.is_mid_body {
+            // The client is better off with that response than with a timeout of its own.
+            until = until.min(self.connect_deadline(now));
+        }
         let sent = SentRequest {
             since: now,
-            until: now + self.retry_policy.answer_timeout,
+            until,
             is_reused,
             has_left_service: false,
         };
@@ -342,8 +364,23 @@ impl Attempts {
 
     /// Records a response whose status is retried. If its `Retry-After` lies beyond the hold, the
     /// address is not tried again.
-    pub fn record_busy(&mut self, address: Address, retry_after: Option<Duration>, now: Instant) {
-        let after_backoff = self.next_retry_at(BUSY_BACKOFF, now);
+    pub fn record_busy(
+        &mut self,
+        address: Address,
+        status: StatusCode,
+        retry_after: Option<Duration>,
+        now: Instant,
+    ) {
+        self.busy_server = Some(self.server.clone());
+        let after_backoff = if status == StatusCode::TOO_MANY_REQUESTS {
+            // Endpoints usually share a rate limit, so each response counts as a round.
+            let round = self.rate_limited;
+            self.rate_limited += 1;
+            self.retry_policy.may_retry &= self.rate_limited < MAX_RATE_LIMITED;
+            self.retry_at_round(RATE_LIMIT_BACKOFF, round, now)
+        } else {
+            self.next_retry_at(BUSY_BACKOFF, now)
+        };
         let requested_delay = retry_after.unwrap_or_default();
         let retry_at = if requested_delay < self.hold_until.saturating_duration_since(now) {
             // Many nodes may have been given the same time, so jitter spreads their retries.
@@ -370,6 +407,7 @@ impl Attempts {
     /// Records that `address` responded with a redirect to `server`.
     pub fn record_redirect(&mut self, address: Address, server: Server, now: Instant) {
         self.redirects += 1;
+        self.busy_server.take_if(|busy| *busy == self.server);
         // The time that the server took to respond does not count against the hold. Each step of a
         // redirect chain extends the hold only once, or starting over could extend it for ever.
         if self.redirects > self.max_redirects_seen
@@ -393,6 +431,7 @@ impl Attempts {
     /// elsewhere.
     pub fn reset(&mut self, server: Server, now: Instant) {
         self.records.clear();
+        self.busy_server = None;
         self.start_over(server, now);
     }
 
@@ -433,10 +472,18 @@ impl Attempts {
     /// Counts a failure, and returns when its address may be retried. The pause doubles each time
     /// that all addresses have failed once.
     fn next_retry_at(&mut self, backoff: ExponentialBuilder, now: Instant) -> Instant {
-        let round = (self.failures / self.addresses.len().max(1)).min(16);
+        self.retry_at_round(backoff, self.failures / self.addresses.len().max(1), now)
+    }
+
+    fn retry_at_round(
+        &mut self,
+        backoff: ExponentialBuilder,
+        round: usize,
+        now: Instant,
+    ) -> Instant {
         self.failures += 1;
         let mut backoff = backoff.with_jitter_seed(self.jitter.u64(..)).build();
-        let wake = now + backoff.nth(round).unwrap_or_default();
+        let wake = now + backoff.nth(round.min(16)).unwrap_or_default();
         if now + 2 * LAST_ATTEMPT_MARGIN < self.hold_until {
             wake.min(self.hold_until - LAST_ATTEMPT_MARGIN)
         } else {

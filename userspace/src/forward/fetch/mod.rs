@@ -4,8 +4,11 @@
 
 mod admit;
 pub mod attempts;
+pub mod identity;
+pub mod probe;
 pub mod retry;
 pub mod run;
+mod running;
 #[cfg(test)]
 pub mod simulation;
 pub mod transport;

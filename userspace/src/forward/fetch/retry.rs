@@ -170,7 +170,12 @@ fn all_failed_for_good(attempts: &Attempts) -> bool {
 /// would, so that response is delivered if there is one.
 fn give_up(attempts: &Attempts) -> Decision {
     let mut states = attempts.states();
-    if states.any(|(_, state)| matches!(state, AttemptState::Busy { .. })) {
+    let is_busy = |state: &AttemptState| match state {
+        AttemptState::Busy { .. } => true,
+        AttemptState::Unanswered { .. } => attempts.has_busy_response(),
+        _ => false,
+    };
+    if states.any(|(_, state)| is_busy(state)) {
         Decision::Deliver
     } else {
         Decision::Fail(attempts.error())

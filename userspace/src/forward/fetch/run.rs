@@ -6,7 +6,6 @@
 use std::{
     future::ready,
     sync::Arc,
-    task::Poll,
     time::{Duration, SystemTime},
 };
 
@@ -21,8 +20,10 @@ use tracing::debug;
 use super::{
     admit::admit,
     attempts::{AttemptState, Attempts, RetryPolicy},
+    identity::Requester,
     retry::{self, Decision, Outcome},
-    transport::{Attempt, FetchedResponse, Responder, Transport},
+    running::{Finished, PendingAttempt, RunningAttempts},
+    transport::{FetchedResponse, Responder, Transport},
 };
 use crate::{
     forward::{
@@ -32,7 +33,7 @@ use crate::{
             path::without_query,
             target::{Target, is_redirect},
         },
-        state::{affinity::Affinity, route::RouteState, snapshot::RouteSnapshot},
+        state::{affinity::Affinity, route::RouteState, snapshot::RouteSnapshot, trace::Trace},
     },
     problem::Problem,
     upstream::{self, Address, Error, ErrorKind, Freshness, Peer, Response, Upload},
@@ -53,6 +54,8 @@ pub struct Fetch<T> {
     pub headers: HeaderMap,
     /// The form of a POST for a token, which is held in memory so that it can be repeated.
     pub form: Bytes,
+    pub requester: Requester,
+    pub trace: Arc<Trace>,
 }
 
 impl<T> Fetch<T> {
@@ -220,7 +223,10 @@ impl<T: Transport> Run<'_, T> {
         match lookup {
             Ok(addresses) => self.update_addresses(addresses),
             Err(error) if error.kind == ErrorKind::Permanent => return Err(self.failure(error)),
-            Err(error) => self.attempts.record_lookup_error(error),
+            Err(error) => {
+                self.fetch.trace.notes().last_error = Some(error.problem.clone());
+                self.attempts.record_lookup_error(error);
+            }
         }
         // Only a Service lists all of its endpoints. DNS often returns just some of a host's
         // addresses, so an address that is missing from an answer may still be in use.
@@ -255,6 +261,14 @@ impl<T: Transport> Run<'_, T> {
             let problem = Problem::new("the route has no `realm`", "start the pull again");
             Failure::bad_gateway(problem)
         })?;
+        if self.fetch.requester.withheld(&snapshot).is_some() {
+            self.peer = Arc::new(self.peer.without_identity());
+        }
+        let mut notes = self.fetch.trace.notes();
+        if notes.server != self.target.server {
+            (notes.server, notes.was_sent) = (self.target.server.clone(), false);
+        }
+        notes.has_proxy = self.peer.proxy.is_some();
         self.snapshot = snapshot;
         Ok(())
     }
@@ -292,6 +306,7 @@ impl<T: Transport> Run<'_, T> {
     fn try_address(&mut self, address: Address, now: Instant) {
         if self.next_attempt_is_retry {
             self.fetch.route.metrics.retries.inc();
+            self.fetch.trace.notes().retries += 1;
         }
         self.next_attempt_is_retry = true;
         for (silent, _) in self.attempts.sent_requests() {
@@ -335,6 +350,9 @@ impl<T: Transport> Run<'_, T> {
 
     /// Records that `address` gets the request, and cancels the attempts that are still connecting.
     fn end_connect_race(&mut self, address: Address, is_reused: bool) {
+        let mut notes = self.fetch.trace.notes();
+        (notes.address, notes.was_sent) = (Some(address), true);
+        drop(notes);
         for slower in self
             .attempts
             .record_sent(address, is_reused, Instant::now())
@@ -387,12 +405,22 @@ impl<T: Transport> Run<'_, T> {
             self.was_held = true;
             self.fetch.route.metrics.held.inc();
         }
-        tokio::select! {
+        let held_since = self
+            .attempts
+            .sent_requests()
+            .next()
+            .is_none()
+            .then(Instant::now);
+        let finished = tokio::select! {
             biased;
             finished = self.running.next() => Some(finished),
             _ = self.snapshots.changed() => None,
             () = sleep_until(wake) => None,
+        };
+        if let Some(since) = held_since.filter(|_| !matches!(finished, Some((_, Ok(_))))) {
+            self.fetch.trace.notes().held += since.elapsed();
         }
+        finished
     }
 
     /// Records a response, and tells whether it is a redirect to follow. Fails if the redirect is
@@ -428,7 +456,9 @@ impl<T: Transport> Run<'_, T> {
         if self.attempts.retry_policy.retries_status(status) {
             let retry_after = retry::retry_after(&response.headers, SystemTime::now());
             self.attempts
-                .record_busy(address, retry_after, Instant::now());
+                .record_busy(address, status, retry_after, Instant::now());
+            let cause = format!("{} answered {status}", self.target.server);
+            self.fetch.trace.notes().last_error = Some(Problem::caused_by(cause));
         }
         self.last_response = Some(self.wrap_response(address, response));
         Ok(Outcome::Responded(status))
@@ -472,6 +502,7 @@ impl<T: Transport> Run<'_, T> {
         }
         debug!("{}", error.problem);
         self.peer.health.record_failure(address);
+        self.fetch.trace.notes().last_error = Some(error.problem.clone());
         self.attempts.record_error(address, error, now);
     }
 
@@ -503,59 +534,6 @@ impl<T: Transport> Run<'_, T> {
 
     fn failure(&self, error: Error) -> Failure {
         Failure::of_upstream(error, &self.target.server)
-    }
-}
-
-/// The future of an attempt: opening a connection, or sending the request and awaiting the
-/// response.
-enum PendingAttempt<T: Transport> {
-    Connect(Attempt<T::Connection>),
-    Exchange(Attempt<Response<T::Body>>),
-}
-
-/// The result of a [`PendingAttempt`] that succeeded.
-enum Finished<T: Transport> {
-    Connected(T::Connection),
-    Responded(Response<T::Body>),
-}
-
-/// The attempts of one fetch that are under way. Dropping an attempt cancels it.
-struct RunningAttempts<T: Transport>(Vec<(Address, PendingAttempt<T>)>);
-
-impl<T: Transport> RunningAttempts<T> {
-    fn new() -> Self {
-        Self(Vec::new())
-    }
-
-    fn add(&mut self, address: Address, pending: PendingAttempt<T>) {
-        self.0.push((address, pending));
-    }
-
-    fn retain(&mut self, is_wanted: impl Fn(Address) -> bool) {
-        self.0.retain(|(address, _)| is_wanted(*address));
-    }
-
-    /// Waits for the first attempt to finish. Never returns if there is no attempt.
-    async fn next(&mut self) -> (Address, Result<Finished<T>, Error>) {
-        std::future::poll_fn(|cx| {
-            for (index, (address, pending)) in self.0.iter_mut().enumerate() {
-                let polled = match pending {
-                    PendingAttempt::Connect(attempt) => {
-                        attempt.as_mut().poll(cx).map_ok(Finished::Connected)
-                    }
-                    PendingAttempt::Exchange(attempt) => {
-                        attempt.as_mut().poll(cx).map_ok(Finished::Responded)
-                    }
-                };
-                if let Poll::Ready(result) = polled {
-                    let address = *address;
-                    self.0.remove(index);
-                    return Poll::Ready((address, result));
-                }
-            }
-            Poll::Pending
-        })
-        .await
     }
 }
 

@@ -195,6 +195,11 @@ impl Simulation {
             method: Method::GET,
             headers: header_map(headers),
             form: Bytes::new(),
+            requester: super::identity::Requester {
+                user: super::identity::ClientUser::own(),
+                asks_for_registry: true,
+            },
+            trace: Arc::default(),
         }
     }
 }

@@ -5,12 +5,9 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
 
-use crate::{
-    forward::protocol::target::Target,
-    upstream::{
-        self, Address, EndpointHealth, Error, Freshness, Peer, Pool, Request, Response,
-        ResponseBody, Upload,
-    },
+pub use crate::forward::state::fetched::{FetchedResponse, Responder};
+use crate::upstream::{
+    self, Address, Error, Freshness, Peer, Pool, Request, Response, ResponseBody, Upload,
 };
 
 /// One attempt, which borrows nothing, so that several can run side by side.
@@ -49,30 +46,6 @@ pub trait Transport: Clone + Send + Sync + 'static {
         request: Request<'a>,
         upload: Upload,
     ) -> BoxFuture<'a, Result<Response<Self::Body>, Error>>;
-}
-
-/// What a fetch returns: a response, and where it came from.
-pub struct FetchedResponse<B> {
-    pub response: Response<B>,
-    /// The server and path that gave the response, after any redirects.
-    pub target: Target,
-    pub responder: Responder,
-}
-
-/// The address that a response came from, kept so that a failure in its body counts against it.
-pub struct Responder {
-    health: Arc<EndpointHealth>,
-    address: Address,
-}
-
-impl Responder {
-    pub fn new(health: Arc<EndpointHealth>, address: Address) -> Self {
-        Self { health, address }
-    }
-
-    pub fn report_failure(&self) {
-        self.health.record_failure(self.address);
-    }
 }
 
 impl Transport for Pool {

@@ -23,8 +23,7 @@ const FOREIGN_HOST_REMEDY: &str = "give towline what the runtime has: the node's
 pub struct Failure {
     pub status: StatusCode,
     pub problem: Problem,
-    /// Whether the server that gave no response is the registry itself, rather than storage or a
-    /// token service.
+    /// Whether the registry itself took no connection, which would fail any other request too.
     pub is_registry_unavailable: bool,
 }
 
@@ -52,6 +51,8 @@ impl Failure {
                 StatusCode::SERVICE_UNAVAILABLE
             }
         };
+        let is_registry_unavailable = *server == Server::Registry
+            && matches!(error.kind, ErrorKind::Unreachable | ErrorKind::Unroutable);
         let problem = match server {
             Server::Registry => error.problem,
             Server::ConfiguredTokenService => error.problem.prefixed(format_args!("{server}:")),
@@ -70,7 +71,7 @@ impl Failure {
         Self {
             status,
             problem,
-            is_registry_unavailable: *server == Server::Registry,
+            is_registry_unavailable,
         }
     }
 

@@ -16,6 +16,18 @@ pub enum RequestKind {
 }
 
 impl RequestKind {
+    /// What a request of this kind asks for, in the words of an error message.
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Ping => "/v2/",
+            Self::Manifest => "a manifest",
+            Self::Blob => "a blob",
+            Self::Upload => "an upload",
+            Self::Token => "a token",
+            Self::Other => "something else than an image",
+        }
+    }
+
     /// The value of the `kind` label in metrics.
     pub fn label(self) -> &'static str {
         match self {
@@ -71,6 +83,23 @@ impl<'a> ApiPath<'a> {
     }
 }
 
+/// Whether `target` is plainly part of the registry API, so that no server could read it as another path.
+pub fn is_registry_api(target: &str) -> bool {
+    let path = percent_encoding::percent_decode_str(without_query(target)).decode_utf8_lossy();
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"/._-:@+=~".contains(&byte);
+    if !path.bytes().all(is_plain) || path.split('/').any(|segment| segment.starts_with("..")) {
+        return false;
+    }
+    // Under a prefix, `/v2/` alone proves nothing: `/api/v2/users` has it too.
+    let parent = path.rsplit('/').nth(1).unwrap_or_default();
+    let is_listing = matches!(parent, "referrers" | "signatures")
+        || path.ends_with("/tags/list")
+        || path.ends_with("/v2/_catalog");
+    path.starts_with("/v2/")
+        || ApiPath::of(&path).kind != RequestKind::Other
+        || (is_listing && split_at_v2(&path).is_some())
+}
+
 /// Does what `split_once("/v2/")` does, in less time than that takes to prepare its search.
 fn split_at_v2(path: &str) -> Option<(&str, &str)> {
     path.match_indices('/').find_map(|(slash, _)| {
@@ -84,6 +113,25 @@ pub fn without_query(target: &str) -> &str {
     target.split_once('?').map_or(target, |(path, _)| path)
 }
 
+/// The repository that a request for a token wants to pull from, according to its query or form.
+pub fn repository_in_scope(parameters: &str) -> Option<String> {
+    let mut scopes = parameters
+        .split(['?', '&'])
+        .filter_map(|pair| pair.strip_prefix("scope="));
+    scopes.find_map(|scope| {
+        let scope = percent_encoding::percent_decode_str(scope)
+            .decode_utf8()
+            .ok()?;
+        Some(
+            scope
+                .strip_prefix("repository:")?
+                .split(':')
+                .next()?
+                .to_owned(),
+        )
+    })
+}
+
 /// The `ns=…` parameter that containerd adds when it uses a host as the mirror of another.
 pub fn mirror_parameter(target: &str) -> Option<&str> {
     let (_, query) = target.split_once('?')?;
@@ -93,6 +141,33 @@ pub fn mirror_parameter(target: &str) -> Option<&str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_plain_paths_of_the_registry_api_count_as_such() {
+        for path in [
+            "/v2/",
+            "/v2/a/tags/list?n=1",
+            "/r/v2/a/blobs/sha256%3A0",
+            "/r/v2/a/referrers/sha256:0",
+            "/v2/a/blobs/uploads/",
+        ] {
+            assert!(is_registry_api(path), "{path}");
+        }
+        for path in [
+            "/",
+            "/api/v2.0/users",
+            "/api/v2/users",
+            "/api?/v2/",
+            "/v2/../api",
+            "/v2/%2e%2e/api",
+            "/v2/%252e%252e/api",
+            "/v2/..\\api",
+            "/api;/v2/",
+            "/api%3f/v2/",
+        ] {
+            assert!(!is_registry_api(path), "{path}");
+        }
+    }
 
     #[test]
     fn paths_are_read_from_the_end_under_any_prefix() {

@@ -235,6 +235,7 @@ mod tests {
             },
             dialled: &"http://127.0.0.1:31999".parse().unwrap(),
             relays_token_services: route != Route::NoFollowing,
+            requires_tls: false,
             request_path: "/v2/",
         };
         let mut headers = HeaderMap::new();

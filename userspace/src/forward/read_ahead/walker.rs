@@ -3,29 +3,25 @@
 use std::time::Duration;
 
 use http::{HeaderMap, Method, StatusCode, header};
-use prometheus_client::metrics::counter::Counter;
-use tokio::time::timeout;
 use tracing::{Instrument, debug};
 
 use super::manifest::{self, Descriptor, MAX_MANIFEST_SIZE};
 use crate::{
     forward::{
-        body::{Body, budget::Reservation},
+        body::budget::Reservation,
         fetch::{attempts::RetryPolicy, run::Fetch},
         protocol::{
             headers,
             path::{ApiPath, RequestKind, without_query},
-            rewrite::Rewriter,
             target::{Server, Target},
         },
         state::{
-            health::{self, HealthVerdict},
             outage::Hold,
-            read_ahead_store::{READ_AHEAD_LIFETIME, RequestKey, StoredResponse},
+            read_ahead_store::{READ_AHEAD_LIFETIME, ReadProgress, ReadResult, RequestKey},
         },
     },
-    io::LARGE_READ,
-    upstream::Pool,
+    io::{LARGE_READ, Piece},
+    upstream::{Pool, ResponseBody},
 };
 
 /// The memory that is reserved for each read beyond its content. The amount is an allowance for a
@@ -113,78 +109,54 @@ impl ManifestWalker {
             depth: self.depth + 1,
             ..self.clone()
         };
+        next.fetch.trace = std::sync::Arc::default();
         descriptor.predict_accept(kind, &mut next.fetch.headers);
         let (route, size) = (&self.fetch.route, descriptor.size);
         debug!("reading {} ahead", descriptor.digest);
         route.read_ahead_store.start(
             RequestKey::new(&path, &next.fetch.headers),
             route.metrics.read_ahead(),
-            |received| {
-                async move {
-                    let (headers, content) = next.read(&path, size, &received).await?;
-                    if kind == RequestKind::Manifest {
-                        // Start the next reads before the client gets this manifest, so that its
-                        // next requests find them under way.
-                        next.after_document(&content);
-                    }
-                    Some(StoredResponse {
-                        headers,
-                        body: memory.cover(content.into()),
-                    })
-                }
-                .in_current_span()
+            |progress| {
+                async move { next.read(&path, size, &progress, memory).await }.in_current_span()
             },
         );
     }
 
-    /// Fetches `path`, and returns the headers and the body. Returns `None` for anything but a
-    /// complete 200 of `size` bytes that needs no rewriting. The client's own request then goes to
-    /// the registry, and meets any error itself.
+    /// Fetches `path`, and reads up to `size` bytes of a 200's body. The reading stops as soon as the client asks, or
+    /// anything goes wrong, and the client's request carries on from there as with a response of its own.
     async fn read(
         &self,
         path: &str,
         size: u64,
-        received: &Counter,
-    ) -> Option<(HeaderMap, Vec<u8>)> {
+        progress: &ReadProgress,
+        memory: Reservation,
+    ) -> ReadResult {
         let (fetch, start) = (&self.fetch, Target::new(Server::Registry, path));
         let retry_policy = RetryPolicy::new(&fetch.route.snapshot().policy, HOLD);
-        let mut fetched = Box::pin(fetch.run(&start, retry_policy, None)).await.ok()?;
-        let (status, headers) = (fetched.response.status, &mut fetched.response.headers);
-        headers::strip_hop_by_hop(headers);
-        let verdict = health::judge(
-            ApiPath::of(path).kind,
-            &fetch.method,
-            &fetched.target.server,
-            status,
-            headers,
-        );
-        if status != StatusCode::OK
-            || !matches!(verdict, HealthVerdict::Passed(_))
-            || Rewriter::applies_to(headers)
-        {
-            return None;
+        let mut fetched = Box::pin(fetch.run(&start, retry_policy, None)).await?;
+        let body = &mut fetched.response.body;
+        // Only a known length keeps the body within the memory that is reserved.
+        if fetched.response.status != StatusCode::OK || body.length().known() != Some(size) {
+            return Ok(fetched);
         }
-        let (headers, mut body) = Body::new(fetch.clone(), start, fetched);
-        let size = usize::try_from(size).ok()?;
-        let read_body = async {
-            let mut content = Vec::with_capacity(size);
-            while let Some(piece) = body.read_in_order(LARGE_READ).await.ok()? {
-                received.inc_by(piece.len() as u64);
-                if content.len() + piece.len() > size {
-                    return None;
-                }
-                content.extend_from_slice(&piece);
-            }
-            (content.len() == size).then_some(content)
-        };
-        // A client that waits for this read receives nothing until the body is complete. On a link
-        // this slow, the client is better off with a stream.
-        let Ok(content) = timeout(READ_AHEAD_LIFETIME, read_body).await else {
-            debug!("the link is too slow to read ahead");
-            fetch.route.read_ahead_store.pause();
-            return None;
-        };
-        Some((headers, content?))
+        let mut content = Vec::with_capacity(size.try_into().unwrap_or(0));
+        loop {
+            let piece = tokio::select! {
+                biased;
+                piece = body.read_decoded(LARGE_READ, 2 * READ_AHEAD_LIFETIME) => piece,
+                () = progress.is_wanted.cancelled() => break,
+            };
+            let Ok(Piece::Data(piece)) = piece else { break };
+            progress.received.inc_by(piece.len() as u64);
+            content.extend_from_slice(&piece);
+        }
+        if ApiPath::of(path).kind == RequestKind::Manifest {
+            // Start the next reads before the client gets this manifest, so that its
+            // next requests find them under way.
+            self.after_document(&content);
+        }
+        body.put_back(memory.cover(content.into()));
+        Ok(fetched)
     }
 }
 

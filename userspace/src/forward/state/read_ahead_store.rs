@@ -5,18 +5,18 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use bytes::Bytes;
-use http::{HeaderMap, HeaderName, HeaderValue};
+use http::{HeaderMap, HeaderName, HeaderValue, header};
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use tokio::time::Instant;
-use tokio_util::task::AbortOnDropHandle;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use crate::metrics::ReadAheadMetrics;
+use super::fetched::FetchedResponse;
+use crate::{forward::protocol::failure::Failure, metrics::ReadAheadMetrics, upstream::Body};
 
-/// How long a read-ahead waits for its client's request, and also how long its body may take to
-/// arrive. A longer time would serve slower pulls, but would tie up memory for content that nobody
-/// wants, and keep a client waiting longer on a slow link.
+/// How long a read-ahead waits for its client's request, and how long it may take before the link
+/// counts as slow. A longer time would serve slower pulls, but would tie up memory for content that nobody
+/// wants.
 pub const READ_AHEAD_LIFETIME: Duration = Duration::from_secs(10);
 
 /// How long a route reads nothing ahead after a body was too slow. On such a link each pull would
@@ -35,13 +35,18 @@ pub struct RequestKey {
 
 impl RequestKey {
     pub fn new(path: &str, headers: &HeaderMap) -> Self {
-        let is_significant = |name: &HeaderName| {
-            !matches!(
-                name.as_str(),
-                "accept-encoding" | "baggage" | "traceparent" | "tracestate" | "user-agent"
-            )
+        let is_significant = |name: &HeaderName, value: &HeaderValue| {
+            // containerd 2 asks for a whole blob with this range.
+            let is_whole_range = name == header::RANGE && value == "bytes=0-";
+            !is_whole_range
+                && !matches!(
+                    name.as_str(),
+                    "accept-encoding" | "baggage" | "traceparent" | "tracestate" | "user-agent"
+                )
         };
-        let significant = headers.iter().filter(|(name, _)| is_significant(name));
+        let significant = headers
+            .iter()
+            .filter(|(name, value)| is_significant(name, value));
         let mut headers: Vec<_> = significant
             .map(|(name, value)| (name.clone(), value.clone()))
             .collect();
@@ -53,56 +58,59 @@ impl RequestKey {
     }
 }
 
-/// A complete 200 response that was read ahead, which `request` sends to the client.
-pub struct StoredResponse {
-    pub headers: HeaderMap,
-    pub body: Bytes,
+/// What a read-ahead hands to the client's request: the response, with all that has arrived of its body put back.
+pub type ReadResult = Result<FetchedResponse<Body>, Failure>;
+
+/// What a read shares with its [`ReadAhead`].
+#[derive(Clone, Default)]
+pub struct ReadProgress {
+    /// The bytes of the body that have arrived so far.
+    pub received: Counter,
+    /// Signals that the client's request has come, and takes over the rest of the body.
+    pub is_wanted: CancellationToken,
 }
 
 /// One read-ahead, under way or finished, which `request` takes from the store. Dropping it cancels
 /// the read, and counts it in the metrics as used or wasted.
 pub struct ReadAhead {
-    task: AbortOnDropHandle<Option<StoredResponse>>,
-    began: Instant,
-    /// The bytes of the body that have arrived so far.
-    received: Counter,
+    task: AbortOnDropHandle<ReadResult>,
+    pub began: Instant,
+    progress: ReadProgress,
     metrics: ReadAheadMetrics,
-    was_used: bool,
+    pub was_used: bool,
 }
 
 impl ReadAhead {
-    /// Waits for the response. `None` if the read failed, so that the client's request has to be
-    /// forwarded.
-    pub async fn finish(mut self) -> Option<StoredResponse> {
-        let stored = (&mut self.task).await.ok()?;
-        self.was_used = stored.is_some();
-        stored
+    /// Waits for the head of the response, and takes the response over.
+    pub async fn take_over(&mut self) -> Option<ReadResult> {
+        self.progress.is_wanted.cancel();
+        (&mut self.task).await.ok()
     }
 }
 
 impl Drop for ReadAhead {
     fn drop(&mut self) {
-        self.metrics.count(self.was_used, self.received.get());
+        self.metrics
+            .count(self.was_used, self.progress.received.get());
     }
 }
 
 /// The read-aheads of one route. The manifest walker starts them, and `request` takes them.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct ReadAheadStore {
     reads: Arc<Mutex<HashMap<RequestKey, ReadAhead>>>,
-    paused_until: Mutex<Option<Instant>>,
+    paused_until: Arc<Mutex<Option<Instant>>>,
 }
 
 impl ReadAheadStore {
-    /// Spawns `read`, unless the store is paused or already has a read for `key`. `read` must add
-    /// the bytes that it receives to the counter that it is given.
+    /// Spawns `read`, unless the store is paused or already has a read for `key`.
     pub fn start<F>(
         &self,
         key: RequestKey,
         metrics: ReadAheadMetrics,
-        read: impl FnOnce(Counter) -> F,
+        read: impl FnOnce(ReadProgress) -> F,
     ) where
-        F: Future<Output = Option<StoredResponse>> + Send + 'static,
+        F: Future<Output = ReadResult> + Send + 'static,
     {
         let mut reads = self.reads.lock();
         let is_paused = self
@@ -112,25 +120,31 @@ impl ReadAheadStore {
         if is_paused || reads.contains_key(&key) {
             return;
         }
-        let (began, received) = (Instant::now(), Counter::default());
-        let task = AbortOnDropHandle::new(tokio::spawn(read(received.clone())));
+        let (began, progress) = (Instant::now(), ReadProgress::default());
+        let task = AbortOnDropHandle::new(tokio::spawn(read(progress.clone())));
         reads.insert(
             key.clone(),
             ReadAhead {
                 task,
                 began,
-                received,
+                progress,
                 metrics,
                 was_used: false,
             },
         );
 
-        let reads = self.reads.clone();
+        let store = self.clone();
         tokio::spawn(async move {
             tokio::time::sleep_until(began + READ_AHEAD_LIFETIME).await;
-            let mut reads = reads.lock();
+            let mut reads = store.reads.lock();
             if reads.get(&key).is_some_and(|entry| entry.began == began) {
-                reads.remove(&key);
+                let is_slow = reads
+                    .remove(&key)
+                    .is_some_and(|entry| !entry.task.is_finished());
+                drop(reads);
+                if is_slow {
+                    store.pause();
+                }
             }
         });
     }
@@ -147,6 +161,7 @@ impl ReadAheadStore {
     /// Cancels the stored reads and starts none for [`SLOW_LINK_PAUSE`], which leaves the link to
     /// the clients' own requests.
     pub fn pause(&self) {
+        tracing::debug!("the link is too slow to read ahead");
         *self.paused_until.lock() = Some(Instant::now() + SLOW_LINK_PAUSE);
         self.clear();
     }

@@ -7,6 +7,7 @@ use tokio::sync::watch;
 use super::{
     affinity::Affinity,
     health::{RouteHealth, Stage},
+    history::PullHistory,
     log::RouteLog,
     outage::OutageTracker,
     pins::Pins,
@@ -25,6 +26,7 @@ pub struct RouteState {
     pub metrics: Arc<RouteMetrics>,
     pub health: RouteHealth,
     pub log: RouteLog,
+    pub pulls: Arc<PullHistory>,
     /// The current snapshot. A waiting fetch subscribes to this channel to learn of a change.
     pub snapshots: watch::Sender<Arc<RouteSnapshot>>,
     pub outages: OutageTracker,
@@ -37,6 +39,7 @@ impl RouteState {
     pub fn new(snapshot: RouteSnapshot, metrics: Arc<RouteMetrics>) -> Arc<Self> {
         Arc::new(Self {
             port: snapshot.port,
+            pulls: PullHistory::new(snapshot.port, metrics.clone()),
             metrics,
             health: RouteHealth::default(),
             log: RouteLog::new(snapshot.port),
@@ -97,10 +100,22 @@ impl RouteState {
             .map(|server| server.to_string())
     }
 
-    /// Reports a failure that a client saw: in the metrics, the route's health and the log.
+    /// Reports a client's connection that failed before it had a request.
     pub fn report_failure(&self, stage: Stage, problem: &Problem) {
-        self.metrics.failures.inc();
-        self.health.failed(stage, problem);
+        self.report_failure_of("towline", stage, "", problem);
+    }
+
+    /// Reports a failure that a client saw: in the metrics, the route's health and the log. `party` is the value
+    /// of that label, and `reference` the tag or digest that was requested.
+    pub fn report_failure_of(
+        &self,
+        party: &'static str,
+        stage: Stage,
+        reference: &str,
+        problem: &Problem,
+    ) {
+        self.metrics.count_failure(stage.label(), party);
+        self.health.failed(stage, reference, problem);
         self.log.warn(problem);
     }
 }

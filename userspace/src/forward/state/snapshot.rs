@@ -51,6 +51,11 @@ impl RouteSnapshot {
         }
     }
 
+    pub fn has_client_certificate(&self) -> bool {
+        let mut peers = std::iter::once(&self.registry).chain(&self.realm);
+        peers.any(|peer| peer.backend.tls.has_client_certificate())
+    }
+
     pub fn names(&self) -> ServerNames<'_> {
         ServerNames {
             port: self.port,

@@ -15,7 +15,6 @@ use crate::{
     config::{self, Config, ConfigError, Location, Sources, ZARF_NAMESPACE},
     install::chart::Values,
     problem::Problem,
-    progress::progress,
     route::TlsSettings,
     text_file,
     trust::pem::{self, PemError},
@@ -44,11 +43,7 @@ pub fn lay_over(
     named: &mut Named,
 ) -> Result<(), ConfigError> {
     let config = sources.combine(content)?;
-    // The daemon gets a regenerated file rather than the original, and so would not repeat these
-    // warnings.
-    for warning in &config.warnings {
-        progress(format_args!("warning: {warning}"));
-    }
+    sources.require_complete(&config)?;
     for route in &sources.flags.routes {
         if let Location::Url(host) = &route.registry.location {
             let mut entry = json!({ "port": route.port, "upstream": host.to_string() });

@@ -16,7 +16,7 @@ use crate::{
         pods,
         snapshot::ClusterSnapshot,
     },
-    survey,
+    survey::{self, NodeCommand},
 };
 
 /// How long a new pod gets to list its Services and open its routes, which takes it about a second.
@@ -29,7 +29,7 @@ pub async fn is_format_1(cluster: &Cluster, snapshot: &ClusterSnapshot) -> bool 
     let Some(pod) = own.find(|pod| pods::is_serving(pod)) else {
         return false;
     };
-    let status = survey::status_of::<Value>(cluster, pod).await;
+    let status = survey::ask_pod::<Value>(cluster, pod, NodeCommand::Status).await;
     status.is_some_and(|status| status.get("warningDetails").is_none())
 }
 

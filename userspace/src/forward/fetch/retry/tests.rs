@@ -56,7 +56,12 @@ fn attempts(start: Instant, hold: Hold, hosts: &[u8], events: &[Event]) -> Attem
             }
             Busy(at, host, seconds) => {
                 let retry_after = (seconds > 0).then(|| Duration::from_secs(seconds));
-                attempts.record_busy(address(host), retry_after, start + ms(at));
+                attempts.record_busy(
+                    address(host),
+                    StatusCode::SERVICE_UNAVAILABLE,
+                    retry_after,
+                    start + ms(at),
+                );
             }
             Unanswered(host) => {
                 attempts.record_unanswered(address(host), error(ErrorKind::Interrupted, "silent"));

@@ -1,0 +1,161 @@
+//! `towline pulls`: prints the history of pulls, of this node or of every node.
+
+use serde::Serialize;
+
+use super::paint::{self, Colour, Output, print};
+use crate::{
+    admin,
+    cluster::api::ConnectOptions,
+    pull::{Pull, PullResult, Pulls},
+    survey::{NodeCommand, Survey},
+    text::one_line,
+};
+
+/// The document that `--cluster --output json` prints.
+#[derive(Serialize)]
+struct ClusterPulls {
+    nodes: Vec<NodePulls>,
+}
+
+#[derive(Serialize)]
+struct NodePulls {
+    name: String,
+    pulls: Vec<Pull>,
+    /// Why the node could not be asked.
+    problem: Option<String>,
+}
+
+/// Prints this node's pulls. Returns `true` even if some have failed, since they are history.
+pub async fn show(address: &admin::Address, output: Output) -> anyhow::Result<bool> {
+    let history = address.pulls().await?;
+    match output {
+        Output::Json => paint::print_json(&history),
+        Output::Text => print_pulls(
+            "ROUTE",
+            history
+                .pulls
+                .iter()
+                .map(|pull| (pull.route.to_string(), pull))
+                .collect(),
+        ),
+    }
+    Ok(true)
+}
+
+/// Prints the pulls of all nodes. Returns whether there is a node, and every node has answered.
+pub async fn show_cluster(connection: &ConnectOptions, output: Output) -> anyhow::Result<bool> {
+    let results = Survey::begin(connection)
+        .await?
+        .ask_nodes::<Pulls>(NodeCommand::Pulls)
+        .await;
+    anyhow::ensure!(
+        !results.is_empty(),
+        "no node runs towline; `towline status --cluster` says why"
+    );
+    let nodes: Vec<_> = results
+        .into_iter()
+        .map(|result| NodePulls {
+            name: result.node,
+            problem: result.outcome.as_ref().err().map(ToString::to_string),
+            pulls: result.outcome.unwrap_or_default().pulls,
+        })
+        .collect();
+    let is_complete = nodes.iter().all(|node| node.problem.is_none());
+    if output == Output::Json {
+        paint::print_json(&ClusterPulls { nodes });
+        return Ok(is_complete);
+    }
+    let of_nodes = nodes.iter().flat_map(|node| {
+        node.pulls
+            .iter()
+            .map(|pull| (format!("{}:{}", node.name, pull.route), pull))
+    });
+    print_pulls("NODE:ROUTE", of_nodes.collect());
+    for NodePulls { name, problem, .. } in &nodes {
+        if let Some(problem) = problem {
+            print(format_args!(
+                "{} {}",
+                Colour::Red.paint("no answer from"),
+                one_line(&format!("{name}: {problem}"))
+            ));
+        }
+    }
+    Ok(is_complete)
+}
+
+/// Prints a row for each pull with its place, the oldest first, and then the causes.
+fn print_pulls(place_heading: &str, mut pulls: Vec<(String, &Pull)>) {
+    if pulls.is_empty() {
+        return print("no pulls yet");
+    }
+    pulls.sort_by_key(|(_, pull)| &pull.time);
+    let heading = [
+        "TIME",
+        place_heading,
+        "IMAGE",
+        "RESULT",
+        "TOOK",
+        "HELD",
+        "REGISTRY",
+        "TRANSFER",
+        "RUNTIME",
+        "SIZE",
+        "RETRIES",
+        "RESUMES",
+        "ENDPOINT",
+    ];
+    print(paint::table(
+        heading,
+        pulls.iter().map(|(place, pull)| row(place, pull)),
+    ));
+    let mut separator = "\n";
+    for (place, pull) in &pulls {
+        if let Some(cause) = &pull.cause {
+            let line = format!(
+                "{} {place} {} {}: {cause}",
+                pull.time,
+                image(pull),
+                pull.result.label()
+            );
+            print(format_args!(
+                "{}{}",
+                std::mem::take(&mut separator),
+                one_line(&line)
+            ));
+        }
+    }
+}
+
+fn image(pull: &Pull) -> &str {
+    if pull.image.is_empty() {
+        "(not named yet)"
+    } else {
+        &pull.image
+    }
+}
+
+fn row(place: &str, pull: &Pull) -> [(Colour, String); 13] {
+    let plain = |text: &str| (Colour::Plain, text.to_owned());
+    let seconds = |seconds: f64| plain(&format!("{seconds:.1}s"));
+    let colour = match pull.result {
+        PullResult::Delivered => Colour::Green,
+        PullResult::Failed => Colour::Red,
+        PullResult::Refused => Colour::Yellow,
+        PullResult::Abandoned | PullResult::Running => Colour::Plain,
+    };
+    [
+        plain(&pull.time),
+        plain(place),
+        plain(image(pull)),
+        (colour, pull.result.label().into()),
+        seconds(pull.seconds),
+        seconds(pull.time_spent.held),
+        seconds(pull.time_spent.registry),
+        seconds(pull.time_spent.transfer),
+        seconds(pull.time_spent.runtime),
+        plain(&paint::bytes(pull.bytes)),
+        plain(&pull.retries.to_string()),
+        plain(&pull.resumes.to_string()),
+        plain(pull.endpoint.as_deref().unwrap_or("-")),
+    ]
+}
