@@ -143,6 +143,7 @@ async fn change(
         cluster,
         &info.snapshot,
         &manifests.daemon_sets,
+        request.force,
         &mut deadline,
     )
     .await?;

@@ -1,12 +1,24 @@
 //! Upgrades in place from the earlier releases, while pulls go on.
 
-use std::{fs, path::PathBuf};
+use std::{fs, net::TcpListener, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use xtask::{cluster::Machine, cmd, cmd::Run, expect_text, rig::scratch, static_build, tools};
+use xtask::{
+    cluster::Machine,
+    cmd,
+    cmd::Run,
+    expect_text,
+    rig::{Script, scratch},
+    static_build, tools,
+};
 
-use super::{images::Images, output::shown, world::World};
+use super::{
+    images::{self, Images},
+    objects,
+    output::shown,
+    world::World,
+};
 use crate::dist;
 
 /// The commits that stored format 1 and format 2.
@@ -38,7 +50,52 @@ pub fn run(images: &Images) -> Result<()> {
             )
         })?;
     }
-    Ok(())
+    World::with(images, &[node], refuse_to_stop_a_route)
+}
+
+/// The last release sent logins to a TLS registry's token service in the clear, if that was advertised so.
+fn refuse_to_stop_a_route(world: &mut World) -> Result<()> {
+    let listener = world
+        .control
+        .net
+        .run(|| Ok(TcpListener::bind("10.77.0.1:5001")?))?;
+    let _tokens = Script::serve(listener, |_, _, conn| {
+        conn.reply("200 OK", r#"{"token":"t"}"#)
+    })?;
+    world.deploy_registry()?;
+    world
+        .control
+        .kubectl("-n registry delete pod registry")
+        .run()?;
+    let variables = [
+        ("REGISTRY_HTTP_TLS_CERTIFICATE", "/volume/crt"),
+        ("REGISTRY_HTTP_TLS_KEY", "/volume/key"),
+        ("REGISTRY_AUTH_SILLY_REALM", "http://10.77.0.1:5001/token"),
+        ("REGISTRY_AUTH_SILLY_SERVICE", "registry"),
+    ];
+    let registry = objects::pod("registry/registry", "node1", images::REGISTRY);
+    world.start(&objects::serving(
+        registry,
+        &variables,
+        json!({ "secret": { "secretName": "tls" } }),
+    ))?;
+    world.await_images()?;
+    let install = format!("install --airgap {}", world.config_flag()?);
+    world.control.command(&release(FORMAT_2)?, &install).run()?;
+    world.under_load("a refused upgrade", |world| {
+        expect_text(
+            &world.towline(&install).fails()?,
+            &[
+                "route 31999 works on node1 now, and would stop",
+                "allowHttpRedirects",
+            ],
+        )
+    })?;
+    let allowed = format!("{install} --set routes[0].allowHttpRedirects=true");
+    world.under_load("the upgrade with the setting that it names", |world| {
+        world.towline(&allowed).run()?;
+        world.await_single_pods()
+    })
 }
 
 /// An install with a CA, node trust and a proxy's password, and from format 2 on with a policy.

@@ -10,4 +10,5 @@ pub mod pull_proof;
 pub mod put_back;
 pub mod relocation;
 pub mod rollout;
+mod route_trial;
 pub mod trial;

@@ -19,7 +19,7 @@ use k8s_openapi::{
 use kube::ResourceExt;
 use tokio::time::{Instant, sleep};
 
-use super::{deadline::Deadline, probe_pods, rollout::FAULT_TIMEOUT};
+use super::{deadline::Deadline, probe_pods, rollout::FAULT_TIMEOUT, route_trial};
 use crate::{
     cluster::{
         api::{Cluster, explain_rbac},
@@ -34,19 +34,22 @@ use crate::{
 const PURPOSE: &str = "towline-trial";
 
 /// Fails unless the new pod becomes ready on each node that is served by a pod that starts differently.
+/// Unless `is_forced`, also fails if a new version would stop a route.
 pub async fn run(
     cluster: &Cluster,
     snapshot: &ClusterSnapshot,
     sets: &[PlannedDaemonSet],
+    is_forced: bool,
     deadline: &mut Deadline,
 ) -> Result<()> {
     let installed = snapshot.installed_in(&cluster.namespace);
-    let serving = installed
+    let serving: Vec<&Pod> = installed
         .iter()
         .flat_map(|set| snapshot.pods_of(set))
-        .filter(|pod| pods::is_serving(pod));
+        .filter(|pod| pods::is_serving(pod))
+        .collect();
     let mut started_as: BTreeMap<&str, Vec<Option<&String>>> = BTreeMap::new();
-    for pod in serving {
+    for pod in &serving {
         started_as
             .entry(pods::node_of(pod))
             .or_default()
@@ -81,6 +84,20 @@ pub async fn run(
             cluster.create(pod, false).await.map_err(explain_rbac)?;
         }
         await_ready(cluster, deadline).await?;
+        // Nodes share their routes, so one node of each batch stands for the rest.
+        let ready = probe_pods::list(cluster, PURPOSE).await?;
+        let upgraded = ready
+            .iter()
+            .filter(|trial| pods::is_ready(trial))
+            .find_map(|trial| {
+                let old = serving
+                    .iter()
+                    .find(|old| pods::node_of(old) == pods::node_of(trial))?;
+                route_trial::run_other_programs(old, trial).then_some((old, trial))
+            });
+        if let Some((old, trial)) = upgraded.filter(|_| !is_forced) {
+            route_trial::compare(cluster, old, trial).await?;
+        }
         probe_pods::remove_all(cluster).await?;
     }
     Ok(())
@@ -89,18 +106,11 @@ pub async fn run(
 fn trial_pod(cluster: &Cluster, set: &DaemonSet, node: &str) -> Pod {
     let mut pod = probe_pods::build(cluster, PURPOSE, set, node);
     for container in pod.spec.iter_mut().flat_map(|spec| &mut spec.containers) {
-        let variables = container.env.get_or_insert_default();
-        if let Some(config) = variables
-            .iter_mut()
-            .find(|variable| variable.name == "TOWLINE_CONFIG")
-        {
-            let check = EnvVar {
-                name: "TOWLINE_CHECK_CONFIG".into(),
-                value: config.value.replace("/dev/null".into()),
-                value_from: None,
-            };
-            variables.push(check);
-        }
+        container.env.get_or_insert_default().push(EnvVar {
+            name: "TOWLINE_CHECK_CONFIG".into(),
+            value: Some("true".into()),
+            value_from: None,
+        });
     }
 
     pod
