@@ -8,7 +8,7 @@ mod manifests;
 mod sbom;
 mod zarf;
 
-use std::{os::unix::process::CommandExt, process::ExitCode};
+use std::{os::unix::process::CommandExt, path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use clap::Parser;
@@ -27,6 +27,9 @@ enum Task {
     Test {
         /// Run only the tests whose names contain this
         filter: Option<String>,
+        /// A folder with the containerd and ctr to test with [default: Debian's]
+        #[arg(long, value_name = "DIR")]
+        runtime: Option<PathBuf>,
     },
     /// Prove it on real Kubernetes
     E2e(e2e::Options),
@@ -63,7 +66,7 @@ fn main() -> ExitCode {
 fn run(task: Task) -> Result<()> {
     match task {
         Task::Demo => Scratch::finish_on_signal().and_then(|()| demo::run()),
-        Task::Test { filter } => test(filter),
+        Task::Test { filter, runtime } => test(filter, runtime),
         Task::Bench { options } => Err(cargo(
             "run --profile measure --locked --package towline-bench --",
         )
@@ -77,7 +80,7 @@ fn run(task: Task) -> Result<()> {
     }
 }
 
-fn test(filter: Option<String>) -> Result<()> {
+fn test(filter: Option<String>, runtime: Option<PathBuf>) -> Result<()> {
     tools::require_root("test")?;
     tools::debian(tools::RIG)?;
     tools::debian(proxies::NEEDS)?;
@@ -89,8 +92,21 @@ fn test(filter: Option<String>) -> Result<()> {
         ("bpftool", "bpftool"),
         ("promtool", "prometheus"),
     ])?;
+    tools::current_skopeo()?;
+    let mut search_path: Vec<_> =
+        std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).collect();
+    if let Some(folder) = runtime {
+        let has_both = folder.join("containerd").is_file() && folder.join("ctr").is_file();
+        anyhow::ensure!(
+            has_both,
+            "--runtime: {} lacks containerd or ctr",
+            folder.display()
+        );
+        search_path.insert(0, folder.canonicalize()?);
+    }
     // Most tests wait on other processes, so more threads than cores pay.
     cargo("test --locked --package towline --package xtask --package towline-bench --package towline-launcher")
+        .env("PATH", std::env::join_paths(search_path)?)
         .args(filter)
         .words("-- --test-threads 4")
         .show()

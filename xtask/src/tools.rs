@@ -141,6 +141,11 @@ pub fn conda(name: &str, packages: &str, file: &str) -> Result<PathBuf> {
     Ok(prefix.join(file))
 }
 
+/// A skopeo that is built with today's Go, whose TLS and HTTP differ from those of Debian's.
+pub fn current_skopeo() -> Result<PathBuf> {
+    conda("go-clients", "skopeo=1.22", "bin/skopeo")
+}
+
 /// One of Kubernetes's programs, etcd or helm.
 pub fn kubernetes(program: &str) -> Result<PathBuf> {
     const PACKAGES: &str =

@@ -55,7 +55,7 @@ fn registry(rig: &Rig, sizes: Vec<usize>, fault: Fault) -> Result<Script> {
                 |(number, size)| json!({ "digest": format!("sha256:{number:064}"), "size": size });
             let layers: Vec<_> = sizes.iter().enumerate().map(layer).collect();
             // In chunks, so that it streams.
-            let json = json!({ "layers": layers }).to_string();
+            let json = json!({ "schemaVersion": 2, "layers": layers }).to_string();
             conn.begin("200 OK\ntransfer-encoding: chunked")?;
             return conn.write(format!("{:x}\r\n{json}\r\n0\r\n\r\n", json.len()));
         };
@@ -99,7 +99,7 @@ fn only_a_request_with_the_same_credentials_gets_it_and_only_once() -> Result<()
                 "{other:?} got what {owner:?} was to"
             );
         }
-        for difference in ["\naccept: a/b", "\nrange: bytes=0-", ANN] {
+        for difference in ["\naccept: a/b", "\nrange: bytes=1-", ANN] {
             assert_ne!(answered_from(&format!("{owner}{difference}"))?, 1);
         }
         assert_eq!(answered_from(owner)?, 1);
@@ -166,8 +166,43 @@ fn reading_ahead_stops_on_a_link_that_is_too_slow_for_it() -> Result<()> {
     let script = registry(&rig, vec![9], never_ends)?;
     let _towline = run_for(&script, "--read-ahead")?;
     ask(ROUTED, "GET /v2/app/manifests/1")?;
-    assert_eq!(answered_from("")?, 2);
+    sleep(Duration::from_secs(12));
     ask(ROUTED, "GET /v2/app/manifests/1")?;
     sleep(Duration::from_millis(500));
-    check!(script.seen().len() == 4)
+    check!(script.seen().len() == 3)
+}
+
+#[test]
+fn a_client_that_asks_for_the_range_from_zero_gets_what_was_read_ahead() -> Result<()> {
+    let rig = Rig::new()?;
+    let script = registry(&rig, vec![9], |_, _| None)?;
+    let towline = run_for(&script, "--read-ahead")?;
+    ask(ROUTED, "GET /v2/app/manifests/1")?;
+    eventually(5, "the read ahead", || check!(script.seen().len() == 2))?;
+    assert_eq!(answered_from("\nrange: bytes=0-")?, 1);
+    check!(towline.metric(USED)? == 1)
+}
+
+#[test]
+fn a_client_never_waits_for_a_read_ahead_and_then_for_its_own_request() -> Result<()> {
+    let late_error: Fault = |_, conn| {
+        sleep(Duration::from_secs(3));
+        Some(conn.reply("500 Oops", ""))
+    };
+    // The body takes longer than a read-ahead is kept for nobody.
+    let slow_body: Fault = |_, conn| {
+        let head = conn.begin("200 OK\ncontent-length: 9");
+        sleep(Duration::from_secs(11));
+        Some(head.and_then(|()| conn.write("123456789")))
+    };
+    for (fault, status) in [(late_error, 500), (slow_body, 200)] {
+        let rig = Rig::new()?;
+        let script = registry(&rig, vec![9], fault)?;
+        let _towline = run_for(&script, "--read-ahead")?;
+        ask(ROUTED, "GET /v2/app/manifests/1")?;
+        eventually(5, "the read ahead", || check!(script.seen().len() == 2))?;
+        ask(ROUTED, &format!("GET {}", blob_path(0)))?.expect(status)?;
+        assert_eq!(script.seen().len(), 2);
+    }
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! `doctor` and `status --cluster`, on faults that take a cluster to make.
+//! `doctor`, `status` and `pulls` with `--cluster`, on faults that take a cluster to make.
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
@@ -42,6 +42,13 @@ pub fn run(images: &Images) -> Result<()> {
             world.towline("status --cluster").run()?,
             doctor.run()?
         );
+
+        world.expect_pulls(31999, "on both nodes")?;
+        expect_text(
+            &world.towline("pulls --cluster").run()?,
+            &["node1:31999", "node2:31999", "app:1", "delivered"],
+        )?;
+        shown("`pulls --cluster` lists each node's pulls");
 
         // This network enforces no NetworkPolicy, so a firewall rule does what one would.
         world.nodes[1].sh("iptables -A FORWARD -p tcp --dport 5000 -j DROP")?;

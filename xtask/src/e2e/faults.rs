@@ -157,7 +157,11 @@ impl Sequence<'_, '_> {
                 let process = self.start_until(&install, TRIAL)?;
                 eventually(60, "a trial pod", || {
                     expect_text(
-                        &self.world.control.kubectl("get pods --all-namespaces").run()?,
+                        &self
+                            .world
+                            .control
+                            .kubectl("get pods --all-namespaces")
+                            .run()?,
                         &["towline-trial"],
                     )
                 })?;

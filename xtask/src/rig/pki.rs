@@ -108,6 +108,40 @@ impl Pair {
         })
     }
 
+    /// The same certificate, signed again by `issuer` with this `notBefore`, as in `19600101000000Z`.
+    pub fn valid_since(&self, start: &str, issuer: &Self) -> Result<Self> {
+        self.with_dates(&format!("-startdate {start} -days 30"), issuer)
+    }
+
+    /// The same certificate, signed again by `issuer` with these options of `openssl ca` for its dates.
+    pub fn with_dates(&self, dates: &str, issuer: &Self) -> Result<Self> {
+        let folder = scratch::folder("ca")?;
+        let config = "[ca]\ndefault_ca=own\n[own]\ndatabase=index\nnew_certs_dir=.\nrand_serial=yes\ndefault_md=sha256\n\
+                      copy_extensions=copy\npolicy=any\n[any]\ncommonName=supplied\n";
+        let request = cmd!("openssl", "x509", "-in", self.cert, "-key", self.key)
+            .words("-x509toreq -copy_extensions copy")
+            .run()?;
+        for (name, content) in [("config", config), ("index", ""), ("request", &request)] {
+            std::fs::write(folder.join(name), content)?;
+        }
+        cmd!(
+            "openssl",
+            "ca",
+            "-cert",
+            issuer.cert,
+            "-keyfile",
+            issuer.key
+        )
+        .words("-batch -notext -config config -in request -out dated.crt")
+        .words(dates)
+        .current_dir(&folder)
+        .run()?;
+        Ok(Self {
+            cert: folder.join("dated.crt"),
+            key: self.key.clone(),
+        })
+    }
+
     /// The same subject and key without extensions, which makes the certificate X.509 version 1.
     pub fn as_version_1(&self, issuer: &Self) -> Result<Self> {
         let cert = Scratch::get()?.path("v1.crt");

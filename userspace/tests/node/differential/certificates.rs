@@ -275,6 +275,172 @@ fn chains_that_webpki_cannot_take() -> Result<()> {
     table.finish()
 }
 
+/// Options for a certificate with these lines of OpenSSL's configuration as its extensions.
+fn extensions(lines: &str) -> Result<String> {
+    let config = format!(
+        "[req]\ndistinguished_name=none\nx509_extensions=ca\n[none]\n[ca]\nbasicConstraints=CA:TRUE\n{lines}\n"
+    );
+    Ok(format!(
+        "-config {}",
+        scratch::file("openssl.cnf", config)?.display()
+    ))
+}
+
+#[test]
+fn policies() -> Result<()> {
+    const REQUIRED: &str = "policyConstraints=requireExplicitPolicy:0";
+    let (lab, mut table) = (Lab::new()?, Table::default());
+    let chain = |of_ca: &str, of_leaf: &str| {
+        let ca = lab.ca.sign(
+            "P-256",
+            "/CN=Agency",
+            &extensions(&of_ca.replace(' ', "\n"))?,
+        )?;
+        let options = if of_leaf.is_empty() {
+            String::new()
+        } else {
+            format!("-addext certificatePolicies={of_leaf}")
+        };
+        anyhow::Ok((
+            lab.site(&lab.ca, &leaf(&ca, "P-256", &options)?.followed_by(&ca)?)?,
+            ca,
+        ))
+    };
+    for (of_ca, of_leaf, works) in [
+        ("certificatePolicies=1.2.3", "1.2.3", true),
+        ("certificatePolicies=1.2.3", "1.2.4", false),
+        ("certificatePolicies=1.2.3", "", false),
+        ("", "1.2.3", false),
+        ("certificatePolicies=2.5.29.32.0", "1.2.4", true),
+        ("certificatePolicies=1.2.3", "2.5.29.32.0", true),
+        (
+            "certificatePolicies=1.2.3 inhibitAnyPolicy=0",
+            "2.5.29.32.0",
+            false,
+        ),
+        (
+            "certificatePolicies=1.2.3 policyMappings=1.2.3:1.2.4",
+            "1.2.4",
+            true,
+        ),
+        (
+            "certificatePolicies=1.2.3 policyMappings=1.2.3:1.2.4",
+            "1.2.3",
+            false,
+        ),
+    ] {
+        let (name, site) = (
+            format!("{of_ca} over {of_leaf}"),
+            chain(&format!("{REQUIRED} {of_ca}"), of_leaf)?.0,
+        );
+        if works {
+            table.both_work(&name, site);
+        } else {
+            table.both_fail(&name, site, &["explicit policy"]);
+        }
+    }
+    table.both_fail(
+        "required from the leaf on",
+        chain("policyConstraints=requireExplicitPolicy:1", "")?.0,
+        &["explicit policy"],
+    );
+    table.both_work(
+        "required only below the leaf",
+        chain("policyConstraints=requireExplicitPolicy:2", "")?.0,
+    );
+
+    for critical in [
+        "policyConstraints=critical,requireExplicitPolicy:0",
+        "inhibitAnyPolicy=critical,0",
+    ] {
+        let (site, ca) = chain(&format!("{critical} certificatePolicies=1.2.3"), "1.2.3")?;
+        table.exception(
+            "an intermediate with critical `policyConstraints` or `inhibitAnyPolicy`",
+            site,
+            &["policy constraints", "its CA \"Agency\" to caFile"],
+            trust_itself(&ca),
+        );
+        let root = Pair::request("/CN=Root", &extensions(critical)?)?;
+        table.both_work(&format!("a root with {critical}"), lab.under(&root)?);
+    }
+    let root = Pair::request("/CN=Root", "-addext 1.2.3.4=critical,ASN1:NULL")?;
+    table.both_fail(
+        "a root with an unknown critical extension",
+        lab.under(&root)?,
+        &["unknown critical extension 1.2.3.4"],
+    );
+    table.finish()
+}
+
+#[test]
+fn unusual_constraints_dates_and_sizes() -> Result<()> {
+    let (lab, mut table) = (Lab::new()?, Table::default());
+    let pin = "own certificate to caFile";
+    for (constraint, name) in [
+        ("email:corp.test", "email:a@corp.test"),
+        ("URI:corp.test", "URI:https://corp.test/a"),
+    ] {
+        let (unused, _) = lab.chained(
+            &lab.ca,
+            &format!("-addext nameConstraints=critical,permitted;{constraint}"),
+        )?;
+        table.both_work(&format!("{constraint}, with no such name"), unused);
+        let ca = lab.ca.sign(
+            "P-256",
+            "/CN=Below",
+            &format!("-addext nameConstraints=critical,permitted;{constraint}"),
+        )?;
+        let server = ca.issue(&format!("DNS:registry.test,{name}"))?;
+        table.exception(
+            "an email or URI name under a CA that constrains those",
+            lab.site(&lab.ca, &server.followed_by(&ca)?)?,
+            &["email or URI constraint", pin],
+            trust_itself(&server),
+        );
+    }
+
+    let ordinary = leaf(&lab.ca, "P-256", "")?;
+    let ancient = ordinary.valid_since("19600101000000Z", &lab.ca)?;
+    table.exception(
+        "a `notBefore` before 1970",
+        lab.site(&lab.ca, &ancient)?,
+        &["before 1970", pin],
+        trust_itself(&ancient),
+    );
+
+    let long = Pair {
+        cert: scratch::file("long.crt", ordinary.pem()? + &lab.ca.pem()?.repeat(200))?,
+        ..ordinary
+    };
+    table.exception(
+        "a chain over 64 KiB",
+        lab.site(&lab.ca, &long)?,
+        &["over 64 KiB", "only its own certificate"],
+        lab.reissue(),
+    );
+    table.finish()
+}
+
+#[test]
+fn a_client_certificate_is_withheld_from_a_server_that_names_other_cas() -> Result<()> {
+    let (lab, mut table) = (Lab::new()?, Table::default());
+    let (server, stranger) = (
+        leaf(&lab.ca, "P-256", "")?,
+        Pair::authority("Other")?.issue("")?,
+    );
+    for version in [TLS_1_2, TLS_1_3] {
+        // nginx refuses a certificate that it cannot verify, even where it needs none.
+        let directives = format!(
+            "{version} ssl_verify_client optional; ssl_client_certificate {};",
+            lab.ca.cert.display()
+        );
+        let mut site = lab.site_with("registry.test", &lab.ca, &server, &directives)?;
+        site.identity = Some(stranger.clone());
+        table.both_work(version, site);
+    }
+    table.finish()
+}
+
 #[test]
 fn names() -> Result<()> {
     let (lab, mut table) = (Lab::new()?, Table::default());

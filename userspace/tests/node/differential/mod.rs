@@ -4,6 +4,7 @@
 //! the cause, and the remedy works.
 
 mod certificates;
+mod health;
 mod http;
 mod proxies;
 mod table;

@@ -56,10 +56,11 @@ impl Site {
             "mount -t tmpfs lib /var/lib; mount --bind {} /etc/hosts",
             hosts.display()
         );
-        let manifest = clients::without_proxy(&mut with_mounts(&mounts, "skopeo"))
-            .words(&format!("inspect --raw {options} docker://{host}/app:1"))
-            .envs(self.variables.clone())
-            .run()?;
+        let manifest =
+            clients::without_proxy(&mut with_mounts(&mounts, xtask::tools::current_skopeo()?))
+                .words(&format!("inspect --raw {options} docker://{host}/app:1"))
+                .envs(self.variables.clone())
+                .run()?;
         check!(manifest == MANIFEST, "it got {manifest}")
     }
 
