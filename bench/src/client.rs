@@ -37,7 +37,11 @@ fn tls_config(ca: &Path) -> Result<Arc<ClientConfig>> {
 
 impl Client {
     pub fn through(contender: &Contender) -> Result<Self> {
-        let tcp = TcpStream::connect(&contender.address)?;
+        Self::over(TcpStream::connect(&contender.address)?, contender)
+    }
+
+    /// A client on a connection to `contender` that is already made.
+    pub fn over(tcp: TcpStream, contender: &Contender) -> Result<Self> {
         let Some(ca) = &contender.ca else {
             return Self::plain(tcp);
         };

@@ -10,7 +10,7 @@ use xtask::{
 };
 
 use crate::{
-    context::Bench,
+    context::{BASELINE, Bench},
     cores::{Core, pin},
     floor,
     setup::{Setup, start_haproxy, start_nginx, start_socat, start_towline},
@@ -58,7 +58,14 @@ impl Contender {
             _ => {
                 let certs = scratch::folder("certs.d")?;
                 ca = ca.map(|_| certs.join(&address).join("towline.crt"));
-                start_towline(bench, setup, &address, &certs)?
+                let baseline = bench.baseline.as_ref().filter(|_| name == BASELINE);
+                start_towline(
+                    bench,
+                    baseline.unwrap_or(&bench.binary),
+                    setup,
+                    &address,
+                    &certs,
+                )?
             }
         };
         Ok(Self {

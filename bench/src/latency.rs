@@ -13,7 +13,7 @@ use xtask::rig::Scratch;
 use crate::{
     client::Client,
     contender::{Contender, interleave},
-    context::Bench,
+    context::{BASELINE, Bench},
     report::Report,
     setup::{Setup, Sides, Tuning},
     table::{Table, Target, quantile},
@@ -22,7 +22,7 @@ use crate::{
 pub fn manifests(bench: &Bench, report: &mut Report) -> Result<()> {
     let contenders = Contender::start_pinned(
         bench,
-        &["nginx", "HAProxy", "towline"],
+        &bench.with_baseline(&["nginx", "HAProxy", "towline"]),
         Setup::new(Sides::TLS_REGISTRY, Tuning::Latency),
     )?;
     for (fresh, connection) in [(false, "kept-alive"), (true, "fresh")] {
@@ -31,7 +31,9 @@ pub fn manifests(bench: &Bench, report: &mut Report) -> Result<()> {
         interleave(bench.pick(5, 21), &[()], |()| {
             let mut times = vec![Vec::new(); contenders.len()];
             for _ in 0..bench.pick(5, 20) {
-                for (contender, times) in contenders.iter().zip(&mut times) {
+                let mut turns: Vec<_> = contenders.iter().zip(&mut times).collect();
+                fastrand::shuffle(&mut turns);
+                for (contender, times) in turns {
                     times.extend(take_turn(contender, fresh)?);
                 }
             }
@@ -43,7 +45,14 @@ pub fn manifests(bench: &Bench, report: &mut Report) -> Result<()> {
         })?;
         for table in [median, tail] {
             let best = table.lowest(&["nginx", "HAProxy"]);
-            report.add(table, &[Target::at_most("towline", 1.1, best)]);
+            let mut targets = vec![Target::at_most("towline", 1.1, best)];
+            targets.extend(
+                bench
+                    .baseline
+                    .as_ref()
+                    .map(|_| Target::at_most("towline", 1.02, BASELINE)),
+            );
+            report.add(table, &targets);
         }
     }
     Ok(())

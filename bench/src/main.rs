@@ -5,6 +5,7 @@
     reason = "counts of bytes stay far below 2^52"
 )]
 
+mod busy;
 mod chart;
 mod cipher;
 mod client;
@@ -21,6 +22,7 @@ mod origin;
 mod parallel;
 mod pulls;
 mod pushes;
+mod quota;
 mod read_ahead;
 mod report;
 mod scale;
@@ -57,6 +59,9 @@ struct Options {
     /// The towline to measure [default: a static release build]
     #[arg(long, value_name = "FILE")]
     binary: Option<PathBuf>,
+    /// An earlier towline, to measure beside it in the parts `streams` and `latency`
+    #[arg(long, value_name = "FILE")]
+    baseline: Option<PathBuf>,
     #[command(flatten)]
     own: pulls::Own,
     /// Be the floor's loop, and listen here
@@ -73,6 +78,7 @@ enum Part {
     Link,
     Pushes,
     Latency,
+    Busy,
     Connect,
     Memory,
     Scale,
@@ -123,6 +129,7 @@ fn run(options: Options) -> Result<()> {
             server: ca.issue(&format!("{FAR_NAMES},IP:127.0.0.1"))?,
             ca,
             binary,
+            baseline: options.baseline,
             quick: options.quick,
         };
         origin::start(&bench)?;
@@ -130,6 +137,7 @@ fn run(options: Options) -> Result<()> {
             let measure = match part {
                 Part::Streams => streams::measure,
                 Part::Latency => latency::manifests,
+                Part::Busy => busy::measure,
                 Part::Connect => latency::unrelated_connect,
                 Part::Link => link::measure,
                 Part::Pushes => pushes::measure,

@@ -1,6 +1,6 @@
-//! Memory: of the process and of its sockets' buffers, under the kernel's default settings.
+//! Memory: of the process and of its sockets' buffers.
 
-use std::{io::Write, net::TcpStream, thread::sleep, time::Duration};
+use std::{fs, io::Write, net::TcpStream, thread::sleep, time::Duration};
 
 use anyhow::{Context, Result};
 use socket2::SockRef;
@@ -35,7 +35,30 @@ pub fn measure(bench: &Bench, report: &mut Report) -> Result<()> {
     burst(bench, report)?;
     stalled(bench, report, "downloads", stall_downloads)?;
     stalled(bench, report, "uploads", stall_uploads)?;
+    with_large_receive_buffers(bench, report)?;
     beside_stalled(bench, report)
+}
+
+/// Tuning guides for fast links make every socket start with a large buffer.
+fn with_large_receive_buffers(bench: &Bench, report: &mut Report) -> Result<()> {
+    // This thread is in the node's network namespace.
+    const TCP_RMEM: &str = "/proc/sys/net/ipv4/tcp_rmem";
+    let default = fs::read_to_string(TCP_RMEM)?;
+    fs::write(TCP_RMEM, "4096 12582912 16777216")?;
+    let mut total = Table::start(
+        "Memory in all, 1,000 stalled downloads, `tcp_rmem` at 12 MiB".into(),
+        "MiB",
+    );
+    interleave(1, &["towline"], |name| {
+        let contender = start(bench, name)?;
+        let proxy = contender.proxy.as_ref().context("no proxy")?;
+        let _clients = stall_downloads(&contender)?;
+        sleep(Duration::from_secs(2));
+        total.add(name, proxy.mebibytes() + proxy.socket_mebibytes()?);
+        Ok(())
+    })?;
+    report.add(total, &[Target::below("towline", 384.0)]);
+    Ok(fs::write(TCP_RMEM, default)?)
 }
 
 fn start(bench: &Bench, name: &'static str) -> Result<Contender> {

@@ -27,8 +27,10 @@ use crate::{
 pub const TLS: &str = "10.99.0.3:443";
 pub const PLAIN: &str = "10.99.0.3:80";
 
-/// Every body repeats this. Its length is no multiple of a TLS record, so a lost one shows.
-static PATTERN: LazyLock<Vec<u8>> = LazyLock::new(|| xtask::noise(1, 262_139));
+/// Every body repeats this. Its length is no multiple of a TLS record, so a lost one shows. It starts as a
+/// manifest does, since towline looks at that.
+static PATTERN: LazyLock<Vec<u8>> =
+    LazyLock::new(|| [&br#"{"schemaVersion":2,"#[..], &xtask::noise(1, 262_120)].concat());
 
 /// The connections of uploads that are left unread.
 static UNREAD: Mutex<Vec<TcpStream>> = Mutex::new(Vec::new());

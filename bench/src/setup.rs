@@ -88,9 +88,15 @@ impl Setup<'_> {
     }
 }
 
-pub fn start_towline(bench: &Bench, setup: Setup, address: &str, certs: &Path) -> Result<Process> {
+pub fn start_towline(
+    bench: &Bench,
+    binary: &Path,
+    setup: Setup,
+    address: &str,
+    certs: &Path,
+) -> Result<Process> {
     let port = address.rsplit(':').next().context("no port")?;
-    let mut command = Towline::command(&bench.binary, "run")?;
+    let mut command = Towline::command(binary, "run")?;
     command.words(&format!(
         "--redirect ebpf --admin-listen 127.0.0.1:0 --route {port}={}://{}",
         setup.scheme(),

@@ -9,7 +9,7 @@ use crate::{
     cipher,
     client::Client,
     contender::{Contender, PEERS, interleave},
-    context::Bench,
+    context::{BASELINE, Bench},
     floor::{COPY_LOOP, SPLICE_LOOP},
     origin,
     report::{CONGESTION_CONTROL, Report},
@@ -73,7 +73,7 @@ pub fn measure(bench: &Bench, report: &mut Report) -> Result<()> {
 }
 
 fn start_all(bench: &Bench, sides: Sides) -> Result<Vec<Contender>> {
-    let proxies = ["socat", "nginx", "HAProxy", "towline"];
+    let proxies = bench.with_baseline(&["socat", "nginx", "HAProxy", "towline"]);
     let loops: &[_] = if sides == Sides::PLAIN {
         &[SPLICE_LOOP]
     } else {
@@ -151,6 +151,12 @@ fn compare(
     if sides != Sides::PLAIN {
         targets.push(Target::ratio("towline", COPY_LOOP));
     }
+    targets.extend(
+        bench
+            .baseline
+            .as_ref()
+            .map(|_| Target::ratio("towline", BASELINE)),
+    );
     report.add(cpu, &targets);
     if load.rate.is_none() && !load.is_unpaced {
         let best = speed.highest(&PEERS);
