@@ -9,7 +9,7 @@ use xtask::{
     cmd,
     cmd::Run,
     expect_text,
-    rig::{Script, scratch},
+    rig::{http::Script, scratch},
     static_build, tools,
 };
 
