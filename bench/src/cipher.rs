@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
-use ring::aead::{AES_128_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
+use aws_lc_rs::aead::{AES_128_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use xtask::{cmd, cmd::Run};
 
 use crate::units::GIB;
@@ -11,7 +11,7 @@ use crate::units::GIB;
 const RECORD: usize = 16 << 10;
 
 /// In seconds per GiB. Opening costs the same as sealing.
-pub fn ring() -> Result<f64> {
+pub fn aws_lc() -> Result<f64> {
     let key = UnboundKey::new(&AES_128_GCM, &[1; 16]).map_err(|_| anyhow!("no key"))?;
     let (key, mut record) = (LessSafeKey::new(key), vec![0; RECORD]);
     let start = Instant::now();

@@ -15,7 +15,7 @@ use nix::sys::{memfd, sendfile::sendfile};
 use parking_lot::Mutex;
 use rustls::{
     ServerConfig, ServerConnection,
-    crypto::{CryptoProvider, ring},
+    crypto::{CryptoProvider, aws_lc_rs},
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
 
@@ -57,10 +57,9 @@ pub fn reset_unread() {
 
 /// AES-128-GCM alone, as Go's servers prefer it, so that all contenders do the same work.
 pub fn provider() -> Arc<CryptoProvider> {
-    #[expect(deprecated, reason = "the key exchange is not measured")]
-    let all = ring::default_provider();
+    let all = aws_lc_rs::default_provider();
     Arc::new(CryptoProvider {
-        cipher_suites: vec![ring::cipher_suite::TLS13_AES_128_GCM_SHA256],
+        cipher_suites: vec![aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256],
         ..all
     })
 }

@@ -33,11 +33,11 @@ struct Load {
 pub fn measure(bench: &Bench, report: &mut Report) -> Result<()> {
     let mut ciphers = Table::start("Cipher alone, AES-128-GCM".into(), "s/GiB");
     interleave(bench.pick(1, 3), &[()], |()| {
-        ciphers.add("ring", cipher::ring()?);
+        ciphers.add("AWS-LC", cipher::aws_lc()?);
         ciphers.add("OpenSSL", cipher::openssl()?);
         Ok(())
     })?;
-    report.add(ciphers, &[Target::ratio("ring", "OpenSSL")]);
+    report.add(ciphers, &[Target::ratio("AWS-LC", "OpenSSL")]);
 
     let full_speed = Load {
         name: "1 stream",
@@ -135,7 +135,7 @@ fn compare(
         let seconds = transfer(contender, load.streams, load.total / load.streams)?;
         let cost = (contender.cpu_seconds()? - before) / gibibytes;
         if [SPLICE_LOOP, COPY_LOOP].contains(&contender.name) {
-            cpu.add(contender.name, cost + ciphers * cipher::ring()?);
+            cpu.add(contender.name, cost + ciphers * cipher::aws_lc()?);
         } else {
             cpu.add(contender.name, cost);
             speed.add(contender.name, gibibytes / seconds);

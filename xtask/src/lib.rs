@@ -14,6 +14,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use aws_lc_rs::digest;
 
 /// The top of the checkout.
 pub fn root() -> &'static Path {
@@ -78,5 +79,5 @@ pub fn noise(seed: u64, len: usize) -> Vec<u8> {
 }
 
 pub fn sha256(bytes: &[u8]) -> String {
-    data_encoding::HEXLOWER.encode(ring::digest::digest(&ring::digest::SHA256, bytes).as_ref())
+    data_encoding::HEXLOWER.encode(digest::digest(&digest::SHA256, bytes).as_ref())
 }

@@ -11,7 +11,7 @@ use x509_parser::{
 use super::policies::Policies;
 use crate::{clock, problem::Problem, text};
 
-/// The smallest RSA key that is accepted, because ring verifies no signature by a shorter one.
+/// The smallest RSA key that is accepted, because rustls verifies no signature by a shorter one.
 const MIN_RSA_BITS: usize = 2048;
 
 /// The parsed fields of a certificate, for the verifier, the expiry metrics and `doctor`. All text

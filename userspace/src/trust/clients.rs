@@ -88,7 +88,7 @@ pub fn build_clients(
 fn client_config(verifier: Verifier, identity: Option<&Identity>) -> Arc<ClientConfig> {
     let mut config = ClientConfig::builder_with_provider(provider().clone())
         .with_safe_default_protocol_versions()
-        .expect("ring supports the default TLS versions")
+        .expect("the provider supports the default TLS versions")
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(verifier))
         .with_client_cert_resolver(Arc::new(ClientCertResolver(identity.cloned())));

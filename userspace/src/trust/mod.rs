@@ -5,8 +5,8 @@
 mod certificate;
 mod clients;
 mod crypto;
-mod curves;
 mod material;
+mod p521;
 pub mod pem;
 mod policies;
 mod refusal;

@@ -159,6 +159,9 @@ fn key_exchanges_are_offered_in_gos_order() {
     assert_eq!(
         accepted.client_hello().named_groups().unwrap(),
         [
+            NamedGroup::X25519MLKEM768,
+            NamedGroup::secp256r1MLKEM768,
+            NamedGroup::secp384r1MLKEM1024,
             NamedGroup::X25519,
             NamedGroup::secp256r1,
             NamedGroup::secp384r1,

@@ -2,11 +2,11 @@
 
 use std::{fs, thread::sleep, time::Duration};
 
+use aws_lc_rs::{rand::SystemRandom, signature};
 use base64::{
     Engine,
     prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD},
 };
-use ring::{rand::SystemRandom, signature};
 
 use crate::{ingress::Clients, support::*};
 
@@ -318,20 +318,12 @@ fn token(signer: &Pair) -> Result<String> {
     let message = [head, claims]
         .map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string()))
         .join(".");
-    let (random, key) = (
-        SystemRandom::new(),
-        BASE64_STANDARD.decode(der(&signer.key)?)?,
-    );
-    let key = signature::EcdsaKeyPair::from_pkcs8(
-        &signature::ECDSA_P256_SHA256_FIXED_SIGNING,
-        &key,
-        &random,
-    );
-    let signature = key
-        .ok()
-        .and_then(|key| key.sign(&random, message.as_bytes()).ok());
+    let key = BASE64_STANDARD.decode(der(&signer.key)?)?;
+    let key =
+        signature::EcdsaKeyPair::from_pkcs8(&signature::ECDSA_P256_SHA256_FIXED_SIGNING, &key)?;
+    let signature = key.sign(&SystemRandom::new(), message.as_bytes())?;
     Ok(format!(
         "{message}.{}",
-        BASE64_URL_SAFE_NO_PAD.encode(signature.context("cannot sign")?)
+        BASE64_URL_SAFE_NO_PAD.encode(signature)
     ))
 }

@@ -179,8 +179,7 @@ impl Pair {
     }
 
     pub fn server_config(&self) -> Result<Arc<ServerConfig>> {
-        #[expect(deprecated, reason = "ring is what towline itself is built with")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
         let chain = vec![CertificateDer::from_pem_file(&self.cert)?];
         let config = ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()?

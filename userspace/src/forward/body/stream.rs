@@ -3,8 +3,8 @@
 
 use std::{sync::Arc, time::Duration};
 
+use aws_lc_rs::digest;
 use bytes::Bytes;
-use ring::digest;
 use tracing::debug;
 
 use super::{

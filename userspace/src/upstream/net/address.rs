@@ -167,7 +167,7 @@ fn sort_by_rendezvous_hash(addresses: &mut [Address], key: &str) {
             IpAddr::V6(ip) => ip,
         };
         let input = [key.as_bytes(), &ip.octets(), &endpoint.port().to_be_bytes()].concat();
-        let hash = ring::digest::digest(&ring::digest::SHA256, &input);
+        let hash = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &input);
         Some(hash.as_ref().to_vec())
     });
 }
