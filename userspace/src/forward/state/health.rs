@@ -73,12 +73,13 @@ struct StageFailure {
 impl RouteHealth {
     /// Records content that a request which `began` then has delivered. That resolves earlier failures up to its
     /// stage. One layer of a pull must not hide the failure of another, so a blob's failure is resolved only by
-    /// the same blob, or by one of a later pull.
+    /// the same blob, or by one of a later pull. Nor does a blob alone resolve a manifest's failure: containerd
+    /// fetches a web page that came in place of a manifest once more, as a blob.
     pub fn delivered(&self, stage: Stage, reference: &str, began: Instant) {
         let record = &mut *self.0.lock();
         record.has_delivered = true;
         if matches!(stage, Stage::Resolve | Stage::Manifest) {
-            record.last_pull_began = Some(began);
+            record.last_pull_began = record.last_pull_began.max(Some(began));
         }
         record.unresolved.retain(|&failed_at, failure| {
             let is_later = match failed_at {
@@ -86,7 +87,8 @@ impl RouteHealth {
                 Stage::Blob => {
                     failure.reference == reference || record.last_pull_began >= Some(failure.when)
                 }
-                _ => began >= failure.when,
+                Stage::Resolve | Stage::Manifest => record.last_pull_began >= Some(failure.when),
+                Stage::Token => began >= failure.when,
             };
             !(failed_at <= stage && is_later) && failure.when.elapsed() < FAILURE_LIFETIME
         });
@@ -170,6 +172,7 @@ mod tests {
             (Stage::Token, Stage::Manifest, Health::Healthy),
             (Stage::Manifest, Stage::Token, Health::Failing),
             (Stage::Manifest, Stage::Resolve, Health::Failing),
+            (Stage::Manifest, Stage::Blob, Health::Failing),
             (Stage::Blob, Stage::Manifest, Health::Failing),
             (Stage::Blob, Stage::Blob, Health::Healthy),
         ] {
