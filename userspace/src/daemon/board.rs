@@ -30,9 +30,9 @@ const LIVENESS_TIMEOUT: Duration = Duration::from_secs(60);
 /// is missed, so they are close together.
 const IDLE_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-/// How many polls in a row must find no request in flight. One is not enough, because a pull has
-/// none for a moment between two layers. More would delay the handover to the other instance.
-const IDLE_POLLS: u32 = 10;
+/// How many polls in a row must find no request in flight: 2 s. A pull has none while its client is still
+/// storing layers that the socket buffers have taken whole. More would delay the handover to the other instance.
+const IDLE_POLLS: u32 = 100;
 
 /// The daemon's state as operators and probes see it. The control loop writes it, and the `admin`
 /// thread reads it.
