@@ -121,6 +121,8 @@ pub struct Reloader {
     is_content_handled: bool,
     /// Why the config file was last rejected. `None` once a version of it has been accepted.
     config_error: Option<ConfigError>,
+    /// Whether any config has loaded in full since the start.
+    has_good_config: bool,
 }
 
 /// The command that the control loop sends on SIGHUP: reload the files as they are, without waiting
@@ -150,6 +152,7 @@ impl Reloader {
             metrics,
             content: Ok(Vec::new()),
             is_content_handled: false,
+            has_good_config: config_error.is_none(),
             config_error,
         }
     }
@@ -181,7 +184,7 @@ impl Reloader {
                 return None;
             }
         };
-        self.is_content_handled = true;
+        (self.is_content_handled, self.has_good_config) = (true, true);
         if self.config_error.take().is_none() && checked.config == self.config && !is_forced {
             return None;
         }
@@ -230,7 +233,11 @@ impl FileWork for Reloader {
         let checked = self.poll_config(is_forced && self.sources.file.is_some());
         let mut warnings = self.store.warnings();
         warnings.extend(self.config_error.iter().map(|error| {
-            let cause = format!("{error} (keeping the last good config)");
+            let cause = if self.has_good_config {
+                format!("{error} (keeping the last good config)")
+            } else {
+                error.to_string()
+            };
             Problem::new(cause, "fix the file, no restart needed")
         }));
         ReloadReport { checked, warnings }

@@ -143,6 +143,7 @@ fn an_empty_config_is_not_ready() -> Result<()> {
     let file = scratch::file("config.yaml", "# to come\n")?;
     let daemon = Towline::spawn(&mut run_command(&format!("--config {}", file.display()))?)?;
     await_unready(&daemon, &["it is empty", "routes: []"])?;
+    daemon.await_log(&["`routes: []`; fix the file"])?;
     fs::write(&file, "routes: []")?;
     await_all_clear(&daemon)
 }
