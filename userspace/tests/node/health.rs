@@ -60,7 +60,7 @@ fn a_missing_image_and_a_login_challenge_are_no_failures() -> Result<()> {
         .is_err()
     );
     assert_eq!(daemon.metric("failures_total")?, 0);
-    expect_healthy(&daemon)
+    check!(route_status(&daemon)?["health"] == "unused" && daemon.metric("route_failing")? == 0)
 }
 
 #[test]

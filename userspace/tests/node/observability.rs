@@ -92,8 +92,11 @@ fn the_alert_rules_pass_their_tests() -> Result<()> {
 fn prometheus_accepts_the_metrics_and_answers_every_query() -> Result<()> {
     let (rig, secure) = (Rig::new()?, Secure::new()?);
     // A Service route has `towline_endpoints`, even with no API server to ask.
-    let service =
-        json!({ "routes": [{ "port": 1, "service": { "namespace": "a", "name": "b" } }] });
+    // The other route fails, which gives the causes of failures a series.
+    let service = json!({ "routes": [
+        { "port": 1, "service": { "namespace": "a", "name": "b" } },
+        { "port": 2, "upstream": "http://10.99.0.2:1", "holdTimeout": "100ms" },
+    ] });
     let flags = format!(
         "{} --config {}",
         secure.flags(),
@@ -104,6 +107,7 @@ fn prometheus_accepts_the_metrics_and_answers_every_query() -> Result<()> {
         Towline::spawn(&mut run_command(&flags)?)?,
     );
     eventually(10, "the route", || secure.pull(""))?;
+    ask("127.0.0.1:2", "GET /v2/")?.expect(502)?;
     let metrics = towline.admin("/metrics")?;
     assert_eq!(
         cmd!("promtool", "check", "metrics")

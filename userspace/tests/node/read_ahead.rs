@@ -135,15 +135,17 @@ fn what_nobody_asks_for_is_bounded_dropped_and_counted() -> Result<()> {
 
 #[test]
 fn a_read_ahead_that_fails_leaves_no_trace_on_the_pull() -> Result<()> {
+    // The script's digests are made up, and a smaller blob would be checked against its own.
+    const SIZE: usize = 100 << 10;
     let faults: [Fault; 4] = [
         |number, conn| (number == 1).then(|| conn.reply("429 Too Many Requests", "")),
-        |number, conn| (number == 1).then(|| conn.reply("401 Unauthorized", "123456789")),
+        |number, conn| (number == 1).then(|| conn.reply("401 Unauthorized", vec![1; SIZE])),
         |number, conn| (number == 1).then(|| conn.reply("200 OK", "short")),
-        |number, conn| (number == 1).then(|| conn.reply("200 OK", "much too long")),
+        |number, conn| (number == 1).then(|| conn.reply("200 OK", vec![1; SIZE + 1])),
     ];
     for fault in faults {
         let rig = Rig::new()?;
-        let towline = run_for(&registry(&rig, vec![9], fault)?, "--read-ahead")?;
+        let towline = run_for(&registry(&rig, vec![SIZE], fault)?, "--read-ahead")?;
         ask(ROUTED, "GET /v2/app/manifests/1")?;
         assert_eq!(answered_from("")?, 2);
         assert_eq!(

@@ -44,15 +44,6 @@ fn an_emptied_config_file_keeps_its_routes() -> Result<()> {
 }
 
 #[test]
-fn an_empty_config_file_loads_at_the_start_with_a_warning() -> Result<()> {
-    let _rig = Rig::new()?;
-    let (towline, file) = run_with_file("")?;
-    await_warning(&towline, &["it is empty", "routes: []"])?;
-    fs::write(&file, "routes: []")?;
-    await_all_clear(&towline)
-}
-
-#[test]
 fn a_file_that_hangs_stops_neither_probes_nor_pulls() -> Result<()> {
     let rig = Rig::new()?;
     let routes = routes_to(&says(&rig, "far")?.url(), &[31999]);

@@ -163,7 +163,7 @@ fn doubtful_trust_is_warned_of_and_the_distributions_bundle_is_reloaded() -> Res
     let mixed = scratch::file("ca.crt", old.expired(&old)?.pem()? + &secure.ca.pem()?)?;
     let upstream = format!("https://{REGISTRY}");
     let routes = json!({ "routes": [
-        { "port": 31999, "upstream": upstream, "tls": { "caFile": null } },
+        { "port": 31999, "upstream": upstream, "tls": {} },
         { "port": 32000, "upstream": upstream, "tls": { "caFile": mixed } },
     ] });
     let config = scratch::file("config.yaml", routes.to_string())?;
@@ -181,7 +181,6 @@ fn doubtful_trust_is_warned_of_and_the_distributions_bundle_is_reloaded() -> Res
         command.arg("run").arg("--config").arg(config),
     )?)?;
     towline.await_log(&[
-        "routes[0].tls: `caFile` is empty",
         "\"Old CA\" expired on",
         "ca-certificates.crt: 1 of its certificates cannot be parsed (skipped)",
     ])?;

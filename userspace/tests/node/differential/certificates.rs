@@ -486,17 +486,16 @@ fn server_settings() -> Result<()> {
         "one curve",
         set(&format!("{TLS_1_3} ssl_ecdh_curve prime256v1;"))?,
     );
-    table.exception(
+    // skopeo has a short list of ciphers. The manual names this row, since Go's own list has them.
+    table.both_fail(
         "a server with only CBC ciphers",
         set(&format!("{TLS_1_2} ssl_ciphers ECDHE-RSA-AES128-SHA;"))?,
         &["only CBC", "AES-GCM"],
-        lab.reissue(),
     );
-    table.exception(
+    table.both_fail(
         "a server with only TLS 1.1 or older",
         set(&format!("ssl_protocols TLSv1.1; {ANYTHING}"))?,
         &["no TLS newer than 1.1", "enable TLS 1.2"],
-        lab.reissue(),
     );
     table.finish()
 }

@@ -160,7 +160,7 @@ async fn a_registry_that_comes_up_is_noticed_within_half_a_second() {
 #[tokio::test(start_paused = true)]
 async fn a_busy_registry_is_asked_ever_less_often_and_last_just_before_the_hold_ends() {
     let mut first_retry_times = std::collections::HashSet::new();
-    for code in [429, 502, 503, 504].repeat(3) {
+    for code in [502, 503, 504].repeat(4) {
         let simulation = Simulation::replying(move |_| Reply::new(code, ""));
         assert_eq!(
             run(&simulation.fetch(&route(&[1]), ""), None).await,
@@ -173,6 +173,13 @@ async fn a_busy_registry_is_asked_ever_less_often_and_last_just_before_the_hold_
         first_retry_times.insert(seen[1].at);
     }
     assert!(first_retry_times.len() > 1, "there is no jitter");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_registry_that_limits_the_rate_is_asked_at_most_eight_times() {
+    let simulation = Simulation::replying(|_| Reply::new(429, ""));
+    assert_eq!(status(&simulation, &route(&[1, 2])).await, 429);
+    assert_eq!(simulation.seen().len(), 8);
 }
 
 #[tokio::test(start_paused = true)]
