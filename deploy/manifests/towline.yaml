@@ -80,7 +80,7 @@ spec:
       nodeSelector: {"kubernetes.io/os":"linux"}
       containers:
         - name: towline
-          image: "localhost/towline:0.1.0"
+          image: "localhost/towline:0.2.0"
           imagePullPolicy: Never
           command: [/towline, run]
           env:

@@ -47,8 +47,7 @@ mod problem;
 mod sys;
 mod text;
 mod text_file;
-
-const VERSION: &str = env!("CARGO_PKG_VERSION");
+mod version;
 
 /// Runs the `towline` command with this process's arguments.
 pub fn main() -> std::process::ExitCode {

@@ -6,7 +6,7 @@ use crate::{
     clock,
     problem::Problem,
     route::{Backend, Mode, Scheme},
-    text,
+    text, version,
 };
 
 /// The status of one daemon. A field that is missing from the JSON takes its default, so a command can
@@ -15,6 +15,11 @@ use crate::{
 #[serde(default, rename_all = "camelCase")]
 pub struct Status {
     pub version: String,
+    pub commit: String,
+    /// The library that does all cryptography, and its version.
+    pub crypto_module: String,
+    /// Whether the node's kernel is in FIPS mode.
+    pub node_in_fips_mode: bool,
     /// `ebpf` or `bind`.
     pub redirect: String,
     /// The cgroups that the eBPF programs are attached to.
@@ -28,6 +33,18 @@ pub struct Status {
     pub waiting_for_details: Vec<Problem>,
     pub warning_details: Vec<Problem>,
     pub routes: Vec<RouteStatus>,
+}
+
+impl Status {
+    /// The problem of a node in FIPS mode whose towline is not the FIPS build.
+    pub fn fips_problem(&self) -> Option<Problem> {
+        (self.node_in_fips_mode && !version::is_fips(&self.version)).then(|| {
+            Problem::new(
+                "the node is in FIPS mode, and its towline is not the FIPS build",
+                "run `towline-fips install`, or with Helm use the image of `cargo xtask dist --fips`",
+            )
+        })
+    }
 }
 
 /// The status of one route.

@@ -90,6 +90,11 @@ pub fn watch_readable(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
     Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
 }
 
+/// Whether the kernel is in FIPS mode, which a container sees too. A kernel without that mode has no such file.
+pub fn is_in_fips_mode() -> bool {
+    std::fs::read("/proc/sys/crypto/fips_enabled").is_ok_and(|value| value.starts_with(b"1"))
+}
+
 /// Returns freed heap pages to the kernel. By itself, glibc returns only those at the top of the
 /// heap.
 pub fn trim_heap() {

@@ -21,11 +21,11 @@ use install::{ClusterArgs, InstallArgs, PreloadArgs, UninstallArgs};
 use paint::Output;
 use run::{AdminArgs, RunArgs};
 
-use crate::{config::ConfigError, daemon, sys, text, trust};
+use crate::{config::ConfigError, daemon, sys, text, trust, version};
 
 /// Makes 127.0.0.1:<nodePort> reach an in-cluster registry, on every Kubernetes node
 #[derive(Parser)]
-#[command(name = "towline", version, propagate_version = true, after_help = EXAMPLES)]
+#[command(name = "towline", version = version::describe(), propagate_version = true, after_help = EXAMPLES)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -50,7 +50,7 @@ const INSTALL_EXAMPLES: &str = "\
 Examples:
   towline install --preset zarf --airgap
   towline install --set metrics.podMonitor=true --values more.yaml
-  towline install --discover registry --image mirror.example.com/towline:0.1.0
+  towline install --discover registry --image mirror.example.com/towline:0.2.0
   towline install --route 31999=https://registry.example.com --ca-file ca.crt --dry-run";
 
 const DOCTOR_EXAMPLES: &str = "\
@@ -148,6 +148,10 @@ enum Probe {
 /// failure.
 pub fn main() -> ExitCode {
     sys::use_built_in_name_services();
+    if let Err(problem) = trust::check_fips_mode() {
+        let _ = writeln!(std::io::stderr(), "error: {problem}");
+        return ExitCode::FAILURE;
+    }
     trust::install_for_libraries();
     let matches = Cli::command().get_matches();
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());

@@ -1,6 +1,6 @@
 //! `towline status --cluster`: prints the cluster-wide findings, and a row for each route and each node.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
@@ -151,7 +151,7 @@ fn print_routes(nodes: &[NodeStatus]) {
     }
 }
 
-/// Prints the table of nodes, and then each distinct note with the nodes that it applies to.
+/// Prints the table of nodes, the builds that they run, and then each distinct note with the nodes that it applies to.
 fn print_nodes(nodes: &[NodeStatus]) {
     let heading = [
         "NODE",
@@ -164,6 +164,17 @@ fn print_nodes(nodes: &[NodeStatus]) {
         "POD",
     ];
     print(paint::table(heading, nodes.iter().map(NodeStatus::row)));
+    let builds: BTreeSet<_> = nodes
+        .iter()
+        .flat_map(|node| &node.status)
+        .filter(|status| !status.commit.is_empty())
+        .map(|status| (&status.version, &status.commit, &status.crypto_module))
+        .collect();
+    for (version, commit, module) in builds {
+        print(one_line(&format!(
+            "{version} is commit {commit}, with {module}"
+        )));
+    }
     let mut nodes_by_note: BTreeMap<String, Vec<&str>> = BTreeMap::new();
     for node in nodes {
         for note in node.notes() {
@@ -193,7 +204,9 @@ impl NodeStatus {
         survey: &Survey,
     ) -> Self {
         let problem = match &outcome {
-            Ok(status) => survey.unseen_failure(&node, status),
+            Ok(status) => survey
+                .unseen_failure(&node, status)
+                .or_else(|| status.fips_problem()),
             Err(problem) => Some(problem.clone()),
         };
         Self {

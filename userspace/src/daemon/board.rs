@@ -18,7 +18,7 @@ use crate::{
     pull::Pulls,
     redirect::{Counters, Redirect},
     status::Status,
-    sys, text,
+    sys, text, version,
 };
 
 /// How long the control loop may go without a heartbeat before `/healthz` fails. The loop gives one
@@ -303,7 +303,10 @@ impl admin::Subject for StatusBoard {
             .warnings
             .set(warnings.len().try_into().unwrap_or(i64::MAX));
         Status {
-            version: crate::VERSION.into(),
+            version: version::VERSION.into(),
+            commit: version::COMMIT.into(),
+            crypto_module: version::crypto_module().into(),
+            node_in_fips_mode: sys::is_in_fips_mode(),
             cgroups: state.cgroups.clone(),
             redirect: self.redirect.into(),
             ready: waiting_for.is_empty(),

@@ -39,7 +39,7 @@ use crate::{
     problem::Problem,
     redirect::{self, Redirect},
     serve::Workers,
-    sys,
+    sys, version,
 };
 
 /// The flags of `towline run`. `cli` builds them for the daemon, and for `doctor`, which examines
@@ -120,7 +120,9 @@ fn start(settings: &Settings) -> anyhow::Result<ControlLoop> {
     // Gives back the megabytes that the eBPF loader used to parse the kernel's BTF.
     sys::trim_heap();
     tracing::info!(
-        version = crate::VERSION,
+        version = version::VERSION,
+        commit = version::COMMIT,
+        crypto_module = version::crypto_module(),
         redirect = redirect.name(),
         "starting"
     );

@@ -208,7 +208,12 @@ fn describe_daemon(daemon: Option<&Status>, report: &mut impl FnMut(Step)) {
             )
         },
     );
-    for warning in status.warning_details.iter().cloned() {
+    for warning in status
+        .warning_details
+        .iter()
+        .cloned()
+        .chain(status.fips_problem())
+    {
         report(Step::new(
             StepVerdict::Warn,
             "daemon",

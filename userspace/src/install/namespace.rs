@@ -71,7 +71,7 @@ pub fn offline<'a>(connection: &'a ConnectOptions, request: &InstallRequest) -> 
         return Ok(connection.namespace());
     }
     let values = request
-        .lay_over(&Settings::default(), crate::VERSION)?
+        .lay_over(&Settings::default(), crate::version::VERSION)?
         .settings
         .values;
     if values.get("openshift.enabled") == true {

@@ -30,6 +30,7 @@ use crate::{
     config::{Config, ConfigError},
     problem::Problem,
     progress::progress,
+    version,
 };
 
 /// An install that is ready to be applied.
@@ -75,7 +76,8 @@ impl Prepared {
         } else if let Some(source) = request.move_from.as_deref().filter(|_| !request.force) {
             let old = relocation::read_installation(&cluster.in_namespace(source)).await?;
             if let Some(settings) = old.settings()
-                && request.lay_over(settings, crate::VERSION)?.settings != prepared.desired.settings
+                && request.lay_over(settings, version::VERSION)?.settings
+                    != prepared.desired.settings
             {
                 bail!(Problem::new(
                     format!(
@@ -110,7 +112,7 @@ impl Prepared {
                 version,
                 ..
             }) if !request.reset => request.lay_over(stored, version)?,
-            _ => request.lay_over(&Settings::default(), crate::VERSION)?,
+            _ => request.lay_over(&Settings::default(), version::VERSION)?,
         };
         info.keep_selected_nodes(&desired.settings.values)?;
         let plan = info.plan(namespace, &desired, request)?;
@@ -185,6 +187,9 @@ impl Prepared {
             return Ok(());
         }
         refuse_losses(&losses, basis)?;
+        if let Some(state) = &installation.state {
+            refuse_to_replace_fips(&state.version, version::VERSION)?;
+        }
         self.refuse_ports_in_use(old.config.as_ref())
     }
 
@@ -206,6 +211,17 @@ impl Prepared {
             None => Ok(()),
         }
     }
+}
+
+/// Fails if a FIPS build is `installed`, and the `new` version is none.
+fn refuse_to_replace_fips(installed: &str, new: &str) -> Result<()> {
+    if version::is_fips(installed) && !version::is_fips(new) {
+        bail!(Problem::new(
+            format!("towline {installed} is installed, and this is not the FIPS build"),
+            "run `towline-fips install`, or pass --force to replace it"
+        ));
+    }
+    Ok(())
 }
 
 fn refuse_losses(losses: &[&Change], basis: Basis) -> Result<()> {

@@ -65,7 +65,7 @@ impl StoredState {
     pub fn new(settings: Option<Settings>, objects: &[DynamicObject]) -> Self {
         Self {
             format: FORMAT,
-            version: crate::VERSION.into(),
+            version: crate::version::VERSION.into(),
             settings,
             objects: objects
                 .iter()

@@ -9,6 +9,7 @@ use prometheus_client::{
 };
 
 use super::route::{AllRoutes, RouteMetrics};
+use crate::version;
 
 /// Two labels, as names and values.
 type Labels = [(&'static str, &'static str); 2];
@@ -33,11 +34,15 @@ impl Metrics {
         let routes = Arc::<AllRoutes>::default();
         registry.register_collector(Box::new(routes.clone()));
 
-        let help = "Always 1; the labels give the version and redirect mode";
-        let build: Family<Labels, Gauge> = register(&mut registry, "build_info", help);
-        build
-            .get_or_create(&[("version", crate::VERSION), ("redirect", redirect)])
-            .set(1);
+        let help = "Always 1; the labels describe the build, and give the redirect mode";
+        let labels = [
+            ("version", version::VERSION),
+            ("redirect", redirect),
+            ("commit", version::COMMIT),
+            ("crypto_module", version::crypto_module()),
+        ];
+        let build: Family<_, Gauge> = register(&mut registry, "build_info", help);
+        build.get_or_create(&labels).set(1);
 
         let help = "Changes to the config file or trust files";
         let reloads: Family<Labels, Counter> = register(&mut registry, "reloads", help);

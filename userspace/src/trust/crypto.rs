@@ -13,6 +13,7 @@ use rustls::{
 };
 
 use super::p521::P521Group;
+use crate::{problem::Problem, version::IS_FIPS};
 
 /// The provider for every TLS client and server.
 pub fn provider() -> &'static Arc<CryptoProvider> {
@@ -33,9 +34,23 @@ pub fn provider() -> &'static Arc<CryptoProvider> {
             kx_group::SECP384R1,
             &P521Group,
         ];
+        // rustls has already left out the cipher suites that are not approved.
+        provider.kx_groups.retain(|group| !IS_FIPS || group.fips());
         Arc::new(provider)
     });
     &PROVIDER
+}
+
+/// In the FIPS build, fails unless the module is in FIPS mode and every algorithm of [`provider`] is its
+/// own. If the module fails its self-tests, it ends the process before `main`.
+pub fn check_fips_mode() -> Result<(), Problem> {
+    if IS_FIPS && !(aws_lc_rs::try_fips_mode().is_ok() && provider().fips()) {
+        return Err(Problem::new(
+            "this is the FIPS build, but its cryptography is not in FIPS mode",
+            "build it with `cargo xtask dist --fips`",
+        ));
+    }
+    Ok(())
 }
 
 /// Installs the provider as the process's default, which the Kubernetes client uses.
@@ -64,6 +79,10 @@ impl KeyProvider for OpaqueKeys {
         Ok(Arc::new(OpaqueKey(
             provider().key_provider.load_private_key(der)?,
         )))
+    }
+
+    fn fips(&self) -> bool {
+        provider().key_provider.fips()
     }
 }
 

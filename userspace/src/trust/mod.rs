@@ -23,7 +23,7 @@ use std::{collections::HashMap, sync::Arc};
 pub use certificate::Certificate;
 use clients::build_clients;
 pub use clients::{ClientConfigs, for_api_proxy};
-pub use crypto::{install_for_libraries, provider};
+pub use crypto::{check_fips_mode, install_for_libraries, provider};
 use material::{Identity, parse_bundle};
 use parking_lot::RwLock;
 pub use refusal::explain_certificate;

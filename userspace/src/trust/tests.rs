@@ -162,6 +162,7 @@ fn key_exchanges_are_offered_in_gos_order() {
             NamedGroup::X25519MLKEM768,
             NamedGroup::secp256r1MLKEM768,
             NamedGroup::secp384r1MLKEM1024,
+            #[cfg(not(feature = "fips"))]
             NamedGroup::X25519,
             NamedGroup::secp256r1,
             NamedGroup::secp384r1,

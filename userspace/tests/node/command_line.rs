@@ -68,9 +68,15 @@ fn the_second_address_serves_metrics_alone() -> Result<()> {
 
 #[test]
 fn version_help_and_completions_print() -> Result<()> {
+    let (suffix, module) = if cfg!(feature = "fips") {
+        ("-fips", "AWS-LC FIPS 4.")
+    } else {
+        ("", "AWS-LC 5.")
+    };
+    let version = format!("towline {}{suffix} ", env!("CARGO_PKG_VERSION"));
     expect_text(
         &cmd!(BINARY, "--version").run()?,
-        &[env!("CARGO_PKG_VERSION")],
+        &[&version, &format!("(commit {}, {module}", env!("COMMIT"))],
     )?;
     expect_text(
         &cmd!(BINARY, "run", "--help").run()?,

@@ -15,11 +15,14 @@ use object::{
     read::elf::{FileHeader, ProgramHeader},
 };
 
-use crate::{cluster::nodes, config::ConfigError};
+use crate::{cluster::nodes, config::ConfigError, version::IS_FIPS};
 
 /// The last bytes of a static build. `cargo xtask dist` appends the launcher to the program, then
 /// the launcher's length in eight little-endian bytes, and then this marker.
 const LAUNCHER_MARK: &[u8] = b"towline-launcher";
+
+/// The last bytes of the program in a FIPS build, which `cargo xtask dist --fips` appends.
+const FIPS_MARK: &[u8] = b"towline-fips";
 
 const REMEDY: &str = "pass --binary with a static build from `cargo xtask dist`";
 
@@ -84,6 +87,15 @@ impl Binary {
             fs::read(path).map_err(|error| unusable(&format!("cannot be read ({error})")))?;
         let architecture = static_architecture(&file).map_err(unusable)?;
         let (program, launcher) = split(&file).ok_or_else(|| unusable("carries no launcher"))?;
+        // The stored settings name this program's version, which therefore has to be what nodes run.
+        if program.ends_with(FIPS_MARK) != IS_FIPS {
+            let remedy = "give `towline-fips` only FIPS builds, and `towline` only others";
+            let kind = if IS_FIPS { "not a" } else { "a" };
+            return Err(ConfigError::new(
+                name,
+                format!("it is {kind} FIPS build; {remedy}"),
+            ));
+        }
         Ok(Self {
             architecture,
             program: program.into(),
@@ -129,9 +141,14 @@ mod tests {
     use super::*;
 
     fn build(machine: u8) -> Vec<u8> {
+        build_of_kind(machine, IS_FIPS)
+    }
+
+    fn build_of_kind(machine: u8, is_fips: bool) -> Vec<u8> {
         let mut file = [
             &b"\x7fELF\x02\x01\x01"[..],
             &[0; 57],
+            if is_fips { FIPS_MARK } else { b"" },
             b"L",
             &1_u64.to_le_bytes(),
             LAUNCHER_MARK,
@@ -164,11 +181,9 @@ mod tests {
             &installed,
         ) {
             Ok(chosen) => {
-                assert!(
-                    chosen
-                        .iter()
-                        .all(|binary| binary.launcher == b"L" && binary.program.len() == 64)
-                );
+                assert!(chosen.iter().all(
+                    |binary| binary.launcher == b"L" && binary.program.starts_with(b"\x7fELF")
+                ));
                 chosen
                     .iter()
                     .map(|binary| binary.architecture)
@@ -197,6 +212,12 @@ mod tests {
             choose(&[&amd64], &["amd64", "+arm64"])
                 .contains("also serves arm64 nodes: pass --binary")
         );
+    }
+
+    #[test]
+    fn a_fips_build_and_another_are_not_mixed() {
+        let other = build_of_kind(183, !IS_FIPS);
+        assert!(choose(&[&build(62), &other], &["amd64"]).contains("only FIPS builds"));
     }
 
     #[test]

@@ -56,7 +56,7 @@ pub fn render(namespace: &str, values: &Values) -> Result<Vec<DynamicObject>> {
     let scope = json!({
         "Values": values.all(),
         "Release": { "Name": "towline", "Namespace": namespace, "IsUpgrade": false },
-        "Chart": { "AppVersion": crate::VERSION },
+        "Chart": { "AppVersion": crate::version::VERSION },
     });
     let yaml = chart.execute_to_string(&functions::from_json(&scope));
     let yaml = yaml.map_err(|error| ConfigError::new("the chart's values", error))?;

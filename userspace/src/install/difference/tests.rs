@@ -26,7 +26,7 @@ fn second_install(first: &str, second: &str, basis: Basis) -> (String, String) {
     let lay_over = |flags, stored: &Settings| {
         request(&files, flags)
             .unwrap()
-            .lay_over(stored, crate::VERSION)
+            .lay_over(stored, crate::version::VERSION)
             .unwrap()
     };
     let nothing = Settings::default();

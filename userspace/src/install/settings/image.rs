@@ -29,11 +29,11 @@ pub fn check_is_current(
     let (keeps_tag, keeps_digest) = (is_kept("image.tag"), is_kept("image.digest"));
     if new.airgap {
         Ok(())
-    } else if (keeps_tag || keeps_digest) && stored_by != crate::VERSION {
+    } else if (keeps_tag || keeps_digest) && stored_by != crate::version::VERSION {
         Err(ConfigError::new(
             format!(
                 "the stored image was chosen for towline {stored_by}, and this is {}",
-                crate::VERSION
+                crate::version::VERSION
             ),
             "name this version's with --image",
         ))

@@ -3,7 +3,7 @@
 
 use rustls::{AlertDescription as Alert, Error, InvalidMessage, PeerIncompatible};
 
-use crate::{io::TlsError, problem::Problem, trust};
+use crate::{io::TlsError, problem::Problem, trust, version::IS_FIPS};
 
 /// Whether a retry would fail in the same way. `Error::from_io` turns this into an `ErrorKind`.
 pub enum Permanence {
@@ -38,6 +38,19 @@ pub fn explain(error: &TlsError, cert_rejection: Option<Problem>) -> (Permanence
         ) => Problem::new(
             "speaks no TLS newer than 1.1",
             "enable TLS 1.2 or 1.3 there",
+        ),
+        BeforeCertificate(Error::PeerIncompatible(
+            PeerIncompatible::ExtendedMasterSecretExtensionRequired,
+        )) => Problem::new(
+            "speaks TLS 1.2 without the extended master secret, which the FIPS build requires",
+            "enable TLS 1.3 there",
+        ),
+        BeforeCertificate(
+            Error::AlertReceived(Alert::HandshakeFailure | Alert::InsufficientSecurity)
+            | Error::PeerIncompatible(_),
+        ) if IS_FIPS => Problem::new(
+            "shares no algorithm with the FIPS build, as when it has only CBC, ChaCha20 or X25519",
+            "enable AES-GCM there, with ECDHE on P-256 or P-384",
         ),
         BeforeCertificate(
             Error::AlertReceived(Alert::HandshakeFailure | Alert::InsufficientSecurity)

@@ -8,7 +8,7 @@ use crate::install::settings::testing::{Files, request};
 fn after(files: &Files, runs: &[&str]) -> Result<Settings, ConfigError> {
     let run = |stored: Settings, flags: &&str| {
         Ok(request(files, flags)?
-            .lay_over(&stored, crate::VERSION)?
+            .lay_over(&stored, crate::version::VERSION)?
             .settings)
     };
     runs.iter().try_fold(Settings::default(), run)
