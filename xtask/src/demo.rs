@@ -1,8 +1,13 @@
 //! `cargo xtask demo`: a pull that hangs, and the same pull with towline.
 
-use std::time::Instant;
+use std::{
+    io::{BufRead, BufReader, IsTerminal, stderr},
+    path::PathBuf,
+    process::Stdio,
+    time::Instant,
+};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use xtask::{
     cmd::Run,
     oci::Image,
@@ -12,10 +17,12 @@ use xtask::{
     tools,
 };
 
+use crate::test;
+
 pub fn run() -> Result<()> {
     tools::require_root("demo")?;
     tools::debian(tools::RIG)?;
-    let binary = Towline::build()?;
+    let binary = build()?;
 
     println!(
         "1. A node with containerd, and a TLS registry at {REGISTRY}, in throwaway namespaces"
@@ -61,4 +68,25 @@ pub fn run() -> Result<()> {
         towline.metric("kernel_redirects_total")?,
     );
     towline.stop()
+}
+
+/// Builds towline as the tests do, so that neither builds it again. Shows one line of progress.
+fn build() -> Result<PathBuf> {
+    const TITLE: &str = "building towline, which takes a few minutes the first time";
+    eprint!("{TITLE}");
+    // Any integration test makes Cargo build the program, and this one is the smallest.
+    let mut cargo = test::command()
+        .words("--quiet --no-run --test layering --message-format json-render-diagnostics")
+        .stdout(Stdio::piped())
+        .spawn()?;
+    let messages = BufReader::new(cargo.stdout.take().context("no output")?).lines();
+    let is_crate = |message: &String| message.contains(r#""reason":"compiler-artifact""#);
+    for (done, _) in (1..).zip(messages.map_while(Result::ok).filter(is_crate)) {
+        if stderr().is_terminal() {
+            eprint!("\r{TITLE}: {done} crates");
+        }
+    }
+    eprintln!();
+    ensure!(cargo.wait()?.success(), "the build failed");
+    Ok(xtask::target_dir().join("debug/towline"))
 }

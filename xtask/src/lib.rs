@@ -28,6 +28,22 @@ pub fn target_dir() -> PathBuf {
         .map_or_else(|| root().join("target"), |dir| root().join(dir))
 }
 
+/// Every file below `folder`, by its path from there, sorted.
+pub fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for entry in std::fs::read_dir(folder)? {
+        let name = PathBuf::from(entry?.file_name());
+        if folder.join(&name).is_dir() {
+            let below = files_in(&folder.join(&name))?;
+            files.extend(below.iter().map(|file| name.join(file)));
+        } else {
+            files.push(name);
+        }
+    }
+    files.sort();
+    Ok(files)
+}
+
 /// Polls until `attempt` succeeds. After `seconds`, fails with its last error.
 pub fn eventually<T>(
     seconds: u64,

@@ -149,15 +149,14 @@ impl Image {
         Ok(own)
     }
 
-    /// Makes images that share a folder into one of several architectures.
-    pub fn write_index(name: &str, images: &[Self]) -> Result<()> {
+    /// Makes images that share a folder into one of several architectures. Returns its digest.
+    pub fn write_index(name: &str, images: &[Self]) -> Result<String> {
         let builder = Builder::new(&images[0].folder)?;
         let manifests: Vec<_> = images.iter().map(|image| &image.descriptor).collect();
         let index = json!({ "schemaVersion": 2, "mediaType": "application/vnd.oci.image.index.v1+json", "manifests": manifests });
-        builder.publish(
-            name,
-            builder.blob("index.v1+json", index.to_string().as_bytes())?,
-        )
+        let entry = builder.blob("index.v1+json", index.to_string().as_bytes())?;
+        builder.publish(name, entry.clone())?;
+        Ok(entry["digest"].as_str().unwrap_or_default().into())
     }
 
     pub fn size(&self) -> u64 {
@@ -187,7 +186,8 @@ impl Image {
     }
 }
 
-fn header(size: u64, mode: u32) -> tar::Header {
+/// A tar entry that belongs to root and has no date, so that an archive is reproducible.
+pub fn header(size: u64, mode: u32) -> tar::Header {
     let mut header = tar::Header::new_gnu();
     header.set_size(size);
     header.set_mode(mode);

@@ -1,6 +1,7 @@
 //! Finds the programs that a task needs, and installs those that are missing.
 
 use std::{
+    ffi::OsString,
     fs,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
@@ -139,6 +140,52 @@ pub fn conda(name: &str, packages: &str, file: &str) -> Result<PathBuf> {
             .run()?;
     }
     Ok(prefix.join(file))
+}
+
+/// The folder with a program that Cargo builds once, in this version. It is not optimised, since it runs for moments.
+pub fn cargo_installed(name: &str, version: &str) -> Result<PathBuf> {
+    let root = cache()?.join(format!("{name}-{version}"));
+    if !root.join("bin").join(name).exists() {
+        eprintln!("installing {name} {version}");
+        cmd::cargo(&format!("install --debug --locked {name}@{version} --root"))
+            .arg(&root)
+            .env("CARGO_PROFILE_DEV_DEBUG", "false")
+            .run()?;
+    }
+    Ok(root.join("bin"))
+}
+
+/// Makes a command look for programs in `folder` before the rest of its `PATH`.
+pub fn search_first(command: &mut Command, folder: &Path) -> Result<()> {
+    let own = command.get_envs().find(|(name, _)| *name == "PATH");
+    let path = own.and_then(|(_, value)| value.map(Into::into));
+    let path: OsString = path
+        .or_else(|| std::env::var_os("PATH"))
+        .unwrap_or_default();
+    let folders = std::iter::once(folder.into()).chain(std::env::split_paths(&path));
+    command.env("PATH", std::env::join_paths(folders)?);
+    Ok(())
+}
+
+/// Gives a Cargo command what the FIPS module is built with, unless the machine has it.
+pub fn for_fips_module(command: &mut Command) -> Result<()> {
+    if find("cmake").and(find("go")).is_none() {
+        let go = conda("fips", "go-nocgo=1.26 cmake=4", "bin/go")?;
+        search_first(command, &go.with_file_name(""))?;
+    }
+    Ok(())
+}
+
+/// cosign, syft or cargo-deny.
+pub fn for_release(program: &str) -> Result<PathBuf> {
+    const PACKAGES: &str = "cosign=3 syft=1 cargo-deny=0.19";
+    conda("release-tools", PACKAGES, &format!("bin/{program}"))
+        .or_else(|error| find(program).ok_or(error))
+}
+
+/// A server that is built with today's Go.
+pub fn caddy() -> Result<PathBuf> {
+    conda("caddy", "caddy=2.11", "bin/caddy")
 }
 
 /// A skopeo that is built with today's Go, whose TLS and HTTP differ from those of Debian's.

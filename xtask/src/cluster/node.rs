@@ -40,6 +40,8 @@ pub struct Spec {
     pub shared: Option<PathBuf>,
     /// Boots systemd with these cgroups, in place of a script. Needs a guest.
     pub systemd: Option<Cgroups>,
+    /// More for the kernel's command line. Needs a guest.
+    pub kernel_arguments: &'static str,
 }
 
 pub struct Node {
@@ -96,7 +98,8 @@ impl Node {
                 control.net.sh(&format!(
                     "ip tuntap add node{number} mode tap; ip link set node{number} master br0 up"
                 ))?;
-                let mut command = qemu(&disk::guest(kernel)?, &files, number)?;
+                let mut command =
+                    qemu(&disk::guest(kernel)?, &files, number, spec.kernel_arguments)?;
                 control.net.run(|| Process::start(&mut command))?
             }
         };
@@ -242,7 +245,7 @@ fn files(control: &ControlPlane, number: u8, spec: &Spec) -> Result<PathBuf> {
 }
 
 /// Software emulation, which works on any machine. The disk keeps its changes across a reboot.
-fn qemu(guest: &Path, files: &Path, number: u8) -> Result<Command> {
+fn qemu(guest: &Path, files: &Path, number: u8, kernel_arguments: &str) -> Result<Command> {
     let archive = files.with_extension("tar");
     cmd!("tar", "-cf", archive, "-C", files, ".").run()?;
     let (disk, archive) = (guest.join("disk.img"), archive.display());
@@ -253,7 +256,7 @@ fn qemu(guest: &Path, files: &Path, number: u8) -> Result<Command> {
         "-append"
     );
     command
-        .arg("root=/dev/nvme0n1 rw rootwait init=/init console=ttyS0 quiet mitigations=off")
+        .arg(format!("root=/dev/nvme0n1 rw rootwait init=/init console=ttyS0 quiet mitigations=off {kernel_arguments}"))
         .words(&format!(
             "-accel tcg -m 3G -nodefaults -display none -serial stdio -device virtio-rng-pci
          -drive if=none,id=disk,format=raw,snapshot=on,file={} -device nvme,drive=disk,serial=1

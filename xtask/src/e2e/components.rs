@@ -11,7 +11,7 @@ use xtask::{
 };
 
 use super::{output::shown, world::World};
-use crate::zarf::{INSTALL, PRELOAD, script};
+use crate::dist::zarf::{INSTALL, PRELOAD, script};
 
 pub fn run(world: &World) -> Result<()> {
     let succeeds = |arguments, flags, prelude, parts: &[&str]| {

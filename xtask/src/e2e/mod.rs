@@ -12,6 +12,7 @@ mod dataplanes;
 mod diagnose;
 mod discovery;
 mod faults;
+mod fips;
 mod handover;
 mod hardened;
 mod images;
@@ -23,6 +24,7 @@ mod node_trust;
 mod objects;
 mod output;
 mod real_zarf;
+mod release_files;
 mod releases;
 mod replacement;
 mod stage;
@@ -40,10 +42,12 @@ use clap::ValueEnum;
 use images::Images;
 use xtask::{
     cluster::{Kernel, Runtime},
+    rig::scratch,
+    static_build::Variant,
     tools,
 };
 
-use crate::dist;
+use crate::dist::{Dist, binary};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -113,6 +117,10 @@ enum Scenario {
     Memory,
     /// The arm64 build under qemu-user, and a cluster of both architectures
     Arm64,
+    /// An air-gapped install of the FIPS build, on a kernel in FIPS mode in QEMU
+    Fips,
+    /// What `dist` writes: its chart on a cluster, what Syft sees, and a second build from another folder
+    ReleaseFiles,
 }
 
 const WITH_ANY_RUNTIME: [Scenario; 3] = [Scenario::Zarf, Scenario::ZarfProxy, Scenario::NodeTrust];
@@ -141,9 +149,10 @@ pub fn run(options: &Options) -> Result<()> {
     let targets = Vec::from_iter(
         scenarios
             .contains(&Scenario::Arm64)
-            .then(|| dist::ARM64.into()),
+            .then(|| binary::ARM64.into()),
     );
-    let images = Images::build(dist::build(&targets)?, runtime.unwrap_or_default())?;
+    let dist = Dist::build(&scratch::folder("dist")?, Variant::Standard, &targets)?;
+    let images = Images::build(dist, runtime.unwrap_or_default())?;
     let kernels = if options.kernel.is_empty() {
         Kernel::value_variants()
     } else {
@@ -191,6 +200,8 @@ pub fn run(options: &Options) -> Result<()> {
             Scenario::ManyPods => many_pods::run(&images),
             Scenario::Memory => memory::run(&images),
             Scenario::Arm64 => arm64::run(&images),
+            Scenario::Fips => fips::run(&images),
+            Scenario::ReleaseFiles => release_files::run(&images),
         };
         outcome.with_context(|| format!("the scenario {} failed", name.get_name()))?;
         println!(

@@ -184,7 +184,7 @@ fn release(commit: &str) -> Result<PathBuf> {
             .run()
             .context("this scenario needs the repository's history")?;
         cmd!("tar", "-xf", archive, "-C", source).run()?;
-        static_build::write_program(&binary, &dist::released_binary(&source)?)?;
+        static_build::write_program(&binary, &dist::binary::released(&source)?)?;
         fs::remove_dir_all(source)?;
     }
     Ok(binary)

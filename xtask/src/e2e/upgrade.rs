@@ -21,8 +21,8 @@ pub fn run(images: &Images) -> Result<()> {
 
         for node in &world.nodes {
             node.sh(&format!(
-                "ctr -n k8s.io images tag {} localhost/towline:next",
-                crate::dist::IMAGE
+                "ctr -n k8s.io images tag localhost/towline:{} localhost/towline:next",
+                env!("CARGO_PKG_VERSION")
             ))?;
         }
         values["image"]["tag"] = "next".into();

@@ -84,6 +84,7 @@ impl Images {
             runtime: self.runtime.clone(),
             shared: None,
             systemd: None,
+            kernel_arguments: "",
         }
     }
 }
@@ -265,6 +266,10 @@ impl<'a> World<'a> {
 
     /// Installs or upgrades the chart, and waits until only its new pods are left.
     pub fn helm(&self, values: &Value) -> Result<()> {
+        self.helm_with_chart(&xtask::root().join("deploy/chart"), values)
+    }
+
+    pub fn helm_with_chart(&self, chart: &std::path::Path, values: &Value) -> Result<()> {
         self.control.namespace("towline")?;
         self.control
             .kubectl(
@@ -274,7 +279,7 @@ impl<'a> World<'a> {
         let mut helm = self
             .control
             .helm("upgrade --install --namespace towline towline");
-        helm.arg(xtask::root().join("deploy/chart"))
+        helm.arg(chart)
             .arg("--values")
             .arg(scratch::file("values.json", values.to_string())?)
             .run()?;

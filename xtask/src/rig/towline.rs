@@ -24,8 +24,7 @@ impl Towline {
     /// Builds the static binary.
     pub fn build() -> Result<PathBuf> {
         let host = static_build::host()?;
-        let (mut build, binary) =
-            static_build::command(crate::root(), &host, "towline", "release", &[]);
+        let (mut build, binary) = static_build::towline(&host, static_build::Variant::Standard)?;
         build.show()?;
         Ok(binary)
     }

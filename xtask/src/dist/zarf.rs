@@ -3,6 +3,9 @@
 use std::fmt::Write;
 
 use anyhow::Result;
+use xtask::static_build::Variant;
+
+use super::binary::Binary;
 
 /// Where the binaries are put while Zarf deploys. Its working directory may be read-only, and an action is not
 /// told of its temporary one. `component.sh` names the same folder.
@@ -13,7 +16,7 @@ pub const PRELOAD: &str = "preload";
 
 /// The script with which a component runs towline with these arguments.
 pub fn script(arguments: &str) -> String {
-    let body = include_str!("../../deploy/zarf/component.sh")
+    let body = include_str!("../../../deploy/zarf/component.sh")
         .lines()
         .skip(2);
     body.fold(format!("set -- {arguments}\n"), |all, line| {
@@ -21,10 +24,34 @@ pub fn script(arguments: &str) -> String {
     })
 }
 
-/// A `zarf.yaml` for these binaries, each with its architecture and its file's name.
-pub fn components(binaries: &[(&str, String)]) -> Result<String> {
+/// A `zarf.yaml` with two components for each variant among these binaries.
+pub fn components(binaries: &[Binary]) -> Result<String> {
+    let mut text = format!(
+        "# Import `towline` as the first component of an init package, and `towline-preload` as the last.
+kind: ZarfPackageConfig
+metadata:
+  name: towline
+  version: {}
+variables:
+  - name: TOWLINE_FLAGS
+    description: Further flags for `towline install`, such as --grant-zarf-scc
+    default: \"\"
+components:
+",
+        Variant::Standard.version()
+    );
+    for alike in binaries.chunk_by(|one, next| one.variant == next.variant) {
+        text += &components_of(alike[0].variant, alike)?;
+    }
+    Ok(text)
+}
+
+fn components_of(variant: Variant, binaries: &[Binary]) -> Result<String> {
     let mut files = String::new();
-    for (architecture, name) in binaries {
+    for Binary {
+        architecture, name, ..
+    } in binaries
+    {
         // The one that runs is that of the machine that deploys, which need not be the nodes'.
         let machine = if *architecture == "arm64" {
             "aarch64"
@@ -54,20 +81,18 @@ pub fn components(binaries: &[(&str, String)]) -> Result<String> {
             script.trim_end()
         )
     };
-    Ok(format!(
-        "# Import `towline` as the first component of an init package, and `towline-preload` as the last.
-kind: ZarfPackageConfig
-metadata:
-  name: towline
-  version: {}
-variables:
-  - name: TOWLINE_FLAGS
-    description: Further flags for `towline install`, such as --grant-zarf-scc
-    default: \"\"
-components:
-{}{}",
-        env!("CARGO_PKG_VERSION"),
-        component("towline", "Lets every node pull from Zarf's injector and registry", INSTALL),
-        component("towline-preload", "Keeps the registry's own image on every node, so that it can move", PRELOAD),
-    ))
+    let name = variant.name();
+    Ok([
+        component(
+            &name,
+            "Lets every node pull from Zarf's injector and registry",
+            INSTALL,
+        ),
+        component(
+            &format!("{name}-preload"),
+            "Keeps the registry's own image on every node, so that it can move",
+            PRELOAD,
+        ),
+    ]
+    .concat())
 }

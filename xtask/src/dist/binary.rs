@@ -1,0 +1,138 @@
+//! Builds the static binary: the program, with its launcher appended.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Result, bail, ensure};
+use xtask::{
+    cmd,
+    cmd::Run,
+    static_build::{self, Variant, host},
+    tools,
+};
+
+use crate::ebpf;
+
+pub const ARM64: &str = "aarch64-unknown-linux-gnu";
+const AMD64: &str = "x86_64-unknown-linux-gnu";
+
+/// Ends a binary that carries the launcher, after that and its length in eight little-endian bytes.
+/// `towline install` looks for it.
+const LAUNCHER_MARK: &[u8] = b"towline-launcher";
+
+/// Ends the program of a FIPS build, so that `towline install --binary` can tell without running it.
+const FIPS_MARK: &[u8] = b"towline-fips";
+
+/// The launcher has its own entry point and no C library, and so nothing that could relocate it.
+const LAUNCHER_FLAGS: &[&str] = &["-Crelocation-model=static", "-Clink-arg=-nostartfiles"];
+
+/// `kubectl apply` copies an object into an annotation of at most 256 KiB. This much fits there in base64.
+const MAX_LAUNCHER_SIZE: usize = 184 << 10;
+
+/// One variant of this checkout's towline, for one architecture.
+pub struct Binary {
+    /// Its file's name. That has the architecture in it, unless it is this machine's.
+    pub name: String,
+    pub variant: Variant,
+    pub target: String,
+    /// What OCI and Kubernetes call the target.
+    pub architecture: &'static str,
+    pub content: Vec<u8>,
+}
+
+impl Binary {
+    pub fn build(target: &str, variant: Variant) -> Result<Self> {
+        let architecture = match target {
+            ARM64 => "arm64",
+            AMD64 => "amd64",
+            _ => bail!("--target must be {ARM64} or {AMD64}"),
+        };
+        let launcher = run(target, launcher(xtask::root(), target, LAUNCHER_FLAGS)?)?;
+        ensure!(
+            launcher.len() <= MAX_LAUNCHER_SIZE,
+            "the launcher has {} bytes, which `kubectl apply` refuses in a ConfigMap",
+            launcher.len()
+        );
+        let mut program = run(target, static_build::towline(target, variant)?)?;
+        if variant == Variant::Fips {
+            program.extend(FIPS_MARK);
+        }
+        Ok(Self {
+            name: if target == host()? {
+                variant.name()
+            } else {
+                format!("{}-{architecture}", variant.name())
+            },
+            variant,
+            target: target.into(),
+            architecture,
+            content: join(&program, &launcher),
+        })
+    }
+}
+
+/// The binary of an earlier release at `source`, whose launcher has the C library.
+pub fn released(source: &Path) -> Result<Vec<u8>> {
+    let host = host()?;
+    let program = static_build::command(source, &host, "towline", "release", &[])?;
+    let launcher = run(&host, launcher(source, &host, &[])?)?;
+    Ok(join(&run(&host, program)?, &launcher))
+}
+
+/// The C compiler for `target`, which also links it.
+pub fn c_compiler(target: &str) -> Result<String> {
+    Ok(if target == host()? {
+        "cc".into()
+    } else {
+        target.replace("-unknown", "") + "-gcc"
+    })
+}
+
+fn launcher(source: &Path, target: &str, flags: &[&str]) -> Result<(Command, PathBuf)> {
+    static_build::command(source, target, "towline-launcher", "launcher", flags)
+}
+
+fn join(program: &[u8], launcher: &[u8]) -> Vec<u8> {
+    let length = launcher.len() as u64;
+    [program, launcher, &length.to_le_bytes()[..], LAUNCHER_MARK].concat()
+}
+
+/// Runs a build, and reads the program that it leaves.
+fn run(target: &str, (mut build, program): (Command, PathBuf)) -> Result<Vec<u8>> {
+    if target != host()? {
+        build = cross(build, target)?;
+    }
+    build.show()?;
+    Ok(fs::read(program)?)
+}
+
+/// Adds Debian's cross compiler, and builds the standard library if the toolchain has none for it.
+fn cross(mut build: Command, target: &str) -> Result<Command> {
+    tools::debian(if target == ARM64 {
+        &[
+            ("aarch64-linux-gnu-gcc", "gcc-aarch64-linux-gnu"),
+            ("/usr/aarch64-linux-gnu/lib/libc.a", "libc6-dev-arm64-cross"),
+        ]
+    } else {
+        &[
+            ("x86_64-linux-gnu-gcc", "gcc-x86-64-linux-gnu"),
+            ("/usr/x86_64-linux-gnu/lib/libc.a", "libc6-dev-amd64-cross"),
+        ]
+    })?;
+    let variable = format!(
+        "CARGO_TARGET_{}_LINKER",
+        target.to_uppercase().replace('-', "_")
+    );
+    build.env(variable, c_compiler(target)?);
+
+    let libraries = cmd!("rustc", "--print", "target-libdir", "--target", target).run()?;
+    if Path::new(libraries.trim()).exists() {
+        return Ok(build);
+    }
+    // The standard library uses unstable features.
+    build.words(r#"-Z build-std=std,panic_abort --config env.RUSTC_BOOTSTRAP.value="1""#);
+    ebpf::with_library_source(build)
+}
