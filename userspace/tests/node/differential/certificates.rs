@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use super::table::{Site, Table, serve};
+use super::table::{MANIFEST, MEDIA_TYPE, Site, Table, serve};
 use crate::support::*;
 
 const NAMES: &str = "-addext subjectAltName=IP:10.99.0.2,DNS:registry.test";
@@ -486,6 +486,34 @@ fn server_settings() -> Result<()> {
         "one curve",
         set(&format!("{TLS_1_3} ssl_ecdh_curve prime256v1;"))?,
     );
+    for (name, directives, says) in [
+        (
+            "a server with only ChaCha20",
+            format!("{TLS_1_2} ssl_ciphers ECDHE-RSA-CHACHA20-POLY1305;"),
+            "ChaCha20",
+        ),
+        (
+            "a server with only X25519",
+            "ssl_ecdh_curve X25519;".into(),
+            "X25519",
+        ),
+        (
+            "TLS 1.2 without the extended master secret",
+            format!("{TLS_1_2} ssl_conf_command Options -ExtendedMasterSecret;"),
+            "extended master secret",
+        ),
+    ] {
+        if cfg!(feature = "fips") {
+            table.exception(
+                name,
+                set(&directives)?,
+                &[says, "the FIPS build"],
+                lab.reissue(),
+            );
+        } else {
+            table.both_work(name, set(&directives)?);
+        }
+    }
     // skopeo has a short list of ciphers. The manual names this row, since Go's own list has them.
     table.both_fail(
         "a server with only CBC ciphers",
@@ -496,6 +524,41 @@ fn server_settings() -> Result<()> {
         "a server with only TLS 1.1 or older",
         set(&format!("ssl_protocols TLSv1.1; {ANYTHING}"))?,
         &["no TLS newer than 1.1", "enable TLS 1.2"],
+    );
+    table.finish()
+}
+
+#[test]
+fn a_go_server_that_takes_only_post_quantum_keys() -> Result<()> {
+    let (lab, mut table) = (Lab::new()?, Table::default());
+    let Pair { cert, key } = leaf(&lab.ca, "P-256", "")?;
+    let answer = json!({ "handler": "static_response", "headers": { "Content-Type": [MEDIA_TYPE] }, "body": MANIFEST });
+    let server = json!({
+        "listen": [REGISTRY],
+        "protocols": ["h1"],
+        "automatic_https": { "disable": true },
+        "tls_connection_policies": [{ "curves": ["x25519mlkem768"] }],
+        "routes": [{ "handle": [answer] }],
+    });
+    let config = json!({
+        "admin": { "disabled": true, "config": { "persist": false } },
+        "storage": { "module": "file_system", "root": scratch::folder("caddy")? },
+        "apps": {
+            "http": { "servers": { "registry": server } },
+            "tls": { "certificates": { "load_files": [{ "certificate": cert, "key": key }] } },
+        },
+    });
+    let config = scratch::file("caddy.json", config.to_string())?;
+    let mut caddy = cmd!(xtask::tools::caddy()?, "run", "--config", config);
+    let _caddy = lab.rig.far.run(|| Process::serve(&mut caddy, REGISTRY))?;
+
+    let classical = format!(
+        "openssl s_client -groups X25519:P-256:P-384 -servername registry.test -connect {REGISTRY}"
+    );
+    expect_text(&cmd::words(&classical).fails()?, &["handshake failure"])?;
+    table.both_work(
+        "X25519MLKEM768",
+        Site::new("https://registry.test:5000", &lab.ca)?,
     );
     table.finish()
 }

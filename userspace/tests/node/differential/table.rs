@@ -8,7 +8,10 @@ pub const MANIFEST: &str = r#"{"schemaVersion":2,"manifests":[]}"#;
 pub const MEDIA_TYPE: &str = "application/vnd.oci.image.index.v1+json";
 
 const HOSTS: &str = "10.99.0.2 registry.test a.corp.test xn--bcher-kva.test\n";
-const MANUAL: &str = include_str!("../../../../docs/configuration.md");
+const MANUAL: &str = concat!(
+    include_str!("../../../../docs/configuration.md"),
+    include_str!("../../../../docs/security.md")
+);
 
 /// What the clients are told of a registry.
 #[derive(Default)]
