@@ -95,6 +95,20 @@ pub fn is_in_fips_mode() -> bool {
     std::fs::read("/proc/sys/crypto/fips_enabled").is_ok_and(|value| value.starts_with(b"1"))
 }
 
+/// Keeps a few freed megabytes in the heap for their next use.
+///
+/// rustls allocates each record that it sends, and frees a whole piece's records at once. By default glibc
+/// gives them back to the kernel each time, and the page faults that follow cost more than the cipher.
+pub fn keep_freed_memory() {
+    // Each is twice what it has to exceed: the largest read buffer, and a piece beside its records.
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the function has no preconditions.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 2 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
+    }
+}
+
 /// Returns freed heap pages to the kernel. By itself, glibc returns only those at the top of the
 /// heap.
 pub fn trim_heap() {

@@ -68,6 +68,7 @@ pub struct Settings {
 /// Runs the daemon until a stop signal has arrived and the drain has ended.
 pub fn run(settings: &Settings) -> anyhow::Result<()> {
     StopSignals::defer();
+    sys::keep_freed_memory();
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;

@@ -127,3 +127,28 @@ fn only_towlines_own_files_are_touched_and_they_come_back() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn a_long_download_over_tls_reuses_its_memory() -> Result<()> {
+    let (rig, certs) = (Rig::new()?, scratch::folder("certs.d")?);
+    let blob = vec![0; 128 * MIB];
+    let registry = rig.script(move |_, _, conn| conn.reply("200 OK", &blob))?;
+    let flags = trust_flags(&certs, &scratch::folder("state")?);
+    let towline = run_for(&registry, &format!("--redirect bind {flags}"))?;
+    let page_faults = || -> Result<usize> {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", towline.pid()))?;
+        Ok(stat.split(' ').nth(9).context("no such field")?.parse()?)
+    };
+    let before = page_faults()?;
+    let mut curl = cmd!(
+        "curl",
+        "-fsSk",
+        "-o",
+        "/dev/null",
+        format!("https://{ROUTED}/v2/a/blobs/b")
+    );
+    clients::without_proxy(&mut curl).run()?;
+    // Memory that goes back to the kernel after each piece takes a fault for most pages of the blob.
+    let faults = page_faults()? - before;
+    check!(faults < 128 * MIB / 4096 / 8, "{faults} page faults")
+}
