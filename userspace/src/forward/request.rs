@@ -260,7 +260,10 @@ impl Request<'_> {
         let result = read_ahead.take_over().await?;
         let waited = asked.elapsed();
         read_ahead.was_used = match &result {
-            Ok(answer) if answer.response.status == StatusCode::OK => true,
+            Ok(answer) if answer.response.status == StatusCode::OK => {
+                let length = answer.response.body.length().known();
+                length.is_none_or(|length| length == read_ahead.size)
+            }
             Err(failure) if failure.is_registry_unavailable => false,
             _ => waited >= LONG_WAIT_FOR_READ_AHEAD,
         };

@@ -115,6 +115,7 @@ impl ManifestWalker {
         debug!("reading {} ahead", descriptor.digest);
         route.read_ahead_store.start(
             RequestKey::new(&path, &next.fetch.headers),
+            size,
             route.metrics.read_ahead(),
             |progress| {
                 async move { next.read(&path, size, &progress, memory).await }.in_current_span()

@@ -75,6 +75,8 @@ pub struct ReadProgress {
 pub struct ReadAhead {
     task: AbortOnDropHandle<ReadResult>,
     pub began: Instant,
+    /// The size that the content has, according to the manifest that lists it.
+    pub size: u64,
     progress: ReadProgress,
     metrics: ReadAheadMetrics,
     pub was_used: bool,
@@ -107,6 +109,7 @@ impl ReadAheadStore {
     pub fn start<F>(
         &self,
         key: RequestKey,
+        size: u64,
         metrics: ReadAheadMetrics,
         read: impl FnOnce(ReadProgress) -> F,
     ) where
@@ -127,6 +130,7 @@ impl ReadAheadStore {
             ReadAhead {
                 task,
                 began,
+                size,
                 progress,
                 metrics,
                 was_used: false,
