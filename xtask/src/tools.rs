@@ -157,21 +157,25 @@ pub fn cargo_installed(name: &str, version: &str) -> Result<PathBuf> {
 
 /// Makes a command look for programs in `folder` before the rest of its `PATH`.
 pub fn search_first(command: &mut Command, folder: &Path) -> Result<()> {
-    let own = command.get_envs().find(|(name, _)| *name == "PATH");
-    let path = own.and_then(|(_, value)| value.map(Into::into));
-    let path: OsString = path
-        .or_else(|| std::env::var_os("PATH"))
-        .unwrap_or_default();
-    let folders = std::iter::once(folder.into()).chain(std::env::split_paths(&path));
+    let folders = [vec![folder.into()], search_path(command)].concat();
     command.env("PATH", std::env::join_paths(folders)?);
     Ok(())
+}
+
+fn search_path(command: &Command) -> Vec<PathBuf> {
+    let own = command.get_envs().find(|(name, _)| *name == "PATH");
+    let own: Option<OsString> = own.and_then(|(_, value)| value.map(Into::into));
+    let path = own.or_else(|| std::env::var_os("PATH"));
+    std::env::split_paths(&path.unwrap_or_default()).collect()
 }
 
 /// Gives a Cargo command what the FIPS module is built with, unless the machine has it.
 pub fn for_fips_module(command: &mut Command) -> Result<()> {
     if find("cmake").and(find("go")).is_none() {
         let go = conda("fips", "go-nocgo=1.26 cmake=4", "bin/go")?;
-        search_first(command, &go.with_file_name(""))?;
+        // Last, since the folder also has an openssl of its own.
+        let folders = [search_path(command), vec![go.with_file_name("")]].concat();
+        command.env("PATH", std::env::join_paths(folders)?);
     }
     Ok(())
 }

@@ -107,7 +107,7 @@ fn prometheus_accepts_the_metrics_and_answers_every_query() -> Result<()> {
         Towline::spawn(&mut run_command(&flags)?)?,
     );
     eventually(10, "the route", || secure.pull(""))?;
-    ask("127.0.0.1:2", "GET /v2/")?.expect(502)?;
+    ask("127.0.0.1:2", "GET /v2/")?.expect(503)?;
     let metrics = towline.admin("/metrics")?;
     assert_eq!(
         cmd!("promtool", "check", "metrics")

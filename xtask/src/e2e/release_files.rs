@@ -59,6 +59,14 @@ fn scan(folder: &Path) -> Result<()> {
     for name in ["glibc", "libgcc", "aws-lc", "sha2", "aya-ebpf"] {
         ensure!(listed.contains(name), "the SBOM lacks {name}");
     }
+    let code = cmd!("objdump", "--disassemble", folder.join("towline")).run()?;
+    let has_fast_cipher = code
+        .lines()
+        .any(|line| line.contains("vaesenc") && line.contains("zmm"));
+    ensure!(
+        has_fast_cipher || !cfg!(target_arch = "x86_64"),
+        "AWS-LC was built for size"
+    );
     let hash = &sbom["metadata"]["component"]["hashes"][0]["content"];
     ensure!(*hash == sha256(&fs::read(folder.join("towline"))?));
     shown(format!(

@@ -489,7 +489,7 @@ fn server_settings() -> Result<()> {
     for (name, directives, says) in [
         (
             "a server with only ChaCha20",
-            format!("{TLS_1_2} ssl_ciphers ECDHE-RSA-CHACHA20-POLY1305;"),
+            format!("{TLS_1_3} ssl_conf_command Ciphersuites TLS_CHACHA20_POLY1305_SHA256;"),
             "ChaCha20",
         ),
         (
