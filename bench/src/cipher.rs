@@ -39,3 +39,9 @@ pub fn openssl() -> Result<f64> {
     let bytes_per_second: f64 = line.rsplit(':').next().unwrap_or_default().parse()?;
     Ok(GIB as f64 / bytes_per_second)
 }
+
+/// Whether this processor has the instructions with which AWS-LC is twice as fast as ring, which the last release used.
+pub fn has_vaes_with_avx512() -> Result<bool> {
+    let flags = std::fs::read_to_string("/proc/cpuinfo")?;
+    Ok(flags.contains(" vaes") && flags.contains(" avx512f"))
+}

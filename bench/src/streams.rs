@@ -77,7 +77,7 @@ fn start_all(bench: &Bench, sides: Sides) -> Result<Vec<Contender>> {
     let loops: &[_] = if sides == Sides::PLAIN {
         &[SPLICE_LOOP]
     } else {
-        &[SPLICE_LOOP, COPY_LOOP]
+        &[COPY_LOOP]
     };
     let mut all = Contender::start_pinned(bench, &proxies, Setup::new(sides, Tuning::Cpu))?;
     all.extend(Contender::start_pinned(
@@ -142,21 +142,25 @@ fn compare(
         }
         Ok(())
     })?;
-    let bound = if sides == Sides::PLAIN { 0.9 } else { 0.5 };
     let best = cpu.lowest(&PEERS);
-    let mut targets = vec![
-        Target::at_most("towline", bound, best),
-        Target::at_most("towline", 1.25, SPLICE_LOOP),
-    ];
-    if sides != Sides::PLAIN {
-        targets.push(Target::ratio("towline", COPY_LOOP));
+    let mut targets = if sides == Sides::PLAIN {
+        vec![
+            Target::at_most("towline", 0.9, best),
+            Target::at_most("towline", 1.25, SPLICE_LOOP),
+        ]
+    } else {
+        vec![
+            Target::at_most("towline", 0.5, best),
+            Target::at_most("towline", 1.15, COPY_LOOP),
+        ]
+    };
+    if bench.baseline.is_some() {
+        targets.push(match sides {
+            Sides::PLAIN => Target::ratio("towline", BASELINE),
+            _ if cipher::has_vaes_with_avx512()? => Target::at_most("towline", 0.85, BASELINE),
+            _ => Target::at_most("towline", 1.0, BASELINE),
+        });
     }
-    targets.extend(
-        bench
-            .baseline
-            .as_ref()
-            .map(|_| Target::ratio("towline", BASELINE)),
-    );
     report.add(cpu, &targets);
     if load.rate.is_none() && !load.is_unpaced {
         let best = speed.highest(&PEERS);
