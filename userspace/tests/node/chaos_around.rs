@@ -104,8 +104,9 @@ fn no_pull_fails_and_nothing_stays_green_while_the_surroundings_break() -> Resul
 
 impl Stage<'_> {
     fn command(&self, state: &std::path::Path) -> Result<std::process::Command> {
+        // Pulls never pause here, so an instance stays for half of that timeout beside one with another key.
         run_command(&format!(
-            "--config {} {}",
+            "--drain-timeout 16s --config {} {}",
             self.config.display(),
             trust_flags(&self.certs.0, state)
         ))

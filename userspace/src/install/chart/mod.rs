@@ -98,8 +98,10 @@ mod tests {
     fn render_gives_the_objects_that_helm_rendered() {
         for (name, values) in xtask::renders::RENDERS {
             let file = xtask::root().join(format!("deploy/manifests/{name}.yaml"));
-            let from_helm =
-                serde_saphyr::from_multiple(&fs::read_to_string(file).unwrap()).unwrap();
+            // The FIPS build has an image of its own.
+            let text = fs::read_to_string(file).unwrap();
+            let text = text.replace(env!("CARGO_PKG_VERSION"), crate::version::VERSION);
+            let from_helm = serde_saphyr::from_multiple(&text).unwrap();
             let mut given = Values::default();
             given.merge(&serde_saphyr::from_str(values).unwrap());
             given.set("namespace.create", true);
