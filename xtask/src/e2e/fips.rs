@@ -18,9 +18,10 @@ pub fn run(images: &Images) -> Result<()> {
         kernel_arguments: "fips=1",
         ..images.node(Machine::Guest(Kernel::V6_1), "nftables", true)
     };
+    // The registry runs on the last node.
     let nodes = [
-        images.node(Machine::Confined, "nftables", true),
         in_fips_mode,
+        images.node(Machine::Confined, "nftables", true),
     ];
     World::with(images, &nodes, |world| {
         world.deploy_registry()?;
@@ -30,17 +31,16 @@ pub fn run(images: &Images) -> Result<()> {
         expect_text(
             &world.towline("status --cluster").fails()?,
             &[
-                "node2: the node is in FIPS mode",
+                "node1: the node is in FIPS mode",
                 "`towline-fips install`",
                 "1 of 2 nodes pass",
             ],
         )?;
         shown("the standard build is a problem on the node that is in FIPS mode, and only there");
 
-        world.under_load("the move to the FIPS build", |world| {
-            world.control.command(&fips, "install").run()?;
-            world.await_single_pods()
-        })?;
+        // No pulls go on meanwhile, since the module's self-tests in each probe take up an emulated processor.
+        world.control.command(&fips, "install").run()?;
+        world.await_single_pods()?;
         let build = format!(
             "{} is commit {}, with AWS-LC FIPS",
             Variant::Fips.version(),
