@@ -17,6 +17,21 @@ pub struct Realm {
 
 /// The realms of all challenges in `header` except Basic ones, in order.
 pub fn realms(header: &str) -> Vec<Realm> {
+    let realm = |range: Range<usize>| Realm {
+        url: unescape(&header[range.clone()]),
+        range,
+    };
+    find(header, "realm").into_iter().map(realm).collect()
+}
+
+/// The value of the first parameter with this `name`, outside Basic challenges.
+pub fn parameter(header: &str, name: &str) -> Option<String> {
+    let range = find(header, name).into_iter().next()?;
+    Some(unescape(&header[range]))
+}
+
+/// The positions of the values of all parameters called `wanted`, outside Basic challenges.
+fn find(header: &str, wanted: &str) -> Vec<Range<usize>> {
     let mut found = Vec::new();
     let mut scheme = "";
     let mut rest = header;
@@ -36,9 +51,8 @@ pub fn realms(header: &str) -> Vec<Realm> {
             (start..start + len, start + len)
         };
         // A Basic realm is only a label, though some registries put their URL there.
-        if name.eq_ignore_ascii_case("realm") && !scheme.eq_ignore_ascii_case("basic") {
-            let url = unescape(&header[range.clone()]);
-            found.push(Realm { range, url });
+        if name.eq_ignore_ascii_case(wanted) && !scheme.eq_ignore_ascii_case("basic") {
+            found.push(range);
         }
         rest = &header[end..];
     }

@@ -4,6 +4,7 @@ pub mod challenge;
 pub mod content;
 pub mod failure;
 pub mod headers;
+pub mod manifest;
 pub mod path;
 pub mod relay;
 pub mod rewrite;

@@ -1,9 +1,12 @@
 //! Predicts a client's next requests from a manifest or an index. Nothing here does I/O.
 
 use http::{HeaderMap, HeaderValue, header};
-use serde::Deserialize;
 
-use crate::forward::protocol::{headers::DIGEST, path::RequestKind};
+use crate::forward::protocol::{
+    headers::DIGEST,
+    manifest::{Descriptor, Document, is_digest},
+    path::RequestKind,
+};
 
 /// The largest blob that is read ahead. A larger blob takes so long to transfer that saving its
 /// round trip does not matter.
@@ -19,44 +22,6 @@ const MAX_TOTAL_SIZE: u64 = 16 << 20;
 /// The largest manifest or index that is read ahead or copied for parsing. The limit is many times
 /// the size of an ordinary one.
 pub const MAX_MANIFEST_SIZE: u64 = 256 << 10;
-
-/// An OCI descriptor: a reference to a manifest or a blob by its digest. The manifest walker
-/// fetches the content that it refers to.
-#[derive(Debug, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Descriptor {
-    pub digest: String,
-    pub size: u64,
-    #[serde(default)]
-    media_type: String,
-    platform: Option<Platform>,
-    /// The locations of a foreign layer, which the registry does not hold.
-    urls: Option<Vec<String>>,
-}
-
-#[derive(Debug, Deserialize)]
-struct Platform {
-    os: String,
-    architecture: String,
-    variant: Option<String>,
-}
-
-/// An index or a manifest.
-#[derive(Deserialize)]
-struct Document {
-    manifests: Option<Vec<Descriptor>>,
-    config: Option<Descriptor>,
-    layers: Option<Vec<Descriptor>>,
-}
-
-/// This node's architecture, as OCI calls it.
-pub fn architecture() -> &'static str {
-    match std::env::consts::ARCH {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        other => other,
-    }
-}
 
 /// The manifest that the response to a HEAD describes, if it is worth reading ahead.
 pub fn described_by_head(headers: &HeaderMap) -> Option<Descriptor> {
@@ -108,25 +73,8 @@ pub fn next_requests(json: &[u8], architecture: &str) -> Vec<(RequestKind, Descr
 }
 
 impl Descriptor {
-    /// Whether the content is small enough, is in the registry, and has a well-formed digest. The
-    /// digest goes into a request's path, so it must hold nothing else.
     fn is_worth_reading(&self, max_size: u64) -> bool {
-        let is_digest = match self.digest.split_once(':') {
-            Some((algorithm, hex)) => {
-                matches!((algorithm, hex.len()), ("sha256", 64) | ("sha512", 128))
-                    && hex.bytes().all(|byte| byte.is_ascii_hexdigit())
-            }
-            None => false,
-        };
-        is_digest && self.size <= max_size && self.urls.as_ref().is_none_or(Vec::is_empty)
-    }
-
-    /// Whether the manifest is for Linux on the baseline variant of `architecture`.
-    fn runs_on(&self, architecture: &str) -> bool {
-        self.platform.as_ref().is_some_and(|platform| {
-            let is_baseline = matches!(platform.variant.as_deref(), None | Some("" | "v1" | "v8"));
-            platform.os == "linux" && platform.architecture == architecture && is_baseline
-        })
+        is_digest(&self.digest) && self.size <= max_size && self.is_in_registry()
     }
 
     /// Changes `Accept` in `headers`, with which the client requested a manifest, to what the

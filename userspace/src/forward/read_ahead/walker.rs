@@ -5,13 +5,14 @@ use std::time::Duration;
 use http::{HeaderMap, Method, StatusCode, header};
 use tracing::{Instrument, debug};
 
-use super::manifest::{self, Descriptor, MAX_MANIFEST_SIZE};
+use super::manifest::{self, MAX_MANIFEST_SIZE};
 use crate::{
     forward::{
         body::budget::Reservation,
         fetch::{attempts::RetryPolicy, run::Fetch},
         protocol::{
             headers,
+            manifest::{Descriptor, architecture},
             path::{ApiPath, RequestKind, without_query},
             target::{Server, Target},
         },
@@ -85,7 +86,7 @@ impl ManifestWalker {
     /// Starts reading the content that the index or manifest `json` lists.
     pub fn after_document(&self, json: &[u8]) {
         if self.depth < MAX_DEPTH {
-            for (kind, descriptor) in manifest::next_requests(json, manifest::architecture()) {
+            for (kind, descriptor) in manifest::next_requests(json, architecture()) {
                 self.start_read(kind, &descriptor);
             }
         }
