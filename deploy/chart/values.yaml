@@ -1,5 +1,6 @@
-# The config file's two lists; see docs/configuration.md. Changes apply without a restart.
+# The config file's list `routes`; see docs/configuration.md. Changes apply without a restart.
 routes: []
+# The config file's list `discover`.
 discover: []
 # Lets an upgrade go from some routes to none, which otherwise means that values were forgotten.
 allowEmptyRoutes: false
@@ -9,12 +10,14 @@ image:
   repository: localhost/towline
   # Defaults to the chart's appVersion.
   tag: ""
-  # Such as sha256:..., to pin the image's content.
+  # Such as `sha256:...`, to pin the image's content.
   digest: ""
+  # When the kubelet pulls the image. A name under `localhost/` is never pulled.
   pullPolicy: IfNotPresent
+  # Pull secrets for your mirror.
   pullSecrets: []
 
-# auto, ebpf or bind. With bind, pods have no root user, no capability and no hostPath. On
+# `auto`, `ebpf` or `bind`. With bind, pods have no root user, no capability and no hostPath. On
 # OpenShift auto means ebpf, since binding cannot work under its network.
 redirect: auto
 # For Linux before 5.11, where eBPF counts as locked memory: adds SYS_RESOURCE, to lift that limit.
@@ -25,9 +28,11 @@ drainSeconds: 120
 maxSurge: 10%
 
 log:
+  # `text` or `json`.
   format: text
-  # warn, info or debug.
+  # `warn`, `info` or `debug`.
   level: info
+  # Logs a line for each request.
   access: false
 
 namespace:
@@ -35,6 +40,7 @@ namespace:
   create: false
 
 rbac:
+  # Grants towline's service account the read access that its routes need.
   create: true
   # A read-only ClusterRole in place of a Role per namespace, for namespaces that come and go.
   clusterWide: false
@@ -42,37 +48,39 @@ rbac:
 trust:
   # CA bundles by file name. They lie beside the config file, so `caFile: ca.crt` finds one.
   files: {}
-  # The same for client certificates and their keys, which go into a Secret.
+  # Client certificates and their keys by file name, which go into a Secret and lie there too.
   secretFiles: {}
-  # ConfigMaps with CA bundles, each mounted at /etc/towline-trust/configmaps/<name>/.
+  # ConfigMaps with CA bundles, each mounted at `/etc/towline-trust/configmaps/<name>/`.
   configMaps: []
-  # Secrets with client certificates, each mounted at /etc/towline-trust/secrets/<name>/.
+  # Secrets with client certificates, each mounted at `/etc/towline-trust/secrets/<name>/`.
   secrets: []
-  # The node's own bundle, to use as the system roots. Give the real file, not a link to it:
-  # /etc/ssl/certs/ca-certificates.crt, or on Red Hat /etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem.
+  # The node's own CA bundle, to use as the system roots. Give the real file, not a link to it:
+  # `/etc/ssl/certs/ca-certificates.crt`, or on Red Hat `/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem`.
   nodeBundle: ""
 
-# TLS toward the runtime, which CRI-O needs. Both folders are mounted writable from the node.
 nodeTrust:
-  # Usually /etc/containers/certs.d.
+  # Turns on TLS toward the runtime, which CRI-O needs. Usually `/etc/containers/certs.d`. It is mounted writable from the node.
   dir: ""
+  # Where the node keeps the key for that. It is mounted writable too.
   stateDir: /var/lib/towline
 
-# A URL with a password goes into a Secret, and so does the config file if a route has such a `proxy`.
 proxy:
+  # The proxy for plain HTTP. A URL with a password goes into a Secret, and so does the config file if a route has such a `proxy`.
   http: ""
+  # The proxy for HTTPS.
   https: ""
+  # The hosts to reach without a proxy, as in NO_PROXY.
   noProxy: ""
   # A Secret of your own, with the keys HTTP_PROXY and HTTPS_PROXY.
   secret: ""
 
-# The default profile of CRI-O up to 1.30 (OpenShift up to 4.17) and of containerd before 1.6.9 denies
-# bpf(). There it has to be Unconfined, or a Localhost profile that allows the call.
 seccompProfile:
+  # The default profile of CRI-O up to 1.30 (OpenShift up to 4.17) and of containerd before 1.6.9 denies
+  # bpf(). There it has to be `Unconfined`, or `Localhost` with a `localhostProfile` that allows the call.
   type: RuntimeDefault
-# Under SELinux, eBPF needs spc_t, also on k3s and RKE2. It is the default on OpenShift and with nodeTrust.
+# Under SELinux, eBPF needs `spc_t`, also on k3s and RKE2. It is the default on OpenShift and with nodeTrust.
 seLinuxType: ""
-# Such as {type: Localhost, localhostProfile: towline}. Needs Kubernetes 1.30.
+# Such as `{type: Localhost, localhostProfile: towline}`. Needs Kubernetes 1.30.
 appArmorProfile: {}
 
 openshift:
@@ -83,11 +91,13 @@ openshift:
   # Lets the pods in the zarf namespace run with their fixed user ids and, with `zarfProxy`, their host ports.
   zarfGrant: false
 
-# Admits the nodes to a registry whose namespace denies ingress by default. Elsewhere it would make
-# the nodes the only ones admitted.
 networkPolicy:
+  # Admits the nodes to a registry whose namespace denies ingress by default. In any other namespace it would make
+  # the nodes the only ones admitted.
   enabled: false
+  # The registry's namespace.
   namespace: ""
+  # Selects the registry's pods; all of the namespace's if empty.
   podSelector: {}
   # The registry pods' ports; all of them if empty.
   ports: []
@@ -99,37 +109,50 @@ networkPolicy:
 metrics:
   # Serves /metrics, and nothing else, on the node's address.
   expose: false
+  # The port for that.
   port: 9732
-  # For the Prometheus Operator; podMonitor implies expose.
+  # Adds a PodMonitor for the Prometheus Operator, and implies `expose`.
   podMonitor: false
+  # Adds a PrometheusRule with the alerts.
   rules: false
-  # A ConfigMap for Grafana's dashboard sidecar.
+  # Adds a ConfigMap for Grafana's dashboard sidecar.
   dashboard: false
-  # Labels for those three, by which they are selected.
+  # Labels for those three objects, by which they are selected.
   labels: {}
 
-# The kernel charges socket buffers to the memory limit. The CPU limit sets the number of threads.
 resources:
   requests:
+    # An idle towline uses next to no CPU.
     cpu: 10m
+    # Enough for an idle towline and a few pulls.
     memory: 32Mi
   limits:
+    # The CPU limit also sets the number of threads.
     cpu: "2"
+    # The kernel charges socket buffers to the memory limit. This is enough for 1,000 stalled streams.
     memory: 512Mi
 
+# The pods' priority class. Every other pod's start depends on them.
 priorityClassName: system-node-critical
 # Adds a ResourceQuota for that class, without which GKE admits it in kube-system alone.
 priorityQuota: false
+# By default, towline runs on tainted nodes too.
 tolerations:
   - operator: Exists
 nodeSelector:
+  # towline runs on Linux alone. Add labels to leave further nodes out.
   kubernetes.io/os: linux
+# The pods' affinity.
 affinity: {}
+# Further labels for the pods.
 podLabels: {}
+# Further annotations for the pods.
 podAnnotations: {}
+# Further variables for the container, such as those of docs/flags.md.
 extraEnv: []
 
-# Set by `towline install --airgap`: the ConfigMaps that hold the binary, and its SHA-256.
 payload:
+  # Set by `towline install --airgap`: the ConfigMaps that hold the binary.
   configMaps: []
+  # Set likewise: the binary's SHA-256.
   sha256: ""

@@ -11,9 +11,13 @@ mod properties;
 
 mod cli;
 
+mod bundle;
+
+mod bench;
 mod doctor;
 mod install;
 
+mod client;
 mod survey;
 
 mod cluster;

@@ -1,7 +1,8 @@
 //! Writes log lines to standard error on a thread of its own, so that a full pipe blocks no other
-//! thread.
+//! thread. The latest lines are also kept, for `doctor --bundle`.
 
 use std::{
+    collections::VecDeque,
     io::{self, Write},
     sync::Once,
     time::{Duration, Instant},
@@ -18,6 +19,12 @@ const CAPACITY: usize = 1 << 20;
 /// How long [`finish`] waits for the last lines. The wait is short because a standard error that
 /// nobody reads must not keep the process from exiting.
 const FINISH_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// How many bytes of the latest lines are kept. That is about a thousand lines, and little beside an idle
+/// daemon's memory.
+const RECENT_CAPACITY: usize = 128 << 10;
+
+static RECENT: Mutex<VecDeque<u8>> = Mutex::new(VecDeque::new());
 
 static QUEUE: Mutex<Queue> = Mutex::new(Queue {
     waiting: Vec::new(),
@@ -84,8 +91,26 @@ fn write_forever() {
         if dropped > 0 {
             tracing::warn!("dropped {dropped} log lines, because standard error was not read");
         }
+        keep(&mut RECENT.lock(), &lines, RECENT_CAPACITY);
         let _ = io::stderr().write_all(&lines);
     }
+}
+
+/// Appends `lines` to `recent`, after dropping as many of the oldest lines as it takes to stay within `capacity`.
+fn keep(recent: &mut VecDeque<u8>, lines: &[u8], capacity: usize) {
+    for line in lines.split_inclusive(|&byte| byte == b'\n') {
+        while recent.len() + line.len() > capacity
+            && let Some(end) = recent.iter().position(|&byte| byte == b'\n')
+        {
+            recent.drain(..=end);
+        }
+        recent.extend(line);
+    }
+}
+
+/// The latest lines that were written.
+pub fn recent() -> String {
+    String::from_utf8_lossy(RECENT.lock().make_contiguous()).into_owned()
 }
 
 /// Waits up to [`FINISH_TIMEOUT`] for the queued lines to be written, before the process ends.
@@ -105,4 +130,17 @@ pub fn problem() -> Option<Problem> {
             "check what collects the log, such as the container runtime or journald, and its disk",
         )
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_latest_whole_lines_are_kept() {
+        let mut recent = VecDeque::new();
+        keep(&mut recent, b"one\ntwo\n", 12);
+        keep(&mut recent, b"three\n", 12);
+        assert_eq!(recent.make_contiguous(), b"two\nthree\n");
+    }
 }

@@ -16,6 +16,7 @@ use anyhow::Result;
 use clap::Parser;
 use xtask::{
     cmd::{Run, cargo},
+    manual,
     rig::Scratch,
     tools,
 };
@@ -39,6 +40,8 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
+    /// Write the manual's tables of flags, config keys and chart values
+    Docs,
     /// Measure towline beside its peers
     #[command(disable_help_flag = true)]
     Bench {
@@ -74,6 +77,10 @@ fn run(task: Task) -> Result<()> {
             .current_dir(xtask::root())
             .show(),
         Task::Manifests { check } => manifests::run(check),
+        Task::Docs => test::command()
+            .words("--lib the_manual_lists")
+            .env(manual::WRITE_VARIABLE, "1")
+            .show(),
         Task::Ebpf { check } => ebpf::run(check),
     }
 }

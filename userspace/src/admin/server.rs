@@ -25,7 +25,9 @@ use tokio::{
 };
 
 use super::reserve::Reserve;
-use crate::{local_user, metrics::Metrics, pull::Pulls, status::Status, upstream::MAX_HEAD};
+use crate::{
+    local_user, log_queue, metrics::Metrics, pull::Pulls, status::Status, upstream::MAX_HEAD,
+};
 
 /// The most connections at once on each listener, so that an exposed listener can starve neither the
 /// probes nor the pulls of descriptors. Probes and a few scrapers need far fewer.
@@ -50,7 +52,7 @@ pub trait Subject: Send + Sync + 'static {
 pub enum Access {
     /// All paths, as a connection from root or from towline's own user gets them on a listener for `All`.
     Privileged,
-    /// All paths but `/pulls`, which names images.
+    /// All paths but `/pulls` and `/log`, which name images.
     All,
     /// `/metrics` alone, for an address that other machines can reach.
     Metrics,
@@ -197,10 +199,12 @@ impl Admin {
                 "application/json",
                 serde_json::to_string(&self.subject.pulls()).unwrap_or_default(),
             ),
-            "/pulls" => (
+            "/log" if access == Access::Privileged => (StatusCode::OK, TEXT, log_queue::recent()),
+            "/pulls" | "/log" => (
                 StatusCode::FORBIDDEN,
                 TEXT,
-                "the history of pulls is for root and towline's own user; try sudo\n".into(),
+                "the log and the history of pulls are for root and towline's own user; try sudo\n"
+                    .into(),
             ),
             "/status" => {
                 let json = serde_json::to_string(&self.subject.status()).unwrap_or_default();
@@ -209,7 +213,7 @@ impl Admin {
             _ => (
                 StatusCode::NOT_FOUND,
                 TEXT,
-                "try /healthz, /readyz, /status, /pulls or /metrics\n".into(),
+                "try /healthz, /readyz, /status, /pulls, /log or /metrics\n".into(),
             ),
         };
         let mut response = Response::new(body);

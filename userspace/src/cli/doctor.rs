@@ -1,21 +1,111 @@
 //! `towline doctor`: runs the checks on this node or on every node, and prints the results.
 
-use serde_json::json;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use serde_json::{Value, json};
 
 use super::{
+    login::LoginArgs,
     paint::{self, Colour, Output, print},
     run::RunArgs,
     survey::conclusion,
 };
 use crate::{
+    bundle::{self, Bundle},
+    client::{ImageName, Login},
     cluster::{api::ConnectOptions, nodes},
     doctor::{self, Finding, Report, Step, StepVerdict},
     survey::{NodeCommand, Survey},
-    text::one_line,
+    text::{self, one_line},
 };
 
-/// Checks this node, and returns whether no step failed. Text output shows each step as it ends.
-pub async fn show(args: &RunArgs, output: Output) -> anyhow::Result<bool> {
+/// The arguments of `doctor`, apart from those that it shares with other commands.
+#[derive(Args)]
+pub struct DoctorArgs {
+    /// An image, as a pod names it, of which to fetch the manifest and one blob
+    image: Option<String>,
+
+    #[command(flatten)]
+    login: LoginArgs,
+
+    /// Also write a .tar.gz with the findings, status, pulls, logs and metrics, and without credentials
+    #[arg(long, env = "TOWLINE_BUNDLE", value_name = "FILE")]
+    bundle: Option<PathBuf>,
+}
+
+/// The image that doctor was given, if any, and its login.
+#[derive(Default)]
+struct Image {
+    name: Option<ImageName>,
+    login: Option<Login>,
+}
+
+impl DoctorArgs {
+    async fn image(&self, connection: &ConnectOptions) -> Result<Image> {
+        let Some(name) = &self.image else {
+            return Ok(Image::default());
+        };
+        let name = name.parse()?;
+        Ok(Image {
+            login: self.login.login(&name, connection).await?,
+            name: Some(name),
+        })
+    }
+
+    /// Checks this node, and returns whether no step failed.
+    pub async fn show(
+        &self,
+        run: &RunArgs,
+        connection: &ConnectOptions,
+        output: Output,
+    ) -> Result<bool> {
+        let (image, sources) = (self.image(connection).await?, run.settings()?.sources);
+        let bundle = self.bundle.as_deref().map(Bundle::create).transpose()?;
+        let findings = examine_node(run, &image, output).await;
+        if let Some(mut bundle) = bundle {
+            add_findings(&mut bundle, &findings)?;
+            bundle::node::add(&mut bundle, &run.admin.address(), &sources).await?;
+            bundle.finish()?;
+        }
+        Ok(conclude(&findings?, output))
+    }
+
+    /// Checks the cluster and every node. Returns whether there is a node and no check failed.
+    pub async fn show_cluster(&self, connection: &ConnectOptions, output: Output) -> Result<bool> {
+        let (image, survey) = (
+            self.image(connection).await?,
+            Survey::begin(connection).await?,
+        );
+        let bundle = self.bundle.as_deref().map(Bundle::create).transpose()?;
+        let findings = examine_cluster(&survey, &image, output).await;
+        if let Some(mut bundle) = bundle {
+            add_findings(&mut bundle, &findings)?;
+            bundle::cluster::add(&mut bundle, &survey).await?;
+            bundle.finish()?;
+        }
+        Ok(conclude(&findings?, output))
+    }
+}
+
+/// A bundle is needed most when doctor itself fails, so its error does not stop the rest.
+fn add_findings(bundle: &mut Bundle, findings: &Result<Value>) -> Result<()> {
+    let content = findings
+        .as_ref()
+        .map_err(|error| text::explain(error.as_ref()));
+    bundle.add("findings.json", content.cloned())
+}
+
+fn conclude(findings: &Value, output: Output) -> bool {
+    if output == Output::Json {
+        paint::print_json(findings);
+    }
+    findings["ok"] == true
+}
+
+/// Returns the document for `--output json`. Text output shows each step as it ends.
+async fn examine_node(args: &RunArgs, image: &Image, output: Output) -> Result<Value> {
     let mut steps: Vec<Step> = Vec::new();
     let report = |step: Step| {
         if output == Output::Text {
@@ -27,18 +117,16 @@ pub async fn show(args: &RunArgs, output: Output) -> anyhow::Result<bool> {
         }
         steps.push(step);
     };
-    doctor::examine(args.settings()?, &args.admin.address(), report).await?;
-    let ok = !doctor::has_failed(&steps);
-    if output == Output::Json {
-        paint::print_json(&Report { ok, steps });
-    }
-    Ok(ok)
+    let (name, login) = (image.name.as_ref(), image.login.as_ref());
+    doctor::examine(args.settings()?, &args.admin.address(), name, login, report).await?;
+    Ok(json!(Report {
+        ok: !doctor::has_failed(&steps),
+        steps
+    }))
 }
 
-/// Checks the cluster and every node, for `--cluster`. Returns whether there is a node and no check
-/// failed.
-pub async fn show_cluster(connection: &ConnectOptions, output: Output) -> anyhow::Result<bool> {
-    let survey = Survey::begin(connection).await?;
+/// The same for `--cluster`.
+async fn examine_cluster(survey: &Survey, image: &Image, output: Output) -> Result<Value> {
     let cluster_findings = survey.findings().await?;
     let problems = cluster_findings
         .problems
@@ -53,7 +141,14 @@ pub async fn show_cluster(connection: &ConnectOptions, output: Output) -> anyhow
         findings.iter().for_each(print_finding);
     }
 
-    let results = survey.ask_nodes::<Report>(NodeCommand::Doctor).await;
+    let name = image.name.as_ref().map(ToString::to_string);
+    let command =
+        name.as_deref()
+            .map_or(NodeCommand::Doctor, |name| NodeCommand::DoctorWithImage {
+                image: name,
+                login: image.login.as_ref().map_or("", Login::encoded),
+            });
+    let results = survey.ask_nodes::<Report>(command).await;
     let total = results.len();
     let passed = results
         .iter()
@@ -83,12 +178,7 @@ pub async fn show_cluster(connection: &ConnectOptions, output: Output) -> anyhow
         && findings
             .iter()
             .all(|finding| finding.step.verdict != StepVerdict::Fail);
-    if output == Output::Json {
-        paint::print_json(
-            &json!({ "ok": ok, "nodes": total, "passed": passed, "findings": findings }),
-        );
-    }
-    Ok(ok)
+    Ok(json!({ "ok": ok, "nodes": total, "passed": passed, "findings": findings }))
 }
 
 /// Prints a step, and below it the nodes that reported it.

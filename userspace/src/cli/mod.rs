@@ -2,26 +2,32 @@
 //!
 //! In this folder, the doc comments on clap's fields and variants are the text of `--help`.
 
+mod bench;
 mod doctor;
 mod install;
 mod logging;
+mod login;
 mod paint;
 mod pulls;
+#[cfg(test)]
+mod reference;
 mod run;
 mod status;
 mod survey;
 
 use std::{io::Write, process::ExitCode};
 
+use bench::BenchArgs;
 use clap::{
     ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum,
     parser::ValueSource,
 };
+use doctor::DoctorArgs;
 use install::{ClusterArgs, InstallArgs, PreloadArgs, UninstallArgs};
 use paint::Output;
 use run::{AdminArgs, RunArgs};
 
-use crate::{config::ConfigError, daemon, sys, text, trust, version};
+use crate::{bundle::node::NodeFiles, config::ConfigError, daemon, sys, text, trust, version};
 
 /// Makes 127.0.0.1:<nodePort> reach an in-cluster registry, on every Kubernetes node
 #[derive(Parser)]
@@ -56,7 +62,15 @@ Examples:
 const DOCTOR_EXAMPLES: &str = "\
 Examples:
   towline doctor --cluster
+  towline doctor --cluster --bundle towline.tar.gz
+  towline doctor 127.0.0.1:31999/library/app:1.0 --cluster --pull-secret zarf/private-registry
   towline doctor --route 31999=https://registry.example.com:5000 --ca-file ca.crt";
+
+const BENCH_EXAMPLES: &str = "\
+Examples:
+  towline bench 127.0.0.1:31999/library/app:1.0 --cluster --pull-secret zarf/private-registry
+  towline bench 127.0.0.1:31999/library/app:1.0 --cluster --all-at-once
+  towline bench library/app:1.0 --config /etc/towline/config.yaml";
 
 #[derive(Subcommand)]
 enum Command {
@@ -98,10 +112,30 @@ enum Command {
         #[command(flatten)]
         output: OutputArgs,
         #[command(flatten)]
+        doctor: DoctorArgs,
+        #[command(flatten)]
         run: RunArgs,
         #[command(flatten)]
         connection: ClusterArgs,
     },
+    /// Time pulls of an image, through towline and straight from the registry, and say what limits them
+    #[command(after_help = BENCH_EXAMPLES)]
+    Bench {
+        /// Run it on every node, through its pod
+        #[arg(long, env = "TOWLINE_CLUSTER", value_parser = clap::builder::BoolishValueParser::new())]
+        cluster: bool,
+        #[command(flatten)]
+        output: OutputArgs,
+        #[command(flatten)]
+        bench: BenchArgs,
+        #[command(flatten)]
+        run: RunArgs,
+        #[command(flatten)]
+        connection: ClusterArgs,
+    },
+    /// Print this node's part of a bundle; for `doctor --cluster --bundle`
+    #[command(hide = true)]
+    Collect(RunArgs),
     /// Install towline in a cluster, or upgrade it; flags change only the settings that they name
     #[command(after_help = INSTALL_EXAMPLES)]
     Install(InstallArgs),
@@ -169,36 +203,39 @@ pub fn main() -> ExitCode {
     }
 }
 
-/// `status`, `pulls` and `doctor` have flags for one node and flags for `--cluster`. Fails if a flag of the other
-/// kind was typed. Variables do not count, since they are set for several commands at once.
+/// `status`, `pulls`, `doctor` and `bench` have flags for one node and flags for `--cluster`. Fails if a flag of the
+/// other kind was typed. Variables do not count, since they are set for several commands at once.
 fn refuse_unused_flags(matches: &ArgMatches) -> anyhow::Result<()> {
-    let Some((name @ ("status" | "pulls" | "doctor"), given)) = matches.subcommand() else {
+    let Some((name @ ("status" | "pulls" | "doctor" | "bench"), given)) = matches.subcommand()
+    else {
         return Ok(());
     };
-    let for_cluster = ClusterArgs::augment_args(clap::Command::new(""));
+    let for_node = RunArgs::augment_args(clap::Command::new(""));
+    let for_connection = ClusterArgs::augment_args(clap::Command::new(""));
     let has_cluster = given.get_flag("cluster");
+    let has = |id| given.try_contains_id(id).unwrap_or(false);
     for flag in Cli::command()
         .find_subcommand(name)
         .into_iter()
         .flat_map(clap::Command::get_arguments)
     {
-        let id = flag.get_id();
-        let is_typed = given.value_source(id.as_str()) == Some(ValueSource::CommandLine);
-        let is_for_cluster = for_cluster
-            .get_arguments()
-            .any(|other| other.get_id() == id);
-        if is_typed && is_for_cluster != has_cluster && id != "cluster" && id != "output" {
-            let problem = if has_cluster {
+        let id = flag.get_id().as_str();
+        let is_in = |group: &clap::Command| group.get_arguments().any(|other| other.get_id() == id);
+        let needs_cluster = id == "all_at_once" || (is_in(&for_connection) && !has("pull_secret"));
+        let problem = match given.value_source(id) {
+            Some(ValueSource::CommandLine) if has_cluster && is_in(&for_node) => {
                 "it does not apply with --cluster, where each pod uses its own settings"
-            } else {
+            }
+            Some(ValueSource::CommandLine) if !has_cluster && needs_cluster => {
                 "it applies only with --cluster"
-            };
-            return Err(ConfigError::new(
-                format!("--{}", flag.get_long().unwrap_or_default()),
-                problem,
-            )
-            .into());
-        }
+            }
+            Some(ValueSource::CommandLine) if id == "pull_secret" && !has("image") => {
+                "it applies only with an image"
+            }
+            _ => continue,
+        };
+        let flag = format!("--{}", flag.get_long().unwrap_or_default());
+        return Err(ConfigError::new(flag, problem).into());
     }
     Ok(())
 }
@@ -242,11 +279,37 @@ fn execute(command: Command) -> anyhow::Result<bool> {
         }
         Command::Doctor {
             cluster: true,
+            doctor,
             connection,
             output,
             ..
-        } => block_on(doctor::show_cluster(&connection.into(), output.output)),
-        Command::Doctor { run, output, .. } => block_on(doctor::show(&run, output.output)),
+        } => block_on(doctor.show_cluster(&connection.into(), output.output)),
+        Command::Doctor {
+            doctor,
+            run,
+            connection,
+            output,
+            ..
+        } => block_on(doctor.show(&run, &connection.into(), output.output)),
+        Command::Bench {
+            cluster: true,
+            bench,
+            connection,
+            output,
+            ..
+        } => block_on(bench.show_cluster(&connection.into(), output.output)),
+        Command::Bench {
+            bench,
+            run,
+            connection,
+            output,
+            ..
+        } => block_on(bench.show(&run, &connection.into(), output.output)),
+        Command::Collect(run) => block_on(async {
+            let files = NodeFiles::collect(&run.admin.address(), &run.settings()?.sources).await;
+            paint::print_json(&files);
+            Ok(true)
+        }),
         Command::Install(args) => block_on(args.execute()).map(|()| true),
         Command::Values(cluster) => block_on(install::show_values(cluster)).map(|()| true),
         Command::Preload(args) => block_on(args.execute()).map(|()| true),

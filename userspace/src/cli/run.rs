@@ -16,7 +16,7 @@ use crate::{
     route::{Host, Policy, Scheme, TlsSettings, TrustFiles},
 };
 
-/// The flags of `run` and `doctor`.
+/// The flags of `run`, `doctor` and `bench`.
 #[derive(Args)]
 pub struct RunArgs {
     #[command(flatten)]

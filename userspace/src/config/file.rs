@@ -413,6 +413,29 @@ mod tests {
     }
 
     #[test]
+    fn the_defaults_in_the_charts_schema_are_the_real_ones() {
+        let schema = include_str!("../../../deploy/chart/values.schema.json");
+        let schema: Value = serde_json::from_str(schema).unwrap();
+        let keys = schema["properties"]["routes"]["items"]["properties"]
+            .as_object()
+            .unwrap();
+        let defaults = keys
+            .iter()
+            .filter_map(|(key, field)| Some((key.clone(), field.get("default")?.clone())));
+        let mut route: Value = defaults.collect();
+        (route["port"], route["upstream"]) = (1.into(), "http://a".into());
+        let file = serde_json::json!({ "routes": [route] }).to_string();
+        let config = parse("config".as_ref(), file.as_bytes(), &Policy::default())
+            .unwrap()
+            .unwrap();
+        let expected = Policy {
+            answer_timeout: Some(Policy::default().answer_timeout()),
+            ..Policy::default()
+        };
+        assert_eq!(config.routes[0].policy, expected);
+    }
+
+    #[test]
     fn the_charts_schema_has_exactly_the_keys_of_the_config_file() {
         let schema = include_str!("../../../deploy/chart/values.schema.json");
         let schema: Value = serde_json::from_str(schema).unwrap();

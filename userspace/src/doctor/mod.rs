@@ -1,6 +1,7 @@
 //! `towline doctor`: checks each step of a pull's path on this node. doctor attaches no eBPF
 //! program and writes no file.
 
+mod image;
 mod loopback;
 mod merge;
 mod node;
@@ -22,14 +23,10 @@ pub use step::{Step, StepVerdict, has_failed};
 
 use crate::{
     admin,
-    daemon::{
-        Inputs, Settings,
-        takeover::{Probe, Takeover},
-    },
-    discovery::{Catalog, DesiredRoute, Discovery},
-    forward::{RouteSnapshot, RouteState},
-    metrics::Metrics,
-    redirect,
+    client::{ImageName, Login, OwnRoutes, RoutedImage, Way},
+    daemon::{Inputs, Settings, takeover::Takeover},
+    discovery::{Catalog, DesiredRoute},
+    forward::RouteState,
     status::{Health, RouteStatus, Status},
 };
 
@@ -44,38 +41,30 @@ struct RouteToExamine<'a> {
     route_state: Option<Arc<RouteState>>,
     /// The daemon's status of the route, if the daemon serves this port.
     daemon_status: Option<&'a RouteStatus>,
+    /// The image that doctor was given and its login, if it is pulled through this port.
+    image: Option<(RoutedImage, Option<&'a Login>)>,
 }
 
-/// Examines the node, the daemon and each route. Hands each step to `report` as soon as it is
-/// known.
+/// Examines the node, the daemon, each route, and the `image` if there is one. Hands each step to
+/// `report` as soon as it is known.
 pub async fn examine(
     settings: Settings,
     admin: &admin::Address,
+    image: Option<&ImageName>,
+    login: Option<&Login>,
     mut report: impl FnMut(Step),
 ) -> anyhow::Result<()> {
-    let Inputs {
-        checked,
-        network,
-        error,
-        ..
-    } = Inputs::read(&settings.sources)?;
-    if let Some(error) = error {
+    let inputs = Inputs::read(&settings.sources)?;
+    if let Some(error) = &inputs.error {
         report(Step::fail("config", error.to_string(), "fix the file"));
     }
     let daemon = admin.status().await.ok();
     let node = node::examine(&settings, daemon.as_ref(), &mut report);
     describe_daemon(daemon.as_ref(), &mut report);
 
-    let has_ebpf = daemon
-        .as_ref()
-        .map_or(settings.redirect != redirect::Choice::Bind, |status| {
-            status.redirect == "ebpf"
-        });
-    let mut catalog = discover(Discovery::start(checked.config, has_ebpf)).await;
-    let changes = catalog.take_changes().into_iter();
-    let desired: Vec<DesiredRoute> = changes.filter_map(|(_, desired)| desired).collect();
-    describe_discovery(&mut catalog, &desired, &mut report);
-    let local_endpoints = catalog.endpoints_on_this_node();
+    let mut own_routes = OwnRoutes::discover(inputs, &settings, daemon.as_ref()).await;
+    describe_discovery(&mut own_routes.catalog, &own_routes.desired, &mut report);
+    let local_endpoints = own_routes.catalog.endpoints_on_this_node();
 
     // The daemon's routes count too. Where doctor has no configuration for one, it still tries that
     // route as a client would.
@@ -83,14 +72,8 @@ pub async fn examine(
     for route in daemon.iter().flat_map(|status| &status.routes) {
         routes.entry(route.port).or_default().daemon_status = Some(route);
     }
-    let metrics = Metrics::new("doctor");
-    for desired in desired {
-        let (port, mut takeover) = (desired.route.port, Takeover::TAKEN);
-        if let Some((probe, shared)) =
-            Probe::new(&desired, &checked.trust, &network).zip(desired.shared.as_ref())
-        {
-            takeover = Takeover::Undecided.after(probe.run().await, port, shared);
-        }
+    for desired in &own_routes.desired {
+        let (port, takeover) = (desired.route.port, own_routes.takeover(desired).await);
         if let Takeover::LeftAlone(warning) = takeover {
             // A runtime that needs node trust cannot use the port's owner.
             let verdict = if settings.node_trust_dir.is_some() {
@@ -113,13 +96,19 @@ pub async fn examine(
             });
             continue;
         }
-        let mut route = takeover.route(&desired);
+        let mut route = takeover.route(desired);
         // doctor has to report within seconds, so it does not wait as long as a pull would.
         route.policy.hold_timeout = 2 * STEP_TIMEOUT;
         route.policy.answer_timeout = Some(4 * STEP_TIMEOUT);
-        let snapshot = RouteSnapshot::new(&route, None, &checked.trust, &network);
-        let route_state = RouteState::new(snapshot, metrics.route(port));
-        routes.entry(port).or_default().route_state = Some(route_state);
+        routes.entry(port).or_default().route_state = Some(own_routes.instantiate(&route));
+    }
+    match image.map(|name| RoutedImage::new(name, own_routes.ports(), daemon.as_ref())) {
+        Some(Ok(image)) => {
+            let port = image.address.port();
+            routes.entry(port).or_default().image = Some((image, login));
+        }
+        Some(Err(problem)) => report(Step::new(StepVerdict::Fail, "image", problem)),
+        None => {}
     }
     if routes.is_empty() {
         let remedy = "give the flags of `towline run`, or wait for a NodePort to appear";
@@ -141,6 +130,7 @@ async fn examine_route(
     RouteToExamine {
         route_state,
         daemon_status,
+        image,
     }: RouteToExamine<'_>,
     node: &Node,
     local_endpoints: &BTreeSet<IpAddr>,
@@ -151,7 +141,7 @@ async fn examine_route(
         daemon_status.map_or("", |route| &route.path_prefix)
     );
     let mut steps = vec![loopback::without_towline(port, node, daemon_status.is_some()).await];
-    if let Some(route_state) = route_state
+    if let Some(route_state) = &route_state
         && reach::examine(
             &route_state.snapshot().registry,
             local_endpoints,
@@ -159,10 +149,15 @@ async fn examine_route(
         )
         .await
     {
-        registry::examine(route_state, &ping_path, &mut steps).await;
+        registry::examine(route_state.clone(), &ping_path, &mut steps).await;
     }
-    if node.reaches_daemon && daemon_status.is_some() && !has_failed(&steps) {
+    let is_served = node.reaches_daemon && daemon_status.is_some();
+    if is_served && !has_failed(&steps) {
         steps.push(loopback::through_towline(port, &ping_path).await);
+    }
+    if let Some((image, login)) = image.filter(|_| !has_failed(&steps)) {
+        let way = if is_served { Way::Towline } else { Way::Direct };
+        Box::pin(image::examine(&image, login, way, route_state, &mut steps)).await;
     }
     if daemon_status.is_some_and(|route| route.health == Health::Failing) && !has_failed(&steps) {
         steps.extend(recent_pulls(port, admin).await);
@@ -239,15 +234,4 @@ fn describe_discovery(
             report(Step::new(StepVerdict::Warn, "discovery", problem));
         }
     }
-}
-
-/// Runs discovery until each namespace has been listed or has failed, or else until a timeout.
-async fn discover(mut discovery: Discovery) -> Catalog {
-    let settled = async {
-        while discovery.catalog.is_pending() {
-            discovery.apply_events().await;
-        }
-    };
-    let _ = tokio::time::timeout(4 * STEP_TIMEOUT, settled).await;
-    discovery.catalog
 }

@@ -1,6 +1,7 @@
 //! `towline values`: prints what `install` has stored.
 
 use anyhow::{Result, bail};
+use serde_json::Value;
 
 use super::{settings::secrets, state::StoredState};
 use crate::{
@@ -9,9 +10,24 @@ use crate::{
     text,
 };
 
-/// The stored settings as a file for `--values`, with each secret hidden. The settings that are flags
-/// and not values come first, in a comment.
+/// The stored settings, with each secret hidden.
+pub struct ShownSettings {
+    pub values: Value,
+    /// The settings that are flags, and not values of the chart.
+    pub flags: Vec<String>,
+}
+
+/// The stored settings as a file for `--values`. The flags come first, in a comment.
 pub async fn stored_values(connection: &ConnectOptions) -> Result<String> {
+    let ShownSettings { values, flags } = stored_settings(connection).await?;
+    let yaml = serde_saphyr::to_string(&values)?;
+    Ok(match text::one_line(&flags.join(" ")) {
+        flags if flags.is_empty() => yaml,
+        flags => format!("# Also stored: {flags}\n{yaml}"),
+    })
+}
+
+pub async fn stored_settings(connection: &ConnectOptions) -> Result<ShownSettings> {
     let cluster = Cluster::connect_to_installation(connection, Installer::Towline).await?;
     let Some(settings) = StoredState::read(&cluster)
         .await?
@@ -25,9 +41,8 @@ pub async fn stored_values(connection: &ConnectOptions) -> Result<String> {
             "the next install that succeeds stores them. For a release of Helm's, use `helm get values`",
         ));
     };
-    let yaml = serde_saphyr::to_string(&secrets::hide(settings.values.overrides()))?;
-    Ok(match text::one_line(&settings.flags().join(" ")) {
-        flags if flags.is_empty() => yaml,
-        flags => format!("# Also stored: {flags}\n{yaml}"),
+    Ok(ShownSettings {
+        values: secrets::hide(settings.values.overrides()),
+        flags: settings.flags(),
     })
 }

@@ -56,6 +56,18 @@ pub(super) fn answer(frontend: &Frontend, port: u16) -> http::Response<String> {
 
 /// Sends one self-test to `address`, on behalf of the route that `frontend` belongs to.
 pub async fn self_test(address: SocketAddr, frontend: &Frontend) -> SelfTestResult {
+    send(address, Some(frontend.id.into())).await
+}
+
+/// Whether this process's connections to `address` reach any towline. One that is too busy to say counts.
+pub async fn reaches_towline(address: SocketAddr) -> bool {
+    matches!(
+        send(address, None).await,
+        SelfTestResult::AnotherTowline | SelfTestResult::Unknown
+    )
+}
+
+async fn send(address: SocketAddr, own_id: Option<HeaderValue>) -> SelfTestResult {
     let tcp = match timeout(CONNECT_TIMEOUT, connect(address)).await {
         Ok(Ok(tcp)) => tcp,
         Ok(Err(error)) if sys::is_shortage(&error) => return SelfTestResult::Unknown,
@@ -68,7 +80,7 @@ pub async fn self_test(address: SocketAddr, frontend: &Frontend) -> SelfTestResu
             Some(_) if answer.status() == StatusCode::SERVICE_UNAVAILABLE => {
                 SelfTestResult::Unknown
             }
-            Some(id) if *id == HeaderValue::from(frontend.id) => SelfTestResult::Ours,
+            Some(id) if Some(id) == own_id.as_ref() => SelfTestResult::Ours,
             Some(_) => SelfTestResult::AnotherTowline,
         })
     };

@@ -1,21 +1,21 @@
-//! Runs `towline status`, `pulls` or `doctor` in towline's pod on every node, as `kubectl exec`
-//! would, and collects the results.
+//! Runs a command in towline's pod on every node, and collects the results.
 
 use std::{collections::HashMap, time::Duration};
 
-use anyhow::{Context, Result, anyhow};
 use futures_util::{StreamExt, stream};
 use k8s_openapi::api::{
     apps::v1::DaemonSet,
     core::v1::{Node, Pod},
 };
-use kube::{Api, ResourceExt, api::AttachParams};
+use kube::ResourceExt;
 use serde::de::DeserializeOwned;
-use tokio::{
-    io::AsyncReadExt,
-    time::{Instant, timeout},
-};
+use tokio::time::{Instant, timeout};
 
+use super::{
+    barrier::{Barrier, Member},
+    command::NodeCommand,
+    exec::exec,
+};
 use crate::{
     cluster::{
         api::Cluster,
@@ -29,51 +29,9 @@ use crate::{
     text,
 };
 
-/// The most nodes that run the command at once. Each holds a connection through the API server to a
-/// kubelet, so the number trades the survey's speed against load on the API server.
-const MAX_CONCURRENT_EXECS: usize = 32;
-
 /// The least time between progress lines. A quick survey prints none, and a slow one does not print
 /// a line for each node.
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
-
-/// The most bytes that are read from each of a pod's two output streams. The limit leaves room for
-/// a report on very many routes, and keeps a faulty pod from using up this machine's memory.
-const MAX_OUTPUT: u64 = 64 << 20;
-
-/// How long `towline status` may take on one node. The command only queries the local daemon, so
-/// this is mostly an allowance for a slow exec. A node that has just died delays the survey by this
-/// long.
-const STATUS_TIMEOUT: Duration = Duration::from_secs(20);
-
-/// How long `towline doctor` may take on one node. This is longer than [`STATUS_TIMEOUT`] because
-/// `doctor` tests every route, and its steps may each wait for a timeout of their own.
-const DOCTOR_TIMEOUT: Duration = Duration::from_secs(120);
-
-/// The subcommand of `towline` that a survey runs on each node.
-#[derive(Clone, Copy)]
-pub enum NodeCommand {
-    Status,
-    Pulls,
-    Doctor,
-}
-
-impl NodeCommand {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Status => "status",
-            Self::Pulls => "pulls",
-            Self::Doctor => "doctor",
-        }
-    }
-
-    fn timeout(self) -> Duration {
-        match self {
-            Self::Status | Self::Pulls => STATUS_TIMEOUT,
-            Self::Doctor => DOCTOR_TIMEOUT,
-        }
-    }
-}
 
 /// What a survey got from one node, for the command line to print.
 pub struct NodeResult<T> {
@@ -90,7 +48,7 @@ pub struct NodeResult<T> {
 pub async fn all<T: DeserializeOwned>(
     cluster: &Cluster,
     snapshot: &ClusterSnapshot,
-    command: NodeCommand,
+    command: NodeCommand<'_>,
 ) -> Vec<NodeResult<T>> {
     let serving = serving_pods(snapshot);
     let is_included = |node: &&Node| {
@@ -105,6 +63,7 @@ pub async fn all<T: DeserializeOwned>(
         "Asking {total} {}.",
         if total == 1 { "node" } else { "nodes" }
     ));
+    let barrier = Barrier::default();
     let ask = |node| {
         ask_node(
             cluster,
@@ -112,11 +71,12 @@ pub async fn all<T: DeserializeOwned>(
             node,
             serving.get(Node::name_any(node).as_str()).copied(),
             command,
+            command.is_in_step().then(|| barrier.join()),
         )
     };
     let mut pending = stream::iter(included)
         .map(ask)
-        .buffer_unordered(MAX_CONCURRENT_EXECS);
+        .buffer_unordered(command.concurrency(total));
 
     let mut results = Vec::with_capacity(total);
     let mut last_progress = Instant::now();
@@ -173,9 +133,9 @@ fn why_no_pod(snapshot: &ClusterSnapshot, node: &Node) -> Problem {
 pub async fn ask_pod<T: DeserializeOwned>(
     cluster: &Cluster,
     pod: &Pod,
-    command: NodeCommand,
+    command: NodeCommand<'_>,
 ) -> Option<T> {
-    timeout(command.timeout(), exec(cluster, pod, command.name()))
+    timeout(command.timeout(), exec(cluster, pod, command, None))
         .await
         .ok()?
         .ok()
@@ -212,10 +172,13 @@ async fn ask_node<T: DeserializeOwned>(
     snapshot: &ClusterSnapshot,
     node: &Node,
     pod: Option<&Pod>,
-    command: NodeCommand,
+    command: NodeCommand<'_>,
+    member: Option<Member<'_>>,
 ) -> NodeResult<T> {
     let mut is_silent = false;
     let outcome = async {
+        // The other nodes must not wait for this one once it has failed.
+        let member = member;
         if nodes::is_unreachable(node) {
             return Err(Problem::new(
                 format!("the node is down ({})", nodes::not_ready_reason(node)),
@@ -227,7 +190,7 @@ async fn ask_node<T: DeserializeOwned>(
         if let Some(fault) = pods::fault(pod) {
             return Err(not_running(fault));
         }
-        let cause = match timeout(command.timeout(), exec(cluster, pod, command.name())).await {
+        let cause = match timeout(command.timeout(), exec(cluster, pod, command, member)).await {
             Ok(Ok(result)) => return Ok(result),
             Ok(Err(error)) if error.is::<Problem>() => format!("its pod cannot be asked: {error}"),
             Ok(Err(error)) => {
@@ -259,49 +222,4 @@ async fn ask_node<T: DeserializeOwned>(
 /// would prevent grouping the nodes that have the same problem.
 fn root_cause(error: &str) -> &str {
     error.rsplit(": ").next().unwrap_or(error)
-}
-
-/// Runs `towline <subcommand> --output json` in the pod, and parses the output. The error is a
-/// [`Problem`] if the command itself reported it.
-async fn exec<T: DeserializeOwned>(cluster: &Cluster, pod: &Pod, subcommand: &str) -> Result<T> {
-    let container = pods::main_container(pod).context("it has no container")?;
-    // The binary's path depends on how towline was installed. The readiness probe runs the same
-    // binary, so take the path from there.
-    let binary = container
-        .readiness_probe
-        .as_ref()
-        .and_then(|probe| probe.exec.as_ref()?.command.as_ref()?.first());
-    let command = [
-        binary.map_or("/towline", String::as_str),
-        subcommand,
-        "--output",
-        "json",
-    ];
-    let api = Api::<Pod>::namespaced(cluster.client.clone(), &pod.namespace().unwrap_or_default());
-    let params = AttachParams::default().container(&container.name);
-    let mut process = api.exec(&pod.name_any(), command, &params).await?;
-
-    let (Some(stdout), Some(stderr), Some(exit_status)) =
-        (process.stdout(), process.stderr(), process.take_status())
-    else {
-        return Err(anyhow!("it has no output"));
-    };
-    let mut json = Vec::new();
-    let mut error_output = String::new();
-    let (mut stdout, mut stderr) = (stdout.take(MAX_OUTPUT), stderr.take(MAX_OUTPUT));
-    tokio::try_join!(
-        stdout.read_to_end(&mut json),
-        stderr.read_to_string(&mut error_output)
-    )?;
-    if let Ok(result) = serde_json::from_slice(&json) {
-        return Ok(result);
-    }
-    if let Some(line) = error_output.lines().last() {
-        return Err(Problem::caused_by(line).into());
-    }
-    // The API server reports here, too, that it cannot reach the kubelet.
-    let failure = exit_status.await.and_then(|status| status.message);
-    Err(anyhow!(failure.unwrap_or_else(|| {
-        "the connection ended without an answer".into()
-    })))
 }

@@ -1,7 +1,10 @@
-//! Checks towline across a whole cluster, for `status --cluster`, `doctor --cluster` and the
-//! warnings at the end of an install.
+//! Checks towline across a whole cluster, for the commands' `--cluster` and for the warnings at the
+//! end of an install.
 
 mod ask;
+mod barrier;
+mod command;
+mod exec;
 mod findings;
 mod new_pods;
 mod permissions;
@@ -13,7 +16,8 @@ mod unrouted;
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-pub use ask::{NodeCommand, NodeResult, ask_pod};
+pub use ask::{NodeResult, ask_pod};
+pub use command::{NodeCommand, READY_LINE};
 pub use findings::Findings;
 use serde::de::DeserializeOwned;
 
@@ -28,12 +32,11 @@ use crate::{
     status::Status,
 };
 
-/// A connection to a cluster and a snapshot of it, from which `status --cluster` and
-/// `doctor --cluster` get their results.
+/// A connection to a cluster and a snapshot of it, from which a command with `--cluster` gets its results.
 pub struct Survey {
-    cluster: Cluster,
-    snapshot: ClusterSnapshot,
-    connection: ConnectOptions,
+    pub cluster: Cluster,
+    pub snapshot: ClusterSnapshot,
+    pub connection: ConnectOptions,
 }
 
 impl Survey {
@@ -64,7 +67,10 @@ impl Survey {
     }
 
     /// Runs the command in towline's pod on each node, and parses the JSON that it prints.
-    pub async fn ask_nodes<T: DeserializeOwned>(&self, command: NodeCommand) -> Vec<NodeResult<T>> {
+    pub async fn ask_nodes<T: DeserializeOwned>(
+        &self,
+        command: NodeCommand<'_>,
+    ) -> Vec<NodeResult<T>> {
         let mut results = ask::all(&self.cluster, &self.snapshot, command).await;
         for problem in results
             .iter_mut()

@@ -125,6 +125,8 @@ fn a_flag_that_does_not_apply_is_an_error() -> Result<()> {
         ("status", "--context a", "--context"),
         ("doctor", "--namespace a", "--namespace"),
         ("status", "--cluster --admin-socket /a", "--admin-socket"),
+        ("bench", "a:1 --all-at-once", "--all-at-once"),
+        ("doctor", "--pull-secret a/b", "--pull-secret"),
         ("doctor", "--cluster --route 1=http://a", "--route"),
         (
             "install",

@@ -79,5 +79,6 @@ fn the_history_is_not_for_other_users() -> Result<()> {
         expect_text(&get(0, "/pulls")?, &["secret-project:1"])
     })?;
     expect_text(&get(1234, "/pulls")?, &["for root and towline's own user"])?;
+    expect_text(&get(1234, "/log")?, &["for root and towline's own user"])?;
     check!(!get(1234, "/status")?.contains("secret-project"))
 }

@@ -4,6 +4,8 @@
 
 mod api_faults;
 mod api_script;
+mod bench;
+mod bundle;
 mod chaos;
 mod chaos_around;
 mod client_certificate;

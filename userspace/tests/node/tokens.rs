@@ -327,3 +327,23 @@ fn token(signer: &Pair) -> Result<String> {
         BASE64_URL_SAFE_NO_PAD.encode(signature)
     ))
 }
+
+#[test]
+fn bench_logs_in_at_the_token_service_once_for_each_pull() -> Result<()> {
+    let guarded = Guarded::new(REALM)?;
+    let service = guarded.trusted_service()?;
+    let _towline = run(&guarded.secure.flags())?;
+    let mut bench = towline(
+        "bench",
+        &format!("app:1 --rounds 1 {}", guarded.secure.flags()),
+    )?;
+    expect_text(&bench.fails()?, &["the token service wants a login"])?;
+    let progress = bench.env("REGISTRY_LOGIN", LOGIN).outcome(&[])?;
+    assert_eq!(progress.code, Some(0), "{}", progress.text());
+    let seen = service.seen();
+    assert_eq!(seen.len(), 1 + progress.stderr.matches("round").count());
+    expect_text(
+        seen[1].target(),
+        &["scope=repository%3Aapp%3Apull", "service=registry"],
+    )
+}

@@ -5,6 +5,7 @@ mod airgap;
 mod always_pull;
 mod api_proxies;
 mod arm64;
+mod bench_and_bundle;
 mod capture;
 mod chart;
 mod components;
@@ -87,6 +88,8 @@ enum Scenario {
     Upgrade,
     /// `doctor` and `status --cluster`
     Diagnose,
+    /// `bench --cluster` and `doctor --cluster --bundle`, with a login and with planted credentials
+    BenchAndBundle,
     /// TLS toward skopeo and podman
     NodeTrust,
     /// A replay of `zarf init` after an air-gapped install, on IPVS in QEMU and on the imitation
@@ -179,6 +182,7 @@ pub fn run(options: &Options) -> Result<()> {
                 .try_for_each(|&kernel| dataplanes::ipvs(&images, kernel)),
             Scenario::Upgrade => upgrade::run(&images),
             Scenario::Diagnose => diagnose::run(&images),
+            Scenario::BenchAndBundle => bench_and_bundle::run(&images),
             Scenario::NodeTrust => node_trust::run(&images),
             Scenario::Zarf => match &options.zarf {
                 Some(folder) => real_zarf::run(&images, folder),

@@ -1,0 +1,304 @@
+//! `towline bench`: runs the benchmark on this node or on every node, and prints the results.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use anyhow::{Result, ensure};
+use clap::{Args, builder::BoolishValueParser};
+use serde::Serialize;
+
+use super::{
+    login::{LoginArgs, read_line},
+    paint::{self, Colour, Output, print},
+    run::RunArgs,
+};
+use crate::{
+    bench::{self, Options, Report, Summary, median, rate},
+    client::{Login, Phases},
+    cluster::{api::ConnectOptions, nodes},
+    config::{self, ConfigError},
+    problem::Problem,
+    progress::progress,
+    survey::{NodeCommand, READY_LINE, Survey},
+    text::one_line,
+};
+
+/// The most nodes for `--all-at-once`. Each needs a connection of its own, and a shell allows 1,024 open files.
+const MAX_NODES_AT_ONCE: usize = 1000;
+
+/// How many of the slowest nodes the table shows. JSON has all of them.
+const SLOWEST_NODES: usize = 10;
+
+const WITHOUT_UNPACKING: &str = "Unpacking is not included, so a pod's pull takes longer.";
+
+/// The arguments of `bench`, apart from those that it shares with other commands.
+#[derive(Args)]
+pub struct BenchArgs {
+    /// The image, as a pod names it; 127.0.0.1:PORT/ may be left out if there is only one route
+    image: String,
+
+    #[command(flatten)]
+    login: LoginArgs,
+
+    /// Start each pull on all nodes together, to show what the registry can take
+    #[arg(long, env = "TOWLINE_ALL_AT_ONCE", value_parser = BoolishValueParser::new())]
+    all_at_once: bool,
+
+    /// How often to pull each way
+    #[arg(long, env = "TOWLINE_ROUNDS", value_name = "N", default_value = "5", value_parser = clap::value_parser!(u16).range(1..=100))]
+    rounds: u16,
+
+    /// How long one node may take; fewer rounds are run if they would not fit
+    #[arg(long, env = "TOWLINE_TIMEOUT", value_name = "D", default_value = "5m", value_parser = config::parse_timeout)]
+    timeout: Duration,
+
+    /// Print a line before each pull, and wait for one; for --all-at-once's own use
+    #[arg(long, hide = true)]
+    paced: bool,
+}
+
+/// The document that `--cluster --output json` prints.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct ClusterReport {
+    ok: bool,
+    all_at_once: bool,
+    /// The nodes that failed, and then the others, the slowest first.
+    nodes: Vec<NodeReport>,
+}
+
+#[derive(Serialize)]
+struct NodeReport {
+    name: String,
+    #[serde(flatten)]
+    report: Report,
+}
+
+impl BenchArgs {
+    async fn options(&self, connection: &ConnectOptions) -> Result<Options> {
+        let image = self.image.parse()?;
+        Ok(Options {
+            login: self.login.login(&image, connection).await?,
+            image,
+            rounds: self.rounds,
+            timeout: self.timeout,
+            tries_settings: !self.paced,
+        })
+    }
+
+    /// Benchmarks this node. Returns whether every pull succeeded.
+    pub async fn show(
+        &self,
+        run: &RunArgs,
+        connection: &ConnectOptions,
+        output: Output,
+    ) -> Result<bool> {
+        let options = self.options(connection).await?;
+        let before_pull = async |description: String| {
+            if !self.paced {
+                progress(format_args!("  {description}"));
+                return Ok(());
+            }
+            print(READY_LINE);
+            let line = tokio::time::timeout(self.timeout, read_line()).await;
+            line.ok()
+                .flatten()
+                .map(drop)
+                .ok_or_else(|| Problem::caused_by("the other nodes did not go on"))
+        };
+        let report = bench::run(
+            &run.settings()?,
+            &run.admin.address(),
+            &options,
+            before_pull,
+        )
+        .await?;
+        if output == Output::Json {
+            paint::print_json(&report);
+        } else if let Some(problem) = &report.problem {
+            print(format_args!(
+                "{} {}",
+                Colour::Red.paint("FAIL"),
+                one_line(&problem.to_string())
+            ));
+        } else {
+            print_report(&report);
+        }
+        Ok(report.ok)
+    }
+
+    /// Benchmarks every node, through its pod. Returns whether every pull succeeded.
+    pub async fn show_cluster(&self, connection: &ConnectOptions, output: Output) -> Result<bool> {
+        let options = self.options(connection).await?;
+        let survey = Survey::begin(connection).await?;
+        ensure!(
+            !self.all_at_once || survey.snapshot.nodes.len() <= MAX_NODES_AT_ONCE,
+            ConfigError::new(
+                "--all-at-once",
+                format!("it is for up to {MAX_NODES_AT_ONCE} nodes; leave it out")
+            )
+        );
+        let command = NodeCommand::Bench {
+            image: &options.image.to_string(),
+            login: options.login.as_ref().map_or("", Login::encoded),
+            rounds: self.rounds,
+            timeout: self.timeout,
+            all_at_once: self.all_at_once,
+        };
+        let results = survey.ask_nodes::<Report>(command).await;
+        ensure!(
+            !results.is_empty(),
+            "no node runs towline; `towline status --cluster` says why"
+        );
+        let not_run = |problem| Report {
+            problem: Some(problem),
+            ..Report::new(&options.image)
+        };
+        let mut nodes: Vec<_> = results
+            .into_iter()
+            .map(|result| NodeReport {
+                name: result.node,
+                report: result.outcome.unwrap_or_else(not_run),
+            })
+            .collect();
+        nodes.sort_by(|one, other| other.seconds().total_cmp(&one.seconds()));
+        let report = ClusterReport {
+            ok: nodes.iter().all(|node| node.report.ok),
+            all_at_once: self.all_at_once,
+            nodes,
+        };
+        match output {
+            Output::Json => paint::print_json(&report),
+            Output::Text => report.print(),
+        }
+        Ok(report.ok)
+    }
+}
+
+impl NodeReport {
+    /// The median pull through towline, which is endless if it failed.
+    fn seconds(&self) -> f64 {
+        self.report
+            .towline
+            .map_or(f64::INFINITY, |summary| summary.median.total)
+    }
+
+    fn row(&self) -> [(Colour, String); 5] {
+        let cells = |summary: Option<Summary>| match summary {
+            Some(summary) => [summary.median.total, summary.worst.total].map(seconds),
+            None => ["-".into(), "-".into()],
+        };
+        let ([median, worst], [direct, direct_worst]) =
+            (cells(self.report.towline), cells(self.report.direct));
+        [self.name.clone(), median, worst, direct, direct_worst].map(|cell| (Colour::Plain, cell))
+    }
+}
+
+impl ClusterReport {
+    fn print(&self) {
+        let passed: Vec<_> = self.nodes.iter().filter(|node| node.report.ok).collect();
+        if let (Some(slowest), Some(fastest)) = (passed.first(), passed.last()) {
+            let heading = ["SLOWEST NODES", "TOWLINE", "WORST", "DIRECT", "WORST"];
+            print(paint::table(
+                heading,
+                passed.iter().take(SLOWEST_NODES).map(|node| node.row()),
+            ));
+            print(format_args!(
+                "\nThrough towline, the fastest node takes {}, the median one {}, and the slowest {}.",
+                seconds(fastest.seconds()),
+                seconds(median(passed.iter().map(|node| node.seconds()).collect())),
+                seconds(slowest.seconds())
+            ));
+            if self.all_at_once {
+                let bytes = passed
+                    .iter()
+                    .map(|node| node.report.bytes)
+                    .fold(0, u64::saturating_add);
+                print(format_args!(
+                    "All at once, the registry delivered {}.",
+                    rate(bytes, slowest.seconds())
+                ));
+            }
+            print(format_args!(
+                "\nOn {}, the slowest:",
+                one_line(&slowest.name)
+            ));
+            print_report(&slowest.report);
+            print("");
+        }
+        let mut failures: BTreeMap<String, Vec<&str>> = BTreeMap::new();
+        for node in &self.nodes {
+            if let Some(problem) = &node.report.problem {
+                failures
+                    .entry(problem.to_string())
+                    .or_default()
+                    .push(&node.name);
+            }
+        }
+        for (problem, names) in failures {
+            let line = one_line(&format!("{}: {problem}", nodes::format_names(names)));
+            print(format_args!("{} {line}", Colour::Red.paint("FAIL")));
+        }
+        print(format_args!(
+            "{} of {} nodes pulled the image",
+            passed.len(),
+            self.nodes.len()
+        ));
+    }
+}
+
+/// Prints one node's times and what limits them. The report may come from a pod, so its text is escaped.
+fn print_report(report: &Report) {
+    let count =
+        |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+    print(one_line(&format!(
+        "{}: {} in {}, {}",
+        report.image,
+        paint::bytes(report.bytes),
+        count(report.layers, "layer"),
+        count(report.rounds, "round")
+    )));
+    let mut rows = Vec::new();
+    for (way, summary) in [("towline", report.towline), ("direct", report.direct)] {
+        if let Some(Summary { median, worst }) = summary {
+            rows.extend([
+                row(format!("{way}, median"), median),
+                row(format!("{way}, worst"), worst),
+            ]);
+        }
+    }
+    let heading = ["", "TOTAL", "LOGIN", "TAG", "INDEX", "MANIFEST", "LAYERS"];
+    print(format_args!(
+        "\n{}\n",
+        paint::table(heading, rows.into_iter())
+    ));
+    if report.direct.is_none() {
+        print("To compare with direct pulls, give the flags of `towline run`, such as --config.");
+    }
+    print(WITHOUT_UNPACKING);
+    if let Some(limit) = &report.limit {
+        print(format_args!("The limit is {}.", one_line(&limit.cause)));
+        if let Some(remedy) = &limit.remedy {
+            print(format_args!("-> {}", one_line(remedy)));
+        }
+    }
+}
+
+fn row(
+    name: String,
+    Phases {
+        total,
+        login,
+        tag,
+        index,
+        manifest,
+        layers,
+    }: Phases,
+) -> [(Colour, String); 7] {
+    let [total, login, tag, index, manifest, layers] =
+        [total, login, tag, index, manifest, layers].map(seconds);
+    [name, total, login, tag, index, manifest, layers].map(|cell| (Colour::Plain, cell))
+}
+
+fn seconds(seconds: f64) -> String {
+    format!("{seconds:.3}s")
+}
