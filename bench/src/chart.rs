@@ -5,7 +5,15 @@ use std::fmt::{Result, Write};
 use crate::table::{Table, figure};
 
 /// For each question that a user has, a file and the starts of its tables' titles.
-pub const CHARTS: [(&str, &[&str]); 3] = [
+pub const CHARTS: [(&str, &[&str]); 4] = [
+    (
+        "performance-zarf.svg",
+        &[
+            "Pod start, summed",
+            "Zarf, ",
+            "100 nodes at once, the slowest",
+        ],
+    ),
     (
         "performance-cost.svg",
         &[

@@ -3,7 +3,7 @@
 //! Unlike `ctr`, containerd then fetches an image's config before its layers, and unpacks each layer
 //! while later ones download, three at a time.
 
-use std::fs;
+use std::{fs, path::Path};
 
 use anyhow::{Context, Result};
 use xtask::{
@@ -20,10 +20,22 @@ pub struct Kubelet {
 impl Kubelet {
     /// Starts a containerd that speaks plain HTTP to these `registries`.
     pub fn start(registries: &[&str]) -> Result<Self> {
+        Self::start_with_tls(registries, None)
+    }
+
+    /// The same, with one more registry that has TLS from this CA.
+    pub fn start_with_tls(registries: &[&str], secure: Option<(&str, &Path)>) -> Result<Self> {
         let hosts = scratch::folder("certs.d")?;
-        for registry in registries {
+        let plain = registries
+            .iter()
+            .map(|&registry| (registry, "http", String::new()));
+        let secure =
+            secure.map(|(registry, ca)| (registry, "https", format!("ca = '{}'", ca.display())));
+        for (registry, scheme, trust) in plain.chain(secure) {
             fs::create_dir_all(hosts.join(registry))?;
-            let server = format!("server = 'http://{registry}'\n[host.'http://{registry}']");
+            let server = format!(
+                "server = '{scheme}://{registry}'\n[host.'{scheme}://{registry}']\n{trust}"
+            );
             fs::write(hosts.join(registry).join("hosts.toml"), server)?;
         }
         let containerd = Containerd::start_with_cri(&hosts)?;

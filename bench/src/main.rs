@@ -13,12 +13,14 @@ mod contender;
 mod context;
 mod cores;
 mod delay;
+mod fleet;
 mod floor;
 mod kubelet;
 mod latency;
 mod link;
 mod memory;
 mod origin;
+mod outage;
 mod parallel;
 mod pulls;
 mod pushes;
@@ -30,6 +32,7 @@ mod setup;
 mod streams;
 mod table;
 mod units;
+mod zarf;
 
 use std::{path::PathBuf, process::ExitCode};
 
@@ -38,7 +41,7 @@ use clap::{Parser, ValueEnum};
 use context::Bench;
 use report::Report;
 use xtask::{
-    cluster::ControlPlane,
+    cluster::{ControlPlane, Node},
     rig::{FAR_NAMES, Pair, Rig, Scratch, Towline},
     tools,
 };
@@ -62,8 +65,6 @@ struct Options {
     /// An earlier towline, to measure beside it in the parts `streams` and `latency`
     #[arg(long, value_name = "FILE")]
     baseline: Option<PathBuf>,
-    #[command(flatten)]
-    own: pulls::Own,
     /// Be the floor's loop, and listen here
     #[arg(long, hide = true)]
     floor: Option<String>,
@@ -74,6 +75,9 @@ struct Options {
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
+    Outage,
+    Zarf,
+    Fleet,
     Streams,
     Link,
     Pushes,
@@ -111,47 +115,48 @@ fn run(options: Options) -> Result<()> {
         .out
         .unwrap_or_else(|| xtask::target_dir().join("bench"));
     let mut report = Report::new(options.quick)?;
-    if options.own.is_given() {
-        pulls::own(&options.own, &binary, &mut report)?;
+    let parts = match options.only.as_slice() {
+        [] => Part::value_variants(),
+        only => only,
+    };
+    // The parts run in a network namespace, from which nothing can be downloaded.
+    if parts.contains(&Part::Memory) || parts.contains(&Part::Scale) {
+        ControlPlane::programs()?;
+    }
+    if parts.contains(&Part::Outage) {
+        Node::prepare_confined()?;
+    }
+    let ca = Pair::authority("Bench CA")?;
+    let bench = Bench {
+        rig: Rig::new()?,
+        server: ca.issue(&format!("{FAR_NAMES},IP:127.0.0.1"))?,
+        ca,
+        binary,
+        baseline: options.baseline,
+        quick: options.quick,
+    };
+    origin::start(&bench)?;
+    for part in parts {
+        let measure = match part {
+            Part::Outage => outage::measure,
+            Part::Zarf => zarf::measure,
+            Part::Fleet => fleet::measure,
+            Part::Streams => streams::measure,
+            Part::Latency => latency::manifests,
+            Part::Busy => busy::measure,
+            Part::Connect => latency::unrelated_connect,
+            Part::Link => link::measure,
+            Part::Pushes => pushes::measure,
+            Part::Memory => memory::measure,
+            Part::Scale => scale::measure,
+            Part::ReadAhead => read_ahead::measure,
+            Part::Pulls => pulls::images,
+            Part::Parallel => parallel::measure,
+        };
+        // A thread of its own, so that the part may pin itself to a core.
+        bench.rig.node.run(|| measure(&bench, &mut report))?;
+        // A later part that fails does not take these figures with it.
         report.write(&out)?;
-    } else {
-        let parts = match options.only.as_slice() {
-            [] => Part::value_variants(),
-            only => only,
-        };
-        // The parts run in a network namespace, from which nothing can be downloaded.
-        if parts.contains(&Part::Memory) || parts.contains(&Part::Scale) {
-            ControlPlane::programs()?;
-        }
-        let ca = Pair::authority("Bench CA")?;
-        let bench = Bench {
-            rig: Rig::new()?,
-            server: ca.issue(&format!("{FAR_NAMES},IP:127.0.0.1"))?,
-            ca,
-            binary,
-            baseline: options.baseline,
-            quick: options.quick,
-        };
-        origin::start(&bench)?;
-        for part in parts {
-            let measure = match part {
-                Part::Streams => streams::measure,
-                Part::Latency => latency::manifests,
-                Part::Busy => busy::measure,
-                Part::Connect => latency::unrelated_connect,
-                Part::Link => link::measure,
-                Part::Pushes => pushes::measure,
-                Part::Memory => memory::measure,
-                Part::Scale => scale::measure,
-                Part::ReadAhead => read_ahead::measure,
-                Part::Pulls => pulls::images,
-                Part::Parallel => parallel::measure,
-            };
-            // A thread of its own, so that the part may pin itself to a core.
-            bench.rig.node.run(|| measure(&bench, &mut report))?;
-            // A later part that fails does not take these figures with it.
-            report.write(&out)?;
-        }
     }
     println!("\n{}\nWritten to {}.", report.markdown(), out.display());
     Ok(())

@@ -1,9 +1,6 @@
 //! How long real containerd takes to pull from real Distribution.
 
-use std::{
-    path::{Path, PathBuf},
-    time::Instant,
-};
+use std::{path::Path, time::Instant};
 
 use anyhow::{Context, Result, anyhow};
 use serde_json::{Value, json};
@@ -24,34 +21,6 @@ use crate::{
 /// How much longer than a direct pull one through towline may take.
 const BOUND: f64 = 1.05;
 
-#[derive(clap::Args)]
-pub struct Own {
-    /// Time only pulls, from your own registry at this URL
-    #[arg(long, value_name = "URL", requires = "image")]
-    registry: Option<String>,
-    /// The image to pull from it, such as team/app:1
-    #[arg(long, value_name = "NAME", requires = "registry")]
-    image: Option<String>,
-    /// Its CA
-    #[arg(long, value_name = "FILE", requires = "registry")]
-    ca_file: Option<PathBuf>,
-    /// Its login, as user:password
-    #[arg(long, env = "REGISTRY_LOGIN", hide_env_values = true)]
-    login: Option<String>,
-    /// The route's parallelRanges
-    #[arg(long, value_name = "N", default_value = "1")]
-    parallel_ranges: u16,
-    /// Turn on the route's readAhead
-    #[arg(long)]
-    read_ahead: bool,
-}
-
-impl Own {
-    pub fn is_given(&self) -> bool {
-        self.registry.is_some()
-    }
-}
-
 /// A name, the registry's address, and the options that `ctr` needs for it.
 pub type Way<'a> = (&'static str, &'a str, &'a str);
 
@@ -67,7 +36,6 @@ pub fn time(table: &mut Table, rounds: usize, ways: &[Way], images: &[String]) -
             // `--debug` turns off the progress display, whose 100 ms ticks would round times up.
             let arguments = format!("--debug images pull {options} {reference}");
             let outcome = containerd.ctr(&arguments).outcome(&[])?;
-            // The command line may hold a password.
             (outcome.code == Some(0))
                 .then_some(())
                 .with_context(|| format!("{name}: {}", outcome.stderr.lines().last().unwrap_or("")))
@@ -166,44 +134,4 @@ pub fn images(bench: &Bench, report: &mut Report) -> Result<()> {
     }
     let _shaped = bench.rig.shape("1gbit")?;
     compare("TLS at 1 Gbit/s", load, &secure, ("direct", REGISTRY, &tls))
-}
-
-/// This stays in the machine's network, to reach the registry. Only its own processes are redirected.
-pub fn own(own: &Own, binary: &Path, report: &mut Report) -> Result<()> {
-    let (url, image) = own
-        .registry
-        .as_ref()
-        .zip(own.image.as_ref())
-        .context("give --registry and --image")?;
-    let (scheme, address) = url
-        .trim_end_matches('/')
-        .split_once("://")
-        .context("--registry must start with https:// or http://")?;
-    let mut entry = json!({ "upstream": url, "parallelRanges": own.parallel_ranges, "readAhead": own.read_ahead });
-    let login = own
-        .login
-        .as_ref()
-        .map(|login| format!("--user {login}"))
-        .unwrap_or_default();
-    let plain = format!("{login} --plain-http");
-    let mut direct = if scheme == "http" {
-        plain.clone()
-    } else {
-        login
-    };
-    if let Some(ca) = &own.ca_file {
-        entry["tls"] = json!({ "caFile": std::path::absolute(ca)? });
-        direct = format!("{direct} --tlscacert {}", ca.display());
-    }
-    let _towline = route(binary, entry)?;
-    let mut table = Table::start(format!("Pull, {image}"), "s");
-    time(
-        &mut table,
-        5,
-        &[("direct", address, &direct), ("towline", ROUTED, &plain)],
-        std::slice::from_ref(image),
-    )?;
-    let target = Target::at_most("towline", BOUND, "direct");
-    report.add(table, &[target]);
-    Ok(())
 }

@@ -51,7 +51,7 @@ pub fn measure(bench: &Bench, report: &mut Report) -> Result<()> {
     registry.store(&[("app:1", &image), ("app:base", &base)])?;
     let _open = registry.start(&bench.rig.far, OPEN)?;
     let slow = bench.rig.far.run(slow_registry)?.address;
-    registry.require_password()?;
+    registry.require_password_as_zarf_does()?;
     let _guarded = registry.start(&bench.rig.far, REGISTRY)?;
 
     // A name, the registry and its milliseconds for each request, the client, and the bound.
@@ -66,7 +66,13 @@ pub fn measure(bench: &Bench, report: &mut Report) -> Result<()> {
         ("ctr, 200 ms a request", &slow, 200, Puller::Ctr, Some(0.5)),
         ("kubelet, 50 ms a request", &slow, 50, Puller::Kubelet, None),
         ("skopeo, 200 ms a request", &slow, 200, Puller::Skopeo, None),
-        ("kubelet, htpasswd", REGISTRY, 0, Puller::Kubelet, None),
+        (
+            "kubelet, bcrypt cost 10",
+            REGISTRY,
+            0,
+            Puller::Kubelet,
+            None,
+        ),
         ("kubelet, fast link", OPEN, 0, Puller::Kubelet, Some(1.05)),
         (
             "last layer, 200 ms",
@@ -85,7 +91,7 @@ pub fn measure(bench: &Bench, report: &mut Report) -> Result<()> {
     ];
     for (case, address, milliseconds, puller, bound) in cases {
         MILLISECONDS.store(milliseconds, Relaxed);
-        let rounds = if milliseconds == 0 {
+        let rounds = if address == OPEN {
             bench.pick(3, 31)
         } else {
             bench.pick(1, 5)

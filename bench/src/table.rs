@@ -203,6 +203,9 @@ pub fn quantile(samples: &[f64], fraction: f64) -> f64 {
 
 /// About three significant digits.
 pub fn figure(value: f64) -> String {
+    if value.fract() == 0.0 {
+        return value.to_string();
+    }
     let decimals = [100.0, 10.0, 0.5]
         .iter()
         .take_while(|&&step| value < step)

@@ -55,6 +55,11 @@ pub struct Node {
 }
 
 impl Node {
+    /// Fetches what a confined node is made of, which needs the machine's network. [`Self::boot`] does so too.
+    pub fn prepare_confined() -> Result<()> {
+        disk::root().map(drop)
+    }
+
     /// Starts node 1, 2 or 3, and does not wait for it.
     pub fn boot(control: &ControlPlane, number: u8, spec: &Spec) -> Result<Self> {
         let (files, address) = (files(control, number, spec)?, format!("10.77.0.1{number}"));

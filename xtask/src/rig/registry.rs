@@ -57,11 +57,20 @@ impl Registry {
         })
     }
 
-    /// Adds a login, and returns it as `user:password`.
+    /// Adds a login, and returns it as `user:password`. Checking it costs the registry little.
     pub fn require_password(&mut self) -> Result<&'static str> {
+        self.require_password_at_cost("5")
+    }
+
+    /// The same at Zarf's bcrypt cost, which is 32 times the work for each request.
+    pub fn require_password_as_zarf_does(&mut self) -> Result<&'static str> {
+        self.require_password_at_cost("10")
+    }
+
+    fn require_password_at_cost(&mut self, cost: &str) -> Result<&'static str> {
         let file = scratch::file(
             "htpasswd",
-            cmd!("htpasswd", "-nbB", "ann", "hunter2").run()?,
+            cmd!("htpasswd", "-nbBC", cost, "ann", "hunter2").run()?,
         )?;
         self.config["auth"] = json!({ "htpasswd": { "realm": "Registry", "path": file } });
         Ok("ann:hunter2")

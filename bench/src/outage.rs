@@ -1,0 +1,172 @@
+//! From creating a pod to its running, on a real kubelet, while the registry is away.
+
+use std::{
+    fs,
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use serde_json::json;
+use xtask::{
+    cluster::{ADDRESS, ControlPlane, Machine, Node, Options, Runtime, Spec, busybox_root},
+    cmd,
+    cmd::Run,
+    eventually,
+    oci::{Builder, Image},
+    rig::{Process, ROUTED, Registry, scratch},
+};
+
+use crate::{
+    contender::{Proxy, interleave},
+    context::Bench,
+    quota::Quota,
+    report::Report,
+    table::{Table, Target},
+    zarf::{self, SOCAT, SOCAT_MILLICORES, TOWLINE_MILLICORES},
+};
+
+const SANDBOX_IMAGE: &str = "bench.invalid/pause:1";
+
+/// For how many seconds after a pod's creation the registry refuses connections.
+const OUTAGES: [u64; 3] = [5, 10, 15];
+
+pub fn measure(bench: &Bench, report: &mut Report) -> Result<()> {
+    let control = ControlPlane::start(&Options::default())?;
+    let node = boot(&control)?;
+    let mut registry = Registry::new()?.tls(&bench.ca.issue(&format!("IP:{ADDRESS}"))?);
+    registry.store(&[("app:1", &sleeping_image("app")?)])?;
+    let (login, address) = (
+        registry.require_password_as_zarf_does()?,
+        format!("{ADDRESS}:5000"),
+    );
+    let (user, password) = login.split_once(':').unwrap_or_default();
+    let entry = json!({ "username": user, "password": password });
+    control.apply(&json!({
+        "apiVersion": "v1", "kind": "Secret", "type": "kubernetes.io/dockerconfigjson",
+        "metadata": { "namespace": "kube-system", "name": "login" },
+        "stringData": { ".dockerconfigjson": json!({ "auths": { SOCAT: entry, ROUTED: entry } }).to_string() },
+    }))?;
+
+    let mut towline = cmd!(bench.binary, "run", "--ca-file", bench.ca.cert);
+    towline.words(&format!("--redirect bind --route 31999=https://{address}"));
+    let mut running = Vec::new();
+    for (command, listen, millicores) in [
+        (zarf::socat(&address, &bench.ca), SOCAT, SOCAT_MILLICORES),
+        (towline, ROUTED, TOWLINE_MILLICORES),
+    ] {
+        let process = Process::start(&mut node.adopt(&command)?)?;
+        process.until(20, "the proxy", || {
+            node.sh(&format!("socat /dev/null tcp:{listen}"))
+        })?;
+        let proxy = Proxy::account(process)?;
+        running.push((Quota::apply(&proxy.process, millicores)?, proxy));
+    }
+
+    let mut sums = Table::start(
+        "Pod start, summed over outages of 5, 10 and 15 s".into(),
+        "s",
+    );
+    let mut each =
+        OUTAGES.map(|away| Table::new(format!("Pod start, registry away for {away} s"), "s"));
+    let mut pods = 0;
+    interleave(
+        bench.pick(1, 3),
+        &[("socat", SOCAT), ("towline", ROUTED)],
+        |&(name, proxy)| {
+            let mut sum = 0.0;
+            for (away, table) in OUTAGES.into_iter().zip(&mut each) {
+                pods += 1;
+                let pod = &format!("{name}-{pods}");
+                let start = Instant::now();
+                create_pod(&control, pod, proxy)?;
+                sleep(Duration::from_secs(away).saturating_sub(start.elapsed()));
+                let _registry = registry.start(&control.net, &address)?;
+                let wait =
+                    "-n kube-system wait --timeout 300s --for jsonpath={.status.phase}=Running pod";
+                control.kubectl(wait).arg(pod).run()?;
+                let seconds = start.elapsed().as_secs_f64();
+                table.add(name, seconds);
+                sum += seconds;
+                control
+                    .kubectl("-n kube-system delete --wait=false pod")
+                    .arg(pod)
+                    .run()?;
+            }
+            sums.add(name, sum);
+            Ok(())
+        },
+    )?;
+    for table in each {
+        report.add(table, &[Target::ratio("towline", "socat")]);
+    }
+    report.add(sums, &[Target::at_most("towline", 0.6, "socat")]);
+    report.add(failed_pulls(&control)?, &[Target::below("towline", 0.0)]);
+    Ok(())
+}
+
+fn boot(control: &ControlPlane) -> Result<Node> {
+    let sandbox = scratch::folder("sandbox")?.join("image.tar");
+    sleeping_image(SANDBOX_IMAGE)?.archive(&sandbox)?;
+    let spec = Spec {
+        machine: Machine::Confined,
+        proxy: "nftables",
+        sandbox_image: SANDBOX_IMAGE.into(),
+        images: vec![sandbox],
+        runtime: Runtime::Debian,
+        shared: None,
+        systemd: None,
+        kernel_arguments: "",
+    };
+    let node = Node::boot(control, 1, &spec)?;
+    node.await_ready(control)?;
+    eventually(60, "a service account", || {
+        control.get("-n kube-system serviceaccount default")
+    })?;
+    Ok(node)
+}
+
+fn sleeping_image(name: &str) -> Result<Image> {
+    let root = scratch::folder("root")?;
+    busybox_root(&root)?;
+    fs::write(root.join("name"), name)?;
+    let config = json!({ "Entrypoint": ["sleep", "1d"], "Env": ["PATH=/usr/bin:/bin"] });
+    Builder::new(&scratch::folder("image")?)?
+        .tree(&root)?
+        .finish(name, &config)
+}
+
+/// The pod goes into kube-system, which Pod Security leaves alone.
+fn create_pod(control: &ControlPlane, name: &str, proxy: &str) -> Result<()> {
+    let container =
+        json!({ "name": "main", "image": format!("{proxy}/app:1"), "imagePullPolicy": "Always" });
+    control.apply(&json!({
+        "apiVersion": "v1", "kind": "Pod", "metadata": { "namespace": "kube-system", "name": name },
+        "spec": {
+            "nodeName": "node1", "containers": [container], "imagePullSecrets": [{ "name": "login" }],
+            "terminationGracePeriodSeconds": 0, "automountServiceAccountToken": false,
+        },
+    }))
+}
+
+/// Counts the kubelet's events, over all rounds.
+fn failed_pulls(control: &ControlPlane) -> Result<Table> {
+    let events = control.get("-n kube-system events --field-selector reason=Failed")?;
+    let mut table = Table::new("Pod start, failed pulls in all rounds".into(), "count");
+    for (name, proxy) in [("socat", SOCAT), ("towline", ROUTED)] {
+        let message = format!("Failed to pull image \"{proxy}/");
+        let all = events["items"].as_array().into_iter().flatten();
+        let failed = all.filter(|event| {
+            event["message"]
+                .as_str()
+                .is_some_and(|text| text.starts_with(&message))
+        });
+        table.add(
+            name,
+            failed
+                .map(|event| event["count"].as_f64().unwrap_or(1.0))
+                .fold(0.0, |sum, count| sum + count),
+        );
+    }
+    Ok(table)
+}
