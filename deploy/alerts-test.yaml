@@ -24,34 +24,34 @@ tests:
         eval_time: 20m
         exp_alerts:
           - exp_labels: {severity: critical, instance: a}
-            exp_annotations: {summary: Pulls from 127.0.0.1 may fail on a. Run towline status --cluster.}
+            exp_annotations: {runbook_url: "docs/runbook.md#towlinedown", summary: Pulls from 127.0.0.1 may fail on a. Run towline status --cluster.}
           - exp_labels: {severity: critical, instance: c, job: towline/towline}
-            exp_annotations: {summary: Pulls from 127.0.0.1 may fail on c. Run towline status --cluster.}
+            exp_annotations: {runbook_url: "docs/runbook.md#towlinedown", summary: Pulls from 127.0.0.1 may fail on c. Run towline status --cluster.}
       - alertname: TowlinePullsFailing
         eval_time: 20m
         exp_alerts:
           - exp_labels: {severity: critical, instance: a, route: "1"}
-            exp_annotations: {summary: Route 1 keeps failing on a. Run towline doctor there.}
+            exp_annotations: {runbook_url: "docs/runbook.md#towlinepullsfailing", summary: Route 1 keeps failing on a. Run towline doctor there.}
       - alertname: TowlineRouteFailing
         eval_time: 20m
         exp_alerts:
           - exp_labels: {severity: warning, instance: a, route: "2"}
-            exp_annotations: {summary: No pull has succeeded on route 2 of a since one failed. towline status there shows the cause and the remedy.}
+            exp_annotations: {runbook_url: "docs/runbook.md#towlineroutefailing", summary: No pull has succeeded on route 2 of a since one failed. towline status there shows the cause and the remedy.}
       - alertname: TowlineNoEndpoints
         eval_time: 20m
         exp_alerts:
           - exp_labels: {severity: critical, route: "1"}
-            exp_annotations: {summary: The Service behind route 1 has no ready endpoints.}
+            exp_annotations: {runbook_url: "docs/runbook.md#towlinenoendpoints", summary: The Service behind route 1 has no ready endpoints.}
       - alertname: TowlineCertificateExpiring
         eval_time: 20m
         exp_alerts:
           - exp_labels: {severity: warning, route: "1", role: ca}
-            exp_annotations: {summary: The ca certificate of route 1 expires within 14 days.}
+            exp_annotations: {runbook_url: "docs/runbook.md#towlinecertificateexpiring", summary: The ca certificate of route 1 expires within 14 days.}
       - alertname: TowlineNeedsAttention
         eval_time: 20m
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
-            exp_annotations: {summary: "A bad file, a missing permission or a fallback on a. Run towline status."}
+            exp_annotations: {runbook_url: "docs/runbook.md#towlineneedsattention", summary: "A bad file, a missing permission or a fallback on a. Run towline status."}
   # Node a has only a pod that cannot start, b one that stands by beside a ready one, and c is down.
   - interval: 1m
     input_series:
@@ -78,11 +78,11 @@ tests:
         eval_time: 20m
         exp_alerts:
           - exp_labels: {severity: critical, node: a}
-            exp_annotations: {summary: "a has no ready pod of towline, so its pulls from 127.0.0.1 fail. Run towline status --cluster."}
+            exp_annotations: {runbook_url: "docs/runbook.md#towlinemissingonnode", summary: "a has no ready pod of towline, so its pulls from 127.0.0.1 fail. Run towline status --cluster."}
           - exp_labels: {severity: critical, namespace: t, daemonset: towline}
-            exp_annotations: {summary: "A node has no ready pod of towline, so its pulls from 127.0.0.1 fail. Run towline status --cluster."}
+            exp_annotations: {runbook_url: "docs/runbook.md#towlinemissingonnode", summary: "A node has no ready pod of towline, so its pulls from 127.0.0.1 fail. Run towline status --cluster."}
       - alertname: TowlineRolloutStuck
         eval_time: 20m
         exp_alerts:
           - exp_labels: {severity: warning, namespace: t, daemonset: towline}
-            exp_annotations: {summary: "The rollout of t/towline is stuck, so a node that restarts may lose towline. Run towline status --cluster."}
+            exp_annotations: {runbook_url: "docs/runbook.md#towlinerolloutstuck", summary: "The rollout of t/towline is stuck, so a node that restarts may lose towline. Run towline status --cluster."}

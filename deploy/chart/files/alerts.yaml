@@ -7,12 +7,14 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Pulls from 127.0.0.1 may fail on {{ $labels.instance }}. Run towline status --cluster.
+          runbook_url: docs/runbook.md#towlinedown
       - alert: TowlinePullsFailing
         expr: rate(towline_failures_total[5m]) > 0
         for: 10m
         labels: {severity: critical}
         annotations:
           summary: Route {{ $labels.route }} keeps failing on {{ $labels.instance }}. Run towline doctor there.
+          runbook_url: docs/runbook.md#towlinepullsfailing
       # The kubelet's retries are up to five minutes apart, which is too seldom for the rule above.
       - alert: TowlineRouteFailing
         expr: towline_route_failing == 1 and increase(towline_failures_total[15m]) > 0
@@ -20,24 +22,28 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: No pull has succeeded on route {{ $labels.route }} of {{ $labels.instance }} since one failed. towline status there shows the cause and the remedy.
+          runbook_url: docs/runbook.md#towlineroutefailing
       - alert: TowlineNoEndpoints
         expr: max by (route) (towline_endpoints) == 0
         for: 5m
         labels: {severity: critical}
         annotations:
           summary: The Service behind route {{ $labels.route }} has no ready endpoints.
+          runbook_url: docs/runbook.md#towlinenoendpoints
       - alert: TowlineCertificateExpiring
         expr: min by (route, role) (towline_certificate_expiry_timestamp_seconds) - time() < 14 * 86400
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: The {{ $labels.role }} certificate of route {{ $labels.route }} expires within 14 days.
+          runbook_url: docs/runbook.md#towlinecertificateexpiring
       - alert: TowlineNeedsAttention
         expr: towline_warnings > 0
         for: 15m
         labels: {severity: warning}
         annotations:
           summary: A bad file, a missing permission or a fallback on {{ $labels.instance }}. Run towline status.
+          runbook_url: docs/runbook.md#towlineneedsattention
       # The next two need kube-state-metrics, since a pod that cannot start has no metrics of its own.
       # A pod that only stands by for a coming image has a ready one beside it, and so raises neither.
       - alert: TowlineMissingOnNode
@@ -56,6 +62,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: '{{ or $labels.node "A node" }} has no ready pod of towline, so its pulls from 127.0.0.1 fail. Run towline status --cluster.'
+          runbook_url: docs/runbook.md#towlinemissingonnode
       - alert: TowlineRolloutStuck
         expr: |
           kube_daemonset_status_updated_number_scheduled{daemonset=~"towline(-.*)?", daemonset!~"towline-preload.*"}
@@ -65,3 +72,4 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The rollout of {{ $labels.namespace }}/{{ $labels.daemonset }} is stuck, so a node that restarts may lose towline. Run towline status --cluster.
+          runbook_url: docs/runbook.md#towlinerolloutstuck
