@@ -89,6 +89,18 @@ pub async fn run(
 impl<F: AsyncFnMut(String) -> Result<(), Problem>> Run<'_, F> {
     async fn measure(&mut self, report: &mut Report) -> Result<(), Problem> {
         let route = self.configured_route().await;
+        if route.is_none() {
+            let unlisted = self
+                .own_routes
+                .catalog
+                .take_summary()
+                .unwrap_or_default()
+                .unlisted;
+            let cause = "this command does not know the route's endpoints";
+            report.why_no_direct = Some(unlisted.values().next().cloned().unwrap_or_else(|| {
+                Problem::new(cause, "give the flags of `towline run`, such as --config")
+            }));
+        }
         let mut contenders = vec![Contender::new(
             "through towline",
             Way::Towline,
@@ -150,8 +162,16 @@ impl<F: AsyncFnMut(String) -> Result<(), Problem>> Run<'_, F> {
                 order.reverse();
             }
             for contender in order {
+                let ready = Instant::now();
                 (self.before_pull)(format!("round {round} of {rounds}, {}", contender.name))
                     .await?;
+                if !self.has_time_for(ready.elapsed()) {
+                    let problem = Problem::new(
+                        "the time has passed in waiting for another node",
+                        "see the slowest node, or raise --timeout",
+                    );
+                    return if round == 1 { Err(problem) } else { Ok(()) };
+                }
                 let failed = |problem: Problem| {
                     problem.prefixed(format_args!("the pull {} failed:", contender.name))
                 };

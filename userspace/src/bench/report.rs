@@ -22,8 +22,9 @@ pub struct Report {
     /// The rounds that were run, which are fewer than were asked for if time ran short.
     pub rounds: usize,
     pub towline: Option<Summary>,
-    /// `None` also if the command lacks the route's configuration.
     pub direct: Option<Summary>,
+    /// Why there were no direct pulls to compare with, if there were none.
+    pub why_no_direct: Option<Problem>,
     pub limit: Option<Limit>,
     /// Why a pull failed.
     pub problem: Option<Problem>,

@@ -52,7 +52,7 @@ pub struct BenchArgs {
     timeout: Duration,
 
     /// Print a line before each pull, and wait for one; for --all-at-once's own use
-    #[arg(long, hide = true)]
+    #[arg(long, env = "TOWLINE_PACED", value_parser = BoolishValueParser::new(), hide = true)]
     paced: bool,
 }
 
@@ -271,8 +271,8 @@ fn print_report(report: &Report) {
         "\n{}\n",
         paint::table(heading, rows.into_iter())
     ));
-    if report.direct.is_none() {
-        print("To compare with direct pulls, give the flags of `towline run`, such as --config.");
+    if let Some(problem) = &report.why_no_direct {
+        print(one_line(&format!("There are no direct pulls: {problem}.")));
     }
     print(WITHOUT_UNPACKING);
     if let Some(limit) = &report.limit {

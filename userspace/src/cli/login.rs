@@ -1,7 +1,7 @@
 //! The flags by which `bench` and `doctor` get a registry's login, which is never an argument itself.
 
 use anyhow::{Context, Result};
-use clap::Args;
+use clap::{Args, builder::BoolishValueParser};
 use k8s_openapi::api::core::v1::Secret;
 
 use crate::{
@@ -18,7 +18,7 @@ pub struct LoginArgs {
     pull_secret: Option<(String, String)>,
 
     /// Read the login from the first line of standard input, in base64; for --cluster's own use
-    #[arg(long, hide = true)]
+    #[arg(long, env = "TOWLINE_LOGIN_FROM_STDIN", value_parser = BoolishValueParser::new(), hide = true)]
     login_from_stdin: bool,
 }
 

@@ -11,7 +11,10 @@ use super::{
     transport::{Body, Transport},
 };
 use crate::{
-    forward::protocol::{challenge, target::is_redirect},
+    forward::protocol::{
+        challenge,
+        target::{Server, Target, is_redirect},
+    },
     problem::Problem,
     route::Url,
 };
@@ -43,8 +46,12 @@ pub async fn follow(
         location = match next.and_then(|next| next.to_str().ok()) {
             Some(_) if !is_redirect(response.status()) => return Ok(response),
             Some(next) if next.starts_with("//") => format!("{}:{next}", url.origin.scheme),
-            Some(next) if next.starts_with('/') => format!("{}{next}", url.origin),
-            Some(next) => next.into(),
+            Some(next) if challenge::has_http_scheme(next) => next.into(),
+            Some(next) => format!(
+                "{}{}",
+                url.origin,
+                Target::at(Server::Registry, url.rest).resolve_relative(next)
+            ),
             None => return Ok(response),
         };
     }
@@ -75,8 +82,10 @@ pub async fn answer(
     }
     let body = response.into_body().read_to_end(MAX_TOKEN_SIZE).await?;
     let grant: Value = serde_json::from_slice(&body).unwrap_or_default();
-    let token = grant["access_token"].as_str().or(grant["token"].as_str());
-    token
+    // Harbor sends both fields, and leaves one empty.
+    ["access_token", "token"]
+        .into_iter()
+        .find_map(|name| grant[name].as_str().filter(|token| !token.is_empty()))
         .and_then(|token| credential("Bearer", token))
         .ok_or_else(|| Problem::new("the token service's answer holds no token", "see its log"))
 }

@@ -217,13 +217,17 @@ impl<'a> Puller<'a> {
             }
             response = self.send(&method, path, media_type).await?;
         }
+        if method == Method::HEAD && response.status() == StatusCode::METHOD_NOT_ALLOWED {
+            return Box::pin(self.request(Method::GET, path, media_type)).await;
+        }
         let answered = format!("the registry answered {}", response.status());
         match response.status().as_u16() {
             200 => Ok(response),
             401 | 403 => Err(authorize::refusal("the registry", self.login)),
-            404 if method == Method::HEAD => {
-                Err(Problem::new(answered, "check the image's name and tag"))
-            }
+            404 if method == Method::HEAD => Err(Problem::new(
+                answered,
+                "check the image's name and tag. Under a path prefix, pull once, so that the daemon learns it",
+            )),
             _ => Err(Problem::new(answered, "see the registry's log")),
         }
     }

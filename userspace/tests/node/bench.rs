@@ -246,3 +246,27 @@ fn three_layers_are_fetched_at_a_time_and_the_timeout_ends_a_pull() -> Result<()
     expect_text(&output, &["had not ended after 4s", "--timeout"])?;
     check!(ingress.seen().into_iter().filter(is_layer).count() == 3)
 }
+
+#[test]
+fn answers_that_containerd_takes_are_taken() -> Result<()> {
+    let site = Site::new()?;
+    let (_daemon, _ingress) =
+        site.behind(json!({ "followRedirects": false }), |_, request, conn| {
+            let path = request.target();
+            if path.starts_with("/token") {
+                conn.reply("200 OK", r#"{"token":"t","access_token":""}"#)
+            } else if request.header("authorization") != Some("Bearer t") {
+                conn.reply(
+                    "401 No\nwww-authenticate: Bearer realm=\"http://127.0.0.1:31999/token\"",
+                    "",
+                )
+            } else if request.line.starts_with("HEAD") {
+                conn.reply("405 No", "")
+            } else if let Some((_, digest)) = path.split_once("/blobs/") {
+                conn.reply(&format!("307 Moved\nlocation: ../data/{digest}"), "")
+            } else {
+                pass_on_to(&path.replace("/data/", "/blobs/"), request, conn)
+            }
+        })?;
+    report(&mut towline("bench", &format!("{IMAGE} --rounds 1"))?, 0).map(drop)
+}

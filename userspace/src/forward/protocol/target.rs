@@ -220,7 +220,7 @@ impl Target {
     }
 
     /// Resolves a `Location` without a host against this target's path. Returns the path and query.
-    fn resolve_relative(&self, relative: &str) -> String {
+    pub fn resolve_relative(&self, relative: &str) -> String {
         let base = without_query(&self.path);
         let (path, query) = relative.split_at(without_query(relative).len());
         if relative.is_empty() {
