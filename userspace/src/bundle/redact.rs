@@ -10,20 +10,23 @@ use crate::install::secrets::HIDDEN;
 
 /// Each pattern's match is hidden, apart from its groups `before` and `after`. No pattern ends in a quote or a
 /// backslash, so a log line in JSON stays valid.
-const PATTERNS: [&str; 7] = [
+const PATTERNS: [&str; 8] = [
     // A private key, even one that was cut off.
-    r"(?s)-----BEGIN [A-Z0-9 ]*PRIVATE KEY-----(?:.*?-----END [A-Z0-9 ]*PRIVATE KEY-----|[\sA-Za-z0-9+/=]*)",
-    // The login in a URL.
-    r#"(?<before>://)[^\s"/]+(?<after>@)"#,
+    r"(?s)-----BEGIN [A-Z0-9 ]*PRIVATE KEY-----(?:.*?-----END [A-Z0-9 ]*PRIVATE KEY-----|(?:[\sA-Za-z0-9+/=]|\\[nr])*)",
+    // The login in a URL. Its password may hold a slash, unless it could be a port that a path follows.
+    r#"(?<before>://)(?:[^\s"/:\[]+:\d*[^\s"/\d][^\s"]*|[^\s"/]+)(?<after>@)"#,
     // A URL's query, which may be a signature.
     r#"(?<before>/[^\s"?]*\?)(?:[^\s"\\]|\\u)+"#,
     // An Authorization header.
-    r"(?<before>\b(?:Bearer|Basic)\s+)[\w.~+/=-]{8,}",
+    r"(?i)(?<before>\b(?:bearer|basic)\s+)[\w.~+/=-]{8,}",
     // A JSON web token.
     r"\beyJ[\w-]+\.[\w-]+\.[\w-]*",
-    // An assignment, or a field in JSON.
-    r#"(?i)(?<before>(?:password|passwd|secret|token|api_?key|auth)(?:=(?:\\?")?|\\?":\s*\\?"))[^\s"\\]+"#,
-    r#"(?i)(?<before>password:\s*)[^\s"\\]+"#,
+    // A field or an assignment whose value is in quotes.
+    r#"(?i)(?<before>(?:password|passwd|secret|token|auth|(?:api|access|secret)[_-]?key)(?:\\?")?\s*[:=]\s*\\?")(?:[^"\\\n]|\\[^"])+"#,
+    // One without quotes. After a colon, other names than these mostly stand before the words of an error.
+    r#"(?i)(?<before>(?:secret|token|auth)=|(?:password|passwd|(?:api|access|secret)[_-]?key)\s*[:=]\s*)[^\s"\\]+"#,
+    // After such a name, a word with a digit in it is no word of an error.
+    r"(?i)(?<before>(?:secret|token):\s*)[\w.~+/=-]*[a-z][\w.~+/=-]*\d[\w.~+/=-]*",
 ];
 
 fn redact(mut text: String) -> String {
@@ -84,6 +87,17 @@ mod tests {
                 r#"{"access_token": "<hidden>"} PASSWORD=<hidden>"#,
             ),
             ("password: hunter2 b", "password: <hidden> b"),
+            (r#"password: "two words" b"#, r#"password: "<hidden>" b"#),
+            (
+                "token: abc123 AWS_SECRET_ACCESS_KEY=abc",
+                "token: <hidden> AWS_SECRET_ACCESS_KEY=<hidden>",
+            ),
+            (
+                "authorization: bearer abcdefgh",
+                "authorization: bearer <hidden>",
+            ),
+            ("http://ann:p/ss@proxy b", "http://<hidden>@proxy b"),
+            (r#""-----BEGIN PRIVATE KEY-----\nAA\nBB""#, r#""<hidden>""#),
         ] {
             assert_eq!(redact(text.into()), redacted);
         }
