@@ -35,9 +35,9 @@ pub const UNFINISHED_ANNOTATION: &str = "towline/unfinished";
 /// namespace that towline is installed in.
 pub const OWNER_LABEL: &str = "towline/installation";
 
-/// How long one read from the API server may wait. A longer timeout would tolerate a busier server,
-/// and a shorter one would report a hung server sooner.
-const READ_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long one read from the API server may wait. It has to exceed the 60 s between kube's pings, which
+/// are all the traffic of an exec during a long pull. A still longer one would report a hung server later.
+const READ_TIMEOUT: Duration = Duration::from_secs(75);
 
 /// The most objects in one page of a list. Larger pages need fewer requests, and smaller pages keep
 /// each response from the API server small.
