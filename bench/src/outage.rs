@@ -154,19 +154,19 @@ fn failed_pulls(control: &ControlPlane) -> Result<Table> {
     let events = control.get("-n kube-system events --field-selector reason=Failed")?;
     let mut table = Table::new("Pod start, failed pulls in all rounds".into(), "count");
     for (name, proxy) in [("socat", SOCAT), ("towline", ROUTED)] {
-        let message = format!("Failed to pull image \"{proxy}/");
-        let all = events["items"].as_array().into_iter().flatten();
-        let failed = all.filter(|event| {
-            event["message"]
+        let (start, mut count) = (format!("Failed to pull image \"{proxy}/"), 0.0);
+        for event in events["items"].as_array().into_iter().flatten() {
+            if let Some(message) = event["message"]
                 .as_str()
-                .is_some_and(|text| text.starts_with(&message))
-        });
-        table.add(
-            name,
-            failed
-                .map(|event| event["count"].as_f64().unwrap_or(1.0))
-                .fold(0.0, |sum, count| sum + count),
-        );
+                .filter(|text| text.starts_with(&start))
+            {
+                count += event["count"].as_f64().unwrap_or(1.0);
+                if name == "towline" {
+                    eprintln!("{message}");
+                }
+            }
+        }
+        table.add(name, count);
     }
     Ok(table)
 }
