@@ -50,7 +50,18 @@ fn no_pull_fails_while_replicas_die_connections_break_and_the_ca_rotates() -> Re
             containerd.forget(&name)
         })
     };
-    let usage = || Ok((towline.memory("Anonymous:"), towline.descriptors()?));
+    let usage = || {
+        // containerd 2 keeps each pull's connections open for half a minute.
+        let (listing, owner) = (
+            cmd::words("ss -Htnp state established src 127.0.0.1").run()?,
+            format!("pid={},", towline.pid()),
+        );
+        let clients = listing.matches(&owner).count();
+        Ok((
+            towline.memory("Anonymous:"),
+            towline.descriptors()?.saturating_sub(clients),
+        ))
+    };
     let (early, late) = thread::scope(|scope| {
         let faults = scope.spawn(|| wreck(&rig, &secure, &towline, &bundle, &done));
         let rounds = |count| {

@@ -49,7 +49,7 @@ fn a_login_crosses_in_the_clear_only_with_allow_http_redirects() -> Result<()> {
         conn.reply("301 Moved\nlocation: https://10.99.0.3/token", "")
     })?;
     let mut route =
-        json!({ "upstream": registry.url(), "tls": { "caFile": ca.cert }, "holdTimeout": "300ms" });
+        json!({ "upstream": registry.url(), "tls": { "caFile": ca.cert }, "holdTimeout": "2s" });
 
     let towline = run_route(route.clone())?;
     expect_error(

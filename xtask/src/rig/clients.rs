@@ -13,6 +13,8 @@ use crate::{cmd, cmd::Run, oci::Image};
 pub struct Containerd {
     pub socket: PathBuf,
     pub process: Process,
+    /// Whether its `ctr` is of version 1.
+    is_version_1: bool,
 }
 
 impl Containerd {
@@ -45,7 +47,15 @@ impl Containerd {
                 .arg("--config")
                 .arg(scratch::file("config.toml", config)?),
         )?;
-        let containerd = Self { socket, process };
+        let is_version_1 = cmd!("ctr", "--version")
+            .run()?
+            .split_whitespace()
+            .any(|word| word.trim_start_matches('v').starts_with("1."));
+        let containerd = Self {
+            socket,
+            process,
+            is_version_1,
+        };
         containerd.process.until(30, "containerd", || {
             std::os::unix::net::UnixStream::connect(&containerd.socket)?;
             containerd.ctr("version").run()
@@ -61,7 +71,14 @@ impl Containerd {
 
     /// Fetches, verifies and unpacks an image over plain HTTP, as a kubelet would have it.
     pub fn pull(&self, reference: &str) -> Command {
-        self.ctr(&format!("images pull --plain-http {reference}"))
+        let options = match (self.is_version_1, reference.contains("--skip-verify")) {
+            (true, _) => "",
+            // Unlike the kubelet, ctr 2 would also fetch the manifests of other platforms.
+            (false, false) => "--skip-metadata",
+            // Its transfer service cannot skip verification.
+            (false, true) => "--skip-metadata --local",
+        };
+        self.ctr(&format!("images pull --plain-http {options} {reference}"))
     }
 
     /// Removes an image and its content, so that the next pull fetches all of it again.

@@ -162,7 +162,7 @@ fn start(site: &Site, place: Place, way: Way) -> Result<Towline> {
         }
     };
     let is_hit = move |request: &Message| matches!(place, Place::Registry(kind) if kind.is_empty() || (is_for(kind, request) && request.header("authorization").is_some()));
-    let mut route = json!({ "holdTimeout": "200ms" });
+    let mut route = json!({ "holdTimeout": "1s" });
     if place == Place::Proxy {
         let tunnel = |_: &Message| Ok(message("200 OK", &[], ""));
         route["proxy"] = site.rig.script(server(way, |_| true, tunnel))?.url().into();
