@@ -9,11 +9,11 @@ mod logging;
 mod login;
 mod paint;
 mod pulls;
-#[cfg(test)]
-mod reference;
 mod run;
 mod status;
 mod survey;
+#[cfg(test)]
+mod tests;
 
 use std::{io::Write, process::ExitCode};
 
@@ -340,24 +340,4 @@ fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<
     // Dropping the runtime would wait for its blocking threads, where a DNS lookup may be hanging.
     runtime.shutdown_background();
     outcome
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_flag_has_its_variable() {
-        let mut cli = Cli::command();
-        cli.build();
-        for flag in cli.get_subcommands().flat_map(clap::Command::get_arguments) {
-            if let Some(long) = flag
-                .get_long()
-                .filter(|long| !["help", "version"].contains(long))
-            {
-                let expected = format!("TOWLINE_{}", long.to_uppercase().replace('-', "_"));
-                assert_eq!(flag.get_env(), Some(expected.as_ref()));
-            }
-        }
-    }
 }

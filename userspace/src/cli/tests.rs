@@ -1,4 +1,4 @@
-//! Generates the manual's tables of flags from the command line's own definition.
+//! Checks the command line's own definition, and generates the manual's tables of flags from it.
 
 use clap::{Arg, Args, Command, CommandFactory};
 use xtask::manual::{check_generated, code, row};
@@ -101,4 +101,19 @@ fn the_manual_lists_each_flag() -> anyhow::Result<()> {
         table(groups[1].1.get_arguments())
     ));
     check_generated("flags.md", &parts.concat())
+}
+
+#[test]
+fn every_flag_has_its_variable() {
+    let mut cli = Cli::command();
+    cli.build();
+    for flag in cli.get_subcommands().flat_map(Command::get_arguments) {
+        if let Some(long) = flag
+            .get_long()
+            .filter(|long| !["help", "version"].contains(long))
+        {
+            let expected = format!("TOWLINE_{}", long.to_uppercase().replace('-', "_"));
+            assert_eq!(flag.get_env(), Some(expected.as_ref()));
+        }
+    }
 }
