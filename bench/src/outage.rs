@@ -48,6 +48,10 @@ pub fn measure(bench: &Bench, report: &mut Report) -> Result<()> {
         "stringData": { ".dockerconfigjson": json!({ "auths": { SOCAT: entry, ROUTED: entry } }).to_string() },
     }))?;
 
+    // The API server lets a node read a Secret only a moment after a pod there names it. Without a pod that stays,
+    // some pulls would start without the login.
+    create_pod(&control, "anchor", SANDBOX_IMAGE, "Never")?;
+
     let mut towline = cmd!(bench.binary, "run", "--ca-file", bench.ca.cert);
     towline.words(&format!("--redirect bind --route 31999=https://{address}"));
     let mut running = Vec::new();
@@ -62,6 +66,10 @@ pub fn measure(bench: &Bench, report: &mut Report) -> Result<()> {
         let proxy = Proxy::account(process)?;
         running.push((Quota::apply(&proxy.process, millicores)?, proxy));
     }
+
+    control
+        .kubectl("-n kube-system wait --timeout 60s --for condition=Ready pod/anchor")
+        .run()?;
 
     let mut sums = Table::start(
         "Pod start, summed over outages of 5, 10 and 15 s".into(),
@@ -79,7 +87,7 @@ pub fn measure(bench: &Bench, report: &mut Report) -> Result<()> {
                 pods += 1;
                 let pod = &format!("{name}-{pods}");
                 let start = Instant::now();
-                create_pod(&control, pod, proxy)?;
+                create_pod(&control, pod, &format!("{proxy}/app:1"), "Always")?;
                 sleep(Duration::from_secs(away).saturating_sub(start.elapsed()));
                 let _registry = registry.start(&control.net, &address)?;
                 let wait =
@@ -137,9 +145,8 @@ fn sleeping_image(name: &str) -> Result<Image> {
 }
 
 /// The pod goes into kube-system, which Pod Security leaves alone.
-fn create_pod(control: &ControlPlane, name: &str, proxy: &str) -> Result<()> {
-    let container =
-        json!({ "name": "main", "image": format!("{proxy}/app:1"), "imagePullPolicy": "Always" });
+fn create_pod(control: &ControlPlane, name: &str, image: &str, pull_policy: &str) -> Result<()> {
+    let container = json!({ "name": "main", "image": image, "imagePullPolicy": pull_policy });
     control.apply(&json!({
         "apiVersion": "v1", "kind": "Pod", "metadata": { "namespace": "kube-system", "name": name },
         "spec": {
