@@ -9,7 +9,7 @@ pub const MEDIA_TYPE: &str = "application/vnd.oci.image.index.v1+json";
 
 const HOSTS: &str = "10.99.0.2 registry.test a.corp.test xn--bcher-kva.test\n";
 const MANUAL: &str = concat!(
-    include_str!("../../../../docs/configuration.md"),
+    include_str!("../../../../docs/tls-compatibility.md"),
     include_str!("../../../../docs/security.md")
 );
 
