@@ -91,7 +91,10 @@ fn refuse_to_stop_a_route(world: &mut World) -> Result<()> {
             ],
         )
     })?;
-    let allowed = format!("{install} --set routes[0].allowHttpRedirects=true");
+    let mut values = world.values()?;
+    values["routes"][0]["allowHttpRedirects"] = true.into();
+    let values = scratch::file("values.json", values.to_string())?;
+    let allowed = format!("install --airgap --values {}", values.display());
     world.under_load("the upgrade with the setting that it names", |world| {
         world.towline(&allowed).run()?;
         world.await_single_pods()

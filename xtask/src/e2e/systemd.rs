@@ -59,12 +59,13 @@ fn daemon_set(world: &mut World) -> Result<()> {
     node.sh("systemctl restart containerd")?;
     world.expect_pulls(31999, "after a restart of the runtime")?;
 
-    node.sh("mkdir -p /etc/systemd/system/containerd.service.d
-             printf '[Service]\\nSlice=runtime.slice\\n' >/etc/systemd/system/containerd.service.d/slice.conf
-             systemctl stop containerd; systemctl daemon-reload; systemctl start containerd
-             grep runtime.slice /proc/$(systemctl show -P MainPID containerd)/cgroup")?;
+    // systemd keeps a unit in its cgroup while the shims are there, so the runtime moves to a second unit.
+    node.sh("cd /lib/systemd/system; cp containerd.service moved.service; echo Slice=runtime.slice >>moved.service
+             systemctl daemon-reload; systemctl stop containerd; systemctl start moved
+             grep runtime.slice /proc/$(systemctl show -P MainPID moved)/cgroup")?;
     world.expect_pulls(31999, "with the runtime in a slice that has appeared since")?;
     expect_text(&attached(node)?, &["/runtime.slice"])?;
+    node.sh("systemctl stop moved; systemctl start containerd")?;
     world.towline("uninstall --force").run().map(drop)
 }
 
@@ -73,11 +74,11 @@ fn install_unit(world: &World) -> Result<()> {
     let control = &world.control;
     control
         .kubectl(
-            "-n registry create role towline --verb list,watch --resource services,endpointslices",
+            "-n registry create role unit --verb list,watch --resource services,endpointslices",
         )
         .run()?;
     control
-        .kubectl("-n registry create rolebinding towline --role towline --user towline")
+        .kubectl("-n registry create rolebinding unit --role unit --user towline")
         .run()?;
     let node = &world.nodes[0];
     node.sh("mkdir -p /etc/towline /usr/local/bin /etc/systemd/system /run/image
