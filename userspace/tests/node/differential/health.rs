@@ -26,7 +26,8 @@ enum Way {
     Page(&'static str),
     /// A status with an error in the registry's own format.
     Json(&'static str),
-    /// As many bytes as there should be, but others.
+    /// As many bytes as there should be, but others, in each body of up to 64 KiB. towline hashes no larger one, as the
+    /// manual says, and a client that meets a wrong large blob first may never ask for a small one.
     Garbage,
     Slow,
 }
@@ -77,8 +78,11 @@ impl Way {
                 bail!("cut as scripted")
             }
             Self::Garbage => {
-                let length = begin(right, conn)?.len();
-                conn.write(vec![b'x'; length])
+                let body = begin(right, conn)?;
+                if body.len() > 64 << 10 {
+                    return conn.write(body);
+                }
+                conn.write(vec![b'x'; body.len()])
             }
             Self::Slow => {
                 sleep(Duration::from_millis(400));
