@@ -137,7 +137,7 @@ impl Check {
     async fn reserve(&mut self, opened: &mut Option<Vec<Listener>>) -> CheckOutcome {
         let is_bound = self.context.method == RedirectMethod::Bind;
         let tests = if is_bound { TESTS_OF_A_SHARED_PORT } else { 1 };
-        let results = join_all((0..tests).map(|_| self_test(self.routed(), &self.frontend))).await;
+        let results = join_all((0..tests).map(|_| self.test(self.routed()))).await;
         if results.contains(&SelfTestResult::AnotherTowline) {
             return CheckOutcome::LeftToAnother;
         } else if results.contains(&SelfTestResult::Unknown) {
@@ -222,6 +222,7 @@ impl Check {
                         *opened = Some(listeners);
                         return Ok(CheckOutcome::Opened);
                     }
+                    (_, Reach::Unknown) => return Ok(CheckOutcome::Unknown),
                     (Reach::Ipv4Alone, _) => return Ok(CheckOutcome::LostIpv6),
                     _ => {
                         let remedy = "look for a firewall rule that diverts loopback ports";
@@ -288,6 +289,8 @@ impl Check {
         self.history.has_had_ipv6 |= is_ours(result);
         if is_ours(result) || is_first_opening {
             Reach::Full
+        } else if result == SelfTestResult::Unknown {
+            Reach::Unknown
         } else {
             Reach::Ipv4Alone
         }
@@ -338,7 +341,7 @@ impl Check {
     }
 
     async fn test(&self, address: SocketAddr) -> SelfTestResult {
-        let result = self_test(address, &self.frontend).await;
+        let result = self_test(address, &self.frontend, &self.context.workers).await;
         if !is_towline(result) {
             let route = self.frontend.route_state.port;
             tracing::debug!(route, "a self-test to {address} ended with {result:?}");

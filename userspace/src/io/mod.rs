@@ -17,5 +17,4 @@ pub use conn::{Conn, Piece};
 pub use pipe::Piped;
 pub use stream::Stream;
 pub use tls::TlsError;
-pub use turn::turns_taken;
 pub use window::start_small;

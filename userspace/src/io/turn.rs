@@ -3,18 +3,9 @@
 //! tokio lets a task make 128 reads before it has to yield. With large pieces that is a tenth of a second of CPU, and
 //! under a CPU limit many seconds, for which a small request on the same thread would wait.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-
 /// How many bytes a stream moves in one turn, unless a single piece is larger. Each turn ends with a call to epoll,
 /// which costs little beside this many bytes.
 const BYTES_PER_TURN: usize = 512 << 10;
-
-static TURNS: AtomicU64 = AtomicU64::new(0);
-
-/// How many turns all streams have used up. While this grows, the threads are busy rather than stuck.
-pub fn turns_taken() -> u64 {
-    TURNS.load(Relaxed)
-}
 
 /// What one stream has moved in its current turn.
 #[derive(Default)]
@@ -31,7 +22,6 @@ impl Turn {
     pub async fn wait(&mut self) {
         if self.bytes >= BYTES_PER_TURN {
             self.bytes = 0;
-            TURNS.fetch_add(1, Relaxed);
             tokio::task::yield_now().await;
         }
     }

@@ -10,15 +10,15 @@ use tokio::{
 };
 use towline_common::SELF_TEST_PRIORITY;
 
-use super::frontend::Frontend;
-use crate::{io::turns_taken, sys, upstream::local};
+use super::{frontend::Frontend, workers::Workers};
+use crate::{sys, upstream::local};
 
 const PATH: &str = "/.towline/self-test";
 /// The header by which a response is known to be towline's own. Its value is [`Frontend::id`].
 pub(super) const FRONTEND_ID: HeaderName = HeaderName::from_static("towline-frontend");
 
-/// How long connecting may take. On loopback the kernel completes a connection at once, however busy
-/// the listener is.
+/// How long connecting may take. On loopback the kernel completes a connection at once, unless the
+/// listener's queue is full.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(500);
 /// How long the response may take. It needs no server, so this only allows for a throttled pod.
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -36,7 +36,7 @@ pub enum SelfTestResult {
     NoResponse,
     /// The connection was refused, dropped or reset.
     NoConnection,
-    /// This instance or the receiving one had no descriptor to spare, or this one was busy with streams.
+    /// This instance or the receiving one had no descriptor to spare, or this one was too busy to tell.
     Unknown,
 }
 
@@ -55,23 +55,38 @@ pub(super) fn answer(frontend: &Frontend, port: u16) -> http::Response<String> {
 }
 
 /// Sends one self-test to `address`, on behalf of the route that `frontend` belongs to.
-pub async fn self_test(address: SocketAddr, frontend: &Frontend) -> SelfTestResult {
-    send(address, Some(frontend.id.into())).await
+pub async fn self_test(
+    address: SocketAddr,
+    frontend: &Frontend,
+    workers: &Workers,
+) -> SelfTestResult {
+    match send(address, Some(frontend.id.into())).await {
+        Err(TimedOut(_)) if workers.are_busy().await => SelfTestResult::Unknown,
+        Ok(result) | Err(TimedOut(result)) => result,
+    }
 }
 
 /// Whether this process's connections to `address` reach any towline. One that is too busy to say counts.
 pub async fn reaches_towline(address: SocketAddr) -> bool {
     matches!(
         send(address, None).await,
-        SelfTestResult::AnotherTowline | SelfTestResult::Unknown
+        Ok(SelfTestResult::AnotherTowline | SelfTestResult::Unknown)
+            | Err(TimedOut(SelfTestResult::NoResponse))
     )
 }
 
-async fn send(address: SocketAddr, own_id: Option<HeaderValue>) -> SelfTestResult {
+/// A self-test ran out of time. This is its result, unless the receiver was only busy.
+struct TimedOut(SelfTestResult);
+
+async fn send(
+    address: SocketAddr,
+    own_id: Option<HeaderValue>,
+) -> Result<SelfTestResult, TimedOut> {
     let tcp = match timeout(CONNECT_TIMEOUT, connect(address)).await {
         Ok(Ok(tcp)) => tcp,
-        Ok(Err(error)) if sys::is_shortage(&error) => return SelfTestResult::Unknown,
-        _ => return SelfTestResult::NoConnection,
+        Ok(Err(error)) if sys::is_shortage(&error) => return Ok(SelfTestResult::Unknown),
+        Ok(Err(_)) => return Ok(SelfTestResult::NoConnection),
+        Err(_) => return Err(TimedOut(SelfTestResult::NoConnection)),
     };
     let ask = async {
         let answer = local::ask(tcp, Method::OPTIONS, &address.to_string(), PATH).await?;
@@ -84,11 +99,9 @@ async fn send(address: SocketAddr, own_id: Option<HeaderValue>) -> SelfTestResul
             Some(_) => SelfTestResult::AnotherTowline,
         })
     };
-    let turns_before = turns_taken();
     match timeout(RESPONSE_TIMEOUT, ask).await {
-        Ok(result) => result.unwrap_or(SelfTestResult::NoConnection),
-        Err(_) if turns_taken() != turns_before => SelfTestResult::Unknown,
-        Err(_) => SelfTestResult::NoResponse,
+        Ok(result) => Ok(result.unwrap_or(SelfTestResult::NoConnection)),
+        Err(_) => Err(TimedOut(SelfTestResult::NoResponse)),
     }
 }
 

@@ -6,6 +6,7 @@
 use std::{
     io,
     num::NonZero,
+    ops::Range,
     os::fd::AsRawFd,
     sync::{
         Arc,
@@ -14,11 +15,14 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures_util::future::join_all;
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use tokio::{
     runtime::{Builder, Handle},
     sync::watch,
+    task::yield_now,
+    time::timeout,
 };
 use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
 
@@ -38,6 +42,9 @@ const CLIENT_IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long a client may be idle while its route closes or descriptors are short. A client that is
 /// between two requests of a pull sends the next one sooner.
 pub const SHORT_IDLE_TIMEOUT: Duration = Duration::from_millis(500);
+
+/// A thread is busy if its tasks wait this long for their turn, and stuck if they wait longer still.
+const BUSY_WAIT: Range<Duration> = Duration::from_millis(50)..Duration::from_secs(30);
 
 /// One thread.
 struct Worker {
@@ -241,6 +248,15 @@ impl Workers {
             let limit = self.file_limit.load(Relaxed);
             tracing::warn!("close to the limit of {limit} open files; closing idle connections");
         }
+    }
+
+    /// Whether a thread is behind with its work, as under a CPU limit. A stuck thread is not busy.
+    pub(super) async fn are_busy(&self) -> bool {
+        let start = Instant::now();
+        // A task that yields goes behind all others of its thread.
+        let spawn = |worker: &Arc<Worker>| worker.runtime.spawn(yield_now());
+        let turns = timeout(BUSY_WAIT.end, join_all(self.threads.iter().map(spawn)));
+        turns.await.is_ok() && start.elapsed() >= BUSY_WAIT.start
     }
 
     pub fn connections(&self) -> usize {

@@ -1,5 +1,14 @@
 //! A route is checked for as long as it serves.
 
+use std::{
+    io::{self, Read},
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    thread::{scope, sleep},
+    time::{Duration, Instant},
+};
+
+use nix::sys::signal::Signal;
+
 use crate::support::*;
 
 #[test]
@@ -79,7 +88,7 @@ fn a_route_whose_port_leads_to_another_server_is_failing() -> Result<()> {
     // A stopped instance whose listener is diverted stands in for a foreign program on the hook.
     let first = run_for(&script, "")?;
     let towline = run_for(&script, "")?;
-    first.signal(nix::sys::signal::Signal::SIGSTOP)?;
+    first.signal(Signal::SIGSTOP)?;
     let port = private_ports(&first, "127.0.0.1")?[0];
     rig.node.sh(&format!(
         "iptables -t nat -A OUTPUT -p tcp --dport {port} -j REDIRECT --to-ports 80"
@@ -93,5 +102,62 @@ fn a_route_whose_port_leads_to_another_server_is_failing() -> Result<()> {
     drop(first);
     await_all_clear(&towline)?;
     assert_eq!(ask(ROUTED, "GET /")?.text(), "far");
+    Ok(())
+}
+
+#[test]
+fn a_route_that_is_short_of_cpu_for_its_streams_stays_ready() -> Result<()> {
+    expect_ready_while_throttled(100, 16 * MIB)
+}
+
+#[test]
+fn a_route_that_is_short_of_cpu_for_small_requests_stays_ready() -> Result<()> {
+    expect_ready_while_throttled(300, 1)
+}
+
+/// Lets `clients` fetch blobs of `size` bytes again and again, under an imitation of a CPU limit of 20m.
+/// A real limit would need the CPU controller, which few machines give to a test's cgroup.
+fn expect_ready_while_throttled(clients: usize, size: usize) -> Result<()> {
+    let rig = Rig::new()?;
+    let blob = vec![0; size];
+    let script = rig.script(move |_, _, conn| conn.reply("200 OK", &blob))?;
+    let towline = run_for(&script, "")?;
+    let connections = (0..clients).map(|_| Conn::open(ROUTED));
+    let connections = connections.collect::<Result<Vec<_>>>()?;
+    let is_over = AtomicBool::new(false);
+    let fetch = |mut conn: Conn| -> Result<()> {
+        while !is_over.load(Relaxed) {
+            conn.send(GET_BLOB)?;
+            conn.head()?;
+            io::copy(&mut conn.0.by_ref().take(size as u64), &mut io::sink())?;
+        }
+        Ok(())
+    };
+    scope(|scope| {
+        let spawn = |conn| scope.spawn(|| fetch(conn));
+        let threads: Vec<_> = connections.into_iter().map(spawn).collect();
+        let throttled = throttle(&towline, Duration::from_secs(12));
+        is_over.store(true, Relaxed);
+        for thread in threads {
+            thread.join().ok().context("a client panicked")??;
+        }
+        throttled
+    })?;
+    let log = towline.log();
+    for blame in ["receives", "stopped receiving", "never answered"] {
+        ensure!(!log.contains(blame), "{log}");
+    }
+    towline.admin("/readyz").map(drop)
+}
+
+/// Lets the process run for 2 ms in each 100.
+fn throttle(process: &Process, duration: Duration) -> Result<()> {
+    let start = Instant::now();
+    while start.elapsed() < duration {
+        process.signal(Signal::SIGSTOP)?;
+        sleep(Duration::from_millis(98));
+        process.signal(Signal::SIGCONT)?;
+        sleep(Duration::from_millis(2));
+    }
     Ok(())
 }
