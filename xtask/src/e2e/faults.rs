@@ -6,7 +6,7 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use nix::sys::signal::Signal;
 use serde_json::json;
 use xtask::{
@@ -327,14 +327,14 @@ impl Sequence<'_, '_> {
             )?;
             for port in 31999..=self.last_port {
                 let image = format!("127.0.0.1:{port}/app:1");
-                let pull = node.sh(&format!(
-                    "ctr -n check content fetch --plain-http {image} 2>&1"
-                ));
-                ensure!(
-                    pull.is_ok() == self.ports.contains(&port),
-                    "{image} on {}: {pull:?}",
-                    node.name
-                );
+                let fetch = format!("ctr -n check content fetch --plain-http {image} 2>&1");
+                if self.ports.contains(&port) {
+                    node.sh(&fetch)?;
+                } else {
+                    // A pod that is terminating may still serve a port that was dropped.
+                    let what = format!("{image} to fail on {}", node.name);
+                    eventually(15, &what, || check!(node.sh(&fetch).is_err()))?;
+                }
             }
         }
         Ok(())
