@@ -36,7 +36,7 @@ fn beside_fast_streams(bench: &Bench, report: &mut Report, millicores: u32) -> R
     let contenders = Contender::start_pinned(bench, &["nginx", "towline"], setup)?;
     let title = format!("Manifest latency p50, beside 10 fast streams at {millicores}m of CPU");
     let mut table = Table::start(title, "ms");
-    interleave(bench.pick(1, 5), &contenders, |contender| {
+    interleave(bench.pick(1, 3), &contenders, |contender| {
         let proxy = contender.proxy.as_ref().context("no proxy")?;
         let _quota = Quota::apply(&proxy.process, millicores)?;
         let request = |_| {

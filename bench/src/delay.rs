@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::Result;
-use nix::libc;
+use nix::{errno::Errno, libc};
 use xtask::rig::{Net, Rig};
 
 /// The node's way to the far side's `10.99.0.3` takes `round_trip`, until this is dropped.
@@ -36,16 +36,16 @@ impl Drop for Delayed<'_> {
     }
 }
 
-/// Large packets keep the carrying cheap.
+/// TCP sees an ordinary MTU, and hands over many segments in one packet, which keeps the carrying cheap.
 fn device(net: &Net, own: &str, peer: &str) -> Result<File> {
     let file = net.run(|| open_tun(b"late"))?;
     net.sh(&format!(
-        "ip link set late mtu 65000 txqueuelen 10000 up; ip addr add {own} peer {peer} dev late"
+        "ip link set late txqueuelen 10000 up; ip addr add {own} peer {peer} dev late"
     ))?;
     Ok(file)
 }
 
-#[expect(unsafe_code, reason = "TUNSETIFF has no safe wrapper")]
+#[expect(unsafe_code, reason = "the ioctls of TUN have no safe wrapper")]
 fn open_tun(name: &[u8]) -> Result<File> {
     let file = File::options()
         .read(true)
@@ -54,10 +54,14 @@ fn open_tun(name: &[u8]) -> Result<File> {
     // `struct ifreq`: the name, and then the flags.
     let mut request = [0_u8; 40];
     request[..name.len()].copy_from_slice(name);
-    request[16..18].copy_from_slice(&i16::try_from(libc::IFF_TUN | libc::IFF_NO_PI)?.to_ne_bytes());
+    let flags = libc::IFF_TUN | libc::IFF_NO_PI | libc::IFF_VNET_HDR;
+    request[16..18].copy_from_slice(&i16::try_from(flags)?.to_ne_bytes());
     // SAFETY: the kernel reads and writes an `ifreq`, which has the size of `request`.
     let result = unsafe { libc::ioctl(file.as_raw_fd(), libc::TUNSETIFF, request.as_mut_ptr()) };
-    nix::errno::Errno::result(result)?;
+    Errno::result(result)?;
+    let offloads = libc::c_ulong::from(libc::TUN_F_CSUM | libc::TUN_F_TSO4);
+    // SAFETY: this ioctl takes its argument by value.
+    Errno::result(unsafe { libc::ioctl(file.as_raw_fd(), libc::TUNSETOFFLOAD, offloads) })?;
     Ok(file)
 }
 
@@ -65,7 +69,7 @@ fn open_tun(name: &[u8]) -> Result<File> {
 fn carry(mut from: File, mut to: File, delay: Duration) {
     let (sender, line) = mpsc::channel::<(Instant, Vec<u8>)>();
     std::thread::spawn(move || {
-        let mut packet = vec![0; 1 << 16];
+        let mut packet = vec![0; 1 << 17];
         while let Ok(len) = from.read(&mut packet) {
             let _ = sender.send((Instant::now() + delay, packet[..len].to_vec()));
         }
