@@ -5,15 +5,16 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::summary::{Summary, median, rate};
-use crate::{client::PullRecord, route::Policy};
+use crate::{
+    client::PullRecord,
+    forward::body::{PART, is_worth_splitting},
+    route::Policy,
+};
 
 /// A difference between two times counts if it is this share of the longer one, and at least this many seconds.
 /// Smaller ones are within the noise of a few rounds, and no pod would notice them.
 const NOTABLE_SHARE: f64 = 0.2;
 const NOTABLE_SECONDS: f64 = 0.1;
-
-/// `parallelRanges` splits no smaller layer.
-const MIN_SPLIT_SIZE: u64 = 8 << 20;
 
 /// What takes the most of a pull's time.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -125,7 +126,10 @@ impl Limit {
 
     /// The setting that is meant for this limit, unless the route's `policy` has it already.
     pub fn setting_to_try(&self, policy: &Policy, pull: &PullRecord) -> Option<Setting> {
-        let has_large_layer = pull.blob_sizes.iter().any(|&size| size > MIN_SPLIT_SIZE);
+        let has_large_layer = pull
+            .blob_sizes
+            .iter()
+            .any(|&size| is_worth_splitting(size, PART));
         match self.kind {
             _ if pull.phases.total < NOTABLE_SECONDS => None,
             LimitKind::Requests if !policy.read_ahead => Some(Setting::ReadAhead),

@@ -11,16 +11,16 @@ use super::{
     transport::{Body, Transport},
 };
 use crate::{
-    forward::protocol::{
-        challenge,
-        target::{Server, Target, is_redirect},
+    forward::{
+        MAX_REDIRECTS,
+        protocol::{
+            challenge,
+            target::{Server, Target, is_redirect},
+        },
     },
     problem::Problem,
     route::Url,
 };
-
-/// The most redirects for one request, as in Go.
-const MAX_REDIRECTS: usize = 10;
 
 /// The largest response of a token service. A token has to fit into a request's head.
 const MAX_TOKEN_SIZE: usize = 1 << 20;

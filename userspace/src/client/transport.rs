@@ -15,15 +15,15 @@ use tokio::time::timeout;
 
 use crate::{
     forward::{
-        ClientUser, RouteState,
+        RouteState,
         protocol::target::{Server, Target},
-        request::{self, ConnectionContext, Content},
+        request::{ConnectionContext, Content},
     },
     io::{LARGE_READ, Piece},
     problem::Problem,
     route::{Host, Scheme, Url, guard},
     text,
-    upstream::{self, Freshness, Pool, ResponseBody, local::USER_AGENT},
+    upstream::{self, Freshness, ResponseBody, local::USER_AGENT},
 };
 
 /// How long the client waits for a response's head, or for the next bytes of its body. containerd 2.3 waits as long
@@ -62,13 +62,7 @@ impl Transport {
         Self {
             way,
             port: address.port(),
-            own_route: own_route.map(|route| ConnectionContext {
-                route,
-                pool: Pool::default(),
-                scheme: Scheme::Http,
-                is_ipv6: address.is_ipv6(),
-                user: ClientUser::own(),
-            }),
+            own_route: own_route.map(|route| ConnectionContext::own(route, address.is_ipv6())),
             loopback: Client::builder(TokioExecutor::new()).build(connector),
         }
     }
@@ -103,11 +97,8 @@ impl Transport {
             *request.headers_mut() = headers;
             match &self.own_route {
                 Some(context) if self.way == Way::Direct && self.is_route(url) => {
-                    let mut response = request::handle(context, request.into_parts().0, None).await;
-                    match response.extensions_mut().remove() {
-                        Some(problem) => Err(problem),
-                        None => Ok(response.map(Body::OwnRoute)),
-                    }
+                    let response = context.fetch(request.into_parts().0).await?;
+                    Ok(response.map(Body::OwnRoute))
                 }
                 _ => self.send_to_loopback(request).await,
             }

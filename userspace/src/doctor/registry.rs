@@ -8,23 +8,14 @@ use http::{HeaderMap, Request, Response, StatusCode, header};
 
 use super::step::Step;
 use crate::{
-    forward::{
-        ClientUser, RouteState, bearer_realm,
-        request::{self, ConnectionContext},
-    },
+    forward::{RouteState, bearer_realm, request::ConnectionContext},
     problem::Problem,
     route::{Scheme, Url, guard},
-    upstream::{Pool, local::USER_AGENT},
+    upstream::local::USER_AGENT,
 };
 
 pub async fn examine(route: Arc<RouteState>, ping_path: &str, steps: &mut Vec<Step>) {
-    let context = ConnectionContext {
-        route,
-        pool: Pool::default(),
-        scheme: Scheme::Http,
-        is_ipv6: false,
-        user: ClientUser::own(),
-    };
+    let context = ConnectionContext::own(route, false);
     let response = match get(&context, ping_path).await {
         Ok(response) => response,
         Err(problem) => {
@@ -114,9 +105,5 @@ async fn get(context: &ConnectionContext, path: &str) -> Result<Response<()>, Pr
         .header(header::USER_AGENT, USER_AGENT)
         .body(());
     let request = request.map_err(|_| Problem::caused_by("its path cannot be requested"))?;
-    let mut response = request::handle(context, request.into_parts().0, None).await;
-    match response.extensions_mut().remove() {
-        Some(problem) => Err(problem),
-        None => Ok(response.map(drop)),
-    }
+    Ok(context.fetch(request.into_parts().0).await?.map(drop))
 }

@@ -16,6 +16,9 @@ mod upload;
 
 pub use body::Delivery;
 pub use download::Download;
-pub use fetch::{identity::ClientUser, retry::retry_after};
+pub use fetch::{
+    identity::ClientUser,
+    retry::{MAX_REDIRECTS, retry_after},
+};
 pub use protocol::{challenge::bearer_realm, failure::Failure};
 pub use state::{health::Stage, log::RateLimit, route::RouteState, snapshot::RouteSnapshot};

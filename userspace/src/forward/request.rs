@@ -45,8 +45,7 @@ use crate::{
 /// After a shorter wait, the client's own request costs little.
 const LONG_WAIT_FOR_READ_AHEAD: Duration = Duration::from_secs(1);
 
-/// What the requests of one client connection share. `serve` makes a context for each connection,
-/// and `doctor` makes one for its own requests.
+/// What the requests of one client connection share. `serve` makes a context for each connection.
 pub struct ConnectionContext {
     pub route: Arc<RouteState>,
     /// The idle upstream connections that these requests may use.
@@ -56,6 +55,25 @@ pub struct ConnectionContext {
     /// Whether the client connected over IPv6.
     pub is_ipv6: bool,
     pub user: ClientUser,
+}
+
+impl ConnectionContext {
+    /// For the requests that a command, such as `doctor`, makes through its own instance of a route.
+    pub fn own(route: Arc<RouteState>, is_ipv6: bool) -> Self {
+        Self {
+            route,
+            pool: Pool::default(),
+            scheme: Scheme::Http,
+            is_ipv6,
+            user: ClientUser::own(),
+        }
+    }
+
+    /// Forwards a request without a body. An error response that towline itself has made is returned as its problem.
+    pub async fn fetch(&self, request: Parts) -> Result<http::Response<Content>, Problem> {
+        let mut response = handle(self, request, None).await;
+        response.extensions_mut().remove().map_or(Ok(response), Err)
+    }
 }
 
 /// The body of the response that [`handle`] returns, for `serve` to write to the client.

@@ -27,4 +27,5 @@ mod stream;
 mod tests;
 
 pub(super) use segments::Body;
+pub use segments::{PART, is_worth_splitting};
 pub use splice::Delivery;

@@ -34,7 +34,12 @@ use crate::{
 
 /// The size of a part under `parallelRanges`. A request's round trip is small beside a part, and the
 /// budget still holds sixteen of them.
-const PART: u64 = 4 << 20;
+pub const PART: u64 = 4 << 20;
+
+/// Whether `parallelRanges` splits a body of this size.
+pub fn is_worth_splitting(size: u64, part_size: u64) -> bool {
+    size > 2 * part_size
+}
 
 /// How long the first byte waits for the server to show that it honours ranges. That allows for
 /// a new connection on a distant link, and bounds what a server that hangs can cost a pull.
@@ -93,7 +98,7 @@ impl<T: Transport> Body<T> {
         let width = snapshot.policy.parallel_ranges.into();
         let is_large = progress
             .remaining()
-            .is_some_and(|size| size > 2 * part_size);
+            .is_some_and(|size| is_worth_splitting(size, part_size));
         let splitting = (may_split && is_large && width > 1).then(|| Splitting {
             connections: Arc::new(Semaphore::new(width)),
             width,
