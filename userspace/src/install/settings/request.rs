@@ -118,7 +118,7 @@ impl InstallRequest {
         }
         values
             .validate()
-            .map_err(|problem| ConfigError::new("--set", problem))?;
+            .map_err(|problem| self.refuse_set(problem))?;
         for (path, value) in &self.flag_values {
             values.set(path, value.clone());
             named.add(*path);
@@ -146,6 +146,16 @@ impl InstallRequest {
             config,
             named,
         })
+    }
+
+    /// The error for values that `--set` has made invalid, as by changing a route that this run has yet to add.
+    fn refuse_set(&self, mut problem: String) -> ConfigError {
+        let adds_routes = self.routes.file.is_some() || !self.routes.flags.routes.is_empty();
+        if adds_routes && problem.starts_with("routes.") {
+            problem += ". --set applies before --config and --route, so it cannot change a route that they add: \
+                        put the key into the config file, or set it in a second run";
+        }
+        ConfigError::new("--set", problem)
     }
 
     /// `--image` and `--airgap` each replace the other.

@@ -54,6 +54,17 @@ fn a_config_file_travels_with_its_files_and_a_key_only_in_the_secret() {
 }
 
 #[test]
+fn setting_a_key_of_a_route_that_the_same_run_adds_names_the_order() {
+    let (files, set) = (Files::new(), "set=routes[0].readAhead=true");
+    for adds in ["config=bare-route.yaml", "route=1"] {
+        let error = after(&files, &[&format!("{adds} {set}")]).unwrap_err();
+        assert!(error.to_string().contains("in a second run"), "{error}");
+        let config = after(&files, &[adds, set]).unwrap().config().unwrap();
+        assert!(config.routes[0].policy.read_ahead);
+    }
+}
+
+#[test]
 fn a_replaced_file_goes_and_its_successor_keeps_its_name() {
     let files = Files::new();
     let rotated = after(&files, &["route=1 ca=a.pem", "route=1 ca=b.pem"]).unwrap();
