@@ -29,6 +29,9 @@ const TESTS_OF_A_SHARED_PORT: usize = 10;
 /// keeps the old endpoints meanwhile.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// With threads this far behind, pulls fail: containerd 2.3 waits no longer for a response.
+const OVERLOAD_LAG: Duration = Duration::from_secs(30);
+
 /// What the checks of all routes share.
 #[derive(Clone)]
 pub struct CheckContext {
@@ -101,10 +104,10 @@ pub enum CheckOutcome {
 impl Check {
     pub async fn run(mut self) -> CheckResult {
         let mut opened = None;
-        let outcome = self
-            .judge(&mut opened)
-            .await
-            .unwrap_or_else(CheckOutcome::Fails);
+        let outcome = match self.judge(&mut opened).await {
+            Ok(CheckOutcome::Unknown) => self.judge_load().await,
+            judged => judged.unwrap_or_else(CheckOutcome::Fails),
+        };
         self.history.is_routine &= outcome == CheckOutcome::Works;
         let probed = match self.probe.take() {
             Some(probe) => Some(Box::pin(probe.run()).await),
@@ -131,6 +134,18 @@ impl Check {
                 redirects_this_process,
             } => self.judge_redirected(redirects_this_process, opened).await,
         }
+    }
+
+    /// Tells a busy instance, whose routes stay as they are, from one that serves no pull in time.
+    async fn judge_load(&self) -> CheckOutcome {
+        if self.context.workers.catch_up_within(OVERLOAD_LAG).await {
+            return CheckOutcome::Unknown;
+        }
+        let seconds = OVERLOAD_LAG.as_secs();
+        CheckOutcome::Fails(Problem::new(
+            format!("towline is more than {seconds} s behind with its requests"),
+            "raise its CPU request and limit; if it uses no CPU, restart it",
+        ))
     }
 
     /// Takes a waiting route's port if this instance is alone, since any local process could otherwise pose as the registry.

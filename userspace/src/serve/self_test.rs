@@ -22,6 +22,8 @@ pub(super) const FRONTEND_ID: HeaderName = HeaderName::from_static("towline-fron
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(500);
 /// How long the response may take. It needs no server, so this only allows for a throttled pod.
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(2);
+/// Threads that are this far behind explain a timeout, as under a CPU limit. Idle ones catch up within microseconds.
+const BUSY_LAG: Duration = Duration::from_millis(50);
 
 /// Who received a self-test's connection.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -61,7 +63,7 @@ pub async fn self_test(
     workers: &Workers,
 ) -> SelfTestResult {
     match send(address, Some(frontend.id.into())).await {
-        Err(TimedOut(_)) if workers.are_busy().await => SelfTestResult::Unknown,
+        Err(TimedOut(_)) if !workers.catch_up_within(BUSY_LAG).await => SelfTestResult::Unknown,
         Ok(result) | Err(TimedOut(result)) => result,
     }
 }

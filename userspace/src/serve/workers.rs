@@ -6,7 +6,6 @@
 use std::{
     io,
     num::NonZero,
-    ops::Range,
     os::fd::AsRawFd,
     sync::{
         Arc,
@@ -42,9 +41,6 @@ const CLIENT_IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long a client may be idle while its route closes or descriptors are short. A client that is
 /// between two requests of a pull sends the next one sooner.
 pub const SHORT_IDLE_TIMEOUT: Duration = Duration::from_millis(500);
-
-/// A thread is busy if its tasks wait this long for their turn, and stuck if they wait longer still.
-const BUSY_WAIT: Range<Duration> = Duration::from_millis(50)..Duration::from_secs(30);
 
 /// One thread.
 struct Worker {
@@ -250,13 +246,12 @@ impl Workers {
         }
     }
 
-    /// Whether a thread is behind with its work, as under a CPU limit. A stuck thread is not busy.
-    pub(super) async fn are_busy(&self) -> bool {
-        let start = Instant::now();
+    /// Whether every thread gives each of its waiting tasks a turn within this time.
+    pub async fn catch_up_within(&self, time: Duration) -> bool {
         // A task that yields goes behind all others of its thread.
         let spawn = |worker: &Arc<Worker>| worker.runtime.spawn(yield_now());
-        let turns = timeout(BUSY_WAIT.end, join_all(self.threads.iter().map(spawn)));
-        turns.await.is_ok() && start.elapsed() >= BUSY_WAIT.start
+        let turns = join_all(self.threads.iter().map(spawn));
+        timeout(time, turns).await.is_ok()
     }
 
     pub fn connections(&self) -> usize {

@@ -1,13 +1,17 @@
 //! A route is checked for as long as it serves.
 
 use std::{
+    fs,
     io::{self, Read},
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     thread::{scope, sleep},
     time::{Duration, Instant},
 };
 
-use nix::sys::signal::Signal;
+use nix::{
+    sys::{ptrace, signal::Signal},
+    unistd::Pid,
+};
 
 use crate::support::*;
 
@@ -113,6 +117,30 @@ fn a_route_that_is_short_of_cpu_for_its_streams_stays_ready() -> Result<()> {
 #[test]
 fn a_route_that_is_short_of_cpu_for_small_requests_stays_ready() -> Result<()> {
     expect_ready_while_throttled(300, 1)
+}
+
+#[test]
+fn a_route_whose_thread_gets_no_cpu_is_failing_for_that_reason() -> Result<()> {
+    let rig = Rig::new()?;
+    let towline = run_for(&says(&rig, "far")?, "")?;
+    let threads = fs::read_dir(format!("/proc/{}/task", towline.pid()))?;
+    let is_acceptor = |thread: &fs::DirEntry| {
+        fs::read_to_string(thread.path().join("comm")).is_ok_and(|name| name == "forward-0\n")
+    };
+    let acceptor = threads.flatten().find(is_acceptor).context("no thread")?;
+    let acceptor = Pid::from_raw(acceptor.file_name().to_string_lossy().parse()?);
+
+    // Unlike a signal, a tracer stops one thread alone.
+    ptrace::seize(acceptor, ptrace::Options::empty())?;
+    ptrace::interrupt(acceptor)?;
+    let warned = towline.until(60, "the cause", || {
+        let waiting_for = towline.status()?["waitingFor"].to_string();
+        expect_text(&waiting_for, &["30 s behind", "CPU request"])
+    });
+    ptrace::detach(acceptor, None)?;
+    warned?;
+    ensure!(!towline.log().contains("firewall"), "{}", towline.log());
+    await_all_clear(&towline)
 }
 
 /// Lets `clients` fetch blobs of `size` bytes again and again, under an imitation of a CPU limit of 20m.
