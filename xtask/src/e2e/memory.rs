@@ -35,8 +35,10 @@ pub fn run(images: &Images) -> Result<()> {
             ("uploads", "-H Expect: -T /run/layer"),
         ] {
             let before = origin.seen().len();
+            // The clients share one emulated processor with towline, and must leave it some.
             node.sh(&format!(
-                "for _ in 1 2 3 4; do
+                "renice -n 19 -p $(sh -c 'echo $PPID') >/dev/null
+                 for _ in 1 2 3 4; do
                    curl -sZ --parallel-immediate --parallel-max 250 {options} 'http://127.0.0.1:32000/v2/a/blobs/[1-250]' >/dev/null 2>&1 &
                    echo $!
                  done >/run/clients"
@@ -44,6 +46,9 @@ pub fn run(images: &Images) -> Result<()> {
             eventually(300, "the streams", || {
                 check!(origin.seen().len() >= before + STREAMS)
             })?;
+            // A slow curl still lets its kernel take gigabytes, which keeps an emulated processor busy for minutes.
+            node.sh("kill -STOP $(cat /run/clients)")?;
+            await_stall(node)?;
             world.expect_pulls(31999, &format!("beside {STREAMS} stalled {streams}"))?;
             let in_flight = World::status(node)?["routes"][1]["inFlight"].take();
             ensure!(in_flight == STREAMS, "only {in_flight} are left");
@@ -51,12 +56,22 @@ pub fn run(images: &Images) -> Result<()> {
             shown(format_args!(
                 "the container's memory has peaked at {peak} MiB"
             ));
-            node.sh("kill $(cat /run/clients)")?;
+            node.sh("kill -KILL $(cat /run/clients)")?;
         }
         ensure!(of_container(node, "sed -n 's/^oom_kill //p' memory.events")? == 0);
         ensure!(world.pods()?[0]["status"]["containerStatuses"][0]["restartCount"] == 0);
         shown("nothing was killed under the chart's limit of 512Mi");
         Ok(())
+    })
+}
+
+/// Waits until every buffer is full, so that the container's sockets take no more memory.
+fn await_stall(node: &Node) -> Result<()> {
+    let mut last = 0;
+    eventually(300, "the streams to stall", || {
+        thread::sleep(Duration::from_secs(5));
+        let now = of_container(node, "sed -n 's/^sock //p' memory.stat")? >> 20;
+        check!(now <= std::mem::replace(&mut last, now))
     })
 }
 
