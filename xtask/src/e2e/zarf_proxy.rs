@@ -1,7 +1,7 @@
 //! Zarf's proxy mode, replayed: encrypted pulls, Zarf's changes of certificates, ports and mode, and the cases in
 //! which towline has to leave the port to socat.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use xtask::{
     check,
@@ -44,6 +44,7 @@ pub fn run(images: &Images) -> Result<()> {
         let first_ca = zarf::init(world, Setup::DEFAULT)?;
         zarf::run_workloads(world, 5000)?;
         expect_served(world)?;
+        check_of_getting_started(world)?;
         let ca = rotate(world, Tls::ServerOnly)?;
         capture.expect_encrypted(LOGIN)?;
         replaced_ca_is_refused(world, &first_ca, &ca)?;
@@ -106,6 +107,20 @@ pub fn expect_served(world: &World) -> Result<()> {
         &["nothing to keep"],
     )?;
     shown("both ports are served, status and doctor are green, and preload has nothing to do");
+    Ok(())
+}
+
+/// The command with which the manual's first page ends, with a pull secret as Zarf makes it.
+fn check_of_getting_started(world: &World) -> Result<()> {
+    let (user, password) = LOGIN.split_once(':').context("no login")?;
+    let create = format!(
+        "-n zarf create secret docker-registry private-registry --docker-server 127.0.0.1:5000 \
+         --docker-username {user} --docker-password {password}"
+    );
+    world.control.kubectl(&create).run()?;
+    let doctor = "doctor 127.0.0.1:5000/app:1 --cluster --pull-secret zarf/private-registry";
+    expect_text(&world.towline(doctor).run()?, &["2 of 2 nodes pass"])?;
+    shown("doctor pulls an image on each node, with Zarf's pull secret");
     Ok(())
 }
 
