@@ -94,7 +94,11 @@ pub fn expect_served(world: &World) -> Result<()> {
         let has_served = |route: &Value| {
             route["encryption"] == encryption && route["bytes"].as_u64() > Some(1 << 20)
         };
-        ensure!(routes.any(has_served), "{statuses:?}");
+        ensure!(
+            routes.any(has_served),
+            "no node has pulled over a route whose encryption is {encryption}: {}",
+            json!(statuses)
+        );
     }
     let report = eventually(60, "green status", || {
         world.towline("status --cluster").run()

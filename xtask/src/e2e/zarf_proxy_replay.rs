@@ -101,6 +101,9 @@ pub fn init(world: &World, setup: Setup) -> Result<Pair> {
         };
         control.apply(&workload("DaemonSet", name, &pod))?;
     }
+    // towline takes the injector's port up to 2 s after the DaemonSet appears, when its first probe has ended.
+    // Zarf needs longer than that to get to the registry, and this replay does not.
+    world.await_routes(&[setup.registry_port, setup.injector_port])?;
     roll_registry(world, setup, Tls::ServerOnly)?;
     control
         .kubectl("-n zarf rollout status --timeout 120s daemonset")
