@@ -9,12 +9,12 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use socket2::SockRef;
+use xtask::rig::Delayed;
 
 use crate::{
     client::Client,
     contender::{Contender, interleave},
     context::Bench,
-    delay::Delayed,
     quota::Quota,
     report::Report,
     setup::{Setup, Sides, Tuning},

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use xtask::rig::Delayed;
 
 use crate::{
     contender::{Contender, interleave},
     context::Bench,
-    delay::Delayed,
     report::Report,
     setup::{Setup, Sides, Tuning},
     streams::transfer,

@@ -12,7 +12,6 @@ mod client;
 mod contender;
 mod context;
 mod cores;
-mod delay;
 mod fleet;
 mod floor;
 mod kubelet;

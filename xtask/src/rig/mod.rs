@@ -3,6 +3,7 @@
 //! Nothing here touches the machine's own namespace or attaches to its root cgroup.
 
 pub mod clients;
+mod delay;
 pub mod dns;
 pub mod http;
 mod net;
@@ -18,6 +19,7 @@ use std::net::TcpListener;
 
 use anyhow::Result;
 pub use clients::Containerd;
+pub use delay::Delayed;
 pub use net::Net;
 pub use nginx::nginx;
 pub use pki::Pair;

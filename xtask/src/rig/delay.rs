@@ -10,7 +10,8 @@ use std::{
 
 use anyhow::Result;
 use nix::{errno::Errno, libc};
-use xtask::rig::{Net, Rig};
+
+use super::{Net, Rig};
 
 /// The node's way to the far side's `10.99.0.3` takes `round_trip`, until this is dropped.
 pub struct Delayed<'a>(&'a Rig);
