@@ -250,7 +250,7 @@ impl Conn {
                 Err(_) => return Ok(Piece::TimedOut),
             }
             let read = self.try_read(most)?;
-            self.window.measure(&self.tcp)?;
+            self.window.measure(&self.tcp, self.batch_size)?;
             match read {
                 Some(bytes) if bytes.is_empty() => {}
                 Some(bytes) => {
@@ -285,7 +285,7 @@ impl Conn {
         let most = usize::try_from(expected).map_or(most, |expected| expected.min(most));
         let piped = Piped::take_from(&self.tcp, most)?;
         self.count_piece(piped.len());
-        let _ = self.window.measure(&self.tcp);
+        let _ = self.window.measure(&self.tcp, self.batch_size);
         Some(piped)
     }
 
@@ -346,7 +346,7 @@ impl Conn {
     fn set_batch_size(&mut self, size: u32) -> io::Result<()> {
         if std::mem::replace(&mut self.batch_size, size) != size {
             sys::set_receive_low_water(&self.tcp, size)?;
-            self.window.measure(&self.tcp)?;
+            self.window.measure(&self.tcp, self.batch_size)?;
         }
         Ok(())
     }

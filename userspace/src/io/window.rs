@@ -2,7 +2,7 @@
 //!
 //! The kernel sizes the buffer to suit the link, which no fixed size could do, and enlarges it only
 //! during towline's reads. So the kernel's tuning stays on while the budget has room for the next
-//! enlargement, and the size is frozen otherwise.
+//! enlargement, and the size is frozen otherwise. An enlargement that goes too far is undone.
 
 use std::{
     io,
@@ -18,12 +18,18 @@ use crate::sys;
 /// The size with which a receive buffer starts under Linux's defaults. This much needs no claim.
 const INITIAL_SIZE: usize = 128 << 10;
 
-/// Roughly the factor by which the kernel enlarges the buffer during one read.
+/// The factor by which the kernel usually enlarges the buffer during one read.
 const GROWTH_FACTOR: usize = 2;
 
-/// A buffer of this size grows no further, whatever `tcp_rmem` allows, so that no stream has much of the budget.
-/// It still carries over 1 Gbit/s on a link of 100 ms.
-const MAX_GROWING_SIZE: usize = 16 << 20;
+/// The largest buffer of a connection that has moved less than this. Linux allowed no more by default before 6.16.
+///
+/// The first reads of a body are fast for any client, since they only fill its socket. On a long link the kernel answers
+/// them with the largest buffer that `tcp_rmem` allows, which a slow client would then keep full.
+const MAX_EARLY_SIZE: usize = 6 << 20;
+
+/// The largest buffer, whatever `tcp_rmem` allows, so that no stream has much of the budget. It still carries about
+/// 1 Gbit/s on a link of 100 ms.
+const MAX_SIZE: usize = 16 << 20;
 
 /// A client that lets this long pass between two reads sets the pace, so a larger buffer would only hold a larger
 /// backlog. A client that keeps up takes a piece within a few milliseconds.
@@ -47,6 +53,24 @@ pub fn start_small(socket: &TcpSocket) -> io::Result<()> {
     Ok(())
 }
 
+/// Shrinks the buffer to about `size` and leaves its tuning on. The socket's low-water mark is `low_water`, before and after.
+fn shrink(tcp: &TcpStream, size: usize, low_water: u32) -> io::Result<()> {
+    let options = SockRef::from(tcp);
+    // The kernel doubles the size that it is given, and locks it.
+    options.set_recv_buffer_size(size / 2)?;
+    sys::lock_receive_buffer(tcp, false)?;
+    // `net.core.rmem_max` may have made the buffer far smaller. A low-water mark enlarges it past that limit, by a
+    // factor that depends on the kernel and the device, so the mark rises in steps.
+    for sixteenths in 1..=16 {
+        if options.recv_buffer_size()? >= size / 8 * 7 {
+            break;
+        }
+        let mark = u32::try_from(size / 16 * sixteenths).unwrap_or(u32::MAX);
+        sys::set_receive_low_water(tcp, mark)?;
+    }
+    sys::set_receive_low_water(tcp, low_water)
+}
+
 /// Controls the size of one socket's receive buffer. A `Conn` calls it before and after each read
 /// of a body.
 #[derive(Default)]
@@ -56,6 +80,8 @@ pub struct ReceiveWindow {
     state: Sizing,
     /// When the last piece of the current body was read.
     last_read: Option<Instant>,
+    /// The bytes of all bodies on this connection.
+    total_read: usize,
 }
 
 /// Whether the kernel may enlarge the receive buffer.
@@ -74,7 +100,7 @@ impl ReceiveWindow {
     pub fn before_read(&mut self, tcp: &TcpStream) -> io::Result<()> {
         let next_size = (self.size() * GROWTH_FACTOR).max(BATCHING_SIZE);
         let has_room = self.claim.find_room(next_size);
-        let has_use = self.size() < MAX_GROWING_SIZE
+        let has_use = self.size() < MAX_SIZE
             && self
                 .last_read
                 .is_none_or(|read| read.elapsed() < SLOW_CLIENT_GAP);
@@ -94,6 +120,7 @@ impl ReceiveWindow {
 
     pub fn after_read(&mut self, bytes: usize) {
         self.claim.count_moved(bytes);
+        self.total_read = self.total_read.saturating_add(bytes);
         self.last_read = Some(Instant::now());
     }
 
@@ -116,12 +143,21 @@ impl ReceiveWindow {
         Ok(())
     }
 
-    /// Brings the claim up to date, after anything that may have enlarged the buffer.
-    pub fn measure(&mut self, tcp: &TcpStream) -> io::Result<()> {
-        if self.state == Sizing::Growing {
-            let size = SockRef::from(tcp).recv_buffer_size()?;
-            self.claim.resize(size.saturating_sub(INITIAL_SIZE));
+    /// Limits the buffer and brings the claim up to date, after anything that may have enlarged the buffer.
+    /// `low_water` is the socket's low-water mark.
+    pub fn measure(&mut self, tcp: &TcpStream, low_water: u32) -> io::Result<()> {
+        if self.state != Sizing::Growing {
+            return Ok(());
         }
+        let options = SockRef::from(tcp);
+        let mut size = options.recv_buffer_size()?;
+        let limit = self.total_read.clamp(MAX_EARLY_SIZE, MAX_SIZE);
+        // Before Linux 5.14 a buffer that has been shrunk could never grow again.
+        if size > limit.max(self.size()) && sys::lock_receive_buffer(tcp, false).is_ok() {
+            shrink(tcp, limit, low_water)?;
+            size = options.recv_buffer_size()?;
+        }
+        self.claim.resize(size.saturating_sub(INITIAL_SIZE));
         Ok(())
     }
 
