@@ -6,6 +6,7 @@
 
 use std::{
     io,
+    os::fd::AsFd,
     time::{Duration, Instant},
 };
 
@@ -21,7 +22,8 @@ const INITIAL_SIZE: usize = 128 << 10;
 /// The factor by which the kernel usually enlarges the buffer during one read.
 const GROWTH_FACTOR: usize = 2;
 
-/// The largest buffer of a connection that has moved less than this. Linux allowed no more by default before 6.16.
+/// The limit on a new connection's buffer, which was also Linux's default limit before 6.16. Beyond it, a buffer may be
+/// as large as the number of bytes that its connection has read.
 ///
 /// The first reads of a body are fast for any client, since they only fill its socket. On a long link the kernel answers
 /// them with the largest buffer that `tcp_rmem` allows, which a slow client would then keep full.
@@ -42,27 +44,28 @@ const BATCHING_SIZE: usize = 2 << 20;
 /// Gives a socket that has yet to connect a buffer of [`INITIAL_SIZE`], if `tcp_rmem` would start it with a large one.
 /// Before Linux 5.14 the buffer could then never grow, so it stays, and is claimed at the first read.
 pub fn start_small(socket: &TcpSocket) -> io::Result<()> {
-    let options = SockRef::from(socket);
-    if options.recv_buffer_size()? > 2 * INITIAL_SIZE
+    if SockRef::from(socket).recv_buffer_size()? > 2 * INITIAL_SIZE
         && sys::lock_receive_buffer(socket, false).is_ok()
     {
-        // The kernel doubles the size that it is given, and locks it.
-        options.set_recv_buffer_size(INITIAL_SIZE / 2)?;
-        sys::lock_receive_buffer(socket, false)?;
+        set_size_unlocked(socket, INITIAL_SIZE)?;
     }
     Ok(())
 }
 
+/// Sets the buffer's size, as far as `net.core.rmem_max` allows, and leaves the kernel's tuning on.
+fn set_size_unlocked(socket: &impl AsFd, size: usize) -> io::Result<()> {
+    // The kernel doubles the size that it is given, and locks it.
+    SockRef::from(socket).set_recv_buffer_size(size / 2)?;
+    sys::lock_receive_buffer(socket, false)
+}
+
 /// Shrinks the buffer to about `size` and leaves its tuning on. The socket's low-water mark is `low_water`, before and after.
 fn shrink(tcp: &TcpStream, size: usize, low_water: u32) -> io::Result<()> {
-    let options = SockRef::from(tcp);
-    // The kernel doubles the size that it is given, and locks it.
-    options.set_recv_buffer_size(size / 2)?;
-    sys::lock_receive_buffer(tcp, false)?;
+    set_size_unlocked(tcp, size)?;
     // `net.core.rmem_max` may have made the buffer far smaller. A low-water mark enlarges it past that limit, by a
     // factor that depends on the kernel and the device, so the mark rises in steps.
     for sixteenths in 1..=16 {
-        if options.recv_buffer_size()? >= size / 8 * 7 {
+        if SockRef::from(tcp).recv_buffer_size()? >= size / 8 * 7 {
             break;
         }
         let mark = u32::try_from(size / 16 * sixteenths).unwrap_or(u32::MAX);
