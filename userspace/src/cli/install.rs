@@ -158,7 +158,7 @@ pub(crate) struct InstallArgs {
     #[arg(long, env = "TOWLINE_RESET", value_parser = BoolishValueParser::new())]
     reset: bool,
 
-    /// Go ahead although that drops a port or a node that pods use, or the cache in an outage, or loses a setting that no flag names
+    /// Go ahead although that stops a working route, drops a port or a node that pods use, or the cache in an outage, or loses a setting that no flag names
     #[arg(long, env = "TOWLINE_FORCE", value_parser = BoolishValueParser::new())]
     force: bool,
 

@@ -14,6 +14,37 @@ pub struct DoctorReport {
     pub steps: Vec<Step>,
 }
 
+impl DoctorReport {
+    fn steps_of(&self, port: u16) -> impl Iterator<Item = &Step> {
+        self.steps
+            .iter()
+            .filter(move |step| step.route == Some(port))
+    }
+
+    /// Whether a step of this route has failed.
+    pub fn fails(&self, port: u16) -> bool {
+        self.steps_of(port)
+            .any(|step| step.verdict == StepVerdict::Fail)
+    }
+
+    /// Whether this route's registry was asked, and no step failed.
+    pub fn passes(&self, port: u16) -> bool {
+        self.steps_of(port).any(|step| step.name == StepName::Ping) && !self.fails(port)
+    }
+
+    /// The failed steps on the way to a registry, with their routes' ports. They do not depend on the daemon.
+    pub fn upstream_failures(&self) -> impl Iterator<Item = (u16, &Step)> {
+        use StepName::{Ping, Proxy, Tcp, Tls, Token};
+        self.steps
+            .iter()
+            .filter(|step| {
+                step.verdict == StepVerdict::Fail
+                    && matches!(step.name, Proxy | Tcp | Tls | Ping | Token)
+            })
+            .filter_map(|step| Some((step.route?, step)))
+    }
+}
+
 /// The outcome of a [`Step`]. Only `Fail` makes `doctor` exit with an error.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -125,6 +156,14 @@ impl Step {
     /// has no remedy.
     pub fn fail_with(name: StepName, problem: Problem, default_remedy: &str) -> Self {
         Self::new(StepVerdict::Fail, name, problem.or_remedy(default_remedy))
+    }
+
+    /// The cause and the remedy of a warning or a failure.
+    pub fn problem(&self) -> Problem {
+        Problem {
+            cause: self.detail.clone(),
+            remedy: self.remedy.clone().map(Into::into),
+        }
     }
 }
 

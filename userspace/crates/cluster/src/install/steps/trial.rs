@@ -18,7 +18,7 @@ use super::{
     judge::{Expected, PodState, Progress},
     purpose::Purpose,
     rollout::Rollout,
-    route_trial, test_pods,
+    test_pods,
 };
 use crate::{
     cluster::{nodes, pods, scheduling, snapshot::ClusterSnapshot},
@@ -26,7 +26,7 @@ use crate::{
 };
 
 /// Fails unless the new pod becomes ready on each node that has towline, and no pod that started in the same way.
-/// Unless `is_forced`, also fails if a new version or proxy would stop a route.
+/// Unless `is_forced`, also fails if the change would stop a route.
 pub(super) async fn run(
     rollout: &mut Rollout<'_, impl ClusterApi>,
     snapshot: &ClusterSnapshot,
@@ -80,13 +80,10 @@ pub(super) async fn run(
         let compare = async |batch: &[Progress]| {
             let mut passed = batch.iter().filter(|one| one.state == PodState::Ready);
             has_run |= passed.clone().next().is_some();
-            let upgraded = passed.find_map(|one| {
-                let (old, trial) = (*serving_on.get(one.node)?, one.pod.as_ref()?);
-                (!is_forced && route_trial::may_differ(old, trial)).then_some((old, trial))
-            });
-            match upgraded {
-                Some((old, trial)) => api.compare_routes(old, trial).await,
-                None => Ok(()),
+            let pair = passed.find_map(|one| Some((*serving_on.get(one.node)?, one.pod.as_ref()?)));
+            match pair {
+                Some((old, trial)) if !is_forced => api.compare_routes(old, trial).await,
+                _ => Ok(()),
             }
         };
         test_pods::run(
