@@ -152,7 +152,7 @@ pub(crate) struct RouteArgs {
     #[arg(long, env = "TOWLINE_DISCOVER", value_name = "NAMESPACE", value_delimiter = ',', value_parser = config::parse_name, help_heading = "Routes")]
     pub discover: Vec<String>,
 
-    /// The CAs to trust for the --route routes, in place of the system's
+    /// The CAs to trust, in place of the system's: for each https:// --route, or without one for --discover
     #[arg(
         long,
         env = "TOWLINE_CA_FILE",
@@ -163,7 +163,7 @@ pub(crate) struct RouteArgs {
     )]
     ca_file: Option<PathBuf>,
 
-    /// A client certificate for the --route routes, which makes them pull-only
+    /// A client certificate for the same routes, which makes them pull-only
     #[arg(
         long,
         env = "TOWLINE_CERT_FILE",
@@ -187,7 +187,7 @@ pub(crate) struct RouteArgs {
     )]
     key_file: Option<PathBuf>,
 
-    /// The name to verify for the --route routes, in place of the URL's host
+    /// The name to verify for the same routes, in place of the server's host
     #[arg(long, env = "TOWLINE_SERVER_NAME", value_name = "NAME", value_parser = config::parse_server_name, help_heading = "Routes")]
     server_name: Option<String>,
 }
@@ -241,11 +241,13 @@ impl RouteArgs {
                 policy: defaults.clone(),
             });
         }
-        if tls != TlsSettings::default() && flags.tls_settings().next().is_none() {
-            let problem = "they apply to https:// --route routes, and there is none; other routes take `tls` in the config file";
+        // Beside an https:// route the flags are that route's, since a discovered registry may speak plain HTTP.
+        let has_https_route = flags.tls_settings().next().is_some();
+        let discover_tls = (tls != TlsSettings::default() && !has_https_route).then_some(tls);
+        if discover_tls.is_some() && self.discover.is_empty() {
             return Err(ConfigError::new(
                 "--ca-file, --cert-file and --server-name",
-                problem,
+                "they apply to the https:// --route or the --discover beside them, and there is none; repeat that flag, or give `tls` in the config file",
             ));
         }
         flags
@@ -253,7 +255,7 @@ impl RouteArgs {
             .extend(self.discover.iter().map(|namespace| DiscoverConfig {
                 place: format!("--discover {namespace}"),
                 namespace: namespace.clone(),
-                tls: None,
+                tls: discover_tls.clone(),
                 zarf_proxy: false,
                 policy: defaults.clone(),
             }));

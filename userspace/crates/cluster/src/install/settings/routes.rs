@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use towline_base::config::{self, ConfigError, Location, Sources, ZARF_NAMESPACE};
 
 use super::{
@@ -45,8 +45,10 @@ pub(crate) fn lay_over(
             change_route(entry, &mut routes, named);
         }
     }
-    for entry in &sources.flags.discover {
-        discover.add_if_absent(json!({ "namespace": entry.namespace }));
+    for parsed in &sources.flags.discover {
+        let mut entry = json!({ "namespace": parsed.namespace });
+        files.embed_tls(&mut entry, parsed.tls.as_ref())?;
+        change_discover(entry, &mut discover, named);
     }
 
     let mut parsed_routes = config.routes[sources.flags.routes.len()..].iter();
@@ -96,12 +98,28 @@ fn change_route(flag: Value, routes: &mut List, named: &mut Named) {
     };
     route.remove("service");
     route.insert("upstream".into(), flag["upstream"].clone());
-    let old_tls = route.remove("tls");
+    if flag.get("tls").is_none() {
+        route.remove("tls");
+    }
+    change_tls(&flag, route);
+}
+
+/// The same for a `--discover` flag.
+fn change_discover(flag: Value, discover: &mut List, named: &mut Named) {
+    let key = entry_key("discover", &flag);
+    named.add_leaves(&format!("{key}.tls"), flag.get("tls").unwrap_or(&json!({})));
+    match discover.find(&flag) {
+        Some(Value::Object(entry)) => change_tls(&flag, entry),
+        _ => _ = discover.put(flag),
+    }
+}
+
+/// Sets the keys of `tls` that the flag has, and keeps the entry's others.
+fn change_tls(flag: &Value, entry: &mut Map<String, Value>) {
     if let Some(Value::Object(given)) = flag.get("tls") {
-        let mut tls = old_tls
-            .and_then(|tls| tls.as_object().cloned())
-            .unwrap_or_default();
+        let old = entry.get("tls").and_then(Value::as_object);
+        let mut tls = old.cloned().unwrap_or_default();
         tls.extend(given.clone());
-        route.insert("tls".into(), tls.into());
+        entry.insert("tls".into(), tls.into());
     }
 }

@@ -89,15 +89,11 @@ pub(crate) fn request(files: &Files, flags: &str) -> Result<InstallRequest, Conf
                 policy: Policy::default(),
             }),
             ("ca", name) => {
-                let tls = routes
-                    .flags
-                    .routes
-                    .last_mut()
-                    .unwrap()
-                    .registry
-                    .tls
-                    .as_mut();
-                tls.unwrap().files.ca = Some(files.path(name));
+                let tls = match routes.flags.routes.last_mut() {
+                    Some(route) => &mut route.registry.tls,
+                    None => &mut routes.flags.discover[0].tls,
+                };
+                tls.get_or_insert_default().files.ca = Some(files.path(name));
             }
             ("discover", name) => routes.flags.discover.push(DiscoverConfig {
                 zarf_proxy: false,

@@ -97,6 +97,21 @@ fn whatever_the_daemon_reads_is_stored_as_the_chart_wants_it() {
 }
 
 #[test]
+fn a_ca_for_a_discovered_namespace_changes_no_other_key_and_stays() {
+    let runs = [
+        "discover=b",
+        "set=discover[0].readAhead=true,discover[0].tls.serverName=c",
+        "discover=b ca=a.pem",
+        "discover=b",
+    ];
+    let tls = json!({ "caFile": "ca-1.crt", "serverName": "c" });
+    assert_eq!(
+        after(&Files::new(), &runs).unwrap().values.get("discover"),
+        &json!([{ "namespace": "b", "readAhead": true, "tls": tls }])
+    );
+}
+
+#[test]
 fn a_replaced_file_goes_and_its_successor_keeps_its_name() {
     let files = Files::new();
     let rotated = after(&files, &["route=1 ca=a.pem", "route=1 ca=b.pem"]).unwrap();
