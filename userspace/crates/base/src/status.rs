@@ -10,6 +10,9 @@ use crate::{
     text, version,
 };
 
+/// What the commands say of a daemon without routes.
+pub const NO_ROUTES: &str = "There is no route yet. A discovered namespace gets one with a NodePort, and Zarf's with `zarf init`.";
+
 /// The status of one daemon. A field that is missing from the JSON takes its default, so a command can
 /// read the daemon of an earlier release during an upgrade.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

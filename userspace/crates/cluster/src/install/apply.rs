@@ -97,7 +97,7 @@ pub(crate) async fn install_in(
                 .remove(cluster, &expected.collect::<Vec<_>>())
                 .await;
         }
-        survey::report_warnings(cluster).await;
+        survey::report_on_install(cluster).await;
         Ok(())
     };
     let reported = unless(interrupted(), report)

@@ -1,4 +1,4 @@
-//! Checks towline across a whole cluster, for the commands' `--cluster` and for the warnings at the
+//! Checks towline across a whole cluster, for the commands' `--cluster` and for the report at the
 //! end of an install.
 
 mod ask;
@@ -11,6 +11,7 @@ mod image_checks;
 mod image_sample;
 mod images;
 mod injector;
+mod install_report;
 mod new_pods;
 mod permissions;
 mod pod_doctor;
@@ -33,6 +34,7 @@ pub use command::{NodeCommand, READY_LINE};
 pub(crate) use findings::Findings;
 pub use images::{ImageReport, ImagesReport};
 pub(crate) use injector::{dead_injectors, remedies as injector_remedies};
+pub(crate) use install_report::report_on_install;
 use pod_doctor::PodDoctor;
 use pull_findings::PullChecks;
 use serde::de::DeserializeOwned;
@@ -41,7 +43,6 @@ use towline_base::{
     config::{Config, ConfigError},
     doctor_report::Step,
     problem::Problem,
-    progress::progress,
     status::Status,
 };
 
@@ -225,41 +226,4 @@ pub(crate) async fn ports_served_from_cache(cluster: &Cluster) -> Result<Option<
         .map(|route| route.port.to_string())
         .collect();
     Ok((!ports.is_empty()).then(|| nodes::format_names(ports)))
-}
-
-/// Prints the warnings of this installation's pods, such as a fallback to bind. `install` calls
-/// this as its last step.
-pub(crate) async fn report_warnings(cluster: &Cluster) {
-    let mut snapshot = match ClusterSnapshot::gather_own(cluster).await {
-        Ok(snapshot) => snapshot,
-        Err(error) => {
-            return progress(format_args!(
-                "note: not asking the pods for warnings: {error:#}"
-            ));
-        }
-    };
-    snapshot.daemon_sets.retain(|set| cluster.owns(set));
-    let mut nodes_by_warning: BTreeMap<String, Vec<String>> = BTreeMap::new();
-    for NodeResult {
-        node, pod, outcome, ..
-    } in ask::all::<Status>(cluster, &snapshot, None, NodeCommand::Status).await
-    {
-        let warnings = match outcome {
-            Ok(status) => status.warnings,
-            Err(problem) if pod.is_some() => vec![problem.to_string()],
-            Err(_) => Vec::new(),
-        };
-        for warning in warnings {
-            nodes_by_warning
-                .entry(warning)
-                .or_default()
-                .push(node.clone());
-        }
-    }
-    for (warning, names) in nodes_by_warning {
-        progress(format_args!(
-            "warning on {}: {warning}",
-            nodes::format_names(names)
-        ));
-    }
 }
