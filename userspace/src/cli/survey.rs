@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 use towline_base::{
     problem::Problem,
-    status::{Encryption, Health, RouteStatus, Status},
+    status::{Encryption, Health, NO_ROUTES, RouteStatus, Status},
     text::one_line,
 };
 use towline_cluster::{
@@ -68,6 +68,7 @@ pub(crate) async fn show(scope: &Scope, output: Output) -> anyhow::Result<bool> 
         Output::Text => {
             if !nodes.is_empty() {
                 print_routes(&nodes);
+                print_unused(&nodes);
                 print_caches(&nodes);
                 print_nodes(&nodes);
             }
@@ -169,6 +170,25 @@ fn print_routes(nodes: &[NodeStatus]) {
                 routes.into_iter().map(row)
             )
         ));
+    }
+}
+
+/// Status knows a route only by its pulls, so this says where there have been none.
+fn print_unused(nodes: &[NodeStatus]) {
+    let statuses = || nodes.iter().flat_map(|node| &node.status);
+    let mut is_used: BTreeMap<u16, bool> = BTreeMap::new();
+    for route in statuses().flat_map(|status| &status.routes) {
+        *is_used.entry(route.port).or_default() |= route.health != Health::Unused;
+    }
+    let unused = is_used.iter().filter(|(_, is_used)| !**is_used);
+    let unused: Vec<_> = unused.map(|(port, _)| port.to_string()).collect();
+    if !unused.is_empty() {
+        print(format_args!(
+            "No pull has used {} since the pods started. `towline doctor --cluster` tries each route.\n",
+            nodes::format_names(unused)
+        ));
+    } else if is_used.is_empty() && statuses().next().is_some() {
+        print(format_args!("{NO_ROUTES}\n"));
     }
 }
 
