@@ -176,10 +176,9 @@ async fn examine_cluster(
     };
     let results = survey.ask_nodes::<DoctorReport>(command).await;
     let total = results.len();
-    let passed = results
-        .iter()
-        .filter(|result| result.outcome.as_ref().is_ok_and(|report| report.ok))
-        .count();
+    let reports = || results.iter().flat_map(|result| &result.outcome);
+    let passed = reports().filter(|report| report.ok).count();
+    let pulled = reports().filter(|report| report.has_pulled_image()).count();
     let silent = results.iter().filter(|result| result.is_silent);
     let dead = survey.addresses_on_dead_nodes(
         &silent
@@ -194,6 +193,11 @@ async fn examine_cluster(
     doctor::blame_dead_nodes(&mut node_findings, &dead);
     if output == Output::Text {
         node_findings.iter().for_each(print_finding);
+        if let Some(ImageToTry { name, .. }) = image {
+            print(format_args!(
+                "{name} can be pulled on {pulled} of {total} nodes"
+            ));
+        }
         let count = |verdict, findings: &[Finding]| {
             findings
                 .iter()

@@ -114,17 +114,15 @@ pub(crate) fn with_warnings(conclusion: String, warnings: usize) -> String {
 /// The last line of `status --cluster` and `doctor --cluster`. It says that the nodes pass only if the
 /// cluster has no `problems` either.
 pub(crate) fn conclusion(problems: usize, passed: usize, total: usize) -> String {
-    match (problems, total) {
-        (0, 0) => "no node matches towline's nodeSelector, affinity and tolerations".into(),
-        (0, _) => format!("{passed} of {total} nodes pass"),
-        (1, _) => format!(
-            "the cluster has 1 problem, and {} of {total} nodes fail on their own",
-            total - passed
-        ),
-        _ => format!(
-            "the cluster has {problems} problems, and {} of {total} nodes fail on their own",
-            total - passed
-        ),
+    let cluster = match (problems, total) {
+        (0, 0) => return "no node matches towline's nodeSelector, affinity and tolerations".into(),
+        (0, _) => return format!("{passed} of {total} nodes pass"),
+        (1, _) => "the cluster has 1 problem".into(),
+        _ => format!("the cluster has {problems} problems"),
+    };
+    match total - passed {
+        0 => cluster,
+        failed => format!("{cluster}, and {failed} of {total} nodes fail"),
     }
 }
 

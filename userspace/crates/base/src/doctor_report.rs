@@ -32,6 +32,13 @@ impl DoctorReport {
         self.steps_of(port).any(|step| step.name == StepName::Ping) && !self.fails(port)
     }
 
+    /// Whether doctor was given an image, and has got through its last step.
+    pub fn has_pulled_image(&self) -> bool {
+        self.steps
+            .iter()
+            .any(|step| step.name == StepName::Blob && step.verdict != StepVerdict::Fail)
+    }
+
     /// The failed steps on the way to a registry, with their routes' ports. They do not depend on the daemon.
     pub fn upstream_failures(&self) -> impl Iterator<Item = (u16, &Step)> {
         use StepName::{Ping, Proxy, Tcp, Tls, Token};
