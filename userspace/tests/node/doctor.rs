@@ -44,7 +44,11 @@ fn a_healthy_node_passes_with_and_without_a_daemon() -> Result<()> {
     let report = doctor(&secure.flags())?.run()?;
     expect_text(&report, &always).and(expect_text(
         &report,
-        &["none answers", "127.0.0.1:31999 is refused"],
+        &[
+            "none answers",
+            "add --cluster",
+            "127.0.0.1:31999 is refused",
+        ],
     ))?;
     assert!(Conn::open(ROUTED).is_err() && !report.contains('\x1b'));
 

@@ -11,7 +11,7 @@ fn status_shows_health_bytes_and_the_last_error() -> Result<()> {
     let rig = Rig::new()?;
     expect_text(
         &towline("status", "")?.fails()?,
-        &["no towline answers at 127.0.0.1:9731"],
+        &["no towline answers at 127.0.0.1:9731", "add --cluster"],
     )?;
     let _towline = run_for(
         &says(&rig, "12345")?,

@@ -20,7 +20,7 @@ pub fn run(world: &World) -> Result<()> {
         expect_text(&outcome.text(), parts)
     };
     succeeds(INSTALL, "", "uname() { echo Darwin; }", &["need Linux"])?;
-    succeeds(PRELOAD, "", "", &["Nothing is kept"])?;
+    succeeds(PRELOAD, "", "", &["No preload is needed"])?;
     world
         .towline("install --route 32000=https://mirror.invalid")
         .run()?;

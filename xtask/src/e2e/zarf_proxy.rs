@@ -108,7 +108,7 @@ pub fn expect_served(world: &World) -> Result<()> {
     world.towline("doctor --cluster").run()?;
     expect_text(
         &world.towline("preload").outcome(&[])?.text(),
-        &["Nothing is kept", "new pause image", "--cache"],
+        &["No preload is needed", "new pause image", "--cache"],
     )?;
     shown(
         "both ports are served, status and doctor are green, and preload says what it does not protect",

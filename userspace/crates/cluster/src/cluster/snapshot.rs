@@ -127,7 +127,7 @@ impl ClusterSnapshot {
         };
         let ports = nodes::format_names(lost.iter().map(u16::to_string));
         Some(format!(
-            "{who} images on routed ports ({ports}), and could not pull them again"
+            "{who} images on routed ports ({ports}), and would be unable to pull them again"
         ))
     }
 

@@ -268,17 +268,20 @@ async fn own_config(cluster: &Cluster, snapshot: &ClusterSnapshot) -> Result<Con
         .filter(|set| set.namespace().as_ref() == Some(&cluster.namespace))
         .collect();
     let config = installed_config(cluster, installed.iter().copied()).await?;
-    let is_installed = !installed.is_empty();
-    let (true, Some(config)) = (is_installed, config) else {
-        bail!(Problem::new(
-            format!(
-                "there is no towline with readable routes in the namespace {}",
-                cluster.namespace
-            ),
-            "install it first, or give --namespace",
-        ));
-    };
-    Ok(config)
+    let namespace = &cluster.namespace;
+    bail!(match config {
+        _ if snapshot.daemon_sets.is_empty() =>
+            Problem::new("towline is not installed", "install it first"),
+        _ if installed.is_empty() => Problem::new(
+            format!("towline is not installed in the namespace {namespace}"),
+            "give its --namespace",
+        ),
+        None => Problem::new(
+            "towline's config file is missing or invalid",
+            "install it again, which restores that",
+        ),
+        Some(config) => return Ok(config),
+    })
 }
 
 /// Collects the images of the pods behind routed Services, by namespace. Each image is spelled as
@@ -313,7 +316,7 @@ async fn why_nothing_is_kept(cluster: &Cluster, snapshot: &ClusterSnapshot) -> R
         bail!(problem);
     } else if !snapshot.zarf_ports.is_empty() {
         return Ok(format!(
-            "Nothing is kept: in proxy mode, Zarf's injector serves the registry's image. It cannot on a node with a new pause image, so before an upgrade of Kubernetes, {}.",
+            "No preload is needed: in proxy mode, Zarf's injector serves the registry's image. It cannot on a node with a new pause image, so before you upgrade Kubernetes, {}.",
             survey::injector_remedies()
         ));
     }

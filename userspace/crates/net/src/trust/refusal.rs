@@ -193,7 +193,7 @@ impl Refusal<'_> {
         match self.ca_file {
             Some(path) => Problem::new(
                 format!("{what} {} does not contain", path.display()),
-                "add it there, no restart needed",
+                "add it there, or repeat the route's `towline install` with --ca-file",
             ),
             None if self.is_foreign_host => Problem::new(
                 format!("{what} the system roots do not contain"),
@@ -201,7 +201,7 @@ impl Refusal<'_> {
             ),
             None => Problem::new(
                 format!("{what} the system roots do not contain"),
-                "give it as the route's caFile",
+                "give it as the route's caFile, or with --ca-file",
             ),
         }
     }

@@ -100,7 +100,7 @@ pub(crate) fn refusal(server: &str, login: &Login) -> PullError {
         ),
         None => Problem::new(
             format!("{server} wants a login"),
-            "give --pull-secret NAMESPACE/NAME, or set REGISTRY_LOGIN to user:password",
+            "give a --pull-secret NAMESPACE/NAME that names the image's host and port, or set REGISTRY_LOGIN to user:password",
         ),
     })
 }

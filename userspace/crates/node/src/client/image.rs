@@ -30,7 +30,10 @@ impl RoutedImage {
             (None, Some(&only)) if ports.len() == 1 => only,
             (Some(origin), _) => {
                 let cause = format!("towline has no route on port {}", origin.port);
-                return Err(Problem::new(cause, "`towline status` lists the routes"));
+                return Err(Problem::new(
+                    cause,
+                    "`towline status --cluster` lists the routes, or on a node `towline status`",
+                ));
             }
             (None, _) => {
                 return Err(Problem::new(

@@ -143,7 +143,7 @@ impl<'a> Puller<'a> {
             PullErrorKind::Failed if record.response_times.is_empty() => PullErrorKind::Unreached.with(error.problem),
             PullErrorKind::NotFound => error.kind.with(Problem::new(
                 "the registry answered 404 Not Found",
-                "check the image's name and tag, and that it has been pushed. Under a path prefix, pull once, so that the daemon learns it",
+                "check the image's name and tag, and that it has been pushed. If the registry's API lies below a path, let the runtime pull once first",
             )),
             _ => error,
         })?;

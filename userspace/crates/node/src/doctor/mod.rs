@@ -135,7 +135,11 @@ pub async fn examine(
         }
     }
     if routes.is_empty() {
-        let remedy = "give the flags of `towline run`, or wait for a NodePort to appear";
+        let remedy = if daemon.is_some() {
+            "a discovered namespace gets one with a NodePort, and Zarf's with `zarf init`"
+        } else {
+            "add --cluster, or give the flags of `towline run`"
+        };
         report(Step::warn(StepName::Routes, "there are none yet", remedy));
     }
 
@@ -210,10 +214,10 @@ async fn recent_pulls(port: u16, admin: &admin::Address) -> Option<Step> {
 
 fn describe_daemon(daemon: Option<&Status>, report: &mut impl FnMut(Step)) {
     let Some(status) = daemon else {
-        let remedy = "start `towline run`, or give --admin-listen";
+        let remedy = "add --cluster to check a cluster's nodes; or start `towline run`, or give --admin-listen";
         return report(Step::warn(
             StepName::Daemon,
-            "none answers on the admin address",
+            "none answers on this machine",
             remedy,
         ));
     };

@@ -49,13 +49,13 @@ fn judge_ping(status: StatusCode, scheme: Scheme) -> Step {
         400 if scheme == Scheme::Http => Step::fail(
             StepName::Ping,
             format!("{answers} to plain HTTP"),
-            "it probably wants TLS: use https://, or give `tls`",
+            "it probably wants TLS: use https://, or for a Service give --ca-file or `tls`",
         ),
         429 | 500.. => Step::fail(StepName::Ping, answers, "see the registry's log"),
         _ => Step::fail(
             StepName::Ping,
             format!("{answers}, which no registry does"),
-            "check the host and port. Under a path prefix, pull once, so that the daemon learns it",
+            "check the host and port. If its API lies below a path, let the runtime pull once first",
         ),
     }
 }
