@@ -87,6 +87,8 @@ pub(crate) fn review(
     };
     let planned = SettingsSummary::of(objects);
     let mut all = changes::between(&live, &planned);
+    // A first install removes nothing, though `--airgap` has no place for the chart's default image.
+    all.retain(|change| !previous.is_empty() || change.key != "image" || change.new.is_some());
     if let Some([old, new]) = &baselines.values {
         changes::complete(&mut all, changes::between(old, new));
     }
