@@ -8,7 +8,10 @@ use towline_base::{
 use towline_cluster::survey::{NodeCommand, Scope, Survey};
 use towline_node::admin;
 
-use super::paint::{self, Colour, Output, print};
+use super::{
+    paint::{self, Colour, Output, print},
+    status::suggest_cluster,
+};
 
 /// The document that `--cluster --output json` prints.
 #[derive(Serialize)]
@@ -26,7 +29,7 @@ struct NodePulls {
 
 /// Prints this node's pulls. Returns `true` even if some have failed, since they are history.
 pub(crate) async fn show(address: &admin::Address, output: Output) -> anyhow::Result<bool> {
-    let history = address.pulls().await?;
+    let history = address.pulls().await.map_err(suggest_cluster)?;
     match output {
         Output::Json => paint::print_json(&history),
         Output::Text => print_pulls(

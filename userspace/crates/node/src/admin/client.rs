@@ -49,7 +49,7 @@ impl Address {
                 Self::Tcp(at) => at.to_string(),
                 Self::Unix(at) => at.display().to_string(),
             };
-            anyhow::anyhow!("no towline answers at {name} ({error}); start it, or add --cluster to ask a cluster's nodes")
+            anyhow::anyhow!("no towline answers at {name} ({error})")
         })
     }
 
