@@ -457,11 +457,17 @@ impl<'a> World<'a> {
             )?;
             let other: Vec<_> = log.lines().filter(|line| *line != "pulled").collect();
             ensure!(
-                !log.contains("FAILED") && log.lines().count() > 2,
+                !log.contains("FAILED"),
                 "pulls failed on {}: {other:#?}",
                 node.name
             );
-            count += log.matches("pulled").count();
+            let pulled = log.matches("pulled").count();
+            ensure!(
+                pulled > 2,
+                "{} made only {pulled} pulls, which proves too little",
+                node.name
+            );
+            count += pulled;
         }
         shown(format_args!("{what}: 0 of {count} pulls failed"));
         Ok(())
