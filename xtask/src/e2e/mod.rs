@@ -16,6 +16,7 @@ mod discovery;
 mod faults;
 mod fips;
 mod first_build;
+mod getting_started;
 mod handover;
 mod hardened;
 mod images;
@@ -91,6 +92,8 @@ pub struct Options {
 enum Scenario {
     /// The manual's commands and examples, as far as they need no cluster
     Manual,
+    /// A first install without Zarf, with a newcomer's slips
+    GettingStarted,
     /// Services, RBAC, outages and rotation, against the API server alone
     Discovery,
     /// The chart's values, platforms, and what blocks an install, against the API server alone
@@ -250,6 +253,7 @@ fn run_one(scenario: Scenario, images: &Images, options: &Options) -> Result<()>
     let zarf = zarf.as_ref();
     match scenario {
         Scenario::Manual => manual::run(images),
+        Scenario::GettingStarted => getting_started::run(images),
         Scenario::FirstBuild => first_build::run(images),
         Scenario::Discovery => discovery::run(images),
         Scenario::Install => install::run(images),
