@@ -90,6 +90,13 @@ impl ClusterSnapshot {
         self.workloads.iter().filter(|pod| pod.is_behind(service))
     }
 
+    /// The pods that may have to pull again. Those of `preload` only hold another pod's image.
+    pub(crate) fn running_pods(&self) -> impl Iterator<Item = &Workload> + Clone {
+        self.workloads
+            .iter()
+            .filter(|pod| !pod.has_ended && !pod.is_preload())
+    }
+
     /// Says which pods use images on a loopback port that `was_routed`, if the port is not routed any more or their node is
     /// among the `left_nodes`. Zarf's own proxy can serve its host ports to any runtime but CRI-O, so those count only there.
     pub(crate) fn users_of_lost_ports(
@@ -101,11 +108,7 @@ impl ClusterSnapshot {
         let (mut verdicts, mut lost) = (BTreeMap::new(), BTreeSet::new());
         let cri_o = self.nodes.iter().filter(|node| nodes::runs_cri_o(node));
         let cri_o: BTreeSet<_> = cri_o.map(ResourceExt::name_any).collect();
-        let running = self
-            .workloads
-            .iter()
-            .filter(|pod| !pod.has_ended && !pod.is_preload());
-        let mut users = running.filter(|pod| {
+        let mut users = self.running_pods().filter(|pod| {
             let port = pod
                 .image_names()
                 .filter_map(pods::loopback_port)

@@ -48,11 +48,7 @@ pub(crate) fn registries<'a>(snapshot: &'a ClusterSnapshot, config: &Config) -> 
 
 /// The images of all pods that have not ended.
 pub(crate) fn used_images<'a>(snapshot: &'a ClusterSnapshot, config: &Config) -> UsedImages<'a> {
-    let running = snapshot
-        .workloads
-        .iter()
-        .filter(|pod| !pod.has_ended && !pod.is_preload());
-    images_of(running, snapshot, config)
+    images_of(snapshot.running_pods(), snapshot, config)
 }
 
 pub(crate) fn images_of<'a>(

@@ -86,11 +86,8 @@ pub(super) async fn report(
             .map_err(explain_rbac)
             .context("cannot list the CronJobs")?,
     };
-    let running = snapshot
-        .workloads
-        .iter()
-        .filter(|pod| !pod.has_ended && !pod.is_preload());
-    let users = running
+    let users = snapshot
+        .running_pods()
         .filter(|pod| node.is_none_or(|node| node == pod.node))
         .chain(&future_pods);
     let mut images = images_of(users.clone(), snapshot, config);
