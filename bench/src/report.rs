@@ -23,17 +23,24 @@ pub struct Report {
 impl Report {
     pub fn new(quick: bool) -> Result<Self> {
         let cpus = fs::read_to_string("/proc/cpuinfo")?;
-        let model = cpus
-            .lines()
-            .find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+        let field = |name: &str| {
+            let mut fields = cpus.lines().filter_map(|line| line.split_once(": "));
+            fields.find_map(|(key, value)| (key.trim() == name).then_some(value))
+        };
+        // A virtual machine's model name may leave out the generation, which decides the cipher's speed.
+        let processor = match ["model name", "cpu family", "model"].map(field) {
+            [Some(name), Some(family), Some(model)] => {
+                format!("{name} (family {family}, model {model})")
+            }
+            _ => std::env::consts::ARCH.into(),
+        };
         let (cores, kernel) = (
             std::thread::available_parallelism()?,
             fs::read_to_string("/proc/sys/kernel/osrelease")?,
         );
         let kernel = kernel.split('.').take(2).collect::<Vec<_>>().join(".");
         let machine = format!(
-            "{cores} cores of {}, Linux {kernel} with {}",
-            model.map_or(std::env::consts::ARCH, |(_, model)| model),
+            "{cores} cores of {processor}, Linux {kernel} with {}",
             fs::read_to_string(CONGESTION_CONTROL)?.trim()
         );
         Ok(Self {
