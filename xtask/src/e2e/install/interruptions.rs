@@ -75,10 +75,14 @@ fn signals(stage: &Stage) -> Result<()> {
         ("", Signal::SIGHUP),
         ("--preset zarf --zarf-component", Signal::SIGTERM),
     ] {
-        let mut install = start_trial(
-            stage,
-            &mut stage.towline(&format!("{} {flags}", route(32000))),
-        )?;
+        // The scenarios themselves may run under nohup.
+        let mut env = stage
+            .control
+            .command("env".as_ref(), "--default-signal=HUP");
+        env.arg(&stage.images.dist.binary)
+            .words(&route(32000))
+            .words(flags);
+        let mut install = start_trial(stage, &mut env)?;
         install.signal(signal)?;
         ensure!(end_of(stage, &mut install)? == Some(1), "{}", install.log());
         expect_text(&install.log(), &["Rolling back", "interrupted"])?;
