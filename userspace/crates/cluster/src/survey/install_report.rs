@@ -11,7 +11,10 @@ use towline_base::{
     text::one_line,
 };
 
-use super::{NodeCommand, NodeResult, ask};
+use super::{
+    ask::{self, NodeResult},
+    command::NodeCommand,
+};
 use crate::cluster::{api::Cluster, nodes, snapshot::ClusterSnapshot};
 
 /// The most routes whose failure is printed. A discovered namespace may have hundreds of NodePorts.
