@@ -68,9 +68,9 @@ pub(crate) async fn show(scope: &Scope, output: Output) -> anyhow::Result<bool> 
         Output::Text => {
             if !nodes.is_empty() {
                 print_routes(&nodes);
-                print_unused(&nodes);
                 print_caches(&nodes);
                 print_nodes(&nodes);
+                print_unused(&nodes);
             }
             let passed = nodes.iter().filter(|node| node.is_healthy()).count();
             let statuses = nodes.iter().flat_map(|node| &node.status);
@@ -182,11 +182,11 @@ fn print_unused(nodes: &[NodeStatus]) {
     let unused: Vec<_> = unused.map(|(port, _)| port.to_string()).collect();
     if !unused.is_empty() {
         print(format_args!(
-            "No pull has used {} since the pods started. `towline doctor --cluster` tries each route.\n",
+            "\nNo pull has used {} since the pods started. `towline doctor --cluster` tries each route.",
             nodes::format_names(unused)
         ));
     } else if is_used.is_empty() && statuses().next().is_some() {
-        print(format_args!("{NO_ROUTES}\n"));
+        print(format_args!("\n{NO_ROUTES}"));
     }
 }
 
