@@ -51,7 +51,7 @@ pub fn run(images: &Images) -> Result<()> {
             node.sh("kill -STOP $(cat /run/clients)")?;
             await_stall(node)?;
             world.expect_pulls(31999, &format!("beside {STREAMS} stalled {streams}"))?;
-            let in_flight = World::status(node)?["routes"][1]["inFlight"].take();
+            let in_flight = World::status(node)?["routes"][1]["inFlight"].clone();
             ensure!(in_flight == STREAMS, "only {in_flight} are left");
             let peak = of_container(node, "cat memory.peak")? >> 20;
             shown(format_args!(

@@ -75,7 +75,8 @@ pub fn pod(name: &str, node: &str, image: &str, secrets: &[&str]) -> Value {
 pub fn has_pulled(world: &World, name: &str) -> Result<bool> {
     let (namespace, name) = name.split_once('/').unwrap_or(("default", name));
     eventually(120, name, || {
-        let status = world.control.get(&format!("-n {namespace} pod {name}"))?["status"]["containerStatuses"][0].take();
+        let pod = world.control.get(&format!("-n {namespace} pod {name}"))?;
+        let status = &pod["status"]["containerStatuses"][0];
         let waiting = &status["state"]["waiting"];
         let has_failed = waiting["message"]
             .as_str()
