@@ -15,21 +15,15 @@ pub struct DoctorReport {
 }
 
 impl DoctorReport {
-    fn steps_of(&self, port: u16) -> impl Iterator<Item = &Step> {
-        self.steps
-            .iter()
-            .filter(move |step| step.route == Some(port))
-    }
-
     /// Whether a step of this route has failed.
     pub fn fails(&self, port: u16) -> bool {
-        self.steps_of(port)
-            .any(|step| step.verdict == StepVerdict::Fail)
+        self.failures().any(|(failed, _)| failed == port)
     }
 
     /// Whether this route's registry was asked, and no step failed.
     pub fn passes(&self, port: u16) -> bool {
-        self.steps_of(port).any(|step| step.name == StepName::Ping) && !self.fails(port)
+        let is_ping = |step: &Step| step.route == Some(port) && step.name == StepName::Ping;
+        self.steps.iter().any(is_ping) && !self.fails(port)
     }
 
     /// Whether doctor was given an image, and has got through its last step.
@@ -39,16 +33,19 @@ impl DoctorReport {
             .any(|step| step.name == StepName::Blob && step.verdict != StepVerdict::Fail)
     }
 
-    /// The failed steps on the way to a registry, with their routes' ports. They do not depend on the daemon.
-    pub fn upstream_failures(&self) -> impl Iterator<Item = (u16, &Step)> {
-        use StepName::{Ping, Proxy, Tcp, Tls, Token};
+    /// The routes' failed steps, each with its route's port.
+    pub fn failures(&self) -> impl Iterator<Item = (u16, &Step)> {
         self.steps
             .iter()
-            .filter(|step| {
-                step.verdict == StepVerdict::Fail
-                    && matches!(step.name, Proxy | Tcp | Tls | Ping | Token)
-            })
+            .filter(|step| step.verdict == StepVerdict::Fail)
             .filter_map(|step| Some((step.route?, step)))
+    }
+
+    /// The failures on the way to a registry. They do not depend on the daemon.
+    pub fn upstream_failures(&self) -> impl Iterator<Item = (u16, &Step)> {
+        use StepName::{Ping, Proxy, Tcp, Tls, Token};
+        self.failures()
+            .filter(|(_, step)| matches!(step.name, Proxy | Tcp | Tls | Ping | Token))
     }
 }
 

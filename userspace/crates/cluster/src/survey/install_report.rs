@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use towline_base::{
-    doctor_report::{DoctorReport, StepVerdict},
+    doctor_report::DoctorReport,
     progress::progress,
     status::{NO_ROUTES, Status},
     text::one_line,
@@ -79,14 +79,8 @@ fn print_warnings(results: &[NodeResult<Status>]) {
 
 fn print_routes(node: &str, report: &DoctorReport) {
     let mut failures = BTreeMap::new();
-    for step in report
-        .steps
-        .iter()
-        .filter(|step| step.verdict == StepVerdict::Fail)
-    {
-        if let Some(port) = step.route {
-            failures.entry(port).or_insert_with(|| step.problem());
-        }
+    for (port, step) in report.failures() {
+        failures.entry(port).or_insert_with(|| step.problem());
     }
     for (port, problem) in failures.iter().take(MAX_FAILURES) {
         progress(one_line(&format!(
