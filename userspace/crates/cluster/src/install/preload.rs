@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use k8s_openapi::{
     ByteString,
     api::{
@@ -267,21 +267,27 @@ async fn own_config(cluster: &Cluster, snapshot: &ClusterSnapshot) -> Result<Con
         .iter()
         .filter(|set| set.namespace().as_ref() == Some(&cluster.namespace))
         .collect();
-    let config = installed_config(cluster, installed.iter().copied()).await?;
-    let namespace = &cluster.namespace;
-    bail!(match config {
-        _ if snapshot.daemon_sets.is_empty() =>
-            Problem::new("towline is not installed", "install it first"),
-        _ if installed.is_empty() => Problem::new(
-            format!("towline is not installed in the namespace {namespace}"),
-            "give its --namespace",
-        ),
-        None => Problem::new(
+    ensure!(
+        !snapshot.daemon_sets.is_empty(),
+        Problem::new("towline is not installed", "install it first")
+    );
+    ensure!(
+        !installed.is_empty(),
+        Problem::new(
+            format!(
+                "towline is not installed in the namespace {}",
+                cluster.namespace
+            ),
+            "give its --namespace"
+        )
+    );
+    let config = installed_config(cluster, installed).await?;
+    Ok(config.ok_or_else(|| {
+        Problem::new(
             "towline's config file is missing or invalid",
             "install it again, which restores that",
-        ),
-        Some(config) => return Ok(config),
-    })
+        )
+    })?)
 }
 
 /// Collects the images of the pods behind routed Services, by namespace. Each image is spelled as
