@@ -90,7 +90,7 @@ pub(crate) fn suggest_zarf_proxy(adds_entry: bool, values: &mut Values) {
 /// Applies the entry that a `--route` flag makes, and keeps the route's other keys.
 fn change_route(flag: Value, routes: &mut List, named: &mut Named) {
     let key = entry_key("routes", &flag);
-    named.add_leaves(&format!("{key}.tls"), flag.get("tls").unwrap_or(&json!({})));
+    name_tls(&key, &flag, named);
     named.add(format!("{key}.upstream"));
     let Some(Value::Object(route)) = routes.find(&flag) else {
         routes.put(flag);
@@ -106,12 +106,16 @@ fn change_route(flag: Value, routes: &mut List, named: &mut Named) {
 
 /// The same for a `--discover` flag.
 fn change_discover(flag: Value, discover: &mut List, named: &mut Named) {
-    let key = entry_key("discover", &flag);
-    named.add_leaves(&format!("{key}.tls"), flag.get("tls").unwrap_or(&json!({})));
+    name_tls(&entry_key("discover", &flag), &flag, named);
     match discover.find(&flag) {
         Some(Value::Object(entry)) => change_tls(&flag, entry),
         _ => _ = discover.put(flag),
     }
+}
+
+/// Notes that the flag asks for each of its keys of `tls`, in the entry that has this `key`.
+fn name_tls(key: &str, flag: &Value, named: &mut Named) {
+    named.add_leaves(&format!("{key}.tls"), flag.get("tls").unwrap_or(&json!({})));
 }
 
 /// Sets the keys of `tls` that the flag has, and keeps the entry's others.
