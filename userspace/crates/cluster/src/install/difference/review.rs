@@ -63,6 +63,15 @@ impl Baselines {
                 .map(|old| [old, &plan.desired.settings.values].map(SettingsSummary::of_values)),
         })
     }
+
+    /// The defaults that the plan has a value for. A first install removes no setting, though `--airgap` has no `image`.
+    fn before_first_install(&self, planned: &SettingsSummary) -> SettingsSummary {
+        let mut defaults = self.defaults.clone();
+        defaults
+            .settings
+            .retain(|key, _| planned.settings.contains_key(key));
+        defaults
+    }
 }
 
 /// What to tell the administrator, and whether the plan may be carried out.
@@ -80,15 +89,13 @@ pub(crate) fn review(
     request: &InstallRequest,
 ) -> Review {
     let (previous, namespace) = (facts.previous(), &plan.namespace);
+    let planned = SettingsSummary::of(objects);
     let live = if previous.is_empty() {
-        baselines.defaults.clone()
+        baselines.before_first_install(&planned)
     } else {
         SettingsSummary::of(previous.current())
     };
-    let planned = SettingsSummary::of(objects);
     let mut all = changes::between(&live, &planned);
-    // A first install removes nothing, though `--airgap` has no place for the chart's default image.
-    all.retain(|change| !previous.is_empty() || change.key != "image" || change.new.is_some());
     if let Some([old, new]) = &baselines.values {
         changes::complete(&mut all, changes::between(old, new));
     }
