@@ -29,7 +29,10 @@ struct NodePulls {
 
 /// Prints this node's pulls. Returns `true` even if some have failed, since they are history.
 pub(crate) async fn show(address: &admin::Address, output: Output) -> anyhow::Result<bool> {
-    let history = address.pulls().await.map_err(suggest_cluster)?;
+    let history = address
+        .pulls()
+        .await
+        .map_err(|error| suggest_cluster(&error))?;
     match output {
         Output::Json => paint::print_json(&history),
         Output::Text => print_pulls(

@@ -1,7 +1,5 @@
 //! `towline status`: prints the status of the daemon on this node.
 
-use std::fmt;
-
 use towline_base::{
     cache_status::CacheStatus,
     problem::Problem,
@@ -16,7 +14,10 @@ use super::paint::{self, Colour, Output, print};
 
 /// Queries the daemon and prints its status. Returns `true` even if the daemon is not ready.
 pub(crate) async fn show(address: &admin::Address, output: Output) -> anyhow::Result<bool> {
-    let status = address.status().await.map_err(suggest_cluster)?;
+    let status = address
+        .status()
+        .await
+        .map_err(|error| suggest_cluster(&error))?;
     match output {
         Output::Json => paint::print_json(&status),
         Output::Text => print_status(&status),
@@ -25,11 +26,9 @@ pub(crate) async fn show(address: &admin::Address, output: Output) -> anyhow::Re
 }
 
 /// For a command that has found no daemon. Most often it runs on a workstation.
-pub(crate) fn suggest_cluster(error: impl fmt::Display) -> Problem {
-    Problem::new(
-        error.to_string(),
-        "add --cluster to ask a cluster's nodes, or check that it runs here",
-    )
+pub(crate) fn suggest_cluster(error: &anyhow::Error) -> Problem {
+    Problem::of(error)
+        .or_remedy("add --cluster to ask a cluster's nodes, or check that it runs here")
 }
 
 fn print_status(status: &Status) {

@@ -45,6 +45,21 @@ fn status_shows_health_bytes_and_the_last_error() -> Result<()> {
 }
 
 #[test]
+fn status_and_pulls_quote_another_server_on_the_admin_address() -> Result<()> {
+    let _rig = Rig::new()?;
+    let _other = Script::serve(
+        std::net::TcpListener::bind("127.0.0.1:9731")?,
+        |_, _, conn| conn.reply("200 OK", "It works!"),
+    )?;
+    for command in ["status", "pulls"] {
+        let said = towline(command, "")?.fails()?;
+        expect_text(&said, &["It works!", "--admin-listen"])?;
+        assert!(!said.contains("--cluster"), "{said}");
+    }
+    Ok(())
+}
+
+#[test]
 fn logs_are_json_on_request_and_a_flood_of_failures_is_cut_short() -> Result<()> {
     let rig = Rig::new()?;
     let towline = run_for(

@@ -3,12 +3,13 @@
 use std::{io, net::SocketAddr, path::PathBuf, time::Duration};
 
 use http::{Method, StatusCode};
+use serde::de::DeserializeOwned;
 use tokio::{
     net::{TcpStream, UnixStream},
     time::timeout,
 };
 use tokio_util::either::Either;
-use towline_base::{pull::Pulls, status::Status, text};
+use towline_base::{problem::Problem, pull::Pulls, status::Status, text};
 use towline_net::upstream::local;
 
 /// How long a query may take. The admin thread waits for nothing, so only a frozen daemon takes longer.
@@ -54,18 +55,24 @@ impl Address {
     }
 
     pub async fn pulls(&self) -> anyhow::Result<Pulls> {
-        let (_, body) = self.get("/pulls").await?;
-        serde_json::from_str(&body).map_err(|_| {
-            anyhow::anyhow!(
-                "the daemon gave no history: {:.200}",
-                text::one_line(body.trim())
-            )
-        })
+        self.get_json("/pulls").await
     }
 
     pub async fn status(&self) -> anyhow::Result<Status> {
-        let (_, body) = self.get("/status").await?;
-        serde_json::from_str(&body)
-            .map_err(|_| anyhow::anyhow!("what answers on the admin address is not towline"))
+        self.get_json("/status").await
+    }
+
+    async fn get_json<T: DeserializeOwned>(&self, path: &str) -> anyhow::Result<T> {
+        let (_, body) = self.get(path).await?;
+        let not_towline = |_| {
+            Problem::new(
+                format!(
+                    "the admin address answers {path} with: {:.200}",
+                    text::one_line(body.trim())
+                ),
+                "give towline's address with --admin-listen, or upgrade the daemon",
+            )
+        };
+        Ok(serde_json::from_str(&body).map_err(not_towline)?)
     }
 }
