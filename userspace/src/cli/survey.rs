@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 use towline_base::{
     problem::Problem,
-    status::{Encryption, Health, NO_ROUTES, RouteStatus, Status},
+    status::{Encryption, HOW_ROUTES_APPEAR, Health, RouteStatus, Status},
     text::one_line,
 };
 use towline_cluster::{
@@ -186,7 +186,9 @@ fn print_unused(nodes: &[NodeStatus]) {
             nodes::format_names(unused)
         ));
     } else if is_used.is_empty() && statuses().next().is_some() {
-        print(format_args!("\n{NO_ROUTES}"));
+        print(format_args!(
+            "\nThere is no route yet: {HOW_ROUTES_APPEAR}."
+        ));
     }
 }
 

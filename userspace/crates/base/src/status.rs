@@ -10,8 +10,9 @@ use crate::{
     text, version,
 };
 
-/// What the commands say of a daemon without routes.
-pub const NO_ROUTES: &str = "There is no route yet. A discovered namespace gets one with a NodePort, and Zarf's with `zarf init`.";
+/// What the commands tell someone whose daemon has no route yet.
+pub const HOW_ROUTES_APPEAR: &str =
+    "a discovered namespace gets one with a NodePort, and Zarf's with `zarf init`";
 
 /// The status of one daemon. A field that is missing from the JSON takes its default, so a command can
 /// read the daemon of an earlier release during an upgrade.

@@ -10,7 +10,9 @@ use k8s_openapi::api::{
 use kube::ResourceExt;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout};
-use towline_base::{problem::Problem, progress::progress, remedy, remedy::Command, text};
+use towline_base::{
+    problem::Problem, progress::progress, remedy, remedy::Command, status::Status, text,
+};
 
 use super::{
     barrier::{Barrier, Member},
@@ -38,6 +40,16 @@ pub struct NodeResult<T> {
     pub outcome: Result<T, Problem>,
     /// Whether the node's kubelet could not be reached, as when the node has only just died.
     pub is_silent: bool,
+}
+
+/// The status of each node of this installation, and the snapshot in which their pods were found.
+pub(super) async fn own_statuses(
+    cluster: &Cluster,
+) -> anyhow::Result<(ClusterSnapshot, Vec<NodeResult<Status>>)> {
+    let mut snapshot = ClusterSnapshot::gather_own(cluster).await?;
+    snapshot.daemon_sets.retain(|set| cluster.owns(set));
+    let results = all(cluster, &snapshot, None, NodeCommand::Status).await;
+    Ok((snapshot, results))
 }
 
 /// Runs the command on every node that is meant to have towline, or on the `only` one. The results are sorted by node name.

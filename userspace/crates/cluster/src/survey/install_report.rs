@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use towline_base::{
     doctor_report::DoctorReport,
     progress::progress,
-    status::{NO_ROUTES, Status},
+    status::{HOW_ROUTES_APPEAR, Status},
     text::one_line,
 };
 
@@ -15,23 +15,21 @@ use super::{
     ask::{self, NodeResult},
     command::NodeCommand,
 };
-use crate::cluster::{api::Cluster, nodes, snapshot::ClusterSnapshot};
+use crate::cluster::{api::Cluster, nodes};
 
 /// The most routes whose failure is printed. A discovered namespace may have hundreds of NodePorts.
 const MAX_FAILURES: usize = 10;
 
 /// Nothing here fails the install: a registry may be meant to come later.
 pub(crate) async fn report_on_install(cluster: &Cluster) {
-    let mut snapshot = match ClusterSnapshot::gather_own(cluster).await {
-        Ok(snapshot) => snapshot,
+    let (snapshot, results) = match ask::own_statuses(cluster).await {
+        Ok(found) => found,
         Err(error) => {
             return progress(format_args!(
                 "note: not asking the pods for warnings: {error:#}"
             ));
         }
     };
-    snapshot.daemon_sets.retain(|set| cluster.owns(set));
-    let results = ask::all::<Status>(cluster, &snapshot, None, NodeCommand::Status).await;
     print_warnings(&results);
 
     // Nodes share their routes, so one stands for the rest.
@@ -39,7 +37,9 @@ pub(crate) async fn report_on_install(cluster: &Cluster) {
         .iter()
         .filter_map(|result| Some((result.node.as_str(), result.outcome.as_ref().ok()?)));
     match answers.next() {
-        Some((_, status)) if status.routes.is_empty() => progress(NO_ROUTES),
+        Some((_, status)) if status.routes.is_empty() => {
+            progress(format_args!("There is no route yet: {HOW_ROUTES_APPEAR}."));
+        }
         Some((node, _)) => {
             let pod = ask::serving_pods(&snapshot)[node];
             match ask::ask_pod(cluster, pod, NodeCommand::Doctor).await {

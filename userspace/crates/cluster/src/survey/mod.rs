@@ -214,9 +214,7 @@ impl Survey {
 
 /// The ports for whose registries this installation's cache answers, if there are any.
 pub(crate) async fn ports_served_from_cache(cluster: &Cluster) -> Result<Option<String>> {
-    let mut snapshot = ClusterSnapshot::gather_own(cluster).await?;
-    snapshot.daemon_sets.retain(|set| cluster.owns(set));
-    let results = ask::all::<Status>(cluster, &snapshot, None, NodeCommand::Status).await;
+    let (_, results) = ask::own_statuses(cluster).await?;
     let routes = results
         .into_iter()
         .flat_map(|result| result.outcome)

@@ -22,7 +22,7 @@ use node::Node;
 use timeout::STEP_TIMEOUT;
 use towline_base::{
     doctor_report::{Step, StepName, StepVerdict, has_failed},
-    status::{Health, RouteStatus, Status},
+    status::{HOW_ROUTES_APPEAR, Health, RouteStatus, Status},
 };
 use towline_proxy::forward::RouteState;
 
@@ -136,7 +136,7 @@ pub async fn examine(
     }
     if routes.is_empty() {
         let remedy = if daemon.is_some() {
-            "a discovered namespace gets one with a NodePort, and Zarf's with `zarf init`"
+            HOW_ROUTES_APPEAR
         } else {
             "add --cluster, or give the flags of `towline run`"
         };
