@@ -91,6 +91,24 @@ fn the_cache_gives_way_before_the_kubelet_would_collect_images_except_for_pinned
 }
 
 #[test]
+fn a_cache_that_starts_on_a_nearly_full_disk_says_that_it_has_no_room() -> Result<()> {
+    let site = Site::new(1)?;
+    let (_registry, disk) = (site.start_registry()?, Disk::of_size("40m")?);
+    // The first leaves the cache nothing, and the second less than a layer.
+    for ballast in [34 * MIB, 31 * MIB] {
+        fs::write(disk.0.join("ballast"), vec![0; ballast])?;
+        let node = site.start_node_in(0, &disk.0.join("cache"))?;
+        await_warning(&node.towline, &["to leave 20% of the disk"])?;
+        disk.make_room()?;
+        node.towline.until(10, "the warning to go", || {
+            let status = node.towline.status()?;
+            check!(status["warnings"] == json!([]), "{status}")
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
 fn a_disk_that_hangs_fails_no_pull() -> Result<()> {
     let site = Site::new(1)?;
     let (_registry, [node]) = (site.start_registry()?, site.start_nodes()?);

@@ -4,7 +4,10 @@ use std::{
     collections::HashSet,
     fs, io,
     path::Path,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::{Duration, Instant},
 };
 
@@ -38,6 +41,8 @@ pub(crate) struct Store {
     writers: [DiskThread; 2],
     /// Does all that waits for the disk to finish, so that the writers do not.
     pub syncer: DiskThread,
+    /// Whether the disk's free space, when it was last measured, left the cache less than a tenth of its size to grow by.
+    is_short_of_space: AtomicBool,
     last_error: Mutex<Option<(Instant, Problem)>>,
     last_slow: Mutex<Option<Instant>>,
 }
@@ -55,6 +60,7 @@ impl Store {
             readers: [(); 2].map(|()| DiskThread::new()),
             writers: [(); 2].map(|()| DiskThread::new()),
             syncer: DiskThread::new(),
+            is_short_of_space: AtomicBool::new(false),
             last_error: Mutex::default(),
             last_slow: Mutex::default(),
         })
@@ -134,6 +140,8 @@ impl Store {
             leaving_free(FREE_PERCENT_TO_STAY),
         );
         index.quota = quota;
+        let is_short = quota < index.size && quota.saturating_sub(index.used) < index.size / 10;
+        self.is_short_of_space.store(is_short, Ordering::Relaxed);
         let dropped = index.shrink(if may_drop { most } else { u64::MAX });
         drop(index);
         for digest in dropped {
@@ -167,10 +175,9 @@ impl Store {
         let (root, mut warnings) = (self.folder.root.display(), Vec::new());
         let error = self.last_error.lock().clone();
         let error = error.filter(|(when, _)| when.elapsed() < FAULT_LIFETIME);
-        let index = self.index.lock();
         if let Some((_, problem)) = error {
             warnings.push(problem);
-        } else if index.quota < index.size && index.used >= index.quota / 10 * 9 && index.used > 0 {
+        } else if self.is_short_of_space.load(Ordering::Relaxed) {
             warnings.push(Problem::new(
                 format!("the cache stays below its size, to leave {FREE_PERCENT_TO_GROW}% of the disk of {root} free"),
                 "free space there, or make the cache smaller",
