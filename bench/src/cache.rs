@@ -107,7 +107,9 @@ pub fn measure(bench: &Bench, report: &mut Report) -> Result<()> {
             .then(|| nodes.start(31001, &upstream, Some((&folder, "1Gi", &[31002]))))
             .transpose()?;
         table.add(name, pull(if cold.is_some() { 31001 } else { 31000 })?);
-        drop(cold);
+        if let Some(cold) = cold {
+            await_copy(&cold, &image)?;
+        }
         Ok(fs::remove_dir_all(folder)?)
     })?;
     report.add(table, &[Target::at_most("with the cache", 1.1, "without")]);
@@ -129,9 +131,7 @@ pub fn measure(bench: &Bench, report: &mut Report) -> Result<()> {
         Some((&scratch::folder("cache")?, "1M", &[31001])),
     )?;
     pull(31001)?;
-    keeper.until(60, "the copy", || {
-        check!(keeper.status()?["cache"]["used"].as_u64() > Some(image.size()))
-    })?;
+    await_copy(&keeper, &image)?;
     let plain = nodes.start(31003, &format!("http://{PLAIN}"), None)?;
     let _running = cpu(
         report,
@@ -161,6 +161,18 @@ pub fn measure(bench: &Bench, report: &mut Report) -> Result<()> {
     );
     report.add(table, &[Target::at_most("from a peer", 1.25, "healthy")]);
     memory(&nodes, report)
+}
+
+/// Fails with the daemon's warnings, as when less than a fifth of the disk is free and the cache keeps nothing.
+fn await_copy(towline: &Towline, image: &Image) -> Result<()> {
+    towline.until(60, "the cache to hold the image", || {
+        let status = towline.status()?;
+        check!(
+            status["cache"]["used"].as_u64() > Some(image.size()),
+            "warnings: {}",
+            status["warnings"]
+        )
+    })
 }
 
 /// Returns the daemons, which have moved into cgroups of their own.
