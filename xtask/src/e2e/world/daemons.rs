@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use xtask::{check, cluster::Node, cmd::Run, eventually, rig::scratch};
 
-use super::World;
+use super::cluster::World;
 
 impl World<'_> {
     /// Installs or upgrades the chart, and waits until only its new pods are left.

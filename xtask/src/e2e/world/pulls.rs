@@ -10,7 +10,7 @@ use xtask::{
     eventually, expect_text,
 };
 
-use super::{World, start};
+use super::cluster::{World, start};
 use crate::e2e::{images::Images, objects, output::shown};
 
 impl World<'_> {

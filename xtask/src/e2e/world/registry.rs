@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use xtask::{cluster::Node, cmd::Run, rig::scratch};
 
-use super::World;
+use super::cluster::World;
 use crate::e2e::{
     images,
     objects::{self, object},
