@@ -308,20 +308,9 @@ impl Sequence<'_, '_> {
 
     /// Every node pulls through each stored route, and has no other.
     fn expect_stored_routes(&self) -> Result<()> {
+        let ports: Vec<_> = self.ports.iter().copied().collect();
+        self.world.await_routes(&ports)?;
         for node in &self.world.nodes {
-            eventually(
-                90,
-                &format!("only the stored routes on {}", node.name),
-                || {
-                    let status = World::status(node)?;
-                    let routes = status["routes"].as_array().into_iter().flatten();
-                    let ports: Vec<_> = routes.map(|route| &route["port"]).collect();
-                    check!(
-                        status["ready"] == true && json!(ports) == json!(self.ports),
-                        "{status}"
-                    )
-                },
-            )?;
             for port in 31999..=self.last_port {
                 let image = format!("127.0.0.1:{port}/app:1");
                 let fetch = format!("ctr -n check content fetch --plain-http {image} 2>&1");
